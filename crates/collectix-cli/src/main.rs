@@ -1,0 +1,3 @@
+//! The `collectix` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The parts of collectix that need no I/O, clock or thread.

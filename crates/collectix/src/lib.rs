@@ -1,0 +1,1 @@
+//! An actor-based async runtime for collective communication.
