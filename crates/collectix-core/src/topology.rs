@@ -1,0 +1,58 @@
+//! Which ranks of a group share memory. Every rank knows the same topology, so it may steer the
+//! choice of algorithm.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+/// The ranks of a group, sorted into hosts. Hosts are numbered in the order of their first rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    host_of: Vec<usize>,
+    hosts: Vec<Vec<usize>>,
+}
+
+impl Topology {
+    /// Takes one key for each rank; ranks with equal keys share a host.
+    pub fn new<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Self {
+        let mut numbers = FxHashMap::default();
+        let mut topology = Self { host_of: Vec::new(), hosts: Vec::new() };
+        for (rank, key) in keys.into_iter().enumerate() {
+            let host = *numbers.entry(key).or_insert_with(|| {
+                topology.hosts.push(Vec::new());
+                topology.hosts.len() - 1
+            });
+            topology.host_of.push(host);
+            topology.hosts[host].push(rank);
+        }
+        topology
+    }
+
+    /// All ranks on one host.
+    pub fn one_host(ranks: usize) -> Self {
+        Self::new((0..ranks).map(|_| ()))
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.host_of.len()
+    }
+
+    /// The host that runs `rank`.
+    pub fn host_of(&self, rank: usize) -> usize {
+        self.host_of[rank]
+    }
+
+    /// The ranks of each host, in ascending order.
+    pub fn hosts(&self) -> &[Vec<usize>] {
+        &self.hosts
+    }
+
+    /// How many bytes of a vector one run of a plan covers. Longer vectors take several rounds.
+    ///
+    /// This bounds scratch memory. Within a host it also keeps a round in the cache between its
+    /// steps, whereas a network needs long messages to hide its latency.
+    pub fn round_bytes(&self) -> usize {
+        if self.hosts.len() == 1 { 512 << 10 } else { 4 << 20 }
+    }
+}
