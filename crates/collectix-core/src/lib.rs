@@ -1,4 +1,6 @@
 //! The parts of collectix that need no I/O, clock or thread.
 
+pub mod dtype;
 pub mod plan;
+pub mod reduce;
 pub mod topology;
