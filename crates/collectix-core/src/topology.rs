@@ -10,13 +10,15 @@ use rustc_hash::FxHashMap;
 pub struct Topology {
     host_of: Vec<usize>,
     hosts: Vec<Vec<usize>>,
+    smallest_host: usize,
+    largest_host: usize,
 }
 
 impl Topology {
     /// Takes one key for each rank; ranks with equal keys share a host.
     pub fn new<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Self {
         let mut numbers = FxHashMap::default();
-        let mut topology = Self { host_of: Vec::new(), hosts: Vec::new() };
+        let mut topology = Self { host_of: Vec::new(), hosts: Vec::new(), smallest_host: 0, largest_host: 0 };
         for (rank, key) in keys.into_iter().enumerate() {
             let host = *numbers.entry(key).or_insert_with(|| {
                 topology.hosts.push(Vec::new());
@@ -25,6 +27,9 @@ impl Topology {
             topology.host_of.push(host);
             topology.hosts[host].push(rank);
         }
+        let sizes = topology.hosts.iter().map(Vec::len);
+        topology.smallest_host = sizes.clone().min().unwrap_or(0);
+        topology.largest_host = sizes.max().unwrap_or(0);
         topology
     }
 
@@ -46,6 +51,16 @@ impl Topology {
     /// The ranks of each host, in ascending order.
     pub fn hosts(&self) -> &[Vec<usize>] {
         &self.hosts
+    }
+
+    /// The fewest ranks on any host.
+    pub fn smallest_host(&self) -> usize {
+        self.smallest_host
+    }
+
+    /// The most ranks on any host.
+    pub fn largest_host(&self) -> usize {
+        self.largest_host
     }
 
     /// How many bytes of a vector one run of a plan covers. Longer vectors take several rounds.

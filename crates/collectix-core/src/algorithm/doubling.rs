@@ -1,0 +1,54 @@
+//! Recursive doubling: each step doubles the number of ranks that a rank has heard from.
+//!
+//! Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH",
+//! 2005.
+
+use super::cube::Cube;
+use super::team::{Parts, Team};
+use crate::plan::{Chunks, Plan};
+
+/// Exchanges the whole vector along each dimension. Latency-optimal, at the price of sending and
+/// reducing it `log ranks` times.
+pub fn all_reduce(plan: &mut Plan, cube: Cube, chunks: Chunks) {
+    cube.fold(plan, chunks.clone());
+    if cube.leads() {
+        for dimension in cube.dimensions() {
+            let peer = cube.leader(cube.across(dimension));
+            plan.send(peer, chunks.clone());
+            plan.recv_reduce(peer, chunks.clone());
+        }
+        plan.finish(chunks.clone(), cube.team.len);
+    }
+    cube.unfold(plan, chunks);
+}
+
+/// Exchanges all parts gathered so far along each dimension.
+pub fn all_gather(plan: &mut Plan, cube: Cube, parts: Parts) {
+    if cube.leads() {
+        if let Some(twin) = cube.twin() {
+            plan.recv(cube.team.rank(twin), parts.at(twin));
+        }
+        for dimension in cube.dimensions() {
+            let other = cube.across(dimension);
+            plan.send(cube.leader(other), parts.span(cube.subcube(cube.corner, dimension)));
+            plan.recv(cube.leader(other), parts.span(cube.subcube(other, dimension)));
+        }
+    } else {
+        plan.send(cube.leader(cube.corner), parts.at(cube.team.me));
+    }
+    cube.unfold(plan, parts.span(0..cube.team.len));
+}
+
+/// Leaves each rank with the reduction over the seats up to its own.
+///
+/// Hillis and Steele, "Data parallel algorithms", 1986.
+pub fn scan(plan: &mut Plan, team: Team, chunks: Chunks) {
+    for distance in team.doubling_distances() {
+        if team.me + distance < team.len {
+            plan.send(team.rank(team.ahead(distance)), chunks.clone());
+        }
+        if team.me >= distance {
+            plan.recv_reduce(team.rank(team.behind(distance)), chunks.clone());
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! The algorithms: pure functions from a [`Problem`] and a rank to that rank's schedule.
+//!
+//! Every algorithm works for any number of ranks and any root. None may count on a link to buffer a
+//! message, so all ranks write their steps in the order of one global clock.
+
+mod bcube;
+mod binomial;
+mod bruck;
+mod chain;
+mod compose;
+mod cube;
+mod direct;
+mod dissemination;
+mod double_tree;
+mod doubling;
+mod halving;
+mod name;
+mod pairwise;
+mod problem;
+mod ring;
+mod team;
+mod two_level;
+
+pub(crate) use self::bcube::bases;
+pub(crate) use self::double_tree::SLICES;
+pub use self::name::{Algorithm, Collective};
+pub use self::problem::Problem;

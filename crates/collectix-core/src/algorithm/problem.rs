@@ -1,0 +1,124 @@
+//! A call as the planner sees it: which algorithms can run it, and over what vector.
+
+use super::Algorithm::{self, *};
+use super::Collective::{self, *};
+use super::{bruck, double_tree};
+use crate::plan::{Arithmetic, Buffers, Plan, Schedule};
+use crate::topology::Topology;
+
+/// All that a plan depends on. Every rank of a call states the same problem.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem<'a> {
+    /// What is to be done.
+    pub collective: Collective,
+    /// The ranks that do it.
+    pub topology: &'a Topology,
+    /// Ignored by collectives that have no root.
+    pub root: usize,
+    /// Ignored by collectives that reduce nothing.
+    pub arithmetic: Arithmetic,
+    /// The ranks' parts differ in length.
+    pub uneven: bool,
+    /// Every element must get the same reduction tree, whatever its chunk, the root and the topology.
+    pub reproducible: bool,
+}
+
+impl<'a> Problem<'a> {
+    /// The plainest form of a collective: root 0, equal parts, and no special arithmetic.
+    pub fn new(collective: Collective, topology: &'a Topology) -> Self {
+        Self {
+            collective,
+            topology,
+            root: 0,
+            arithmetic: Arithmetic::default(),
+            uneven: false,
+            reproducible: false,
+        }
+    }
+
+    /// The algorithms that can run the problem, never none. Of two that cost the same, the earlier
+    /// is the better choice.
+    pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> + use<> {
+        let algorithms: &[Algorithm] = match self.collective {
+            AllReduce if self.reproducible => &[RecursiveDoubling, HalvingDoubling, BinomialTree],
+            Reduce if self.reproducible => &[BinomialTree, HalvingDoubling],
+            ReduceScatter if self.reproducible => &[HalvingDoubling],
+            Scan | ExclusiveScan if self.reproducible => &[RecursiveDoubling],
+            AllToAll if self.uneven => &[Direct, Pairwise],
+
+            AllReduce => &[
+                RecursiveDoubling,
+                Ring,
+                HalvingDoubling,
+                Bruck,
+                Bcube,
+                Direct,
+                BinomialTree,
+                DoubleBinaryTree,
+                TwoLevel,
+            ],
+            Reduce => &[BinomialTree, Ring, HalvingDoubling, DoubleBinaryTree, Direct],
+            Broadcast => &[BinomialTree, Ring, DoubleBinaryTree, Direct, TwoLevel],
+            AllGather => &[Ring, RecursiveDoubling, Bruck, Bcube, Direct],
+            Gather | Scatter => &[Direct, BinomialTree],
+            ReduceScatter => &[Ring, HalvingDoubling, Bruck, Bcube, Direct, Pairwise],
+            AllToAll => &[Direct, Pairwise, Bruck],
+            Scan | ExclusiveScan => &[RecursiveDoubling, Ring],
+            Barrier => &[Dissemination, BinomialTree, TwoLevel],
+        };
+        algorithms.iter().copied()
+    }
+
+    /// The part of `rank`.
+    ///
+    /// # Panics
+    ///
+    /// If `algorithm` is not among [`algorithms`](Self::algorithms).
+    pub fn plan(&self, algorithm: Algorithm, rank: usize) -> Schedule {
+        assert!(
+            self.algorithms().any(|able| able == algorithm),
+            "{algorithm} cannot run this {}",
+            self.collective
+        );
+        let chunks = self.chunks(algorithm);
+        let arithmetic = if self.collective.reduces() { self.arithmetic } else { Arithmetic::default() };
+        let mut plan = Plan::new(rank, self.buffers(chunks, rank), arithmetic);
+        self.compose(&mut plan, algorithm, rank, 0..chunks);
+        plan.schedule()
+    }
+
+    /// How many chunks `algorithm` cuts the vector into.
+    pub(crate) fn chunks(&self, algorithm: Algorithm) -> usize {
+        let ranks = self.topology.ranks();
+        match (self.collective, algorithm) {
+            (AllToAll, Bruck) => bruck::all_to_all_chunks(ranks),
+            (AllToAll, _) => 2 * ranks,
+            (AllGather | Gather | Scatter | ReduceScatter, _) => ranks,
+            (AllReduce, Ring | Bruck | Bcube | Direct) => ranks,
+            (AllReduce, TwoLevel) => self.topology.smallest_host() * self.topology.hosts().len(),
+            (Broadcast, TwoLevel) => self.topology.smallest_host(),
+            (_, HalvingDoubling) => 1 << ranks.ilog2(),
+            (_, DoubleBinaryTree) => double_tree::SLICES,
+            _ => 1,
+        }
+    }
+
+    /// How the buffers of `rank` map onto a vector of that many chunks.
+    pub(crate) fn buffers(&self, chunks: usize, rank: usize) -> Buffers {
+        let ranks = self.topology.ranks();
+        let (all, mine) = (0..chunks, rank..rank + 1);
+        let all_if = |condition| if condition { 0..chunks } else { 0..0 };
+        let (input, output, in_place) = match self.collective {
+            AllReduce | Scan | Barrier => (all.clone(), all, true),
+            Reduce => (all, all_if(rank == self.root), true),
+            Broadcast => (all_if(rank == self.root), all_if(rank != self.root), true),
+            ExclusiveScan => (all, all_if(rank > 0), true),
+            AllGather => (mine, all, false),
+            Gather => (mine, all_if(rank == self.root), false),
+            Scatter => (all_if(rank == self.root), mine, false),
+            ReduceScatter => (all, mine, false),
+            AllToAll => (0..ranks, ranks..2 * ranks, false),
+        };
+        Buffers { chunks, input, output, in_place }
+    }
+}
