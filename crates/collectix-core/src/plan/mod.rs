@@ -6,6 +6,8 @@
 
 mod schedule;
 mod step;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
@@ -88,8 +90,8 @@ impl Plan {
     /// Reduces a peer's chunks with this rank's. The lower rank's operand goes on the left, so two
     /// ranks that exchange and reduce compute the same expression.
     pub fn recv_reduce(&mut self, peer: usize, chunks: Chunks) {
-        let own = self.unite(chunks.clone());
         let into = self.accumulator(chunks);
+        let own = self.unite_in(into.clone());
         let incoming_first = peer < self.rank;
         self.write(Write::RecvReduce { from: Message::with(peer), own, into, incoming_first, finish: None });
     }
@@ -157,10 +159,17 @@ impl Plan {
 
     /// The one region that holds the chunks, moving them together first if they lie apart.
     fn unite(&mut self, chunks: Chunks) -> Region {
-        let region = match self.pieces(&chunks).as_slice() {
+        self.unite_in(self.destination(chunks))
+    }
+
+    /// Chunks that lie apart meet in `preferred`, unless that would round a partial result.
+    fn unite_in(&mut self, preferred: Region) -> Region {
+        let region = match self.pieces(&preferred.chunks).as_slice() {
             [whole] => return whole.clone(),
-            pieces if pieces.iter().any(|piece| piece.place == Place::Sums) => Place::Sums.at(chunks),
-            _ => self.destination(chunks),
+            pieces if pieces.iter().any(|piece| piece.place == Place::Sums) => {
+                Place::Sums.at(preferred.chunks)
+            }
+            _ => preferred,
         };
         self.gather_in(region.clone());
         region

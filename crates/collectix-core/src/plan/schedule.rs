@@ -20,6 +20,16 @@ pub enum Dependency {
     Trailing(usize),
 }
 
+impl Dependency {
+    /// How many steps of the other lane come first, counting one that is only trailed.
+    pub fn steps(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::After(step) | Self::Trailing(step) => step + 1,
+        }
+    }
+}
+
 /// One rank's plan, ready to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {

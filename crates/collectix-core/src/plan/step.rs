@@ -31,6 +31,15 @@ pub struct Region {
     pub chunks: Chunks,
 }
 
+impl Region {
+    /// Whether the two share any memory.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.place == other.place
+            && self.chunks.start < other.chunks.end
+            && other.chunks.start < self.chunks.end
+    }
+}
+
 /// Identifies a message among those of one plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
