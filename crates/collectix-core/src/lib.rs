@@ -6,3 +6,4 @@ pub mod dtype;
 pub mod plan;
 pub mod reduce;
 pub mod topology;
+pub mod verify;

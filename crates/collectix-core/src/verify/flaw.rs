@@ -1,0 +1,103 @@
+//! What can be wrong with a plan, and where.
+
+use std::fmt;
+
+use thiserror::Error;
+
+/// Why a set of schedules does not carry out its collective.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("rank {rank}, {position}: {fault}")]
+pub struct Flaw {
+    /// The rank at which it shows, which may be downstream of the cause.
+    pub rank: usize,
+    /// Where in that rank's schedule.
+    pub position: Position,
+    /// What is wrong there.
+    pub fault: Fault,
+}
+
+/// A point in one rank's schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    /// The schedule as a whole.
+    Schedule,
+    /// The send of this index.
+    Send(usize),
+    /// The write of this index.
+    Write(usize),
+    /// This chunk of the output, once all steps have run.
+    Result(usize),
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Schedule => write!(f, "schedule"),
+            Self::Send(index) => write!(f, "send {index}"),
+            Self::Write(index) => write!(f, "write {index}"),
+            Self::Result(chunk) => write!(f, "result chunk {chunk}"),
+        }
+    }
+}
+
+/// A broken rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message says what it means")]
+pub enum Fault {
+    #[error("declares the wrong buffers")]
+    WrongBuffers,
+    #[error("uses a peer, chunk or scratch memory that the schedule does not declare")]
+    Undeclared,
+    #[error("writes to the input or outside the output")]
+    ForbiddenWrite,
+    #[error("is a copy that the engine cannot make")]
+    ForbiddenCopy,
+    #[error("pairs chunks that do not correspond")]
+    ChunksDiffer,
+    #[error("is never received by rank {0}")]
+    NeverReceived(usize),
+    #[error("is never sent by rank {0}")]
+    NeverSent(usize),
+    #[error("is numbered differently by rank {0}")]
+    Misnumbered(usize),
+    #[error("depends on a step that does not exist, or trails one over other chunks")]
+    BadDependency,
+    #[error("may run before or after write {0}, which changes what it sends")]
+    Race(usize),
+    #[error("waits forever")]
+    Deadlock,
+    #[error("reads memory that holds nothing")]
+    Uninitialized,
+    #[error("treats an unfinished value as final")]
+    Unfinished,
+    #[error("treats a final value as unfinished")]
+    AlreadyFinished,
+    #[error("rounds a wide partial result before it is finished")]
+    RoundedEarly,
+    #[error("finishes {actual} contributions as {claimed}")]
+    WrongCount { actual: u32, claimed: u32 },
+    #[error("does not premultiply each contribution exactly as often as the operator asks")]
+    WrongScaling,
+    #[error("counts the contribution of rank {contributor} {times} times")]
+    Miscounted { contributor: usize, times: u32 },
+    #[error("holds data from the wrong rank or chunk")]
+    WrongData,
+    #[error("has another reduction tree than rank 0")]
+    TreesDiffer,
+    #[error("does not have the reduction tree of the reproducible mode")]
+    NotReproducible,
+    #[error("can leave the barrier before rank {0} has entered")]
+    LeavesEarly(usize),
+}
+
+impl Fault {
+    pub(super) fn at(self, rank: usize, position: Position) -> Flaw {
+        Flaw { rank, position, fault: self }
+    }
+}
+
+/// Fails with `fault` unless the rule `holds`.
+pub(super) fn require(holds: bool, fault: Fault) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err(fault) }
+}

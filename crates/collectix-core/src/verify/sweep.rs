@@ -1,0 +1,150 @@
+//! Verifies every algorithm of every collective over many rank counts, roots, operators and layouts.
+
+use thiserror::Error;
+
+use super::{Flaw, plan_all, prove};
+use crate::algorithm::{Algorithm, Collective, Problem};
+use crate::plan::Arithmetic;
+use crate::topology::Topology;
+
+/// A set of rank counts to verify.
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    rank_counts: Vec<usize>,
+}
+
+/// How far a sweep has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// The rank count that has just been proved.
+    pub ranks: usize,
+    /// The work done, in units that take roughly equal time.
+    pub done: u64,
+    /// The work in all.
+    pub total: u64,
+}
+
+/// What a sweep proved of one algorithm for one collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tally {
+    /// The collective.
+    pub collective: Collective,
+    /// The algorithm.
+    pub algorithm: Algorithm,
+    /// The combinations of rank count, root, arithmetic and layout.
+    pub cases: u64,
+    /// The steps of all ranks in all those cases.
+    pub steps: u64,
+}
+
+/// The case that stopped a sweep.
+#[derive(Clone, Debug, Error)]
+#[error("{collective} by {algorithm} on {ranks} ranks ({setting}): {flaw}")]
+pub struct Counterexample {
+    /// The collective.
+    pub collective: Collective,
+    /// The algorithm.
+    pub algorithm: Algorithm,
+    /// The number of ranks.
+    pub ranks: usize,
+    /// The rest of the problem, in words.
+    pub setting: String,
+    /// What is wrong.
+    pub flaw: Flaw,
+}
+
+impl Sweep {
+    /// One to 64 ranks, and larger counts that are prime, next to a power of two or rich in factors.
+    pub fn full() -> Self {
+        Self::over((1..=64).chain([97, 127, 128, 129, 210, 255]))
+    }
+
+    /// The given rank counts. Zero is skipped, as no group is empty.
+    pub fn over(rank_counts: impl IntoIterator<Item = usize>) -> Self {
+        Self { rank_counts: rank_counts.into_iter().filter(|&ranks| ranks > 0).collect() }
+    }
+
+    /// Proves every case, reporting after each rank count, and stops at the first flaw.
+    pub fn run(&self, mut report: impl FnMut(Progress)) -> Result<Vec<Tally>, Counterexample> {
+        let work = |ranks: usize| ranks as u64 * (ranks as u64 + 64);
+        let (mut done, total) = (0, self.rank_counts.iter().copied().map(work).sum());
+        let mut tallies = blank_tallies();
+        for &ranks in &self.rank_counts {
+            let layouts = layouts(ranks);
+            for tally in &mut tallies {
+                // The other algorithms see no more of a topology than its number of ranks.
+                let relevant = if tally.algorithm == Algorithm::TwoLevel { layouts.len() } else { 1 };
+                for (layout, topology) in &layouts[..relevant] {
+                    for problem in problems(tally.collective, tally.algorithm, topology) {
+                        tally.add(&problem, layout)?;
+                    }
+                }
+            }
+            done += work(ranks);
+            report(Progress { ranks, done, total });
+        }
+        Ok(tallies)
+    }
+}
+
+impl Tally {
+    fn add(&mut self, problem: &Problem, layout: &str) -> Result<(), Counterexample> {
+        let Self { collective, algorithm, .. } = *self;
+        let schedules = plan_all(problem, algorithm);
+        prove(problem, &schedules).map_err(|flaw| {
+            let setting = format!("{layout}, root {}, {:?}", problem.root, problem.arithmetic);
+            Counterexample { collective, algorithm, ranks: schedules.len(), setting, flaw }
+        })?;
+        self.cases += 1;
+        self.steps += schedules.iter().map(|rank| (rank.sends.len() + rank.writes.len()) as u64).sum::<u64>();
+        Ok(())
+    }
+}
+
+fn blank_tallies() -> Vec<Tally> {
+    let topology = Topology::one_host(1);
+    let tallies = |&collective| {
+        let algorithms = Problem::new(collective, &topology).algorithms();
+        algorithms.map(move |algorithm| Tally { collective, algorithm, cases: 0, steps: 0 })
+    };
+    Collective::ALL.iter().flat_map(tallies).collect()
+}
+
+fn layouts(ranks: usize) -> [(&'static str, Topology); 6] {
+    let by = |host: fn(usize) -> usize| Topology::new((0..ranks).map(host));
+    [
+        ("one host", by(|_| 0)),
+        ("a host for each rank", by(|rank| rank)),
+        ("hosts of four", by(|rank| rank / 4)),
+        ("dealt out to three hosts", by(|rank| rank % 3)),
+        ("ever larger hosts", by(|rank| (rank + 4).ilog2() as usize)),
+        ("scattered over uneven hosts", by(|rank| rank * rank % 7)),
+    ]
+}
+
+/// Each root and arithmetic worth trying. `uneven` and `reproducible` change no plan and only add to
+/// what must be proved, so they are on wherever the algorithm admits them.
+fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -> Vec<Problem<'_>> {
+    let admits = |problem: Problem| problem.algorithms().any(|able| able == algorithm);
+    let plain = Problem::new(collective, topology);
+    let uneven = admits(Problem { uneven: true, ..plain });
+    let reproducible = admits(Problem { reproducible: true, ..plain });
+
+    let ranks = topology.ranks();
+    let roots = match ranks {
+        _ if !collective.is_rooted() => vec![0],
+        ..=16 => (0..ranks).collect(),
+        _ => vec![0, 1, ranks / 3, ranks / 2, ranks - 1],
+    };
+    let options: &[bool] = if collective.reduces() { &[false, true] } else { &[false] };
+    let mut problems = Vec::new();
+    for root in roots {
+        for &widened in options {
+            for &premultiplied in options {
+                let arithmetic = Arithmetic { widened, premultiplied };
+                problems.push(Problem { root, arithmetic, uneven, reproducible, ..plain });
+            }
+        }
+    }
+    problems
+}

@@ -1,0 +1,81 @@
+//! The symbols that stand in for data.
+
+use rustc_hash::FxHashMap;
+
+use super::flaw::{Fault, require};
+
+/// The content of one chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    /// The chunk of the contributors' vectors that it was made from.
+    pub origin: u32,
+    pub tree: Tree,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// One rank's elements, as the caller gave them.
+    Contribution,
+    /// In the accumulator's type.
+    Partial,
+    /// Ready for the caller. Where nothing is reduced, values are final from the start.
+    Final,
+}
+
+impl Value {
+    /// The value as an operand of further arithmetic.
+    pub fn partial(self) -> Result<Self, Fault> {
+        require(self.stage != Stage::Final, Fault::AlreadyFinished)?;
+        Ok(Self { stage: Stage::Partial, ..self })
+    }
+
+    /// The value, provided that it is ready for the caller.
+    pub fn finished(self) -> Result<Self, Fault> {
+        require(self.stage == Stage::Final, Fault::Unfinished).map(|()| self)
+    }
+}
+
+/// An expression over the ranks' contributions. Equal expressions of one [`Forest`] have equal
+/// numbers, and give equal bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tree(u32);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Node {
+    Leaf { rank: u32, premultiplied: bool },
+    Reduce(Tree, Tree),
+}
+
+/// Every expression met so far, each stored once.
+#[derive(Default)]
+pub struct Forest {
+    /// Each tree's top node and number of leaves.
+    nodes: Vec<(Node, u32)>,
+    numbers: FxHashMap<Node, Tree>,
+}
+
+impl Forest {
+    pub fn leaf(&mut self, rank: usize, premultiplied: bool) -> Tree {
+        self.intern(Node::Leaf { rank: rank as u32, premultiplied }, 1)
+    }
+
+    pub fn reduce(&mut self, left: Tree, right: Tree) -> Tree {
+        self.intern(Node::Reduce(left, right), self.leaves(left).saturating_add(self.leaves(right)))
+    }
+
+    pub fn node(&self, tree: Tree) -> Node {
+        self.nodes[tree.0 as usize].0
+    }
+
+    pub fn leaves(&self, tree: Tree) -> u32 {
+        self.nodes[tree.0 as usize].1
+    }
+
+    fn intern(&mut self, node: Node, leaves: u32) -> Tree {
+        *self.numbers.entry(node).or_insert_with(|| {
+            self.nodes.push((node, leaves));
+            Tree(self.nodes.len() as u32 - 1)
+        })
+    }
+}
