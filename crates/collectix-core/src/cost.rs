@@ -175,3 +175,96 @@ impl<'a> Round<'a> {
         self.ranks.next_power_of_two().ilog2().into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Arithmetic;
+    use crate::topology::Topology;
+
+    const MIB: usize = 1 << 20;
+
+    fn cluster(hosts: usize, ranks_each: usize) -> Topology {
+        Topology::new((0..hosts * ranks_each).map(|rank| rank / ranks_each))
+    }
+
+    #[test]
+    fn short_vectors_get_few_steps_and_long_ones_few_bytes() {
+        let expected = [
+            (AllReduce, RecursiveDoubling, Ring),
+            (Reduce, BinomialTree, Ring),
+            (Broadcast, BinomialTree, Ring),
+            (AllGather, RecursiveDoubling, Ring),
+            (Gather, BinomialTree, Direct),
+            (Scatter, BinomialTree, Direct),
+            (ReduceScatter, Bruck, Ring),
+            (AllToAll, Bruck, Direct),
+            (Scan, RecursiveDoubling, Ring),
+            (Barrier, Dissemination, Dissemination),
+        ];
+        for topology in [cluster(1, 8), cluster(8, 1)] {
+            for (collective, short, long) in expected {
+                let problem = Problem::new(collective, &topology);
+                assert_eq!(
+                    [64, 256 * MIB].map(|bytes| choose(&problem, bytes)),
+                    [short, long],
+                    "{collective}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn two_ranks_all_reduce_in_one_exchange() {
+        for topology in [cluster(1, 2), cluster(2, 1)] {
+            for bytes in [0, 16, MIB, 1024 * MIB] {
+                assert_eq!(choose(&Problem::new(AllReduce, &topology), bytes), RecursiveDoubling);
+            }
+        }
+    }
+
+    #[test]
+    fn a_small_all_reduce_talks_to_few_peers() {
+        let sizes = (1..70).chain([1000, 16_384]);
+        for topology in sizes.flat_map(|size| [cluster(1, size), cluster(size, 1), cluster(size, 8)]) {
+            let problem = Problem::new(AllReduce, &topology);
+            let peers = problem.plan(choose(&problem, 16), 0).peers.len();
+            assert!(peers <= 2 * topology.ranks().ilog2() as usize, "{peers} of {}", topology.ranks());
+        }
+    }
+
+    #[test]
+    fn hosts_of_several_ranks_use_two_levels() {
+        let topology = cluster(16, 8);
+        for collective in [AllReduce, Broadcast, Barrier] {
+            assert_eq!(choose(&Problem::new(collective, &topology), 64 * MIB), TwoLevel);
+        }
+    }
+
+    #[test]
+    fn a_long_chain_gives_way_to_the_double_tree() {
+        assert_eq!(choose(&Problem::new(Broadcast, &cluster(100, 1)), 4 * MIB), DoubleBinaryTree);
+    }
+
+    #[test]
+    fn wide_partial_results_are_kept_off_the_wire() {
+        let topology = cluster(8, 1);
+        let arithmetic = Arithmetic { widened: true, premultiplied: false };
+        assert_eq!(choose(&Problem { arithmetic, ..Problem::new(AllReduce, &topology) }, 64 * MIB), Direct);
+    }
+
+    #[test]
+    fn extreme_problems_get_an_algorithm_that_can_run_them() {
+        let arithmetic = Arithmetic { widened: true, premultiplied: true };
+        for topology in [cluster(1, 1), cluster(1, 3), cluster(131_071, 1), cluster(16_384, 8)] {
+            for (&collective, strict) in Collective::ALL.iter().flat_map(|each| [(each, false), (each, true)])
+            {
+                let plain = Problem::new(collective, &topology);
+                let problem = Problem { arithmetic, uneven: strict, reproducible: strict, ..plain };
+                for choice in [0, 1, usize::MAX].map(|bytes| choose(&problem, bytes)) {
+                    assert!(problem.algorithms().any(|algorithm| algorithm == choice));
+                }
+            }
+        }
+    }
+}

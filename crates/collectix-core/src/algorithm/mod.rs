@@ -19,6 +19,8 @@ mod pairwise;
 mod problem;
 mod ring;
 mod team;
+#[cfg(test)]
+mod tests;
 mod two_level;
 
 pub(crate) use self::bcube::bases;
