@@ -1,1 +1,3 @@
 //! An actor-based async runtime for collective communication.
+
+mod store;
