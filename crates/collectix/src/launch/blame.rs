@@ -1,0 +1,70 @@
+//! Picks the failure that set off the others.
+//!
+//! That is the first to be seen, with one exception. The system closes a killed process's sockets before it
+//! announces the death, so a peer can notice, complain and exit in between.
+
+use std::time::{Duration, Instant};
+
+use super::failure::Cause;
+use crate::platform::process::Signal;
+
+/// How far the news of a death may trail its effects. Far less than the launcher waits before it sends
+/// signals of its own, so that its victims are never blamed.
+const NEWS_DELAY: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Blame(Option<(Cause, Instant)>);
+
+impl Blame {
+    pub(super) fn record(&mut self, cause: Cause, now: Instant) {
+        let came_first = self.0.as_ref().is_none_or(|(first, seen)| {
+            now - *seen < NEWS_DELAY && is_sudden_death(&cause) && may_be_a_reaction(first)
+        });
+        if came_first {
+            self.0 = Some((cause, now));
+        }
+    }
+
+    pub(super) fn verdict(self) -> Result<(), Cause> {
+        self.0.map_or(Ok(()), |(cause, _)| Err(cause))
+    }
+}
+
+fn may_be_a_reaction(cause: &Cause) -> bool {
+    matches!(cause, Cause::Ended { .. }) && !is_sudden_death(cause)
+}
+
+fn is_sudden_death(cause: &Cause) -> bool {
+    let Cause::Ended { status, .. } = cause else { return false };
+    Signal::that_caused(*status).is_some_and(|signal| !signal.can_be_a_reaction())
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+    use crate::launch::Failure;
+
+    const ERROR: i32 = 1 << 8;
+
+    /// Rank `i` is seen to end with wait status `ends[i].0` after `ends[i].1` milliseconds.
+    fn culprit(ends: &[(i32, u64)]) -> usize {
+        let (mut blame, start) = (Blame::default(), Instant::now());
+        for (rank, &(status, millis)) in ends.iter().enumerate() {
+            let cause = Cause::Ended { rank, status: ExitStatusExt::from_raw(status) };
+            blame.record(cause, start + Duration::from_millis(millis));
+        }
+        Failure(blame.verdict().unwrap_err()).rank().unwrap()
+    }
+
+    #[test]
+    fn a_killed_rank_is_blamed_although_its_peers_were_seen_first() {
+        assert_eq!(culprit(&[(ERROR, 0), (libc::SIGABRT, 1), (libc::SIGKILL, 2), (libc::SIGSEGV, 3)]), 2);
+    }
+
+    #[test]
+    fn otherwise_the_first_is_blamed() {
+        assert_eq!(culprit(&[(ERROR, 0), (ERROR, 0), (libc::SIGPIPE, 1), (libc::SIGTERM, 1000)]), 0);
+    }
+}

@@ -1,0 +1,140 @@
+//! What to start, and in which environment.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::{env, panic, thread};
+
+use tokio::process::Command;
+use tokio::runtime;
+
+use super::failure::{Cause, Failure};
+use super::supervisor;
+
+/// A program to run as several ranks on this machine.
+///
+/// Each rank finds `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE`, `MASTER_ADDR` and
+/// `MASTER_PORT` in its environment. Its output reaches ours in whole lines, each behind a prefix such as
+/// `[rank 2] `. Rank 0 inherits standard input, unless that is a terminal.
+///
+/// ```no_run
+/// use collectix::launch::Job;
+///
+/// Job::new(8, "python").args(["train.py", "--epochs", "3"]).env("OMP_NUM_THREADS", "1").run()?;
+/// # Ok::<(), collectix::launch::Failure>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a job does nothing until it is run"]
+pub struct Job {
+    pub(super) ranks: usize,
+    pub(super) prefix_output: bool,
+    pub(super) keep_going: bool,
+    /// `None` stands for the current executable.
+    program: Option<OsString>,
+    args: Vec<OsString>,
+    env: Vec<(OsString, OsString)>,
+}
+
+impl Job {
+    /// A job of `ranks` copies of `program`, which is looked up as [`std::process::Command`] does.
+    pub fn new(ranks: usize, program: impl Into<OsString>) -> Self {
+        Self::with_program(ranks, Some(program.into()))
+    }
+
+    /// A job of `ranks` copies of the running program, with the arguments that it was given.
+    ///
+    /// The copies must ask [`is_rank`](super::is_rank), or each would start a job of its own.
+    pub fn this_program(ranks: usize) -> Self {
+        Self::with_program(ranks, None).args(env::args_os().skip(1))
+    }
+
+    fn with_program(ranks: usize, program: Option<OsString>) -> Self {
+        Self { ranks, prefix_output: true, keep_going: false, program, args: Vec::new(), env: Vec::new() }
+    }
+
+    /// Appends arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable for every rank. Those that the launcher sets itself cannot be overridden.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Whether each line of output starts with its rank. On by default; lines stay whole either way.
+    pub fn prefix_output(mut self, prefix: bool) -> Self {
+        self.prefix_output = prefix;
+        self
+    }
+
+    /// Whether the other ranks go on when one fails. Off by default; the failure is reported either way.
+    pub fn keep_going(mut self, keep_going: bool) -> Self {
+        self.keep_going = keep_going;
+        self
+    }
+
+    /// Starts the ranks, and blocks until all have ended. It needs no async runtime, and works inside one.
+    ///
+    /// When a rank fails, the others have a second to end by themselves. They are then sent `SIGTERM`, and
+    /// five seconds later `SIGKILL`.
+    ///
+    /// Until this returns, `SIGINT`, `SIGTERM` and `SIGHUP` go to the ranks instead of to this program's
+    /// own handlers. `SIGKILL` follows after five seconds, or at a second Ctrl-C.
+    ///
+    /// A rank's descendants end with it, and all ranks end with this process however it dies. Only a
+    /// descendant that leaves its process group, as a daemon does, is let go. On Windows, stopping a job
+    /// kills the ranks themselves and nothing else.
+    ///
+    /// # Errors
+    ///
+    /// Whichever came first: a rank that failed or could not start, or an interruption.
+    pub fn run(&self) -> Result<(), Failure> {
+        if self.ranks == 0 {
+            return Err(Failure(Cause::NoRanks));
+        }
+        // A thread of its own, because the caller's may already be driving a runtime.
+        thread::scope(|scope| {
+            let launcher = thread::Builder::new().name("collectix-launch".into());
+            let launcher = launcher.spawn_scoped(scope, || self.run_here()).map_err(Cause::Setup)?;
+            launcher.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
+        .map_err(Failure)
+    }
+
+    fn run_here(&self) -> Result<(), Cause> {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build().map_err(Cause::Setup)?;
+        let outcome = runtime.block_on(supervisor::run(self));
+        // Where pipes are read on blocking threads, a daemon may keep one of those forever.
+        runtime.shutdown_background();
+        outcome
+    }
+
+    pub(super) fn program(&self) -> io::Result<OsString> {
+        self.program.clone().map_or_else(|| env::current_exe().map(Into::into), Ok)
+    }
+
+    pub(super) fn command(&self, program: &OsStr, rank: usize, master: SocketAddr) -> Command {
+        // Ranks run in the background, where reading the terminal would suspend them.
+        let reads_input = rank == 0 && !io::stdin().is_terminal();
+        let mut command = Command::new(program);
+        command
+            .args(&self.args)
+            .envs(self.env.iter().cloned())
+            .env("RANK", rank.to_string())
+            .env("LOCAL_RANK", rank.to_string())
+            .env("WORLD_SIZE", self.ranks.to_string())
+            .env("LOCAL_WORLD_SIZE", self.ranks.to_string())
+            .env("MASTER_ADDR", master.ip().to_string())
+            .env("MASTER_PORT", master.port().to_string())
+            // Inherited from torchrun, it would claim that an agent already serves the master port.
+            .env_remove("TORCHELASTIC_USE_AGENT_STORE")
+            .stdin(if reads_input { Stdio::inherit() } else { Stdio::null() })
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+}

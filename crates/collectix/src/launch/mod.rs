@@ -1,0 +1,36 @@
+//! Starts the ranks of a job on this machine, as `collectix run` does.
+//!
+//! A program can be its own launcher:
+//!
+//! ```no_run
+//! use collectix::launch::{self, Job};
+//!
+//! fn main() -> Result<(), launch::Failure> {
+//!     if !launch::is_rank() {
+//!         return Job::this_program(4).run();
+//!     }
+//!     println!("hello from one of four ranks");
+//!     Ok(())
+//! }
+//! ```
+
+mod blame;
+mod failure;
+mod job;
+mod lines;
+mod output;
+mod port;
+mod rank;
+mod supervisor;
+
+pub use failure::Failure;
+pub use job::Job;
+
+/// Whether a launcher started this process as a rank, that is, whether `RANK` is set.
+///
+/// ```
+/// let role = if collectix::launch::is_rank() { "rank" } else { "launcher" };
+/// ```
+pub fn is_rank() -> bool {
+    std::env::var_os("RANK").is_some()
+}

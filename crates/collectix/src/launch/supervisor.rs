@@ -1,0 +1,145 @@
+//! Runs a job: starts the ranks, and decides when and how firmly to stop them.
+
+use std::future;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::sync::{broadcast, mpsc};
+use tokio::task::{self, JoinSet};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Job;
+use super::blame::Blame;
+use super::failure::Cause;
+use super::output::Output;
+use super::port::Port;
+use super::rank::Rank;
+use crate::platform::process::{Guardian, Interrupts, Signal};
+
+/// How long the peers of a failed rank have to report the loss and exit by themselves.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long a rank has between being asked to stop and being killed.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub(super) async fn run(job: &Job) -> Result<(), Cause> {
+    let port = Port::reserve().map_err(Cause::Setup)?;
+    let (output, mut output_errors) = Output::start().map_err(Cause::Setup)?;
+    let (failures, failed) = mpsc::unbounded_channel();
+    let mut supervisor = Supervisor {
+        job,
+        interrupts: Interrupts::catch().map_err(Cause::Setup)?,
+        ranks: JoinSet::new(),
+        signals: broadcast::Sender::new(16),
+        next_signal: None,
+        interrupted: false,
+        blame: Blame::default(),
+    };
+
+    if let Err(cause) = supervisor.start(port.address, output, failures).await {
+        supervisor.record(cause);
+        supervisor.send(Signal::KILL);
+    }
+    supervisor.watch(failed).await;
+    supervisor.flush().await;
+
+    // Lost output comes first: it is why the ranks found their pipes closed.
+    match output_errors.try_recv() {
+        Ok(error) => Err(Cause::Output(error)),
+        Err(_) => supervisor.blame.verdict(),
+    }
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    interrupts: Interrupts,
+    ranks: JoinSet<()>,
+    signals: broadcast::Sender<Signal>,
+    /// What the ranks will be sent, and when, unless they end first.
+    next_signal: Option<(Signal, Instant)>,
+    interrupted: bool,
+    blame: Blame,
+}
+
+impl Supervisor<'_> {
+    async fn start(
+        &mut self,
+        master: SocketAddr,
+        output: Output,
+        failures: mpsc::UnboundedSender<Cause>,
+    ) -> Result<(), Cause> {
+        let program = self.job.program().map_err(Cause::Setup)?;
+        let guardian = Guardian::new().map_err(Cause::Setup)?;
+        for rank in 0..self.job.ranks {
+            let command = self.job.command(&program, rank, master);
+            let tree = guardian.spawn(command);
+            let tree = tree.map_err(|error| Cause::Start { rank, program: program.clone(), error })?;
+            let prefix = if self.job.prefix_output { format!("[rank {rank}] ") } else { String::new() };
+            let rank = Rank { rank, tree, signals: self.signals.subscribe(), failures: failures.clone() };
+            self.ranks.spawn(rank.attend(output.clone(), prefix));
+            // Let the ranks that are already running be heard.
+            task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Returns when every rank's processes are gone.
+    async fn watch(&mut self, mut failed: mpsc::UnboundedReceiver<Cause>) {
+        loop {
+            tokio::select! {
+                biased;
+                signal = self.interrupts.next() => self.interrupt(signal),
+                failure = failed.recv() => match failure {
+                    Some(cause) => self.fail(cause),
+                    None => return,
+                },
+                signal = when_due(self.next_signal) => self.send(signal),
+            }
+        }
+    }
+
+    /// Waits for the last output to be written. A stalled reader cannot hold up an interrupted job.
+    async fn flush(&mut self) {
+        tokio::select! {
+            () = async { while self.ranks.join_next().await.is_some() {} } => {}
+            signal = self.interrupts.next() => self.interrupt(signal),
+            () = sleep(LAST_WORDS), if self.interrupted => {}
+        }
+    }
+
+    fn fail(&mut self, cause: Cause) {
+        self.record(cause);
+        if !self.job.keep_going {
+            self.next_signal.get_or_insert((Signal::TERMINATE, Instant::now() + LAST_WORDS));
+        }
+    }
+
+    fn interrupt(&mut self, signal: Signal) {
+        let insists = self.interrupted && signal == Signal::INTERRUPT;
+        self.interrupted = true;
+        self.record(Cause::Interrupted(signal));
+        self.send(if insists { Signal::KILL } else { signal });
+    }
+
+    fn record(&mut self, cause: Cause) {
+        // Whatever befalls a rank after an interruption is our own doing.
+        if !self.interrupted || matches!(cause, Cause::Interrupted(_)) {
+            self.blame.record(cause, std::time::Instant::now());
+        }
+    }
+
+    /// Signals every rank that is left, and starts the grace period unless it is already running.
+    fn send(&mut self, signal: Signal) {
+        let _ = self.signals.send(signal);
+        self.next_signal = match self.next_signal {
+            _ if signal == Signal::KILL => None,
+            kill @ Some((Signal::KILL, _)) => kill,
+            _ => Some((Signal::KILL, Instant::now() + GRACE)),
+        };
+    }
+}
+
+async fn when_due(next: Option<(Signal, Instant)>) -> Signal {
+    let Some((signal, due)) = next else { return future::pending().await };
+    sleep_until(due).await;
+    signal
+}

@@ -1,0 +1,42 @@
+//! The launcher as a library.
+
+use collectix::launch::{self, Failure, Job};
+
+/// A job whose ranks run one test of this file.
+fn job_of(ranks: usize, test: &str) -> Job {
+    Job::new(ranks, std::env::current_exe().unwrap()).args(["--exact", test]).env("IS_INNER", "1")
+}
+
+fn is_inner() -> bool {
+    launch::is_rank() && std::env::var_os("IS_INNER").is_some()
+}
+
+#[tokio::test]
+async fn a_job_runs_inside_an_async_runtime() {
+    if is_inner() {
+        std::process::exit(if std::env::var("RANK").unwrap() == "2" { 5 } else { 0 });
+    }
+    let failure: Failure = job_of(3, "a_job_runs_inside_an_async_runtime").run().unwrap_err();
+    assert_eq!((failure.rank(), failure.exit_code()), (Some(2), 5));
+    let error: Box<dyn std::error::Error + Send + Sync> = failure.into();
+    assert_eq!(error.to_string(), "rank 2 exited with status 5");
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_ends_the_caller_again_after_its_jobs() {
+    use rustix::process::{Signal, getpid, kill_process};
+
+    if is_inner() {
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| Job::new(2, "true").run().unwrap());
+            }
+        });
+        kill_process(getpid(), Signal::INT).unwrap();
+        std::thread::park_timeout(std::time::Duration::from_secs(30));
+        return;
+    }
+    let failure = job_of(1, "ctrl_c_ends_the_caller_again_after_its_jobs").run().unwrap_err();
+    assert_eq!(failure.to_string(), "rank 0 was killed by SIGINT");
+}
