@@ -1,9 +1,24 @@
-//! The parts of collectix that need no I/O, clock or thread.
+//! The parts of [collectix](https://docs.rs/collectix) that need no I/O, clock or thread.
+//!
+//! **This crate is internal.** Whatever `collectix` does not re-export may change in any release.
+//!
+//! An [`algorithm`] writes a [`plan`], which [`verify`] can prove right and [`cost`] chooses among.
+//! The [`engine`] runs plans over any [`link`], with the kernels of [`reduce`].
 
 pub mod algorithm;
+pub mod call;
 pub mod cost;
 pub mod dtype;
+pub mod engine;
+pub mod fault;
+pub mod frame;
+pub mod layout;
+pub mod link;
+pub mod notice;
 pub mod plan;
+mod recorder;
 pub mod reduce;
+pub mod roster;
+pub mod signature;
 pub mod topology;
 pub mod verify;

@@ -1,0 +1,280 @@
+//! The mail between this rank and one peer: offers, acceptances and content, in both directions.
+
+use std::collections::{VecDeque, vec_deque};
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use rustc_hash::FxHashMap;
+
+use super::Letter;
+use crate::dtype::DType;
+use crate::engine::memory::{Memory, sanitize_bools};
+use crate::engine::wire::Port;
+use crate::frame::{Corrupt, GroupId, Header, Kind};
+use crate::link::{Arrival, Link};
+use crate::signature::Signature;
+
+/// Content up to this size travels with its offer.
+const EAGER_MESSAGE_BYTES: usize = 16 << 10;
+/// How much such content may be unmatched.
+const EAGER_TOTAL_BYTES: usize = 1 << 20;
+/// How many offers may be unmatched. Later sends wait for their turn.
+const OFFER_LIMIT: usize = 1 << 16;
+
+/// A letter on its way.
+pub(in crate::engine) struct Pending<M> {
+    pub letter: Letter<M>,
+    pub matched: bool,
+    pub stalled_since: Option<Duration>,
+    bytes: usize,
+    done: usize,
+}
+
+impl<M: Memory> Pending<M> {
+    pub fn new(letter: Letter<M>) -> Self {
+        let unit = DType::from_code(letter.signature.dtype).map_or(1, DType::size);
+        let bytes = letter.signature.count as usize * unit;
+        Self { letter, matched: false, stalled_since: None, bytes, done: 0 }
+    }
+
+    /// Sends the next `len` bytes.
+    fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) -> u64 {
+        let header = Header::new(kind, self.letter.group, id, self.letter.signature);
+        let mark = port.send(header, &self.letter.memory.view(Some(self.done), None).0[..len]);
+        (self.done, self.stalled_since) = (self.done + len, None);
+        mark
+    }
+
+    /// Lets `land` write up to `len` bytes, which it counts if that was any progress.
+    fn fill(&mut self, len: usize, land: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
+        let target = &mut self.letter.memory.view(None, Some(self.done)).1[..len];
+        let landed = land(target)?;
+        if self.letter.signature.dtype == DType::Bool as u8 {
+            sanitize_bools(&mut target[..landed]);
+        }
+        (self.done, self.stalled_since) = (self.done + landed, None);
+        Some(landed)
+    }
+}
+
+/// An offer that has come in.
+struct Offer<M> {
+    group: GroupId,
+    signature: Signature,
+    /// Content that came before a receive matched.
+    early: Vec<u8>,
+    receive: Option<Pending<M>>,
+    /// Where the acceptance lies in the link, once it is sent.
+    accepted_at: Option<u64>,
+}
+
+pub(super) struct Correspondence<M> {
+    next_id: u32,
+    unoffered: VecDeque<Pending<M>>,
+    offered: FxHashMap<u32, Pending<M>>,
+    /// The content that went with those offers.
+    eager_bytes: usize,
+    streaming: VecDeque<(u32, Pending<M>)>,
+
+    offers: FxHashMap<u32, Offer<M>>,
+    /// The content that came with those offers and has no receive.
+    early_bytes: usize,
+    unmatched: usize,
+    to_accept: VecDeque<u32>,
+
+    /// Letters that end once the link has flushed up to a mark.
+    flushing: VecDeque<(u64, Pending<M>)>,
+}
+
+impl<M> Default for Correspondence<M> {
+    fn default() -> Self {
+        let (unoffered, offered, streaming, offers, to_accept, flushing) = Default::default();
+        let (next_id, eager_bytes, early_bytes, unmatched) = Default::default();
+        Self {
+            next_id,
+            unoffered,
+            offered,
+            eager_bytes,
+            streaming,
+            offers,
+            early_bytes,
+            unmatched,
+            to_accept,
+            flushing,
+        }
+    }
+}
+
+impl<M: Memory> Correspondence<M> {
+    pub fn send(&mut self, pending: Pending<M>) {
+        self.unoffered.push_back(pending);
+    }
+
+    /// Sends acceptances, then offers, then one segment of content.
+    pub fn write<L: Link + ?Sized>(&mut self, port: &mut Port<L>) {
+        while !self.to_accept.is_empty() && port.room(0).is_some() {
+            if let Some(id) = self.to_accept.pop_front()
+                && let Some(offer) = self.offers.get_mut(&id)
+            {
+                offer.accepted_at =
+                    Some(port.send(Header::new(Kind::Accept, offer.group, id, Signature::zeroed()), &[]));
+                self.close_if_complete(id);
+            }
+        }
+        while self.offered.len() < OFFER_LIMIT
+            && let Some(&Pending { bytes, .. }) = self.unoffered.front()
+        {
+            let is_short = bytes <= EAGER_MESSAGE_BYTES && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES;
+            let Some(room) = port.room(if is_short { bytes } else { 0 }) else { return };
+            let Some(mut pending) = self.unoffered.pop_front() else { return };
+            pending.emit(port, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
+            self.eager_bytes += pending.done;
+            self.offered.insert(self.next_id, pending);
+            self.next_id = self.next_id.wrapping_add(1);
+        }
+        if let Some((id, pending)) = self.streaming.front_mut()
+            && let Some(room) = port.room(pending.bytes - pending.done)
+        {
+            let mark = pending.emit(port, Kind::Content, *id, room);
+            if pending.done == pending.bytes {
+                self.flushing.extend(self.streaming.pop_front().map(|(_, pending)| (mark, pending)));
+            }
+        }
+    }
+
+    pub fn on_accepted(&mut self, id: u32) {
+        let Some(mut pending) = self.offered.remove(&id) else { return };
+        self.eager_bytes -= pending.done;
+        (pending.matched, pending.stalled_since) = (true, None);
+        if pending.done == pending.bytes {
+            self.flushing.push_back((0, pending));
+        } else {
+            self.streaming.push_back((id, pending));
+        }
+    }
+
+    pub fn holds_offer(&self, id: u32) -> bool {
+        self.offers.contains_key(&id)
+    }
+
+    pub fn on_offer(&mut self, Arrival { header, .. }: &Arrival) -> Result<(), Corrupt> {
+        if self.unmatched >= OFFER_LIMIT {
+            return Err(Corrupt("too many unmatched messages"));
+        }
+        self.unmatched += 1;
+        let Header { group, signature, seq: id, .. } = *header;
+        self.offers
+            .insert(id, Offer { group, signature, early: Vec::new(), receive: None, accepted_at: None });
+        Ok(())
+    }
+
+    /// Joins a receive to a held offer. If their types or counts differ, returns the sender's.
+    pub fn pair(&mut self, id: u32, mut receive: Pending<M>) -> Result<(), Signature> {
+        let offer = self.offers.get_mut(&id).expect("pigeonholes name only offers that are held");
+        let early = std::mem::take(&mut offer.early);
+        self.early_bytes -= early.len();
+        self.unmatched -= 1;
+        (receive.matched, receive.stalled_since) = (true, None);
+        let (theirs, ours) = (offer.signature, receive.letter.signature);
+        let receive = offer.receive.insert(receive);
+        if !fits(theirs, ours) || early.len() > receive.bytes {
+            return Err(theirs);
+        }
+        receive.fill(early.len(), |target| {
+            target.copy_from_slice(&early);
+            Some(early.len())
+        });
+        self.to_accept.push_back(id);
+        Ok(())
+    }
+
+    /// Consumes what has arrived of the head frame. Returns whether that was any progress.
+    pub fn take_content<L: Link + ?Sized>(
+        &mut self,
+        port: &mut Port<L>,
+        arrival: &Arrival,
+    ) -> Result<bool, Corrupt> {
+        let id = arrival.header.seq;
+        let offer = self.offers.get_mut(&id).filter(|_| arrival.header.kind != Kind::Accept as u8);
+        let kept = match offer {
+            Some(Offer { receive: Some(receive), signature, .. })
+                if fits(*signature, receive.letter.signature) =>
+            {
+                if arrival.remaining > receive.bytes - receive.done {
+                    return Err(Corrupt("more than it offered"));
+                }
+                let moved = receive.fill(arrival.remaining, |target| port.land(arrival, target, 1)).is_some();
+                self.close_if_complete(id);
+                return Ok(moved);
+            }
+            Some(Offer { receive: None, early, .. }) => Some(early),
+            // Of a failed group, or about to be.
+            _ => None,
+        };
+        let payload = port.payload();
+        let len = payload.len();
+        if let Some(early) = kept {
+            if self.early_bytes + len > EAGER_TOTAL_BYTES {
+                return Err(Corrupt("too much unmatched content"));
+            }
+            self.early_bytes += len;
+            early.extend_from_slice(payload);
+        }
+        Ok(port.consume(arrival, len))
+    }
+
+    pub fn pop_flushed<L: Link + ?Sized>(&mut self, port: &mut Port<L>) -> Option<Pending<M>> {
+        let &(mark, _) = self.flushing.front()?;
+        port.has_flushed(mark).then(|| self.flushing.pop_front()).flatten().map(|(_, pending)| pending)
+    }
+
+    pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
+        let streaming = self.streaming.iter_mut().map(|(_, pending)| pending);
+        let flushing = self.flushing.iter_mut().map(|(_, pending)| pending);
+        let receiving = self.offers.values_mut().filter_map(|offer| offer.receive.as_mut());
+        self.unoffered
+            .iter_mut()
+            .chain(self.offered.values_mut())
+            .chain(streaming)
+            .chain(flushing)
+            .chain(receiving)
+    }
+
+    /// Removes all of a group's mail, and adds its letters to `withdrawn`.
+    pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Pending<M>>) {
+        let belongs = |pending: &Pending<M>| pending.letter.group == group;
+        withdrawn.extend(extract(&mut self.unoffered, belongs));
+        withdrawn.extend(extract(&mut self.streaming, |(_, p)| belongs(p)).map(|(_, pending)| pending));
+        withdrawn.extend(extract(&mut self.flushing, |(_, p)| belongs(p)).map(|(_, pending)| pending));
+        for (_, pending) in self.offered.extract_if(|_, pending| belongs(pending)) {
+            self.eager_bytes -= pending.done;
+            withdrawn.push(pending);
+        }
+        for (_, offer) in self.offers.extract_if(|_, offer| offer.group == group) {
+            self.early_bytes -= offer.early.len();
+            self.unmatched -= usize::from(offer.receive.is_none());
+            withdrawn.extend(offer.receive);
+        }
+    }
+
+    fn close_if_complete(&mut self, id: u32) {
+        if let Some(Offer { receive: Some(receive), accepted_at: Some(mark), .. }) = self.offers.get(&id)
+            && receive.done == receive.bytes
+        {
+            let mark = *mark;
+            self.flushing.extend(
+                self.offers.remove(&id).and_then(|offer| offer.receive).map(|receive| (mark, receive)),
+            );
+        }
+    }
+}
+
+fn fits(send: Signature, receive: Signature) -> bool {
+    (send.dtype, send.count) == (receive.dtype, receive.count)
+}
+
+fn extract<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> vec_deque::IntoIter<T> {
+    let (extracted, kept): (VecDeque<T>, VecDeque<T>) = queue.drain(..).partition(wanted);
+    *queue = kept;
+    extracted.into_iter()
+}

@@ -1,0 +1,205 @@
+//! Sends and receives, matched by group, sender and tag.
+//!
+//! A send is announced by an offer, which carries the content if that is short. The receiver accepts
+//! it once a receive matches, and only then does longer content travel, straight into its buffer. So:
+//!
+//! - A send ends when it has been matched, whatever its size. No program works only for small messages.
+//! - Content never waits in a link, so a message that nobody has asked for blocks nothing behind it.
+//! - What a rank holds of unmatched messages is bounded for each peer.
+
+mod correspondence;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use self::correspondence::Correspondence;
+pub(super) use self::correspondence::Pending;
+use super::memory::Memory;
+use super::wire::{MAIL, Port, Wire};
+use crate::call::Origin;
+use crate::fault::{Fault, Testimony};
+use crate::frame::{Corrupt, GroupId, Header, Kind};
+use crate::link::{Arrival, Link};
+use crate::signature::Signature;
+
+/// A peer is read for at most this many frames before others get their turn.
+const BURST_FRAMES: usize = 16;
+
+/// A send or a receive.
+pub struct Letter<M> {
+    /// The group whose tags it uses.
+    pub group: GroupId,
+    /// The other end as a world rank. A receive may leave it open.
+    pub peer: Option<usize>,
+    /// Its type and count, and its tag in place of a root.
+    pub signature: Signature,
+    /// Where the user made the call.
+    pub origin: Origin,
+    /// How long it may make no progress.
+    pub timeout: Duration,
+    /// A contiguous input for a send, or output for a receive.
+    pub memory: M,
+}
+
+/// What is waiting under one tag of one group. A receive and an offer that match never wait together.
+struct Pigeonhole<M> {
+    receives: VecDeque<Pending<M>>,
+    offers: VecDeque<(usize, u32)>,
+}
+
+/// What a pass over the mail reports.
+pub(super) enum Delivery<M> {
+    Done(Letter<M>),
+    Disagreement(GroupId, Fault),
+}
+
+pub(super) struct Mail<M> {
+    me: usize,
+    peers: FxHashMap<usize, Correspondence<M>>,
+    pigeonholes: FxHashMap<(GroupId, u32), Pigeonhole<M>>,
+    /// How many letters need each peer's link. `None` counts receives from anyone.
+    interest: FxHashMap<Option<usize>, usize>,
+    visiting: Vec<usize>,
+    pub deliveries: Vec<Delivery<M>>,
+}
+
+impl<M> Default for Pigeonhole<M> {
+    fn default() -> Self {
+        Self { receives: VecDeque::new(), offers: VecDeque::new() }
+    }
+}
+
+impl<M: Memory> Mail<M> {
+    pub fn new(me: usize) -> Self {
+        let (peers, pigeonholes, interest) = Default::default();
+        Self { me, peers, pigeonholes, interest, visiting: Vec::new(), deliveries: Vec::new() }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.interest.is_empty()
+    }
+
+    pub fn send(&mut self, letter: Letter<M>) {
+        let peer = letter.peer.expect("a send has a destination");
+        let pending = self.admit(letter);
+        self.peers.entry(peer).or_default().send(pending);
+    }
+
+    pub fn recv(&mut self, letter: Letter<M>) {
+        let (key, from) = ((letter.group, letter.signature.root), letter.peer);
+        let pending = self.admit(letter);
+        let hole = self.pigeonholes.entry(key).or_default();
+        let found = hole.offers.iter().position(|&(peer, _)| from.is_none_or(|from| from == peer));
+        match found.and_then(|index| hole.offers.remove(index)) {
+            Some((peer, id)) => self.pair(peer, id, pending),
+            None => hole.receives.push_back(pending),
+        }
+        self.tidy(key);
+    }
+
+    /// Moves the mail of every peer that a letter needs. Offers for retired groups are dropped.
+    pub fn advance<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, is_retired: impl Fn(GroupId) -> bool) {
+        let mut visiting = std::mem::take(&mut self.visiting);
+        visiting.extend(self.interest.keys().flatten());
+        if self.interest.contains_key(&None) {
+            visiting.extend(wire.peers.keys().filter(|&&peer| !self.interest.contains_key(&Some(peer))));
+        }
+        for peer in visiting.drain(..) {
+            let mut port = wire.port(MAIL, peer);
+            for _ in 0..BURST_FRAMES {
+                match port.peek().map(|arrival| self.read(peer, &mut port, &arrival, &is_retired)) {
+                    Some(Ok(true)) => {}
+                    Some(Err(corrupt)) => port.distrust(corrupt),
+                    Some(Ok(false)) | None => break,
+                }
+            }
+            self.peers.entry(peer).or_default().write(&mut port);
+            wire.flush();
+            let mut port = wire.port(MAIL, peer);
+            while let Some(pending) = self.peers.get_mut(&peer).and_then(|mail| mail.pop_flushed(&mut port)) {
+                self.release(pending.letter.peer);
+                self.deliveries.push(Delivery::Done(pending.letter));
+            }
+        }
+        self.visiting = visiting;
+    }
+
+    pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
+        let posted = self.pigeonholes.values_mut().flat_map(|hole| &mut hole.receives);
+        posted.chain(self.peers.values_mut().flat_map(Correspondence::pending))
+    }
+
+    /// Removes all of a group's mail, and returns its letters.
+    pub fn withdraw(&mut self, group: GroupId) -> Vec<Letter<M>> {
+        let holes = self.pigeonholes.extract_if(|&(owner, _), _| owner == group);
+        let mut withdrawn: Vec<Pending<M>> = holes.flat_map(|(_, hole)| hole.receives).collect();
+        self.peers.values_mut().for_each(|mail| mail.withdraw(group, &mut withdrawn));
+        withdrawn.iter().for_each(|pending| self.release(pending.letter.peer));
+        withdrawn.into_iter().map(|pending| pending.letter).collect()
+    }
+
+    fn admit(&mut self, letter: Letter<M>) -> Pending<M> {
+        *self.interest.entry(letter.peer).or_default() += 1;
+        Pending::new(letter)
+    }
+
+    fn release(&mut self, peer: Option<usize>) {
+        let count = self.interest.entry(peer).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            self.interest.remove(&peer);
+        }
+    }
+
+    fn tidy(&mut self, key: (GroupId, u32)) {
+        if self.pigeonholes.get(&key).is_some_and(|hole| hole.receives.is_empty() && hole.offers.is_empty()) {
+            self.pigeonholes.remove(&key);
+        }
+    }
+
+    /// Handles the head frame. Returns whether that was any progress.
+    fn read<L: Link + ?Sized>(
+        &mut self,
+        peer: usize,
+        port: &mut Port<L>,
+        arrival: &Arrival,
+        is_retired: impl Fn(GroupId) -> bool,
+    ) -> Result<bool, Corrupt> {
+        let Header { kind, seq: id, group, .. } = arrival.header;
+        let mail = self.peers.entry(peer).or_default();
+        if kind == Kind::Accept as u8 {
+            mail.on_accepted(id);
+        } else if kind == Kind::Offer as u8 && !mail.holds_offer(id) && !is_retired(group) {
+            mail.on_offer(arrival)?;
+            self.sort(peer, &arrival.header);
+        }
+        self.peers.entry(peer).or_default().take_content(port, arrival)
+    }
+
+    /// Finds the receive for a new offer, or leaves the offer for one to find.
+    fn sort(&mut self, peer: usize, offer: &Header) {
+        let key = (offer.group, offer.signature.root);
+        let hole = self.pigeonholes.entry(key).or_default();
+        let found =
+            hole.receives.iter().position(|receive| receive.letter.peer.is_none_or(|from| from == peer));
+        match found.and_then(|index| hole.receives.remove(index)) {
+            Some(receive) => self.pair(peer, offer.seq, receive),
+            None => hole.offers.push_back((peer, offer.seq)),
+        }
+        self.tidy(key);
+    }
+
+    fn pair(&mut self, peer: usize, id: u32, mut receive: Pending<M>) {
+        *self.interest.entry(Some(peer)).or_default() += 1;
+        self.release(receive.letter.peer.replace(peer));
+        let Letter { group, signature: ours, origin, .. } = receive.letter;
+        if let Err(theirs) = self.peers.entry(peer).or_default().pair(id, receive) {
+            let sender = Testimony { peer, signature: Some(theirs), origin: None };
+            let calls = Box::new([sender, Testimony::of(self.me, ours, origin)]);
+            self.deliveries.push(Delivery::Disagreement(group, Fault::Mismatch { seq: None, calls }));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Why a group failed. Every fault names who is to blame, by world rank.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::Origin;
+use crate::signature::Signature;
+
+/// The cause of a group's failure, the same on all members that heard of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Fault {
+    /// Two ranks made different calls. `seq` is absent for a send and its receive.
+    Mismatch { seq: Option<u32>, calls: Box<[Testimony; 2]> },
+    /// A rank that was still needed is gone.
+    Lost { peer: usize, how: Departure },
+    /// Nothing moved for this long.
+    Timeout { holdup: Holdup, after: Duration },
+    /// Nothing came for this long to a rank that would receive from anyone.
+    NoSender { peer: usize, after: Duration },
+    /// A rank gave the group up.
+    Aborted { peer: usize },
+    /// A user's operator, or the library itself, panicked.
+    Panic { peer: usize, message: String },
+}
+
+/// What one rank called.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Testimony {
+    /// Who made the call.
+    pub peer: usize,
+    /// Absent if the call was so long ago that the rank has forgotten it.
+    pub signature: Option<Signature>,
+    /// The source line, if the rank could be asked for it.
+    pub origin: Option<String>,
+}
+
+/// How a rank went away.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// Its connection ended with no farewell.
+    Died,
+    /// It dropped the group, or ended in good order.
+    Left,
+    /// No link to it could be opened, for this reason.
+    Unreachable(String),
+    /// It sent this, so it is no longer believed.
+    Corrupt(String),
+}
+
+/// The rank at the end of a chain of waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holdup {
+    /// Who it is.
+    pub peer: usize,
+    /// What is known of it.
+    pub state: Stall,
+}
+
+/// What is known of a rank that holds things up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stall {
+    /// It answers no heartbeat.
+    Silent,
+    /// It answers, and has not made the call.
+    Absent,
+    /// It answers, and nothing more is known.
+    Slow,
+}
+
+impl Fault {
+    /// The ranks to blame.
+    pub fn culprits(&self) -> Vec<usize> {
+        match self {
+            Self::Mismatch { calls, .. } => calls.iter().map(|call| call.peer).collect(),
+            Self::Timeout { holdup: Holdup { peer, .. }, .. }
+            | Self::Lost { peer, .. }
+            | Self::NoSender { peer, .. }
+            | Self::Aborted { peer }
+            | Self::Panic { peer, .. } => vec![*peer],
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mismatch { calls, .. } => {
+                let [one, other] = &**calls;
+                f.write_str("the ranks disagree")?;
+                one.write_beside(other, f)?;
+                other.write_beside(one, f)
+            }
+            Self::Lost { peer, how } => match how {
+                Departure::Died => write!(f, "rank {peer} died: its connection ended without a farewell"),
+                Departure::Left => write!(f, "rank {peer} left without making this call"),
+                Departure::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
+                Departure::Corrupt(what) => write!(f, "rank {peer} broke the protocol: it sent {what}"),
+            },
+            Self::Timeout { holdup: Holdup { peer, state }, after } => {
+                let state = match state {
+                    Stall::Silent => "is silent: it may be stopped or cut off",
+                    Stall::Absent => "is alive but has not made the call",
+                    Stall::Slow => "is alive but makes no progress",
+                };
+                write!(f, "timed out after {after:?}: rank {peer} {state}")
+            }
+            Self::NoSender { peer, after } => {
+                write!(
+                    f,
+                    "timed out after {after:?}: rank {peer} would receive from any rank, and none has sent"
+                )
+            }
+            Self::Aborted { peer } => write!(f, "rank {peer} aborted the group"),
+            Self::Panic { peer, message } => write!(f, "rank {peer} panicked: {message}"),
+        }
+    }
+}
+
+impl Testimony {
+    /// A rank's account of its own call.
+    pub fn of(peer: usize, signature: Signature, origin: Origin) -> Self {
+        Self {
+            peer,
+            signature: Some(signature),
+            origin: Some(format!("{}:{}", origin.file(), origin.line())),
+        }
+    }
+
+    fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(signature) = self.signature else {
+            return write!(f, "\n  rank {} called something else", self.peer);
+        };
+        write!(f, "\n  rank {} called {signature}", self.peer)?;
+        if let Some(difference) = other.signature.and_then(|other| signature.hidden_difference(&other)) {
+            write!(f, " with {difference}")?;
+        }
+        self.origin.iter().try_for_each(|origin| write!(f, " at {origin}"))
+    }
+}

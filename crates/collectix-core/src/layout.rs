@@ -1,0 +1,217 @@
+//! Where a plan's chunks lie in memory, round by round. All quantities are in elements.
+//!
+//! A plan runs once for each round. Rounds share no element, so they need no ordering among
+//! themselves, and scratch memory has to hold a round, not the vector.
+
+use std::sync::Arc;
+
+use crate::plan::Chunks;
+
+/// The lengths of a call's chunks.
+#[derive(Clone, Debug)]
+pub enum Layout {
+    /// So many elements in all. Each round takes a stretch of them and cuts it into equal chunks.
+    Flat(usize),
+    /// So many elements in each chunk. Each round takes a stretch of every chunk.
+    Even(usize),
+    /// As `Even`, with a length for each chunk.
+    Uneven(Parts),
+}
+
+/// Consecutive parts of differing lengths.
+#[derive(Clone, Debug)]
+pub struct Parts {
+    /// Where each part starts, then where the last one ends.
+    bounds: Arc<[usize]>,
+}
+
+impl Parts {
+    /// Lays the lengths end to end, unless their sum overflows.
+    pub fn new(lengths: impl IntoIterator<Item = usize>) -> Option<Self> {
+        let mut bounds = vec![0_usize];
+        for length in lengths {
+            bounds.push(bounds[bounds.len() - 1].checked_add(length)?);
+        }
+        Some(Self { bounds: bounds.into() })
+    }
+
+    /// The sum of the lengths.
+    pub fn total(&self) -> usize {
+        self.bounds[self.bounds.len() - 1]
+    }
+
+    /// The length of one part.
+    pub fn length(&self, part: usize) -> usize {
+        self.bounds[part + 1] - self.bounds[part]
+    }
+
+    /// The length of each part.
+    pub fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.bounds.windows(2).map(|pair| pair[1] - pair[0])
+    }
+}
+
+/// Contiguous elements of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    /// The position of the first within the whole vector.
+    pub in_vector: usize,
+    /// Its position within a scratch area that holds one round.
+    pub in_round: usize,
+    pub len: usize,
+}
+
+/// A layout cut into rounds.
+#[derive(Debug)]
+pub(crate) struct Rounds {
+    layout: Layout,
+    chunks: usize,
+    /// What a round takes of the vector if it is flat, and otherwise of each chunk.
+    stride: usize,
+    count: usize,
+}
+
+impl Rounds {
+    /// Cuts so that a round holds about `budget` elements. Two ranks that agree on a chunk's length
+    /// cut it alike, whatever else they know.
+    pub fn new(layout: Layout, chunks: usize, budget: usize) -> Self {
+        let (longest, budget) = match &layout {
+            Layout::Flat(count) => (*count, budget),
+            Layout::Even(part) => (*part, budget / chunks),
+            Layout::Uneven(parts) => (parts.lengths().max().unwrap_or(0), budget / chunks),
+        };
+        let stride = longest.min(budget.max(1));
+        let count = if stride == longest { 1 } else { longest.div_ceil(stride) };
+        Self { layout, chunks, stride, count }
+    }
+
+    /// At least one, so that even an empty call is compared between ranks.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The size of a scratch area.
+    pub fn capacity(&self) -> usize {
+        if matches!(self.layout, Layout::Flat(_)) { self.stride } else { self.stride * self.chunks }
+    }
+
+    /// Where a buffer that begins with `chunk` begins within the vector.
+    pub fn origin(&self, chunk: usize) -> usize {
+        match &self.layout {
+            Layout::Flat(_) => 0,
+            Layout::Even(part) => chunk * part,
+            Layout::Uneven(parts) => parts.bounds[chunk],
+        }
+    }
+
+    /// How much the chunks hold in one round.
+    #[inline]
+    pub fn len(&self, round: usize, chunks: &Chunks) -> usize {
+        match &self.layout {
+            Layout::Flat(_) => self.span(round, chunks, 0).len,
+            Layout::Even(part) => self.share(round, *part) * chunks.len(),
+            Layout::Uneven(parts) => chunks.clone().map(|chunk| self.share(round, parts.length(chunk))).sum(),
+        }
+    }
+
+    /// The contiguous elements that follow the first `offset` of the chunks in one round.
+    #[inline]
+    pub fn span(&self, round: usize, chunks: &Chunks, offset: usize) -> Span {
+        match &self.layout {
+            Layout::Flat(count) => {
+                let share = self.share(round, *count);
+                let start = self.flat_bound(share, chunks.start) + offset;
+                let len = self.flat_bound(share, chunks.end) - start;
+                Span { in_vector: round * self.stride + start, in_round: start, len }
+            }
+            Layout::Even(part) if self.count == 1 => {
+                let start = chunks.start * part + offset;
+                Span { in_vector: start, in_round: start, len: chunks.end * part - start }
+            }
+            Layout::Even(part) => {
+                let share = self.share(round, *part);
+                self.within_chunk(round, chunks.start + offset / share, offset % share, share)
+            }
+            Layout::Uneven(parts) => {
+                let mut offset = offset;
+                for chunk in chunks.clone() {
+                    let share = self.share(round, parts.length(chunk));
+                    if offset < share {
+                        return self.within_chunk(round, chunk, offset, share);
+                    }
+                    offset -= share;
+                }
+                self.within_chunk(round, chunks.start, 0, 0)
+            }
+        }
+    }
+
+    /// What one round takes of something of this length.
+    fn share(&self, round: usize, length: usize) -> usize {
+        length.saturating_sub(round * self.stride).min(self.stride)
+    }
+
+    fn flat_bound(&self, share: usize, chunk: usize) -> usize {
+        match chunk {
+            0 => 0,
+            _ if chunk == self.chunks => share,
+            _ => (share as u64 * chunk as u64 / self.chunks as u64) as usize,
+        }
+    }
+
+    fn within_chunk(&self, round: usize, chunk: usize, offset: usize, share: usize) -> Span {
+        Span {
+            in_vector: self.origin(chunk) + round * self.stride + offset,
+            in_round: chunk * self.stride + offset,
+            len: share - offset,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Walks a split of the chunks into two steps through every round.
+    fn positions(rounds: &Rounds, split: usize) -> Vec<usize> {
+        let mut visited = Vec::new();
+        for round in 0..rounds.count() {
+            let mut in_scratch = Vec::new();
+            for chunks in [0..split, split..rounds.chunks] {
+                let mut offset = 0;
+                while offset < rounds.len(round, &chunks) {
+                    let span = rounds.span(round, &chunks, offset);
+                    let taken = span.len.min(3);
+                    visited.extend(span.in_vector..span.in_vector + taken);
+                    in_scratch.extend(span.in_round..span.in_round + taken);
+                    offset += taken;
+                }
+            }
+            assert!(in_scratch.is_sorted_by(|a, b| a < b));
+            assert!(in_scratch.iter().all(|&position| position < rounds.capacity()));
+        }
+        visited.sort_unstable();
+        visited
+    }
+
+    #[test]
+    fn rounds_visit_every_element_once() {
+        let uneven = Parts::new([0, 17, 1, 0, 6]).unwrap();
+        let layouts = [(Layout::Flat(0), 0), (Layout::Flat(3), 3), (Layout::Flat(101), 101)]
+            .into_iter()
+            .chain([(Layout::Even(0), 0), (Layout::Even(13), 65), (Layout::Uneven(uneven), 24)]);
+        for (layout, total) in layouts {
+            for budget in [1, 7, 20, 1000] {
+                for split in 1..5 {
+                    let rounds = Rounds::new(layout.clone(), 5, budget);
+                    assert_eq!(positions(&rounds, split), (0..total).collect::<Vec<_>>(), "{rounds:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn lengths_that_overflow_are_refused() {
+        assert!(Parts::new([usize::MAX, 1]).is_none());
+    }
+}

@@ -1,0 +1,54 @@
+//! What the engine asks of a connection to one peer.
+
+use crate::frame::{Corrupt, Header};
+
+/// The frame at the head of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// Its header.
+    pub header: Header,
+    /// How much of its payload has not been consumed. Some of that may still be on its way.
+    pub remaining: usize,
+}
+
+/// Carries frames in order, in both directions. No method blocks.
+pub trait Link {
+    /// How much payload [`send`](Self::send) would take now, if it would take a frame at all. That
+    /// is either `wanted`, or a smaller but non-zero multiple of [`GRAIN`](crate::frame::GRAIN).
+    fn room(&mut self, wanted: usize) -> Option<usize>;
+
+    /// Takes a whole frame, for which there is room. It may be held back until the next flush.
+    fn send(&mut self, header: &Header, payload: &[u8]);
+
+    /// Lets the peer know of what was sent and consumed. Returns how many bytes of frames are still
+    /// held in this process, where they would be lost if it ended.
+    fn flush(&mut self) -> usize;
+
+    /// The oldest frame that has not been consumed.
+    fn peek(&mut self) -> Result<Option<Arrival>, Corrupt>;
+
+    /// What has arrived of that frame's remaining payload.
+    fn payload(&mut self) -> &[u8];
+
+    /// Discards the front of [`payload`](Self::payload), and the frame once nothing of it remains.
+    fn consume(&mut self, bytes: usize);
+
+    /// Moves a whole number of `unit`s from the payload to `target`, and returns the bytes moved.
+    /// Beyond those, `target` may hold anything afterwards.
+    fn land(&mut self, target: &mut [u8], unit: usize) -> usize {
+        let landed = copy_units(self.payload(), target, unit);
+        self.consume(landed);
+        landed
+    }
+
+    /// Given that the peer has gone, whether all that it sent has arrived.
+    fn is_settled(&mut self) -> bool;
+}
+
+/// Copies as many whole units as both slices hold. `unit` is a power of two.
+#[inline]
+pub fn copy_units(source: &[u8], target: &mut [u8], unit: usize) -> usize {
+    let bytes = source.len().min(target.len()) & !(unit - 1);
+    target[..bytes].copy_from_slice(&source[..bytes]);
+    bytes
+}

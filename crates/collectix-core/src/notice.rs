@@ -1,0 +1,34 @@
+//! What engines tell each other beside the frames. Notices never queue behind data, and none is sent
+//! while all is well.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::fault::{Fault, Holdup, Testimony};
+use crate::frame::GroupId;
+
+/// A message between two engines.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Notice {
+    /// "I have been waiting for you in this call."
+    Probe { group: GroupId, seq: u32 },
+    /// The transport's own answer to a probe, sent however busy the engine is.
+    Heartbeat,
+    /// The engine's answer to a probe: its own call of that number, and whom it waits for in turn.
+    Status { group: GroupId, seq: u32, call: Option<Testimony>, blame: Option<Blame> },
+    /// The answer to a probe of a group that was closed before the call of this number.
+    Closed { group: GroupId, calls: u32 },
+    /// The group has failed. Each member that learns this passes it on.
+    Failed { group: GroupId, fault: Arc<Fault> },
+}
+
+/// A holdup, and the length of the chain of waits that leads to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blame {
+    /// The end of the chain.
+    pub holdup: Holdup,
+    /// The shortest chain is believed, so that stale blame cannot circle for ever.
+    pub hops: u32,
+}

@@ -1,0 +1,151 @@
+//! What ranks must agree on for a call, in the form in which it travels in every frame.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+use strum::{Display, FromRepr};
+
+use crate::algorithm::{Algorithm, Collective};
+use crate::dtype::DType;
+use crate::reduce::OpKind;
+
+/// The method that the user called. The numbers are part of the wire format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, FromRepr)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+#[expect(missing_docs, reason = "each is named after its method")]
+pub enum Method {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    Scan,
+    ExclusiveScan,
+    Barrier,
+    AllGatherUneven,
+    GatherUneven,
+    ScatterUneven,
+    ReduceScatterUneven,
+    AllToAllUneven,
+    AllReduceCoalesced,
+    BroadcastCoalesced,
+    AllGatherCoalesced,
+    ReduceScatterCoalesced,
+    AllReduceSparse,
+    BroadcastValue,
+    GatherValue,
+    AllGatherValue,
+    Split,
+    Send,
+    Recv,
+}
+
+impl Method {
+    /// The plain form of a collective.
+    pub fn of(collective: Collective) -> Self {
+        match collective {
+            Collective::AllReduce => Self::AllReduce,
+            Collective::Reduce => Self::Reduce,
+            Collective::Broadcast => Self::Broadcast,
+            Collective::AllGather => Self::AllGather,
+            Collective::Gather => Self::Gather,
+            Collective::Scatter => Self::Scatter,
+            Collective::ReduceScatter => Self::ReduceScatter,
+            Collective::AllToAll => Self::AllToAll,
+            Collective::Scan => Self::Scan,
+            Collective::ExclusiveScan => Self::ExclusiveScan,
+            Collective::Barrier => Self::Barrier,
+        }
+    }
+
+    /// Whether the call's element type and count are the user's own, and so worth reporting.
+    fn has_elements(self) -> bool {
+        !matches!(
+            self,
+            Self::Barrier | Self::BroadcastValue | Self::GatherValue | Self::AllGatherValue | Self::Split
+        )
+    }
+}
+
+/// The arguments that must be equal on all ranks. Any bit pattern is safe to compare and to show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C, packed(4))]
+pub struct Signature {
+    /// A [`Method`].
+    pub method: u8,
+    /// A [`DType`].
+    pub dtype: u8,
+    /// An [`OpKind`], or [`Signature::NONE`].
+    pub op: u8,
+    /// An [`Algorithm`], or [`Signature::NONE`].
+    pub algorithm: u8,
+    /// The root or [`Signature::NO_ROOT`]; for a send or receive, the tag.
+    pub root: u32,
+    /// The number of elements, as the caller would count them.
+    pub count: u64,
+    /// A hash of whatever else must agree: uneven lengths, or the name of a user's operator.
+    pub digest: u32,
+}
+
+impl Signature {
+    /// The code of an absent operator or algorithm.
+    pub const NONE: u8 = u8::MAX;
+    /// The root of a call that has none.
+    pub const NO_ROOT: u32 = u32::MAX;
+
+    /// A call with no operator, root or algorithm.
+    pub fn new(method: Method, dtype: DType, count: usize) -> Self {
+        Self {
+            method: method as u8,
+            dtype: dtype as u8,
+            op: Self::NONE,
+            algorithm: Self::NONE,
+            root: Self::NO_ROOT,
+            count: count as u64,
+            digest: 0,
+        }
+    }
+
+    /// The method, unless the bytes came from a stranger.
+    pub fn method(&self) -> Option<Method> {
+        Method::from_repr(self.method)
+    }
+
+    /// What sets this call apart from `other` when both print alike.
+    pub fn hidden_difference(&self, other: &Self) -> Option<String> {
+        if (Self { algorithm: other.algorithm, digest: other.digest, ..*self }) != *other {
+            None
+        } else if self.digest != other.digest {
+            Some(format!("lengths or operator hashing to {:08x}", { self.digest }))
+        } else {
+            Algorithm::from_code(self.algorithm).map(|algorithm| format!("the {algorithm} algorithm"))
+        }
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Some(method), Some(dtype)) = (self.method(), DType::from_code(self.dtype)) else {
+            return f.write_str("something unknown to this version");
+        };
+        let Self { root, count, .. } = *self;
+        let root_name = if matches!(method, Method::Send | Method::Recv) { "tag" } else { "root" };
+        let arguments = [
+            OpKind::from_code(self.op).map(|op| op.to_string()),
+            method.has_elements().then(|| format!("{count} × {dtype}")),
+            (root != Self::NO_ROOT || root_name == "tag").then(|| format!("{root_name} {root}")),
+        ];
+        write!(f, "{method}({})", arguments.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// A hash that is the same on every platform and in every release (64-bit FNV-1a).
+pub fn stable_hash(words: impl IntoIterator<Item = u64>) -> u64 {
+    let bytes = words.into_iter().flat_map(u64::to_le_bytes);
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
