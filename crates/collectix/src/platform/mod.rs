@@ -1,3 +1,6 @@
 //! Everything that differs between operating systems, with a file for each.
 
+#[cfg_attr(target_os = "linux", path = "host/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "host/other.rs")]
+pub(crate) mod host;
 pub(crate) mod process;

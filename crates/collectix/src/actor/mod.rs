@@ -1,0 +1,88 @@
+//! The actors of a rank, and the threads that they run on.
+//!
+//! Threads start on first use and are shared by every rank of the process. Transports have a thread
+//! of their own, so that a long reduction never delays a heartbeat.
+
+pub(crate) mod scheduler;
+pub(crate) mod switchboard;
+pub(crate) mod transport;
+
+use std::io;
+use std::num::NonZero;
+
+use actix::dev::channel;
+use actix::{Actor, Addr, ArbiterHandle, Context, Message, System};
+use parking_lot::Mutex;
+
+use crate::error::{Error, ErrorKind};
+
+const MAX_SCHEDULER_THREADS: usize = 4;
+
+/// Asks a transport for a link from one of its ranks to a peer.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) struct Dial {
+    pub from: usize,
+    pub to: usize,
+}
+
+struct Threads {
+    transport: Option<ArbiterHandle>,
+    schedulers: Vec<ArbiterHandle>,
+    turn: usize,
+}
+
+static THREADS: Mutex<Threads> = Mutex::new(Threads { transport: None, schedulers: Vec::new(), turn: 0 });
+
+/// How many cores this process may use.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+pub(crate) fn transport_thread() -> Result<ArbiterHandle, Error> {
+    let mut threads = THREADS.lock();
+    let thread = threads.transport.take().map_or_else(|| start_thread("collectix-transport"), Ok)?;
+    Ok(threads.transport.insert(thread).clone())
+}
+
+fn scheduler_thread() -> Result<ArbiterHandle, Error> {
+    let mut threads = THREADS.lock();
+    let index = threads.turn % cores().min(MAX_SCHEDULER_THREADS);
+    if index == threads.schedulers.len() {
+        threads.schedulers.push(start_thread("collectix-scheduler")?);
+    }
+    threads.turn = index + 1;
+    Ok(threads.schedulers[index].clone())
+}
+
+fn start_thread(name: &str) -> Result<ArbiterHandle, Error> {
+    let start = || -> io::Result<ArbiterHandle> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (sender, receiver) = flume::bounded(1);
+        std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+            let system = System::with_tokio_rt(|| runtime);
+            let _ = sender.send(System::current().arbiter().clone());
+            system.run()
+        })?;
+        receiver.recv().map_err(io::Error::other)
+    };
+    start().map_err(|error| Error::new(ErrorKind::System, format!("cannot start a thread: {error}")))
+}
+
+/// An actor's address before the actor exists, so that actors can be given each other's.
+pub(crate) struct Vacancy<A: Actor> {
+    pub address: Addr<A>,
+    mailbox: channel::AddressReceiver<A>,
+}
+
+impl<A: Actor<Context = Context<A>>> Vacancy<A> {
+    pub fn new() -> Self {
+        // No capacity: every message is sent with `do_send`, which ignores it.
+        let (sender, mailbox) = channel::channel(0);
+        Self { address: Addr::new(sender), mailbox }
+    }
+
+    pub fn fill(self, thread: &ArbiterHandle, actor: impl FnOnce() -> A + Send + 'static) {
+        thread.spawn_fn(move || drop(Context::with_receiver(self.mailbox).run(actor())));
+    }
+}

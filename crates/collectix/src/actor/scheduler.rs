@@ -1,0 +1,132 @@
+//! The scheduler drives a rank's engine whenever no caller does, and keeps its deadlines.
+//!
+//! It sleeps on the links that the engine waits for, and on a timer. With nothing pending it has
+//! neither, and costs nothing.
+
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{
+    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle,
+    WrapFuture,
+};
+use collectix_core::fault::{Departure, Fault};
+use collectix_core::notice::Notice;
+use futures::FutureExt;
+use futures::future::select_all;
+use tokio::io::Interest;
+
+use super::{Dial, Vacancy, scheduler_thread};
+use crate::error::Error;
+use crate::link::{Line, Link};
+use crate::rank::{Patience, Rank, Turn};
+
+/// What a scheduler is told.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) enum Event {
+    /// A caller has left work pending, or a link is ready.
+    Wake,
+    Linked {
+        peer: usize,
+        link: Box<dyn Link>,
+        line: Arc<dyn Line>,
+    },
+    Heard {
+        peer: usize,
+        notice: Notice,
+    },
+    Lost {
+        peer: usize,
+        how: Departure,
+    },
+    /// The rank's transport has panicked.
+    TransportDied,
+}
+
+pub(crate) struct Scheduler {
+    rank: Arc<Rank>,
+    started: Instant,
+    /// The sleep that will end in the next turn.
+    alarm: Option<SpawnHandle>,
+}
+
+impl Scheduler {
+    /// Starts the scheduler of world rank `me`. It stops once the rank's groups have all ended.
+    pub fn start(
+        vacancy: Vacancy<Self>,
+        me: usize,
+        transport: Recipient<Dial>,
+        patience: Patience,
+    ) -> Result<Arc<Rank>, Error> {
+        let thread = scheduler_thread()?;
+        let rank = Arc::new(Rank::new(me, vacancy.address.clone(), transport, patience));
+        let scheduler = Self { rank: Arc::clone(&rank), started: Instant::now(), alarm: None };
+        vacancy.fill(&thread, || scheduler);
+        Ok(rank)
+    }
+
+    fn take_turn(&mut self, context: &mut Context<Self>) {
+        if let Some(alarm) = self.alarm.take() {
+            context.cancel_future(alarm);
+        }
+        let alarm = match self.rank.take_turn(self.started) {
+            Turn::Ended => return context.stop(),
+            Turn::Idle => return,
+            Turn::Busy => tokio::task::yield_now().boxed_local(),
+            Turn::Sleep { sockets, at_most } => sleep(sockets, at_most).boxed_local(),
+        };
+        self.alarm = Some(context.spawn(alarm.into_actor(self).map(|(), scheduler, context| {
+            scheduler.alarm = None;
+            scheduler.take_turn(context);
+        })));
+    }
+}
+
+async fn sleep(sockets: Vec<(TcpStream, Interest)>, at_most: Duration) {
+    let ready = sockets.into_iter().map(|(socket, interest)| {
+        Box::pin(async move {
+            let watched = async { tokio::net::TcpStream::from_std(socket)?.ready(interest).await };
+            if watched.await.is_err() {
+                tokio::time::sleep(Turn::POLL).await;
+            }
+        })
+        .left_future()
+    });
+    select_all(ready.chain([Box::pin(tokio::time::sleep(at_most)).right_future()])).await;
+}
+
+impl Actor for Scheduler {
+    type Context = Context<Self>;
+}
+
+impl Handler<Event> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, event: Event, context: &mut Context<Self>) {
+        match event {
+            Event::Wake => {}
+            Event::Linked { peer, link, line } => self.rank.attach(peer, link, line),
+            Event::Heard { peer, notice } => self.rank.with_engine(|engine| engine.notice(peer, notice)),
+            Event::Lost { peer, how } => self.rank.lose(peer, how),
+            Event::TransportDied => self.fail("its transport stopped"),
+        }
+        self.take_turn(context);
+    }
+}
+
+impl Scheduler {
+    fn fail(&self, why: &str) {
+        let fault = Arc::new(Fault::Panic { peer: self.rank.id(), message: why.to_owned() });
+        self.rank.with_engine(|engine| engine.fail_all(&fault));
+    }
+}
+
+impl Drop for Scheduler {
+    /// A mailbox that has closed drops messages in silence, so no call may be left to rely on it.
+    fn drop(&mut self) {
+        self.fail("its scheduler stopped");
+        self.rank.disconnect();
+    }
+}

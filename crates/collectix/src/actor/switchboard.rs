@@ -1,0 +1,91 @@
+//! The transport of ranks that all live in this process. One serves them all.
+
+use std::sync::Arc;
+
+use actix::{Actor, Addr, Context, Handler, WeakAddr};
+use collectix_core::fault::Departure;
+use collectix_core::notice::Notice;
+use rustc_hash::FxHashSet;
+
+use super::Dial;
+use super::scheduler::{Event, Scheduler};
+use crate::link::Line;
+use crate::link::ring::{Region, RingLink, Shape, Side};
+
+pub(crate) struct Switchboard {
+    schedulers: Vec<WeakAddr<Scheduler>>,
+    linked: FxHashSet<(usize, usize)>,
+}
+
+impl Switchboard {
+    pub fn new(schedulers: Vec<WeakAddr<Scheduler>>) -> Self {
+        Self { schedulers, linked: FxHashSet::default() }
+    }
+
+    fn scheduler(&self, rank: usize) -> Option<Addr<Scheduler>> {
+        self.schedulers[rank].upgrade().filter(Addr::connected)
+    }
+}
+
+impl Actor for Switchboard {
+    type Context = Context<Self>;
+}
+
+impl Handler<Dial> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Dial { from, to }: Dial, _: &mut Context<Self>) {
+        let Some(dialler) = self.scheduler(from).filter(|_| self.linked.insert((from.min(to), from.max(to))))
+        else {
+            return;
+        };
+        let Some(acceptor) = self.scheduler(to) else {
+            return dialler.do_send(Event::Lost { peer: to, how: Departure::Left });
+        };
+        let shape = Shape::among(self.schedulers.len());
+        let region = Region::private(shape.bytes());
+        acceptor.do_send(linked(
+            region.clone(),
+            shape,
+            Side::Acceptor,
+            LocalLine { from: to, to: dialler.clone() },
+            from,
+        ));
+        dialler.do_send(linked(region, shape, Side::Dialler, LocalLine { from, to: acceptor }, to));
+    }
+}
+
+/// The link of a rank to itself, for the mail that it sends itself.
+pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
+    let shape = Shape::among(usize::MAX / 4);
+    linked(Region::private(shape.bytes()), shape, Side::Both, LocalLine { from: rank, to: scheduler }, rank)
+}
+
+fn linked(region: Region, shape: Shape, side: Side, line: LocalLine, peer: usize) -> Event {
+    let line: Arc<dyn Line> = Arc::new(line);
+    Event::Linked { peer, link: Box::new(RingLink::new(region, shape, side, Arc::clone(&line))), line }
+}
+
+struct LocalLine {
+    from: usize,
+    to: Addr<Scheduler>,
+}
+
+impl Line for LocalLine {
+    fn tell(&self, notice: Notice) {
+        self.to.do_send(Event::Heard { peer: self.from, notice });
+    }
+
+    fn ring(&self) {
+        self.to.do_send(Event::Wake);
+    }
+
+    /// Dropping says it, which covers a link that its rank ended too soon to receive.
+    fn farewell(&self) {}
+}
+
+impl Drop for LocalLine {
+    fn drop(&mut self) {
+        self.to.do_send(Event::Lost { peer: self.from, how: Departure::Left });
+    }
+}

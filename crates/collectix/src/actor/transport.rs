@@ -1,0 +1,288 @@
+//! The transport of a rank among processes: it listens, dials, answers heartbeats, passes the
+//! directory on, and reports peers that have gone.
+//!
+//! Either side may dial. When both do at once, the lower rank's call is the one that counts.
+
+use std::io;
+use std::net::IpAddr;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
+use collectix_core::fault::Departure;
+use collectix_core::notice::Notice;
+use futures::FutureExt;
+use rustc_hash::FxHashMap;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::Dial;
+use super::scheduler::{Event, Scheduler};
+use crate::join::Directory;
+use crate::link::Line;
+use crate::link::control::{Control, ControlLine, ControlReader};
+use crate::link::handshake::{self, Connection, Greeting, Purpose};
+
+/// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
+const REDIAL: Duration = Duration::from_millis(100);
+/// The pause after an accept fails, as it does when descriptors run out.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+
+/// What a transport starts from.
+pub(crate) struct Setup {
+    pub me: usize,
+    pub size: usize,
+    pub key: u64,
+    pub listener: TcpListener,
+    /// The address at which this rank reached rank 0.
+    pub master: IpAddr,
+    pub must_share: bool,
+    /// How long a connection may take to say who it is.
+    pub timeout: Duration,
+    pub scheduler: Addr<Scheduler>,
+    pub on_directory: oneshot::Sender<Arc<Directory>>,
+}
+
+enum Progress {
+    Dialling,
+    Accepting(Option<oneshot::Sender<TcpStream>>),
+    Open(Arc<ControlLine>),
+    Ended,
+}
+
+/// It stops, closing every socket, when its rank lets go of its address.
+pub(crate) struct Transport {
+    me: usize,
+    size: usize,
+    key: u64,
+    listener: Option<TcpListener>,
+    master: IpAddr,
+    must_share: bool,
+    timeout: Duration,
+    scheduler: Addr<Scheduler>,
+    on_directory: Option<oneshot::Sender<Arc<Directory>>>,
+    directory: Option<Arc<Directory>>,
+    peers: FxHashMap<usize, Progress>,
+    tasks: JoinSet<()>,
+}
+
+/// What a transport's own tasks, and rank 0's rendezvous, tell it.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) enum News {
+    Incoming(TcpStream),
+    Greeted(TcpStream, Greeting),
+    Dialled(usize, io::Result<Option<Connection>>),
+    Accepted(usize, io::Result<Connection>),
+    Directory(Arc<Directory>),
+    Hangup(usize, Departure),
+    Panicked,
+}
+
+impl Transport {
+    pub fn new(setup: Setup) -> Self {
+        let Setup { me, size, key, listener, master, must_share, timeout, scheduler, on_directory } = setup;
+        let (listener, on_directory) = (Some(listener), Some(on_directory));
+        let (directory, peers, tasks) = Default::default();
+        Self {
+            me,
+            size,
+            key,
+            listener,
+            master,
+            must_share,
+            timeout,
+            scheduler,
+            on_directory,
+            directory,
+            peers,
+            tasks,
+        }
+    }
+
+    fn spawn(&mut self, context: &Context<Self>, task: impl Future<Output = Option<News>> + 'static) {
+        while self.tasks.try_join_next().is_some() {}
+        let this = context.address().downgrade();
+        self.tasks.spawn_local(async move {
+            let news = AssertUnwindSafe(task).catch_unwind().await.unwrap_or(Some(News::Panicked));
+            news.into_iter().for_each(|news| report(&this, news));
+        });
+    }
+
+    fn dial(&mut self, peer: usize, delay: Duration, context: &Context<Self>) {
+        let directory = self.directory.as_ref().expect("a rank has the directory before it has a group");
+        let route = directory.route(self.me, peer, self.master, self.must_share);
+        self.peers.insert(peer, Progress::Dialling);
+        self.spawn(context, async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            let at = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", route.address));
+            Some(News::Dialled(peer, handshake::dial(&route).await.map_err(at)))
+        });
+    }
+
+    fn greeted(
+        &mut self,
+        socket: TcpStream,
+        Greeting { from, key, purpose }: Greeting,
+        context: &Context<Self>,
+    ) {
+        if key != self.key || from >= self.size || from == self.me {
+            return;
+        }
+        match (purpose, self.peers.get_mut(&from)) {
+            (Purpose::Frames, Some(Progress::Accepting(frames))) => {
+                drop(frames.take().map(|frames| frames.send(socket)))
+            }
+            (Purpose::Frames, _) => {}
+            (Purpose::Line(invitation), progress)
+                if progress
+                    .as_ref()
+                    .is_none_or(|progress| matches!(progress, Progress::Dialling) && from < self.me) =>
+            {
+                let (sender, frames) = oneshot::channel();
+                self.peers.insert(from, Progress::Accepting(Some(sender)));
+                self.spawn(context, async move {
+                    Some(News::Accepted(from, handshake::accept(socket, invitation, frames).await))
+                });
+            }
+            (Purpose::Line(_), _) => self.spawn(context, async move {
+                handshake::turn_away(socket).await;
+                None
+            }),
+        }
+    }
+
+    fn open(&mut self, peer: usize, Connection { link, line, reader }: Connection, context: &Context<Self>) {
+        self.peers.insert(peer, Progress::Open(Arc::clone(&line)));
+        self.scheduler.do_send(Event::Linked { peer, link, line: Arc::clone(&line) as _ });
+        self.pass_directory_on(peer, context);
+        let (scheduler, this) = (self.scheduler.clone(), context.address().downgrade());
+        self.spawn(context, async move {
+            tokio::select! {
+                how = listen(peer, reader, &line, &scheduler, &this) => Some(News::Hangup(peer, how)),
+                never = line.drain_backlog() => never,
+            }
+        });
+    }
+
+    fn end(&mut self, peer: usize, how: Departure) {
+        self.peers.insert(peer, Progress::Ended);
+        self.scheduler.do_send(Event::Lost { peer, how });
+    }
+
+    /// The directory spreads down a binary tree, whose links then stay to carry news of faults.
+    fn pass_directory_on(&mut self, peer: usize, context: &Context<Self>) {
+        let Some(directory) = &self.directory else { return };
+        if peer > 0 && peer < self.size && (peer - 1) / 2 == self.me {
+            match self.peers.get(&peer) {
+                None => self.dial(peer, Duration::ZERO, context),
+                Some(Progress::Open(line)) => line.send(&Control::Directory(Arc::clone(directory))),
+                Some(_) => {}
+            }
+        }
+    }
+}
+
+/// Reads a peer's line until it ends.
+async fn listen(
+    peer: usize,
+    mut reader: ControlReader,
+    line: &ControlLine,
+    scheduler: &Addr<Scheduler>,
+    transport: &WeakAddr<Transport>,
+) -> Departure {
+    loop {
+        match reader.next().await {
+            Ok(Control::Bell) => scheduler.do_send(Event::Wake),
+            Ok(Control::Notice(notice)) => {
+                if matches!(notice, Notice::Probe { .. }) {
+                    line.tell(Notice::Heartbeat);
+                }
+                scheduler.do_send(Event::Heard { peer, notice });
+            }
+            Ok(Control::Directory(directory)) => report(transport, News::Directory(directory)),
+            Ok(Control::Farewell) => return Departure::Left,
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                return Departure::Corrupt(error.to_string());
+            }
+            Err(_) => return Departure::Died,
+        }
+    }
+}
+
+fn report(transport: &WeakAddr<Transport>, news: News) {
+    if let Some(transport) = transport.upgrade() {
+        transport.do_send(news);
+    }
+}
+
+impl Actor for Transport {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        let (Some(listener), this) = (self.listener.take(), context.address().downgrade()) else { return };
+        self.spawn(context, async move {
+            loop {
+                match listener.accept().await {
+                    Ok((socket, _)) => report(&this, News::Incoming(socket)),
+                    Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
+                }
+            }
+        });
+    }
+}
+
+impl Handler<Dial> for Transport {
+    type Result = ();
+
+    fn handle(&mut self, Dial { to, .. }: Dial, context: &mut Context<Self>) {
+        if !self.peers.contains_key(&to) {
+            self.dial(to, Duration::ZERO, context);
+        }
+    }
+}
+
+impl Handler<News> for Transport {
+    type Result = ();
+
+    fn handle(&mut self, news: News, context: &mut Context<Self>) {
+        match news {
+            News::Incoming(mut socket) => {
+                let timeout = self.timeout;
+                self.spawn(context, async move {
+                    let greeting = tokio::time::timeout(timeout, handshake::read_greeting(&mut socket)).await;
+                    Some(News::Greeted(socket, greeting.ok()?.ok()?))
+                });
+            }
+            News::Greeted(socket, greeting) => self.greeted(socket, greeting, context),
+            // The peer's own call has come through meanwhile.
+            News::Dialled(peer, _) if !matches!(self.peers.get(&peer), Some(Progress::Dialling)) => {}
+            News::Dialled(peer, Ok(None)) => self.dial(peer, REDIAL, context),
+            News::Dialled(peer, Ok(Some(connection))) | News::Accepted(peer, Ok(connection)) => {
+                self.open(peer, connection, context);
+            }
+            News::Dialled(peer, Err(error)) | News::Accepted(peer, Err(error)) => {
+                self.end(peer, Departure::Unreachable(error.to_string()));
+            }
+            News::Directory(directory) => {
+                if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.size) {
+                    self.directory = Some(Arc::clone(&directory));
+                    [1, 2].into_iter().for_each(|child| self.pass_directory_on(2 * self.me + child, context));
+                    let _ = waiter.send(directory);
+                }
+            }
+            News::Hangup(peer, how) => self.end(peer, how),
+            News::Panicked => context.stop(),
+        }
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        self.scheduler.do_send(Event::TransportDied);
+    }
+}

@@ -1,0 +1,122 @@
+//! Collectives over several buffers at once.
+
+use collectix_core::algorithm::Collective::*;
+use collectix_core::call::Call;
+use collectix_core::layout::Layout;
+use collectix_core::signature::{Method, stable_hash};
+
+use super::memory::{Joined, NOTHING, Pair};
+use super::shape::Draft;
+use super::{Group, hand_back};
+use crate::error::Result;
+use crate::{Buffer, BufferMut, ReduceOp, Work};
+
+/// # Coalesced collectives
+///
+/// Each does what one call for each buffer would, as a single call with a single call's latency. The
+/// buffers are not copied together. All ranks must pass buffers of the same lengths in the same order.
+impl Group {
+    /// [`all_reduce`](Self::all_reduce) on each buffer.
+    #[track_caller]
+    pub fn all_reduce_coalesced<B: BufferMut + 'static>(
+        &self,
+        buffers: Vec<B>,
+        op: ReduceOp,
+    ) -> Work<Vec<B>> {
+        self.all_in_place(
+            self.draft(AllReduce).named(Method::AllReduceCoalesced).op(op).on_all(&buffers),
+            buffers,
+        )
+    }
+
+    /// [`broadcast`](Self::broadcast) on each buffer.
+    #[track_caller]
+    pub fn broadcast_coalesced<B: BufferMut + 'static>(&self, buffers: Vec<B>, root: usize) -> Work<Vec<B>> {
+        self.all_in_place(
+            self.draft(Broadcast).named(Method::BroadcastCoalesced).root(root).on_all(&buffers),
+            buffers,
+        )
+    }
+
+    /// [`all_gather_into`](Self::all_gather_into) from each part to the whole of the same index.
+    #[track_caller]
+    pub fn all_gather_coalesced<I, O>(&self, parts: Vec<I>, wholes: Vec<O>) -> Work<(Vec<I>, Vec<O>)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        let call = self.draft(AllGather).named(Method::AllGatherCoalesced).between(&parts, &wholes);
+        self.filling_all(call, Joined::new(parts, 1), Joined::new(wholes, self.size()))
+    }
+
+    /// [`reduce_scatter_into`](Self::reduce_scatter_into) from each whole to the part of the same index.
+    #[track_caller]
+    pub fn reduce_scatter_coalesced<I, O>(
+        &self,
+        wholes: Vec<I>,
+        parts: Vec<O>,
+        op: ReduceOp,
+    ) -> Work<(Vec<I>, Vec<O>)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        let call =
+            self.draft(ReduceScatter).named(Method::ReduceScatterCoalesced).op(op).between(&parts, &wholes);
+        self.filling_all(call, Joined::new(wholes, self.size()), Joined::new(parts, 1))
+    }
+
+    #[track_caller]
+    fn all_in_place<B: BufferMut + 'static>(&self, call: Result<Call>, buffers: Vec<B>) -> Work<Vec<B>> {
+        self.start(call, Pair(NOTHING, Joined::new(buffers, 1)), |Pair(_, all), result| {
+            hand_back(all.buffers, result)
+        })
+    }
+
+    #[track_caller]
+    fn filling_all<I, O>(
+        &self,
+        call: Result<Call>,
+        inputs: Joined<I>,
+        outputs: Joined<O>,
+    ) -> Work<(Vec<I>, Vec<O>)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut + 'static,
+    {
+        self.start(call, Pair(inputs, outputs), |Pair(inputs, outputs), result| {
+            hand_back((inputs.buffers, outputs.buffers), result)
+        })
+    }
+}
+
+impl Draft<'_> {
+    /// In place on all these buffers.
+    pub fn on_all<B: Buffer>(self, buffers: &[B]) -> Result<Call> {
+        self.over(buffers, Layout::Flat)
+    }
+
+    /// Between each part and the whole of the same index.
+    pub fn between<P: Buffer, W: Buffer>(self, parts: &[P], wholes: &[W]) -> Result<Call> {
+        if parts.len() != wholes.len() {
+            return Err(self.refuse(format!("there are {} parts for {} wholes", parts.len(), wholes.len())));
+        }
+        for (index, (part, whole)) in lengths(parts).zip(lengths(wholes)).enumerate() {
+            let needed = self.divide(whole)?;
+            if part != needed {
+                return Err(self
+                    .refuse(format!("part {index} has {part} elements, but its whole calls for {needed}")));
+            }
+        }
+        self.over(parts, Layout::Even)
+    }
+
+    fn over<B: Buffer>(self, buffers: &[B], layout: fn(usize) -> Layout) -> Result<Call> {
+        let call = self.call::<B::Element>(layout(lengths(buffers).sum()))?;
+        Ok(call.agreeing_on(stable_hash(lengths(buffers).map(|len| len as u64))))
+    }
+}
+
+fn lengths<B: Buffer>(buffers: &[B]) -> impl Iterator<Item = usize> {
+    buffers.iter().map(|buffer| buffer.elements().len())
+}

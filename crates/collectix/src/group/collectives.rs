@@ -1,0 +1,157 @@
+//! The collectives whose parts are all of one length.
+
+use collectix_core::algorithm::Collective::*;
+
+use super::Group;
+use super::memory::{NOTHING, Pair};
+use crate::{Buffer, BufferMut, ReduceOp, Work};
+
+/// # Collectives
+///
+/// A call takes its buffers and returns them through its [`Work`], or through
+/// [`Error::take_buffer`](crate::Error::take_buffer) if it fails. Where there is a separate output,
+/// the plain form allocates it and the `_into` form fills the caller's. A *whole* is all ranks' *parts*
+/// end to end, in the order of their ranks.
+impl Group {
+    /// Reduces the buffers element by element, and leaves the result on every rank.
+    #[track_caller]
+    #[inline]
+    pub fn all_reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
+        self.in_place(self.draft(AllReduce).op(op).on(buffer.elements()), buffer)
+    }
+
+    /// Reduces the buffers into the root's. The others are left as they were.
+    #[track_caller]
+    pub fn reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp, root: usize) -> Work<B> {
+        self.in_place(self.draft(Reduce).op(op).root(root).on(buffer.elements()), buffer)
+    }
+
+    /// Copies the root's buffer into everyone's.
+    #[track_caller]
+    pub fn broadcast<B: BufferMut + 'static>(&self, buffer: B, root: usize) -> Work<B> {
+        self.in_place(self.draft(Broadcast).root(root).on(buffer.elements()), buffer)
+    }
+
+    /// Leaves on each rank the reduction of its own buffer and those of all lower ranks.
+    #[track_caller]
+    pub fn scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
+        self.in_place(self.draft(Scan).op(op).on(buffer.elements()), buffer)
+    }
+
+    /// Leaves on each rank the reduction of the buffers of all lower ranks. Rank 0's is left as it was.
+    #[track_caller]
+    pub fn exclusive_scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
+        self.in_place(self.draft(ExclusiveScan).op(op).on(buffer.elements()), buffer)
+    }
+
+    /// Ends on no rank until all have called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Work<()> {
+        self.start(self.draft(Barrier).on(&NOTHING), Pair(NOTHING, NOTHING), |_, result| result.map(drop))
+    }
+
+    /// Gives every rank the whole.
+    ///
+    /// ```
+    /// let works: Vec<_> = collectix::local(3)?.iter().map(|group| group.all_gather([group.rank(), 9])).collect();
+    /// for work in works {
+    ///     assert_eq!(work.wait()?, [0, 9, 1, 9, 2, 9]);
+    /// }
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_gather<I: Buffer + 'static>(&self, part: I) -> Work<Vec<I::Element>> {
+        self.allocating(self.draft(AllGather).parts_of::<I::Element>(part.elements().len()), part)
+    }
+
+    /// [`all_gather`](Self::all_gather) into `whole`.
+    #[track_caller]
+    pub fn all_gather_into<I, O>(&self, part: I, whole: O) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(self.draft(AllGather).parts_of::<I::Element>(part.elements().len()), part, whole)
+    }
+
+    /// Gives the root the whole, and the others an empty vector.
+    #[track_caller]
+    pub fn gather<I: Buffer + 'static>(&self, part: I, root: usize) -> Work<Vec<I::Element>> {
+        self.allocating(self.draft(Gather).root(root).parts_of::<I::Element>(part.elements().len()), part)
+    }
+
+    /// [`gather`](Self::gather) into `whole`, which is ignored except at the root.
+    #[track_caller]
+    pub fn gather_into<I, O>(&self, part: I, whole: O, root: usize) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(self.draft(Gather).root(root).parts_of::<I::Element>(part.elements().len()), part, whole)
+    }
+
+    /// Gives each rank its part, of `part_len` elements, of the root's `whole`. The others' is ignored.
+    #[track_caller]
+    pub fn scatter<I: Buffer + 'static>(
+        &self,
+        whole: I,
+        part_len: usize,
+        root: usize,
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(self.draft(Scatter).root(root).parts_of::<I::Element>(part_len), whole)
+    }
+
+    /// [`scatter`](Self::scatter) into `part`.
+    #[track_caller]
+    pub fn scatter_into<I, O>(&self, whole: I, part: O, root: usize) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(Scatter).root(root).parts_of::<I::Element>(part.elements().len()),
+            whole,
+            part,
+        )
+    }
+
+    /// Reduces the wholes element by element, and gives each rank its part of the result. For a length
+    /// that the ranks do not divide, there is [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
+    #[track_caller]
+    pub fn reduce_scatter<I: Buffer + 'static>(&self, whole: I, op: ReduceOp) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(ReduceScatter).op(op).split_of::<I::Element>(whole.elements().len()),
+            whole,
+        )
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into `part`. The whole is left as it was.
+    #[track_caller]
+    pub fn reduce_scatter_into<I, O>(&self, whole: I, part: O, op: ReduceOp) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(ReduceScatter).op(op).split_of::<I::Element>(whole.elements().len()),
+            whole,
+            part,
+        )
+    }
+
+    /// Sends part `r` of `input` to rank `r`. Part `r` of the result is what rank `r` sent here.
+    #[track_caller]
+    pub fn all_to_all<I: Buffer + 'static>(&self, input: I) -> Work<Vec<I::Element>> {
+        self.allocating(self.draft(AllToAll).split_of::<I::Element>(input.elements().len()), input)
+    }
+
+    /// [`all_to_all`](Self::all_to_all) into `output`.
+    #[track_caller]
+    pub fn all_to_all_into<I, O>(&self, input: I, output: O) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(self.draft(AllToAll).split_of::<I::Element>(input.elements().len()), input, output)
+    }
+}

@@ -1,0 +1,213 @@
+//! The group, and the two ways in which a call reaches its rank.
+
+mod blocking;
+mod coalesced;
+mod collectives;
+mod mail;
+mod memory;
+mod shape;
+mod sparse;
+mod subgroup;
+mod uneven;
+mod values;
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use collectix_core::call::{Call, Options};
+use collectix_core::engine::Memory;
+use collectix_core::fault::Fault;
+use collectix_core::roster::Roster;
+use parking_lot::Mutex;
+
+pub use self::blocking::Blocking;
+pub use self::mail::Transfer;
+use self::memory::{NOTHING, Pair};
+use self::shape::Shape;
+pub use self::sparse::Sparse;
+use self::subgroup::Offspring;
+use crate::error::Result;
+use crate::rank::{Rank, Request, lend};
+use crate::{Algorithm, Buffer, BufferMut, Work};
+
+/// One rank's membership of a group.
+///
+/// All members must make the same collective calls in the same order. The order is fixed when a call
+/// is made, not when it is awaited, and any number may be in flight. Clones are the same membership
+/// and share that order. The rank leaves the group when the last clone has been dropped and its
+/// calls have ended.
+///
+/// ```
+/// use collectix::ReduceOp;
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> collectix::Result<()> {
+/// let ranks = collectix::local(4)?.into_iter().map(|group| async move {
+///     let gradient = vec![group.rank() as f32 + 1.0; 1000];
+///     let work = group.all_reduce(gradient, ReduceOp::Avg);
+///     // Compute something else here.
+///     work.await
+/// });
+/// for gradient in futures::future::try_join_all(ranks).await? {
+///     assert_eq!(gradient, [2.5; 1000]);
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Group {
+    member: Arc<Member>,
+    options: Options,
+}
+
+struct Member {
+    rank: Arc<Rank>,
+    roster: Arc<Roster>,
+    offspring: Mutex<Offspring>,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.rank.close(self.roster.id);
+    }
+}
+
+impl Group {
+    /// This member's number, from zero.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.member.roster.rank
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.member.roster.size()
+    }
+
+    /// The rank in the world of the member `rank`, if there is one. Errors name ranks so.
+    pub fn world_rank(&self, rank: usize) -> Option<usize> {
+        (rank < self.size()).then(|| self.member.roster.peer(rank))
+    }
+
+    /// The calls on borrowed memory, which return when they have ended.
+    #[inline]
+    pub fn blocking(&self) -> Blocking<'_> {
+        Blocking::new(self)
+    }
+
+    /// A clone whose calls fail the group after making no progress for this long. A call's time starts
+    /// when the calls before it have ended.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        self.with(Options { timeout, ..self.options })
+    }
+
+    /// A clone whose calls use this algorithm, and are refused if it cannot run them.
+    #[must_use]
+    pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
+        self.with(Options { algorithm: Some(algorithm), ..self.options })
+    }
+
+    /// A clone that reduces every element in one fixed order, so that the bits of a result depend on
+    /// neither the buffer's length, nor how data is split among calls, nor the links.
+    ///
+    /// Any group gives the same bits on every rank, and again when a job is rerun unchanged.
+    #[must_use]
+    pub fn reproducible(&self) -> Self {
+        self.with(Options { reproducible: true, ..self.options })
+    }
+
+    /// Fails every pending and later call on this group, here and on the other members. When this
+    /// returns, every [`Work`] of this member has ended. Other groups are not affected.
+    pub fn abort(&self) {
+        let Member { rank, roster, .. } = &*self.member;
+        rank.with_engine(|engine| engine.fail(roster.id, Arc::new(Fault::Aborted { peer: rank.id() })));
+    }
+
+    pub(crate) fn open(rank: Arc<Rank>, roster: Roster, options: Options) -> Self {
+        let roster = Arc::new(roster);
+        rank.with_engine(|engine| engine.open(Arc::clone(&roster)));
+        Self { member: Arc::new(Member { rank, roster, offspring: Mutex::default() }), options }
+    }
+
+    fn with(&self, options: Options) -> Self {
+        Self { member: Arc::clone(&self.member), options }
+    }
+
+    /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
+    #[track_caller]
+    #[inline]
+    fn start<M: Memory + Send + 'static, T>(
+        &self,
+        request: Result<impl Into<Request>>,
+        memory: M,
+        conclude: impl FnOnce(M, Result<Option<usize>>) -> Result<T> + Send + 'static,
+    ) -> Work<T> {
+        let (Member { rank, roster, .. }, origin) = (&*self.member, Location::caller());
+        match request {
+            Ok(request) => Work::running(rank, memory, conclude, |held| {
+                rank.start(roster.id, request.into(), &self.options, origin, held)
+            }),
+            Err(error) => Work::ready(conclude(memory, Err(error))),
+        }
+    }
+
+    /// Runs a call on borrowed memory to its end.
+    #[track_caller]
+    #[inline]
+    fn run(&self, request: impl Into<Request>, mut memory: impl Memory + Send) -> Result<Option<usize>> {
+        let (Member { rank, roster, .. }, origin) = (&*self.member, Location::caller());
+        lend(&mut memory, |held| rank.run(roster.id, request.into(), &self.options, origin, held))
+    }
+
+    #[track_caller]
+    #[inline]
+    fn in_place<B: BufferMut + 'static>(&self, request: Result<impl Into<Request>>, buffer: B) -> Work<B> {
+        self.start(request, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
+    }
+
+    #[track_caller]
+    fn filling<I, O>(&self, shape: Result<Shape>, input: I, output: O) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        let call = shape.and_then(|shape| shape.fit(input.elements(), output.elements()));
+        self.start(call, Pair(input, output), |Pair(input, output), result| {
+            hand_back((input, output), result)
+        })
+    }
+
+    #[track_caller]
+    fn allocating<I: Buffer + 'static>(&self, shape: Result<Shape>, input: I) -> Work<Vec<I::Element>> {
+        let (call, output): (Result<Call>, _) = match shape.and_then(|shape| shape.allocate(input.elements()))
+        {
+            Ok((call, output)) => (Ok(call), output),
+            Err(error) => (Err(error), Vec::new()),
+        };
+        self.start(call, Pair(input, output), |Pair(input, output), result| {
+            hand_back(input, result).map(|_| output)
+        })
+    }
+}
+
+/// Returns the buffer, in the error if need be.
+#[inline]
+fn hand_back<B: Send + 'static, T>(buffer: B, result: Result<T>) -> Result<B> {
+    match result {
+        Ok(_) => Ok(buffer),
+        Err(error) => Err(error.returning(buffer)),
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.member.roster.name;
+        f.debug_struct("Group")
+            .field("name", name)
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish()
+    }
+}

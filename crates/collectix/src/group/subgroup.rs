@@ -1,0 +1,109 @@
+//! Groups made from groups. They share their rank's actors and links, so making one opens nothing.
+
+use std::sync::Arc;
+
+use collectix_core::algorithm::Collective::AllGather;
+use collectix_core::call::Options;
+use collectix_core::frame::GroupId;
+use collectix_core::layout::Layout;
+use collectix_core::signature::{Method, stable_hash};
+use rustc_hash::FxHashMap;
+
+use super::Group;
+use super::memory::Pair;
+use crate::Work;
+use crate::error::{Error, Result};
+
+/// How many subgroups a member has made, from which all members derive the same identity for the next.
+#[derive(Default)]
+pub(super) struct Offspring {
+    splits: u64,
+    /// By a hash of the list of members.
+    listed: FxHashMap<u64, u64>,
+}
+
+/// # Subgroups
+///
+/// A subgroup has its own order of calls and fails on its own. Its calls advance side by side with
+/// those of other groups. It inherits the timeout and the reproducibility of the clone that made it,
+/// and may outlive its parent.
+impl Group {
+    /// Divides the group by `color`, and ranks each new group by `key` and then by the old rank. This is
+    /// a collective.
+    ///
+    /// ```
+    /// let works: Vec<_> = collectix::local(5)?.iter().map(|group| group.split(group.rank() % 2, 0)).collect();
+    /// let halves = works.into_iter().map(|work| work.wait()).collect::<Result<Vec<_>, _>>()?;
+    /// assert_eq!((halves[4].rank(), halves[4].size()), (2, 3));
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn split(&self, color: usize, key: usize) -> Work<Group> {
+        let parent = self.automatic();
+        let serial = {
+            let mut offspring = self.member.offspring.lock();
+            offspring.splits += 1;
+            offspring.splits
+        };
+        let wish = [color as u64, key as u64, serial];
+        let call = self.draft(AllGather).named(Method::Split).call::<u64>(Layout::Even(wish.len()));
+        parent.clone().start(
+            call,
+            Pair(wish, vec![0_u64; wish.len() * self.size()]),
+            move |Pair(_, wishes), result| {
+                result?;
+                let wishes: &[[u64; 3]] = wishes.as_chunks().0;
+                let mut ranks: Vec<usize> =
+                    (0..wishes.len()).filter(|&rank| wishes[rank][0] == wish[0]).collect();
+                ranks.sort_by_key(|&rank| wishes[rank][1]);
+                parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)
+            },
+        )
+    }
+
+    /// Makes a group of the listed ranks, numbered in that order. Only they call it, all with the same
+    /// list, and nothing is sent. Groups with the same list must be made in the same order on all of them.
+    pub fn new_group(&self, ranks: &[usize]) -> Work<Group> {
+        Work::ready(self.check_members(ranks).and_then(|()| {
+            let list = stable_hash(ranks.iter().map(|&rank| rank as u64));
+            let serial =
+                *self.member.offspring.lock().listed.entry(list).and_modify(|made| *made += 1).or_default();
+            let name = match ranks {
+                [first, second, _, _, _, _, _, .., last] => format!("[{first}, {second}, …, {last}]"),
+                _ => format!("{ranks:?}"),
+            };
+            self.child(stable_hash([1, serial, list]), &name, ranks)
+        }))
+    }
+
+    /// A clone that leaves the algorithm to the cost model.
+    pub(super) fn automatic(&self) -> Self {
+        self.with(Options { algorithm: None, ..self.options })
+    }
+
+    fn check_members(&self, ranks: &[usize]) -> Result<()> {
+        let mut sorted = ranks.to_vec();
+        sorted.sort_unstable();
+        if let Some(&last) = sorted.last() {
+            self.check_rank("new_group", "a member", last)?;
+        }
+        match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => Err(Error::invalid("new_group", format!("rank {} is listed twice", pair[0]))),
+            None => Ok(()),
+        }
+    }
+
+    fn child(&self, distinction: u64, name: &str, ranks: &[usize]) -> Result<Group> {
+        let parent = &self.member.roster;
+        let GroupId { key, epoch } = parent.id;
+        let id = GroupId { key: stable_hash([key, epoch.into(), distinction]), epoch: 0 };
+        let roster =
+            parent.subgroup(id, format!("{}/{name}", parent.name).into(), ranks).ok_or_else(|| {
+                Error::invalid(
+                    "new_group",
+                    format!("rank {} is not listed, and only members call it", self.rank()),
+                )
+            })?;
+        Ok(Self::open(Arc::clone(&self.member.rank), roster, self.automatic().options))
+    }
+}

@@ -1,0 +1,174 @@
+//! The collectives whose parts differ in length.
+
+use collectix_core::algorithm::Collective::*;
+use collectix_core::signature::Method;
+
+use super::Group;
+use crate::{Buffer, BufferMut, ReduceOp, Work};
+
+/// # Uneven collectives
+///
+/// `lengths` has the length of each rank's part, which may be zero, and is the same on all ranks.
+///
+/// ```
+/// let parts = [vec![1, 2, 3], vec![], vec![4]];
+/// let groups = collectix::local(3)?;
+/// let works: Vec<_> = groups.iter().zip(parts).map(|(group, part)| group.all_gather_uneven(part, &[3, 0, 1])).collect();
+/// for work in works {
+///     assert_eq!(work.wait()?, [1, 2, 3, 4]);
+/// }
+/// # Ok::<(), collectix::Error>(())
+/// ```
+impl Group {
+    /// [`all_gather`](Self::all_gather) of parts with these lengths.
+    #[track_caller]
+    pub fn all_gather_uneven<I: Buffer + 'static>(
+        &self,
+        part: I,
+        lengths: &[usize],
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(AllGather).named(Method::AllGatherUneven).parts::<I::Element>(lengths),
+            part,
+        )
+    }
+
+    /// [`all_gather_uneven`](Self::all_gather_uneven) into `whole`.
+    #[track_caller]
+    pub fn all_gather_uneven_into<I, O>(&self, part: I, whole: O, lengths: &[usize]) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(AllGather).named(Method::AllGatherUneven).parts::<I::Element>(lengths),
+            part,
+            whole,
+        )
+    }
+
+    /// [`gather`](Self::gather) of parts with these lengths.
+    #[track_caller]
+    pub fn gather_uneven<I: Buffer + 'static>(
+        &self,
+        part: I,
+        lengths: &[usize],
+        root: usize,
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(Gather).named(Method::GatherUneven).root(root).parts::<I::Element>(lengths),
+            part,
+        )
+    }
+
+    /// [`gather_uneven`](Self::gather_uneven) into `whole`.
+    #[track_caller]
+    pub fn gather_uneven_into<I, O>(&self, part: I, whole: O, lengths: &[usize], root: usize) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(Gather).named(Method::GatherUneven).root(root).parts::<I::Element>(lengths),
+            part,
+            whole,
+        )
+    }
+
+    /// [`scatter`](Self::scatter) of parts with these lengths.
+    #[track_caller]
+    pub fn scatter_uneven<I: Buffer + 'static>(
+        &self,
+        whole: I,
+        lengths: &[usize],
+        root: usize,
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts::<I::Element>(lengths),
+            whole,
+        )
+    }
+
+    /// [`scatter_uneven`](Self::scatter_uneven) into `part`.
+    #[track_caller]
+    pub fn scatter_uneven_into<I, O>(&self, whole: I, part: O, lengths: &[usize], root: usize) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts::<I::Element>(lengths),
+            whole,
+            part,
+        )
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) of parts with these lengths.
+    #[track_caller]
+    pub fn reduce_scatter_uneven<I: Buffer + 'static>(
+        &self,
+        whole: I,
+        lengths: &[usize],
+        op: ReduceOp,
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts::<I::Element>(lengths),
+            whole,
+        )
+    }
+
+    /// [`reduce_scatter_uneven`](Self::reduce_scatter_uneven) into `part`.
+    #[track_caller]
+    pub fn reduce_scatter_uneven_into<I, O>(
+        &self,
+        whole: I,
+        part: O,
+        lengths: &[usize],
+        op: ReduceOp,
+    ) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts::<I::Element>(lengths),
+            whole,
+            part,
+        )
+    }
+
+    /// [`all_to_all`](Self::all_to_all) that sends `sent[r]` elements to rank `r` and receives `received[r]`
+    /// from it. Here alone each rank has its own lengths, and each pair of ranks must agree.
+    #[track_caller]
+    pub fn all_to_all_uneven<I: Buffer + 'static>(
+        &self,
+        input: I,
+        sent: &[usize],
+        received: &[usize],
+    ) -> Work<Vec<I::Element>> {
+        self.allocating(
+            self.draft(AllToAll).named(Method::AllToAllUneven).exchange::<I::Element>(sent, received),
+            input,
+        )
+    }
+
+    /// [`all_to_all_uneven`](Self::all_to_all_uneven) into `output`.
+    #[track_caller]
+    pub fn all_to_all_uneven_into<I, O>(
+        &self,
+        input: I,
+        output: O,
+        sent: &[usize],
+        received: &[usize],
+    ) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        self.filling(
+            self.draft(AllToAll).named(Method::AllToAllUneven).exchange::<I::Element>(sent, received),
+            input,
+            output,
+        )
+    }
+}

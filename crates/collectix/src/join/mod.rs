@@ -1,0 +1,95 @@
+//! Brings ranks together into their first group.
+
+mod directory;
+mod rendezvous;
+
+use std::sync::Arc;
+
+use collectix_core::call::Options;
+use collectix_core::frame::GroupId;
+use collectix_core::roster::Roster;
+use collectix_core::topology::Topology;
+use tokio::sync::oneshot;
+
+pub(crate) use self::directory::Directory;
+use self::rendezvous::Rendezvous;
+use crate::actor::scheduler::Scheduler;
+use crate::actor::switchboard::Switchboard;
+use crate::actor::transport::{self, News};
+use crate::actor::{Vacancy, cores, transport_thread};
+use crate::error::Result;
+use crate::rank::Patience;
+use crate::settings::{Meeting, Transport};
+use crate::work::Promise;
+use crate::{Group, Work};
+
+/// Carries the barriers of joining, so that the user's first call is the world's first.
+const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
+
+/// Starts `size` ranks in this process.
+pub(crate) fn threads(size: usize, options: Options) -> Result<Vec<Group>> {
+    let schedulers: Vec<Vacancy<Scheduler>> = (0..size).map(|_| Vacancy::new()).collect();
+    let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade()).collect();
+    let switchboard = Vacancy::new();
+    let address = switchboard.address.clone();
+    switchboard.fill(&transport_thread()?, || Switchboard::new(addresses));
+
+    let topology = Arc::new(Topology::one_host(size));
+    let patience = Patience { crowded: size > cores(), in_process: true };
+    let start = |(me, vacancy)| {
+        let rank = Scheduler::start(vacancy, me, address.clone().recipient(), patience)?;
+        Ok(Group::open(rank, Roster::world(me, Arc::clone(&topology)), options))
+    };
+    schedulers.into_iter().enumerate().map(start).collect()
+}
+
+/// Joins ranks that live in other processes.
+pub(crate) fn processes(meeting: Meeting, options: Options) -> Work<Group> {
+    let (mut promise, work) = Promise::new();
+    match transport_thread() {
+        Ok(thread) => {
+            thread.spawn_fn(move || {
+                actix::spawn(async move { promise.keep(join(meeting, options).await) });
+            });
+        }
+        Err(error) => promise.keep(Err(error)),
+    }
+    work
+}
+
+async fn join(meeting: Meeting, options: Options) -> Result<Group> {
+    let Meeting { rank: me, size, transport: choice, .. } = meeting;
+    let thread = transport_thread()?;
+    let (mut rendezvous, listener) = Rendezvous::arrive(meeting, options.timeout).await?;
+
+    let (scheduler, transport) = (Vacancy::new(), Vacancy::new());
+    let (on_directory, directory) = oneshot::channel();
+    let setup = transport::Setup {
+        me,
+        size,
+        key: rendezvous.key(),
+        listener,
+        master: rendezvous.master(),
+        must_share: choice == Transport::Shm,
+        timeout: options.timeout,
+        scheduler: scheduler.address.clone(),
+        on_directory,
+    };
+    let address = transport.address.clone();
+    let rank = Scheduler::start(scheduler, me, address.clone().recipient(), Patience::default())?;
+    transport.fill(&thread, || transport::Transport::new(setup));
+
+    let directory =
+        rendezvous.complete(directory, |directory| address.do_send(News::Directory(directory))).await;
+    let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
+    rank.set_patience(Patience { crowded: directory.rivals(me) > cores(), in_process: false });
+    let topology = Arc::new(directory.topology());
+    let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);
+    let joining = Group::open(rank, Roster::all(JOINING, "joining".into(), me, topology), options);
+
+    // After the first, nobody needs the store. After the second, nobody can reach it by joining again.
+    joining.barrier().await?;
+    rendezvous.leave().await;
+    joining.barrier().await?;
+    Ok(world)
+}

@@ -1,0 +1,93 @@
+//! The line between two processes: a TCP connection of its own, whatever carries their frames.
+//!
+//! Its end is how a peer's death is seen. Any thread writes to it directly, so that a fault has
+//! reached the kernel before the program that is told of it can exit.
+
+use std::io;
+use std::sync::Arc;
+
+use collectix_core::notice::Notice;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::Notify;
+
+use super::Line;
+use crate::codec;
+use crate::join::Directory;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Control {
+    Notice(Notice),
+    Bell,
+    Directory(Arc<Directory>),
+    Farewell,
+}
+
+pub(crate) struct ControlLine {
+    socket: OwnedWriteHalf,
+    backlog: Mutex<Vec<u8>>,
+    clogged: Notify,
+}
+
+pub(crate) struct ControlReader(BufReader<OwnedReadHalf>);
+
+pub(crate) fn split(socket: TcpStream) -> (Arc<ControlLine>, ControlReader) {
+    let (reader, socket) = socket.into_split();
+    let line = ControlLine { socket, backlog: Mutex::default(), clogged: Notify::new() };
+    (Arc::new(line), ControlReader(BufReader::with_capacity(256, reader)))
+}
+
+impl ControlReader {
+    pub async fn next(&mut self) -> io::Result<Control> {
+        codec::read(&mut self.0, codec::LIMIT).await
+    }
+}
+
+impl ControlLine {
+    pub fn send(&self, message: &Control) {
+        let mut backlog = self.backlog.lock();
+        // A peer this far behind is not reading, and its own deadlines will tell it so.
+        if backlog.len() < codec::LIMIT {
+            backlog.extend(codec::encode(message));
+        }
+        if !self.write(&mut backlog) {
+            self.clogged.notify_one();
+        }
+    }
+
+    /// Writes what the kernel had no room for. Never returns.
+    pub async fn drain_backlog(&self) -> ! {
+        loop {
+            self.clogged.notified().await;
+            while self.socket.writable().await.is_ok() && !self.write(&mut self.backlog.lock()) {}
+        }
+    }
+
+    /// Returns whether nothing is left to write.
+    fn write(&self, backlog: &mut Vec<u8>) -> bool {
+        match self.socket.try_write(backlog) {
+            Ok(sent) => drop(backlog.drain(..sent)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            // The reader sees the same failure, and reports it.
+            Err(_) => backlog.clear(),
+        }
+        backlog.is_empty()
+    }
+}
+
+impl Line for ControlLine {
+    fn tell(&self, notice: Notice) {
+        self.send(&Control::Notice(notice));
+    }
+
+    fn ring(&self) {
+        self.send(&Control::Bell);
+    }
+
+    fn farewell(&self) {
+        self.send(&Control::Farewell);
+    }
+}

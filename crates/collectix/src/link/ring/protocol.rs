@@ -1,0 +1,240 @@
+//! A lock-free queue of frames in each direction, with one writer and one reader.
+//!
+//! A frame takes one slot, a cache line with a stamp, the header and any payload of up to 16 bytes.
+//! So a short message crosses between cores as a single line. Longer payloads lie, in order, in a
+//! data area. Invariants:
+//!
+//! - The writer owns a slot and its data until it stores the stamp, and the reader owns them from
+//!   then until it stores its counters.
+//! - Each end keeps its own positions, and checks lengths from the other before use. A peer that
+//!   scribbles on the memory can garble payloads, but cannot move an access out of bounds.
+//! - A sleeper announces itself and looks again; a worker works and then looks for a sleeper. A fence
+//!   in the middle of each means that at least one sees the other.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use collectix_core::frame::{Corrupt, Header};
+use collectix_core::link::Arrival;
+
+use super::region::{ALIGNMENT, Shared};
+
+const LINE: usize = 64;
+const HEADER_AT: usize = 4;
+const INLINE_AT: usize = HEADER_AT + Header::SIZE;
+const INLINE_BYTES: usize = LINE - INLINE_AT;
+
+// Within a direction: the reader's counters, what the reader sleeps for, then slots and data.
+const FRAMES_READ_AT: usize = 0;
+const BYTES_READ_AT: usize = 4;
+const SLEEP_AT: usize = ALIGNMENT;
+const SLOTS_AT: usize = 2 * ALIGNMENT;
+
+const FOR_FRAMES: u32 = 1;
+const FOR_ROOM: u32 = 2;
+
+/// The sizes of one direction. All are powers of two.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub(super) slots: usize,
+    pub(super) data: usize,
+    /// The longest payload. The reader works on one while the writer fills the next.
+    pub(super) segment: usize,
+}
+
+impl Shape {
+    /// Rings shrink as more ranks share a host, each of which may talk to all the others.
+    pub fn among(ranks: usize) -> Self {
+        let data = ((4 << 20) / ranks.next_power_of_two()).clamp(32 << 10, 512 << 10);
+        Self { slots: data >> 11, data, segment: (data / 4).min(32 << 10) }
+    }
+
+    /// The size of the region that holds both directions.
+    pub fn bytes(self) -> usize {
+        2 * self.direction_bytes()
+    }
+
+    fn direction_bytes(self) -> usize {
+        self.data_at() + self.data
+    }
+
+    fn data_at(self) -> usize {
+        SLOTS_AT + self.slots * LINE
+    }
+}
+
+/// Which end of the region this is. The two ends must differ.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Side {
+    Dialler,
+    Acceptor,
+    /// A rank's link to itself, which reads what it writes.
+    Both,
+}
+
+/// How far one end has come in one direction. Both counts wrap.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    frames: u32,
+    bytes: u32,
+}
+
+struct Head {
+    header: Header,
+    payload: Range<usize>,
+}
+
+pub(super) struct Ring<M> {
+    memory: M,
+    shape: Shape,
+    outgoing: usize,
+    incoming: usize,
+    written: Position,
+    /// The reader's position when last looked at. Looking costs a cache miss, so it is rare.
+    freed: Position,
+    read: Position,
+    head: Option<Head>,
+    /// What this end has done, since it last looked, that the other might be sleeping for.
+    news: u32,
+}
+
+impl<M: Shared> Ring<M> {
+    pub fn new(memory: M, shape: Shape, side: Side) -> Self {
+        assert!(memory.len() >= shape.bytes());
+        let (outgoing, incoming) = match side {
+            Side::Dialler => (0, shape.direction_bytes()),
+            Side::Acceptor => (shape.direction_bytes(), 0),
+            Side::Both => (0, 0),
+        };
+        let start = Position::default();
+        Self {
+            memory,
+            shape,
+            outgoing,
+            incoming,
+            written: start,
+            freed: start,
+            read: start,
+            head: None,
+            news: 0,
+        }
+    }
+
+    #[inline]
+    pub fn room(&mut self, wanted: usize) -> Option<usize> {
+        let len = if wanted <= INLINE_BYTES {
+            wanted
+        } else {
+            wanted.min(self.shape.segment).min(self.until_wrap(self.written))
+        };
+        if !self.fits(len) {
+            self.freed.frames = self.memory.load(self.outgoing + FRAMES_READ_AT, Acquire);
+            self.freed.bytes = self.memory.load(self.outgoing + BYTES_READ_AT, Acquire);
+        }
+        self.fits(len).then_some(len)
+    }
+
+    #[inline]
+    pub fn send(&mut self, header: &Header, payload: &[u8]) {
+        assert!(self.fits(payload.len()) && payload.len() <= self.until_wrap(self.written), "there is room");
+        let slot = self.slot(self.outgoing, self.written);
+        // SAFETY: the reader has freed this slot and this much data, and will not look before the stamp.
+        unsafe {
+            self.memory.write(self.payload_at(self.outgoing, self.written, payload.len()), payload);
+            self.memory.write(slot + HEADER_AT, header.as_bytes());
+        }
+        self.written = self.written.after(payload.len());
+        self.memory.store(slot, self.written.frames, Release);
+        self.news |= FOR_FRAMES;
+    }
+
+    #[inline]
+    pub fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
+        if self.head.is_none() {
+            let slot = self.slot(self.incoming, self.read);
+            if self.memory.load(slot, Acquire) != self.read.frames.wrapping_add(1) {
+                return Ok(None);
+            }
+            // SAFETY: the stamp has handed the slot to this end.
+            let bytes = unsafe { self.memory.read(slot + HEADER_AT..slot + INLINE_AT) };
+            let header = Header::decode(bytes.try_into().expect("the range is a header long"))?;
+            let len = header.len as usize;
+            if len > self.until_wrap(self.read) {
+                return Err(Corrupt("a frame that overruns the ring"));
+            }
+            let at = self.payload_at(self.incoming, self.read, len);
+            self.head = Some(Head { header, payload: at..at + len });
+        }
+        Ok(self.head.as_ref().map(|head| Arrival { header: head.header, remaining: head.payload.len() }))
+    }
+
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        // SAFETY: this end owns the payload until `consume`, which cannot be called while it is borrowed.
+        self.head.as_ref().map_or(&[], |head| unsafe { self.memory.read(head.payload.clone()) })
+    }
+
+    #[inline]
+    pub fn consume(&mut self, bytes: usize) {
+        let Some(head) = &mut self.head else { return };
+        head.payload.start += bytes;
+        if head.payload.is_empty() {
+            self.read = self.read.after(head.header.len as usize);
+            self.head = None;
+            self.memory.store(self.incoming + BYTES_READ_AT, self.read.bytes, Release);
+            self.memory.store(self.incoming + FRAMES_READ_AT, self.read.frames, Release);
+            self.news |= FOR_ROOM;
+        }
+    }
+
+    pub fn announce_sleep(&mut self, for_room: bool) {
+        self.memory.fetch_or(self.incoming + SLEEP_AT, if for_room { FOR_ROOM } else { FOR_FRAMES });
+        self.memory.fence();
+    }
+
+    /// Whether the other end sleeps for something that this end has done. It is true once for each sleep.
+    #[inline]
+    pub fn must_wake_peer(&mut self) -> bool {
+        let news = std::mem::take(&mut self.news);
+        if news == 0 {
+            return false;
+        }
+        self.memory.fence();
+        let sleep = self.outgoing + SLEEP_AT;
+        self.memory.load(sleep, Relaxed) & news != 0 && self.memory.take(sleep) != 0
+    }
+
+    #[inline]
+    fn fits(&self, len: usize) -> bool {
+        let next = self.written.after(len);
+        next.frames.wrapping_sub(self.freed.frames) as usize <= self.shape.slots
+            && next.bytes.wrapping_sub(self.freed.bytes) as usize <= self.shape.data
+    }
+
+    #[inline]
+    fn until_wrap(&self, position: Position) -> usize {
+        self.shape.data - (position.bytes as usize & (self.shape.data - 1))
+    }
+
+    #[inline]
+    fn slot(&self, direction: usize, position: Position) -> usize {
+        direction + SLOTS_AT + (position.frames as usize & (self.shape.slots - 1)) * LINE
+    }
+
+    #[inline]
+    fn payload_at(&self, direction: usize, position: Position, len: usize) -> usize {
+        if len <= INLINE_BYTES {
+            self.slot(direction, position) + INLINE_AT
+        } else {
+            direction + self.shape.direction_bytes() - self.until_wrap(position)
+        }
+    }
+}
+
+impl Position {
+    #[inline]
+    fn after(self, payload: usize) -> Self {
+        let data = if payload <= INLINE_BYTES { 0 } else { payload.next_multiple_of(LINE) };
+        Self { frames: self.frames.wrapping_add(1), bytes: self.bytes.wrapping_add(data as u32) }
+    }
+}

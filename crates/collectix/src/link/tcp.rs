@@ -1,0 +1,193 @@
+//! Frames over a non-blocking socket.
+//!
+//! The socket is known to tokio only while its rank sleeps. If it stayed registered, every packet
+//! would wake a reactor thread beside the caller that is already reading it.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::net::TcpStream;
+
+use collectix_core::frame::{Corrupt, GRAIN, Header};
+use collectix_core::link::{Arrival, copy_units};
+use socket2::SockRef;
+
+use super::{Link, Wake};
+use crate::platform::host::SEND_FLAGS;
+
+/// Long enough to make a system call cheap, and short enough to be reduced from the cache.
+const SEGMENT: usize = 256 << 10;
+/// Frames are gathered into one write up to this size, and headers are read this far ahead.
+const SMALL: usize = 16 << 10;
+
+pub(crate) struct TcpLink {
+    socket: TcpStream,
+    /// Frames, or the ends of frames, that the kernel has not taken.
+    backlog: Vec<u8>,
+    backlog_sent: usize,
+    /// Received bytes lie at `start..end`.
+    inbox: Vec<u8>,
+    start: usize,
+    end: usize,
+    head: Option<Arrival>,
+    cannot_send: bool,
+    cannot_receive: bool,
+}
+
+impl TcpLink {
+    pub fn new(socket: tokio::net::TcpStream) -> io::Result<Self> {
+        Ok(Self {
+            socket: socket.into_std()?,
+            backlog: Vec::new(),
+            backlog_sent: 0,
+            inbox: vec![0; SMALL],
+            start: 0,
+            end: 0,
+            head: None,
+            cannot_send: false,
+            cannot_receive: false,
+        })
+    }
+
+    /// Writes the backlog and then `frame`, and keeps what the kernel has no room for.
+    fn write(&mut self, frame: [&[u8]; 2]) {
+        let backlog = &self.backlog[self.backlog_sent..];
+        let socket = SockRef::from(&self.socket);
+        let result = match frame {
+            [[], []] => socket.send_with_flags(backlog, SEND_FLAGS),
+            _ => {
+                socket.send_vectored_with_flags(&[backlog, frame[0], frame[1]].map(IoSlice::new), SEND_FLAGS)
+            }
+        };
+        let mut sent = result.unwrap_or_else(|error| {
+            self.cannot_send |= !is_transient(&error);
+            0
+        });
+        if sent < backlog.len() {
+            self.backlog_sent += std::mem::take(&mut sent);
+        } else {
+            sent -= backlog.len();
+            self.backlog_sent = 0;
+            self.backlog.clear();
+        }
+        for part in frame {
+            self.backlog.extend_from_slice(&part[sent.min(part.len())..]);
+            sent = sent.saturating_sub(part.len());
+        }
+    }
+
+    /// Reads until the inbox holds `wanted` bytes, if they have arrived, and up to `ahead` more.
+    fn fill(&mut self, wanted: usize, ahead: usize) {
+        let held = self.end - self.start;
+        if held >= wanted {
+            return;
+        }
+        if held < SMALL || self.start + wanted + ahead > self.inbox.len() {
+            self.inbox.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, held);
+        }
+        let limit = self.start + wanted + ahead;
+        if self.inbox.len() < limit {
+            self.inbox.resize(limit, 0);
+        }
+        let result = (&self.socket).read(&mut self.inbox[self.end..limit]);
+        self.end += self.received(result);
+    }
+
+    fn received(&mut self, result: io::Result<usize>) -> usize {
+        self.cannot_receive |= result.as_ref().map_or_else(|error| !is_transient(error), |&len| len == 0);
+        result.unwrap_or(0)
+    }
+
+    fn advance_head(&mut self, bytes: usize) {
+        if let Some(head) = &mut self.head {
+            head.remaining -= bytes;
+            if head.remaining == 0 {
+                self.head = None;
+            }
+        }
+    }
+}
+
+impl collectix_core::link::Link for TcpLink {
+    fn room(&mut self, wanted: usize) -> Option<usize> {
+        let is_clogged = self.backlog.len() >= SMALL && self.flush() > 0;
+        (!is_clogged && !self.cannot_send).then_some(wanted.min(SEGMENT))
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) {
+        if payload.len() < SMALL {
+            self.backlog.extend_from_slice(header.as_bytes());
+            self.backlog.extend_from_slice(payload);
+        } else {
+            self.write([header.as_bytes(), payload]);
+        }
+    }
+
+    fn flush(&mut self) -> usize {
+        if !self.backlog.is_empty() && !self.cannot_send {
+            self.write([&[], &[]]);
+        }
+        self.backlog.len() - self.backlog_sent
+    }
+
+    fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
+        if self.head.is_none() {
+            self.fill(Header::SIZE, SMALL - Header::SIZE);
+            if let Some(bytes) = self.inbox[self.start..self.end].first_chunk() {
+                let header = Header::decode(bytes)?;
+                self.start += Header::SIZE;
+                self.head = Some(Arrival { header, remaining: header.len as usize });
+            }
+        }
+        Ok(self.head)
+    }
+
+    fn payload(&mut self) -> &[u8] {
+        let remaining = self.head.map_or(0, |head| head.remaining);
+        self.fill(remaining, Header::SIZE);
+        &self.inbox[self.start..self.end.min(self.start + remaining)]
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.start += bytes;
+        self.advance_head(bytes);
+    }
+
+    /// Has the kernel copy straight into `target`.
+    fn land(&mut self, target: &mut [u8], unit: usize) -> usize {
+        let remaining = self.head.map_or(0, |head| head.remaining);
+        let (held, len) = (self.end - self.start, target.len().min(remaining));
+        if len <= held.max(GRAIN) {
+            self.fill(len, Header::SIZE);
+            let landed = copy_units(&self.inbox[self.start..self.end], &mut target[..len], unit);
+            self.consume(landed);
+            return landed;
+        }
+        target[..held].copy_from_slice(&self.inbox[self.start..self.end]);
+        let mut buffers = [&mut target[held..len], &mut self.inbox[..Header::SIZE]].map(IoSliceMut::new);
+        let result = (&self.socket).read_vectored(&mut buffers);
+        let total = held + self.received(result);
+        let landed = total.min(len) & !(unit - 1);
+        (self.start, self.end) = (0, total - landed);
+        if total < len {
+            // The front of an element waits in the inbox for the rest.
+            self.inbox[..self.end].copy_from_slice(&target[landed..total]);
+        }
+        self.advance_head(landed);
+        landed
+    }
+
+    fn is_settled(&mut self) -> bool {
+        self.cannot_receive
+    }
+}
+
+impl Link for TcpLink {
+    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+        let is_broken = if for_room { self.cannot_send } else { self.cannot_receive };
+        if is_broken { Wake::Never } else { Wake::Socket(&self.socket) }
+    }
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

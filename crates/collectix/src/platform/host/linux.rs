@@ -1,0 +1,95 @@
+//! Shared memory and the identity of a host, on Linux.
+//!
+//! Memory is a memfd, which the peer opens through `/proc`. It has no name that could be left behind,
+//! is open to its own user only, and does not count against the size of `/dev/shm`.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+
+use collectix_core::signature::stable_hash;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::thread::CpuSet;
+use serde::{Deserialize, Serialize};
+
+/// A write to a dead peer must be an error, not a signal.
+pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+
+/// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.
+pub(crate) fn memory_domain() -> Option<u64> {
+    let namespace = |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).ok().map(|link| link.ino());
+    Some(stable_hash([
+        boot()?,
+        namespace("pid")?,
+        namespace("net")?,
+        rustix::process::geteuid().as_raw().into(),
+    ]))
+}
+
+/// Equal for processes that compete for the same cores.
+pub(crate) fn core_domain() -> Option<u64> {
+    let allowed = rustix::thread::sched_getaffinity(None).ok()?;
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).map(|core| core as u64);
+    Some(stable_hash(cores.chain([boot()?])))
+}
+
+fn boot() -> Option<u64> {
+    Some(stable_hash(fs::read("/proc/sys/kernel/random/boot_id").ok()?.into_iter().map(u64::from)))
+}
+
+/// How a peer finds shared memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct MemoryName {
+    process: u32,
+    descriptor: i32,
+    nonce: u64,
+}
+
+/// Shared memory that a peer can open for as long as this lives.
+pub(crate) struct NamedMemory {
+    file: File,
+    nonce: u64,
+    map: MmapRaw,
+}
+
+impl NamedMemory {
+    pub fn name(&self) -> MemoryName {
+        MemoryName { process: std::process::id(), descriptor: self.file.as_raw_fd(), nonce: self.nonce }
+    }
+
+    pub fn into_map(self) -> MmapRaw {
+        self.map
+    }
+}
+
+/// Makes `len` zeroed bytes.
+pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
+    let nonce = getrandom::u64()?;
+    let file =
+        File::from(rustix::fs::memfd_create(label(nonce), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    file.set_len(len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(NamedMemory { map: MmapOptions::new().len(len).map_raw(&file)?, file, nonce })
+}
+
+pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<MmapRaw> {
+    let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
+    // Opening anything else could have effects, so look first.
+    if !fs::read_link(&path)?.to_string_lossy().starts_with(&format!("/memfd:{}", label(name.nonce))) {
+        return Err(io::Error::other(format!("{path} is not the peer's memory")));
+    }
+    let file = File::options().read(true).write(true).open(&path)?;
+    // Memory that shrank under the mapping would raise SIGBUS.
+    if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || file.metadata()?.len() < len as u64
+    {
+        return Err(io::Error::other(format!("{path} is too short, or could become so")));
+    }
+    MmapOptions::new().len(len).map_raw(&file)
+}
+
+fn label(nonce: u64) -> String {
+    format!("collectix-{nonce:016x}")
+}

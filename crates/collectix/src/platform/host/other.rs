@@ -1,0 +1,39 @@
+//! Systems on which processes share no memory, and so talk over TCP.
+
+use std::io;
+
+use memmap2::MmapRaw;
+use serde::{Deserialize, Serialize};
+
+pub(crate) const SEND_FLAGS: i32 = 0;
+
+pub(crate) fn memory_domain() -> Option<u64> {
+    None
+}
+
+pub(crate) fn core_domain() -> Option<u64> {
+    None
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct MemoryName;
+
+pub(crate) enum NamedMemory {}
+
+impl NamedMemory {
+    pub fn name(&self) -> MemoryName {
+        match *self {}
+    }
+
+    pub fn into_map(self) -> MmapRaw {
+        match self {}
+    }
+}
+
+pub(crate) fn create_memory(_len: usize) -> io::Result<NamedMemory> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn open_memory(_name: &MemoryName, _len: usize) -> io::Result<MmapRaw> {
+    Err(io::ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,196 @@
+//! A caller's dealings with its rank: submitting, driving, waiting and collecting.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use collectix_core::call::{Call, Options, Origin};
+use collectix_core::engine::Letter;
+use collectix_core::frame::GroupId;
+use collectix_core::signature::{Method, Signature};
+
+use super::Rank;
+use super::spin::{Limits, Spun, spin};
+use super::state::{Guard, Slot, State};
+use super::task::{Held, Task};
+use crate::error::Error;
+
+/// A call's memory, and either its error or, for mail, the world rank at the other end.
+pub(crate) type Outcome = (Held, Result<Option<usize>, Error>);
+
+/// A call whose arguments have been checked.
+pub(crate) enum Request {
+    Collective(Call),
+    Mail { signature: Signature, peer: Option<usize> },
+}
+
+impl From<Call> for Request {
+    #[inline]
+    fn from(call: Call) -> Self {
+        Self::Collective(call)
+    }
+}
+
+impl Rank {
+    /// Makes a call and sends what can be sent at once. Returns the ticket for its result.
+    #[inline]
+    pub fn start(
+        &self,
+        group: GroupId,
+        request: Request,
+        options: &Options,
+        origin: Origin,
+        held: Held,
+    ) -> usize {
+        let mut state = self.lock();
+        let ticket = state.submit(group, request, options, origin, held);
+        state.pass();
+        state.leave_for_now();
+        ticket
+    }
+
+    /// Makes a call and sees it through.
+    #[inline]
+    pub fn run(
+        &self,
+        group: GroupId,
+        request: Request,
+        options: &Options,
+        origin: Origin,
+        held: Held,
+    ) -> Outcome {
+        let mut state = self.lock();
+        let ticket = state.submit(group, request, options, origin, held);
+        wait(&mut state, ticket, None);
+        state.collect(ticket)
+    }
+
+    /// Returns whether the call has ended by the deadline.
+    pub fn wait(&self, ticket: usize, deadline: Option<Instant>) -> bool {
+        wait(&mut self.lock(), ticket, deadline)
+    }
+
+    #[inline]
+    pub fn poll(&self, ticket: usize, context: &Context) -> Poll<Outcome> {
+        let mut state = self.lock();
+        let limits = state.patience.of_future();
+        match drive(&mut state, ticket, limits) {
+            Spun::Reached => return Poll::Ready(state.collect(ticket)),
+            Spun::OutOfTime => context.waker().wake_by_ref(),
+            Spun::Stalled => state.slots[ticket] = Slot::Pending(Some(context.waker().clone())),
+        }
+        Poll::Pending
+    }
+
+    /// Whether the call has ended, after one pass of the engine if need be.
+    pub fn check(&self, ticket: usize) -> bool {
+        let mut state = self.lock();
+        if !state.is_done(ticket) && state.pass() {
+            state.leave_for_now();
+        }
+        state.is_done(ticket)
+    }
+
+    /// Takes the result of a call that has ended.
+    pub fn collect(&self, ticket: usize) -> Outcome {
+        self.lock().collect(ticket)
+    }
+
+    /// Gives up the result. The call still runs, because the peers need it.
+    pub fn abandon(&self, ticket: usize) {
+        let mut state = self.lock();
+        // Whatever is replaced has a destructor that may come back for the lock.
+        let replaced = match state.is_done(ticket) {
+            true => state.slots.remove(ticket),
+            false => std::mem::replace(&mut state.slots[ticket], Slot::Abandoned),
+        };
+        drop(state);
+        drop(replaced);
+    }
+}
+
+impl State {
+    #[inline]
+    fn submit(
+        &mut self,
+        group: GroupId,
+        request: Request,
+        options: &Options,
+        origin: Origin,
+        held: Held,
+    ) -> usize {
+        let ticket = self.slots.insert(Slot::Pending(None));
+        let memory = Task { ticket, held };
+        self.stalled_since = None;
+        match request {
+            Request::Collective(call) => {
+                let signature = call.signature();
+                if let Err((task, why)) = self.engine.submit(group, call, options, origin, memory) {
+                    self.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(signature, why))));
+                }
+            }
+            Request::Mail { signature, peer } => {
+                let letter = Letter { group, peer, signature, origin, timeout: options.timeout, memory };
+                if signature.method() == Some(Method::Send) {
+                    self.engine.send(letter)
+                } else {
+                    self.engine.recv(letter)
+                }
+            }
+        }
+        ticket
+    }
+
+    #[inline]
+    fn is_done(&self, ticket: usize) -> bool {
+        matches!(self.slots[ticket], Slot::Done(_))
+    }
+
+    #[inline]
+    fn collect(&mut self, ticket: usize) -> Outcome {
+        match self.slots.remove(ticket) {
+            Slot::Done(outcome) => outcome,
+            _ => unreachable!("only a call that has ended is collected"),
+        }
+    }
+}
+
+/// Drives towards the end of one call, and leaves whatever is still pending to the scheduler.
+#[inline]
+fn drive(state: &mut Guard, ticket: usize, limits: Limits) -> Spun {
+    if state.is_done(ticket) {
+        return Spun::Reached;
+    }
+    state.drivers += 1;
+    let spun = spin(state, limits, |state| state.is_done(ticket));
+    state.drivers -= 1;
+    if spun == Spun::Stalled {
+        state.summon()
+    } else {
+        state.leave_for_now()
+    }
+    spun
+}
+
+#[inline]
+fn wait(state: &mut Guard, ticket: usize, deadline: Option<Instant>) -> bool {
+    let left =
+        || deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+    let limits = state.patience.of_blocked_caller(left());
+    if drive(state, ticket, limits) == Spun::Stalled {
+        state.slots[ticket] = Slot::Pending(Some(Waker::from(Arc::new(Unpark(thread::current())))));
+        while !state.is_done(ticket) && !left().is_zero() {
+            Guard::unlocked(state, || thread::park_timeout(left()));
+        }
+    }
+    state.is_done(ticket)
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

@@ -1,0 +1,100 @@
+//! Drives the engine in a loop, for a bounded time.
+
+use std::time::{Duration, Instant};
+
+use super::state::{Guard, State};
+
+/// After this long with no progress a spinner offers its core to others, crowded or not.
+const YIELD_AFTER: Duration = Duration::from_micros(30);
+/// The clock is read once in this many fruitless passes, and not at all for a call that is quicker.
+const PASSES_PER_READING: u32 = 64;
+/// Nor is it read for the first passes that make progress.
+const FREE_PASSES: u32 = 8;
+
+/// Whether spinning can help a rank, which depends on who else needs the core.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Patience {
+    /// Ranks outnumber cores, so the peer that is awaited may be waiting for this one.
+    pub crowded: bool,
+    /// The peers may be tasks on the very thread that is polling.
+    pub in_process: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    /// How long to go on at most, even while making progress.
+    pub slice: Duration,
+    /// How long the engine may have been still, counting what others saw of it.
+    pub stall: Duration,
+}
+
+impl Patience {
+    /// Outlasts a sleeping peer's waking, or two ranks would keep putting each other to sleep.
+    const CALLER_STALL: Duration = Duration::from_millis(1);
+
+    pub(super) fn of_blocked_caller(self, timeout: Duration) -> Limits {
+        Limits { slice: timeout, stall: Self::CALLER_STALL }
+    }
+
+    /// A future spins in short slices, between which its executor runs other tasks.
+    pub(super) fn of_future(self) -> Limits {
+        let slice = Duration::from_micros(if self.in_process { 5 } else { 200 });
+        Limits {
+            slice,
+            stall: if self.crowded && self.in_process { Duration::ZERO } else { Self::CALLER_STALL },
+        }
+    }
+
+    /// The scheduler may be taking its core from the caller's computation, so it spins the least.
+    pub(super) fn of_scheduler(self) -> Limits {
+        let stall = if self.crowded { Duration::ZERO } else { Duration::from_micros(50) };
+        Limits { slice: Duration::from_micros(500), stall }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spun {
+    Reached,
+    OutOfTime,
+    Stalled,
+}
+
+/// Drives until `goal` holds or a limit is met. Other threads get the lock between passes.
+#[inline]
+pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> bool) -> Spun {
+    let (mut fruitful, mut fruitless, mut started) = (0_u32, 0_u32, None);
+    let mut must_yield = state.patience.crowded;
+    loop {
+        let moved = state.pass();
+        if goal(state) {
+            state.stalled_since = None;
+            return Spun::Reached;
+        }
+        let is_reading_due = if moved {
+            (fruitful, fruitless) = (fruitful.saturating_add(1), 0);
+            (state.stalled_since, must_yield) = (None, state.patience.crowded);
+            fruitful > FREE_PASSES
+        } else {
+            fruitless += 1;
+            must_yield || fruitless.is_multiple_of(PASSES_PER_READING)
+        };
+        if is_reading_due {
+            let now = Instant::now();
+            if !moved {
+                let stalled = now.saturating_duration_since(*state.stalled_since.get_or_insert(now));
+                if stalled >= limits.stall {
+                    return Spun::Stalled;
+                }
+                must_yield |= stalled >= YIELD_AFTER;
+            }
+            if now - *started.get_or_insert(now) >= limits.slice {
+                return Spun::OutOfTime;
+            }
+        }
+        if must_yield && !moved {
+            Guard::unlocked(state, std::thread::yield_now);
+        } else {
+            Guard::bump(state);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What lies under a rank's lock, and how the engine's news gets out from there.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use actix::{Addr, Recipient};
+use collectix_core::engine::{Action, Finished};
+use collectix_core::fault::Fault;
+use collectix_core::notice::Notice;
+use parking_lot::MutexGuard;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::caller::Outcome;
+use super::task::{Held, Task};
+use super::{Engine, Patience};
+use crate::actor::scheduler::{Event, Scheduler};
+use crate::actor::{Dial, switchboard};
+use crate::error::Error;
+use crate::link::Line;
+
+/// How many notices are kept for a peer whose line is not open yet. The latest matter most.
+const UNSENT_LIMIT: usize = 64;
+
+pub(super) type Guard<'a> = MutexGuard<'a, State>;
+
+/// Where a call's result goes.
+pub(super) enum Slot {
+    Pending(Option<Waker>),
+    /// Nobody wants the result.
+    Abandoned,
+    Done(Outcome),
+}
+
+enum Contact {
+    Unsent(VecDeque<Notice>),
+    Open(Arc<dyn Line>),
+}
+
+pub(super) struct State {
+    id: usize,
+    pub engine: Engine,
+    pub slots: Slab<Slot>,
+    /// The memory of abandoned calls. Its destructor is the user's, so it runs outside the lock.
+    pub litter: Vec<Held>,
+    contacts: FxHashMap<usize, Contact>,
+    scheduler: Addr<Scheduler>,
+    transport: Option<Recipient<Dial>>,
+
+    pub patience: Patience,
+    /// Since when the engine has been seen not to move.
+    pub stalled_since: Option<Instant>,
+    /// How many callers are driving.
+    pub drivers: usize,
+    /// A wake-up is in the scheduler's mailbox.
+    pub is_summoned: bool,
+    /// The scheduler will look again in a moment of its own accord.
+    pub is_polling: bool,
+    /// Since its last turn, a caller has left work pending and may be back for it.
+    pub was_visited: bool,
+    /// Some group has been closed, so having none means the end and not the beginning.
+    pub has_closed: bool,
+}
+
+impl State {
+    pub fn new(
+        id: usize,
+        scheduler: Addr<Scheduler>,
+        transport: Recipient<Dial>,
+        patience: Patience,
+    ) -> Self {
+        Self {
+            id,
+            engine: Engine::new(id),
+            slots: Slab::new(),
+            litter: Vec::new(),
+            contacts: FxHashMap::default(),
+            scheduler,
+            transport: Some(transport),
+            patience,
+            stalled_since: None,
+            drivers: 0,
+            is_summoned: false,
+            is_polling: false,
+            was_visited: false,
+            has_closed: false,
+        }
+    }
+
+    /// One pass of the engine. Returns whether another may achieve more.
+    #[inline]
+    pub fn pass(&mut self) -> bool {
+        let moved = self.shielded(Engine::progress);
+        self.publish();
+        moved
+    }
+
+    /// Turns a panic in the engine, or in a user's buffer, into the failure of every call.
+    #[inline]
+    pub fn shielded<R: Default>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
+        catch_unwind(AssertUnwindSafe(|| work(&mut self.engine))).unwrap_or_else(|panic| {
+            self.engine.fail_all(&Arc::new(Fault::Panic { peer: self.id, message: describe(&*panic) }));
+            R::default()
+        })
+    }
+
+    /// Carries out the engine's actions, and then reports its finished calls.
+    #[inline]
+    pub fn publish(&mut self) {
+        if !self.engine.has_news() {
+            return;
+        }
+        for action in self.engine.actions() {
+            match action {
+                Action::Dial(peer) if peer == self.id => {
+                    self.scheduler.do_send(switchboard::loopback(peer, self.scheduler.clone()));
+                }
+                Action::Dial(to) => {
+                    self.transport.iter().for_each(|transport| transport.do_send(Dial { from: self.id, to }))
+                }
+                Action::Tell(peer, notice) => {
+                    self.contacts
+                        .entry(peer)
+                        .or_insert_with(|| Contact::Unsent(VecDeque::new()))
+                        .tell(notice);
+                }
+            }
+        }
+        for Finished { memory: Task { ticket, held }, result } in self.engine.finished() {
+            let slot = &mut self.slots[ticket];
+            if let Slot::Pending(waker) = slot {
+                waker.take().into_iter().for_each(Waker::wake);
+                *slot = Slot::Done((held, result.map_err(|failure| Error::from_failure(&failure))));
+            } else {
+                self.slots.remove(ticket);
+                self.litter.push(held);
+            }
+        }
+        if !self.litter.is_empty() {
+            self.summon();
+        }
+    }
+
+    /// Has the scheduler take a turn now.
+    pub fn summon(&mut self) {
+        if !std::mem::replace(&mut self.is_summoned, true) {
+            self.scheduler.do_send(Event::Wake);
+        }
+    }
+
+    /// Has the scheduler take over shortly, unless a caller is back by then. A stream of such calls
+    /// keeps it polling, which is cheaper than waking it for each.
+    #[inline]
+    pub fn leave_for_now(&mut self) {
+        if !self.engine.is_idle() {
+            self.was_visited = true;
+            if !self.is_polling {
+                self.summon();
+            }
+        }
+    }
+
+    pub fn connect(&mut self, peer: usize, line: Arc<dyn Line>) {
+        if let Some(Contact::Unsent(notices)) = self.contacts.insert(peer, Contact::Open(Arc::clone(&line))) {
+            notices.into_iter().for_each(|notice| line.tell(notice));
+        }
+    }
+
+    /// If the last group has ended, says so to every peer before the program can exit.
+    pub fn take_leave_if_deserted(&mut self) -> bool {
+        let is_deserted = self.has_closed && self.engine.is_deserted();
+        if is_deserted {
+            for (_, contact) in self.contacts.drain() {
+                if let Contact::Open(line) = contact {
+                    line.farewell();
+                }
+            }
+        }
+        is_deserted
+    }
+
+    pub fn disconnect(&mut self) {
+        self.engine.detach_all();
+        self.contacts.clear();
+        self.transport = None;
+    }
+}
+
+impl Contact {
+    fn tell(&mut self, notice: Notice) {
+        match self {
+            Self::Open(line) => line.tell(notice),
+            Self::Unsent(notices) => {
+                if notices.len() == UNSENT_LIMIT {
+                    notices.pop_front();
+                }
+                notices.push_back(notice);
+            }
+        }
+    }
+}
+
+fn describe(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("no message").to_owned()
+}
