@@ -1,7 +1,12 @@
 //! The `collectix` command.
 
+mod bench;
 mod run;
+mod verify;
 
+use std::error::Error;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -18,10 +23,28 @@ struct Cli {
 enum Command {
     /// Start N ranks of a program on this machine
     Run(run::Args),
+    /// Time a collective at several sizes, and check its results
+    Bench(bench::Args),
+    /// Prove every algorithm by running its plans symbolically
+    Verify(verify::Args),
 }
+
+type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 
 fn main() -> ExitCode {
     match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Verify(args) => conclude(verify::main(&args)),
     }
+}
+
+fn conclude(outcome: Outcome) -> ExitCode {
+    outcome.map_or_else(|error| fail(&error, 1), |()| ExitCode::SUCCESS)
+}
+
+fn fail(why: &dyn Display, code: u8) -> ExitCode {
+    // One write keeps the ranks' messages apart, and `eprintln!` would panic if stderr were closed.
+    let _ = io::stderr().write_all(format!("collectix: {why}\n").as_bytes());
+    ExitCode::from(code)
 }

@@ -1,10 +1,9 @@
 //! `collectix run`: start the ranks of a job on this machine.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use collectix::launch::Job;
+use collectix::launch::{Failure, Job};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,12 +27,10 @@ pub struct Args {
 pub fn main(args: Args) -> ExitCode {
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
     let job = Job::new(args.ranks, program).args(arguments);
-    match job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            // `eprintln!` would panic if stderr were closed.
-            let _ = writeln!(io::stderr(), "collectix: {failure}");
-            ExitCode::from(failure.exit_code())
-        }
-    }
+    conclude(job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run())
+}
+
+/// Reports a job's failure, and exits as the rank that failed first did.
+pub fn conclude(outcome: Result<(), Failure>) -> ExitCode {
+    outcome.map_or_else(|failure| crate::fail(&failure, failure.exit_code()), |()| ExitCode::SUCCESS)
 }

@@ -1,0 +1,59 @@
+//! The method: after a warm-up, seven batches of back-to-back calls, each begun with a barrier. A
+//! batch's figure is the slowest rank's time per call, and the result is the median batch.
+
+use std::time::Instant;
+
+use collectix::{Group, ReduceOp};
+use futures::executor::block_on;
+
+use super::operation::{Number, Trial};
+use super::{Api, Args};
+use crate::Outcome;
+
+const BATCHES: usize = 7;
+const BATCH_SECONDS: f64 = 0.04;
+
+pub struct Figure {
+    /// The size of the whole buffer, after rounding to elements and parts.
+    pub bytes: usize,
+    pub seconds: f64,
+}
+
+pub fn measure<T: Number>(args: &Args, group: &Group, count: usize) -> Outcome<Figure> {
+    let timed = args.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
+    let mut trial = Trial::<T>::new(args.op, timed, count);
+    let mut batch = |calls: usize| -> collectix::Result<f64> {
+        group.blocking().barrier()?;
+        let start = Instant::now();
+        repeat(&mut trial, args.api, calls)?;
+        let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
+        group.blocking().all_reduce(&mut seconds, ReduceOp::Max)?;
+        Ok(seconds[0])
+    };
+    let calls_for = |target: f64, seconds: f64| ((target / seconds) as usize).max(2);
+
+    batch(2)?;
+    let rough = batch(3)?;
+    let calls = calls_for(BATCH_SECONDS, batch(calls_for(BATCH_SECONDS / 8.0, rough))?);
+    let mut batches = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<_>, _>>()?;
+    batches.sort_by(f64::total_cmp);
+
+    trial.refill();
+    repeat(&mut trial, args.api, 1)?;
+    trial.check()?;
+    // No figure is printed unless every rank's check has passed.
+    group.blocking().barrier()?;
+    Ok(Figure { bytes: trial.bytes(), seconds: batches[BATCHES / 2] })
+}
+
+fn repeat<T: Number>(trial: &mut Trial<T>, api: Api, calls: usize) -> collectix::Result<()> {
+    match api {
+        Api::Blocking => (0..calls).try_for_each(|_| trial.call()),
+        Api::Async => block_on(async {
+            for _ in 0..calls {
+                trial.call_async().await?;
+            }
+            Ok(())
+        }),
+    }
+}

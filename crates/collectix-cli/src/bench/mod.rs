@@ -1,0 +1,127 @@
+//! `collectix bench`: times a collective at several sizes, and checks its results.
+
+mod measure;
+mod operation;
+mod report;
+mod size;
+
+use std::process::ExitCode;
+
+use clap::ValueEnum;
+use collectix::launch::{self, Job};
+use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
+
+use self::operation::{Number, Operation};
+use self::report::Report;
+use crate::Outcome;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The call to time
+    op: Operation,
+    /// How many ranks to start. Not needed under a launcher, which has started them
+    #[arg(short = 'n', long, value_name = "N")]
+    ranks: Option<usize>,
+    /// How the ranks talk; `local` makes them threads of this process [default: auto]
+    #[arg(long, ignore_case = true)]
+    transport: Option<Medium>,
+    /// Which form of the call to time
+    #[arg(long, default_value = "blocking", ignore_case = true)]
+    api: Api,
+    /// Bytes of the whole buffer, with K, M or G for powers of 1024
+    #[arg(long, value_delimiter = ',', value_parser = size::parse, default_value = "16,1K,64K,1M,16M,64M")]
+    sizes: Vec<usize>,
+    /// The type of the elements
+    #[arg(long, default_value = "f32", ignore_case = true)]
+    dtype: NumberType,
+    /// Use this algorithm rather than the cost model's choice
+    #[arg(long)]
+    algorithm: Option<Algorithm>,
+    /// Print one JSON object for each size
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Medium {
+    Auto,
+    Shm,
+    Tcp,
+    Local,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Api {
+    Blocking,
+    Async,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum NumberType {
+    F32,
+    F64,
+    F16,
+    Bf16,
+    I32,
+}
+
+pub fn main(args: &Args) -> ExitCode {
+    let outcome = match (args.ranks, args.transport) {
+        (Some(ranks), Some(Medium::Local)) => on_threads(args, ranks),
+        (_, transport) if launch::is_rank() && transport != Some(Medium::Local) => as_rank(args),
+        (Some(ranks), _) => return crate::run::conclude(Job::this_program(ranks).prefix_output(false).run()),
+        (None, _) => Err("say how many ranks to start, as in `-n 2`".into()),
+    };
+    crate::conclude(outcome)
+}
+
+fn on_threads(args: &Args, ranks: usize) -> Outcome {
+    let groups = collectix::local(ranks)?;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            groups.into_iter().map(|group| scope.spawn(move || sweep(args, &group))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a rank panicked")?)
+    })
+}
+
+fn as_rank(args: &Args) -> Outcome {
+    let builder = match args.transport {
+        Some(Medium::Auto) => Builder::new().transport(Transport::Auto),
+        Some(Medium::Shm) => Builder::new().transport(Transport::Shm),
+        Some(Medium::Tcp) => Builder::new().transport(Transport::Tcp),
+        Some(Medium::Local) | None => Builder::new(),
+    };
+    let group = builder.init().wait()?;
+    match args.ranks {
+        Some(ranks) if ranks != group.size() => {
+            Err(format!("-n is {ranks}, but WORLD_SIZE is {}", group.size()).into())
+        }
+        _ => sweep(args, &group),
+    }
+}
+
+fn sweep(args: &Args, group: &Group) -> Outcome {
+    match args.dtype {
+        NumberType::F32 => sweep_of::<f32>(args, group),
+        NumberType::F64 => sweep_of::<f64>(args, group),
+        NumberType::F16 => sweep_of::<f16>(args, group),
+        NumberType::Bf16 => sweep_of::<bf16>(args, group),
+        NumberType::I32 => sweep_of::<i32>(args, group),
+    }
+}
+
+fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
+    let mut report = Report::new(args, group.size(), T::DTYPE);
+    for &bytes in if args.op == Operation::Barrier { &[0] } else { &args.sizes[..] } {
+        let figure = measure::measure::<T>(args, group, bytes / size_of::<T>())?;
+        if group.rank() == 0 {
+            report.row(bytes, &figure)?;
+        }
+    }
+    Ok(())
+}
+
+/// How the command line spells a value.
+fn spelling(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
