@@ -9,6 +9,7 @@ pub mod algorithm;
 pub mod call;
 pub mod cost;
 pub mod dtype;
+pub mod dump;
 pub mod engine;
 pub mod fault;
 pub mod frame;
