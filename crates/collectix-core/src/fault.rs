@@ -24,6 +24,10 @@ pub enum Fault {
     Aborted { peer: usize },
     /// A user's operator, or the library itself, panicked.
     Panic { peer: usize, message: String },
+    /// The other members have decided without this rank.
+    LeftOut { peer: usize },
+    /// This rank reaches too few members to decide anything, as these do not answer.
+    NoQuorum { peer: usize, silent: Vec<usize> },
 }
 
 /// What one rank called.
@@ -44,6 +48,8 @@ pub enum Departure {
     Died,
     /// It dropped the group, or ended in good order.
     Left,
+    /// Its host says that nothing listens at its address.
+    Vanished,
     /// No link to it could be opened, for this reason.
     Unreachable(String),
     /// It sent this, so it is no longer believed.
@@ -68,6 +74,15 @@ pub enum Stall {
     Absent,
     /// It answers, and nothing more is known.
     Slow,
+    /// It cast no vote.
+    Missing,
+}
+
+impl Departure {
+    /// Whether the rank has ended, as opposed to being out of reach.
+    pub fn is_certain(&self) -> bool {
+        matches!(self, Self::Died | Self::Left | Self::Vanished)
+    }
 }
 
 impl Fault {
@@ -75,7 +90,10 @@ impl Fault {
     pub fn culprits(&self) -> Vec<usize> {
         match self {
             Self::Mismatch { calls, .. } => calls.iter().map(|call| call.peer).collect(),
+            Self::NoQuorum { silent, .. } if !silent.is_empty() => silent.clone(),
             Self::Timeout { holdup: Holdup { peer, .. }, .. }
+            | Self::NoQuorum { peer, .. }
+            | Self::LeftOut { peer }
             | Self::Lost { peer, .. }
             | Self::NoSender { peer, .. }
             | Self::Aborted { peer }
@@ -96,6 +114,7 @@ impl fmt::Display for Fault {
             Self::Lost { peer, how } => match how {
                 Departure::Died => write!(f, "rank {peer} died: its connection ended without a farewell"),
                 Departure::Left => write!(f, "rank {peer} left without making this call"),
+                Departure::Vanished => write!(f, "rank {peer} is gone: nothing listens at its address"),
                 Departure::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
                 Departure::Corrupt(what) => write!(f, "rank {peer} broke the protocol: it sent {what}"),
             },
@@ -103,6 +122,7 @@ impl fmt::Display for Fault {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
                     Stall::Absent => "is alive but has not made the call",
+                    Stall::Missing => "took no part in an agreement",
                     Stall::Slow => "is alive but makes no progress",
                 };
                 write!(f, "timed out after {after:?}: rank {peer} {state}")
@@ -113,10 +133,22 @@ impl fmt::Display for Fault {
                     "timed out after {after:?}: rank {peer} would receive from any rank, and none has sent"
                 )
             }
+            Self::LeftOut { peer } => write!(f, "the others have gone on without rank {peer}, which came too late"),
+            Self::NoQuorum { peer, silent } => {
+                write!(f, "rank {peer} reaches too few members to go on")?;
+                if silent.is_empty() { Ok(()) } else { write!(f, ": no answer from {}", name_ranks(silent)) }
+            }
             Self::Aborted { peer } => write!(f, "rank {peer} aborted the group"),
             Self::Panic { peer, message } => write!(f, "rank {peer} panicked: {message}"),
         }
     }
+}
+
+/// `rank 2, rank 5`, cut short if there are many.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 8;
+    let names = ranks.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
+    if ranks.len() > SHOWN { format!("{names} and {} more", ranks.len() - SHOWN) } else { names }
 }
 
 impl Testimony {

@@ -1,5 +1,7 @@
 //! The frame: a fixed header, then a payload. Every link carries these and nothing else.
 
+use std::fmt;
+
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +29,12 @@ pub struct GroupId {
 impl GroupId {
     /// The group of all ranks, as they first joined.
     pub const WORLD: Self = Self { key: 0, epoch: 0 };
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}.{}", { self.key }, { self.epoch })
+    }
 }
 
 /// What a frame is for.

@@ -8,6 +8,7 @@
 pub mod algorithm;
 pub mod call;
 pub mod cost;
+pub mod council;
 pub mod dtype;
 pub mod dump;
 pub mod engine;
@@ -17,7 +18,7 @@ pub mod layout;
 pub mod link;
 pub mod notice;
 pub mod plan;
-mod recorder;
+pub mod recorder;
 pub mod reduce;
 pub mod roster;
 pub mod signature;

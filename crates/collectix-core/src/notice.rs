@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::council::Word;
 use crate::fault::{Fault, Holdup, Testimony};
 use crate::frame::GroupId;
 
@@ -22,6 +23,8 @@ pub enum Notice {
     Closed { group: GroupId, calls: u32 },
     /// The group has failed. Each member that learns this passes it on.
     Failed { group: GroupId, fault: Arc<Fault> },
+    /// A step in deciding the group's motion of this number.
+    Word { group: GroupId, number: u64, word: Word },
 }
 
 /// A holdup, and the length of the chain of waits that leads to it.

@@ -63,6 +63,11 @@ impl Roster {
         self.subset.as_ref().map_or(rank, |subset| subset.peers[rank])
     }
 
+    /// The members' world ranks, unless the group is of all ranks in their order.
+    pub fn listed_peers(&self) -> Option<&[usize]> {
+        self.subset.as_ref().map(|subset| &subset.peers[..])
+    }
+
     /// The rank of a peer, if it is a member.
     pub fn rank_of(&self, peer: usize) -> Option<usize> {
         match &self.subset {

@@ -43,6 +43,8 @@ pub enum Method {
     Split,
     Send,
     Recv,
+    Agree,
+    Shrink,
 }
 
 impl Method {
@@ -67,7 +69,7 @@ impl Method {
     fn has_elements(self) -> bool {
         !matches!(
             self,
-            Self::Barrier | Self::BroadcastValue | Self::GatherValue | Self::AllGatherValue | Self::Split
+            Self::Barrier | Self::BroadcastValue | Self::GatherValue | Self::AllGatherValue | Self::Split | Self::Agree | Self::Shrink
         )
     }
 }
@@ -109,6 +111,11 @@ impl Signature {
             count: count as u64,
             digest: 0,
         }
+    }
+
+    /// A call with no arguments.
+    pub fn bare(method: Method) -> Self {
+        Self::new(method, DType::U8, 0)
     }
 
     /// The method, unless the bytes came from a stranger.

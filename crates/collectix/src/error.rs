@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::fmt;
+use std::path::Path;
 
 use collectix_core::engine::Failure;
 use collectix_core::fault::Fault;
+use collectix_core::recorder::Record;
 use parking_lot::Mutex;
 
 /// The result of anything that can fail here.
@@ -60,9 +62,13 @@ pub enum ErrorKind {
     Aborted,
     /// A user's operator or buffer, or the library itself, panicked on some rank.
     Panic,
+    /// The other members have gone on without this rank, or it reaches too few of them to go on.
+    Excluded,
+    /// The group belongs to the process that this one was forked from.
+    Forked,
     /// What the ranks exchanged is too large, or is not of the type asked for. The group is unharmed.
     InvalidData,
-    /// The operating system refused a thread or a socket.
+    /// The operating system refused a thread, a socket or a file.
     System,
 }
 
@@ -95,13 +101,15 @@ impl Error {
     }
 
     #[cold]
-    pub(crate) fn from_failure(Failure { group, seq, signature, fault }: &Failure) -> Self {
+    pub(crate) fn from_failure(record: &Record, failure: &Failure, flight_record: Option<&Path>) -> Self {
+        let (Record { seq, signature, .. }, Failure { group, fault }) = (record, failure);
         let kind = match **fault {
             Fault::Mismatch { .. } => ErrorKind::Mismatch,
             Fault::Lost { .. } => ErrorKind::PeerLost,
             Fault::Timeout { .. } | Fault::NoSender { .. } => ErrorKind::Timeout,
             Fault::Aborted { .. } => ErrorKind::Aborted,
             Fault::Panic { .. } => ErrorKind::Panic,
+            Fault::LeftOut { .. } | Fault::NoQuorum { .. } => ErrorKind::Excluded,
         };
         let method = signature.method().map(|method| method.to_string()).unwrap_or_default();
         let number = seq.map(|seq| format!(" #{seq}")).unwrap_or_default();
@@ -109,7 +117,9 @@ impl Error {
             Fault::Mismatch { seq: Some(at), .. } if *seq != Some(at) => format!("at call #{at}, "),
             _ => String::new(),
         };
-        Self::new(kind, format!("{method}{number} on group \"{group}\": {earlier}{fault}"))
+        let more =
+            flight_record.map(|file| format!("\n  flight record: {}", file.display())).unwrap_or_default();
+        Self::new(kind, format!("{method}{number} on group \"{group}\": {earlier}{fault}{more}"))
             .blaming(fault.culprits())
     }
 

@@ -41,6 +41,7 @@ mod platform;
 mod rank;
 mod settings;
 mod store;
+mod telemetry;
 mod work;
 
 pub use collectix_core::algorithm::Algorithm;

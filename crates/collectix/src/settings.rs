@@ -2,6 +2,7 @@
 
 use std::env::{self, VarError};
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -37,6 +38,7 @@ pub enum Transport {
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
+/// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
 ///
 /// ```
 /// use std::time::Duration;
@@ -52,6 +54,15 @@ pub struct Builder {
     transport: Option<Transport>,
     timeout: Option<Duration>,
     reproducible: Option<bool>,
+    dump_dir: Option<DumpDir>,
+}
+
+/// Where flight records go when a group fails.
+#[derive(Clone, Debug)]
+pub(crate) enum DumpDir {
+    Temporary,
+    At(PathBuf),
+    Nowhere,
 }
 
 /// What a rank needs to find the others.
@@ -95,20 +106,37 @@ impl Builder {
         Self { reproducible: Some(reproducible), ..self }
     }
 
+    /// Sets where a rank writes its flight record when a group fails, or with `None` that it does not.
+    /// By default, ranks in different processes use a new folder among the system's temporary files, and
+    /// ranks in one process write nothing.
+    pub fn dump_dir(self, dir: Option<PathBuf>) -> Self {
+        Self { dump_dir: Some(dir.map_or(DumpDir::Nowhere, DumpDir::At)), ..self }
+    }
+
     /// Joins the other ranks. See [`init`](crate::init).
     pub fn init(self) -> Work<Group> {
-        let environment = Environment(&|name| env::var(name));
-        match self.options(&environment).and_then(|options| Ok((options, self.meeting(&environment)?))) {
-            Ok((options, Some(meeting))) => join::processes(meeting, options),
-            Ok((options, None)) => Work::ready(join::threads(1, options).map(|mut groups| groups.remove(0))),
-            Err(error) => Work::ready(Err(error)),
-        }
+        let start = || {
+            Ok(match self.meeting(&PROCESS)? {
+                Some(meeting) => {
+                    join::processes(meeting, self.options(&PROCESS)?, self.dumps(DumpDir::Temporary)?)
+                }
+                None => Work::ready(Ok(self.clone().local(1)?.remove(0))),
+            })
+        };
+        start().unwrap_or_else(|error| Work::ready(Err(error)))
     }
 
     /// Starts `ranks` ranks in this process. See [`local`](crate::local).
     pub fn local(self, ranks: usize) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
-        join::threads(ranks, self.options(&Environment(&|name| env::var(name)))?)
+        join::threads(ranks, self.options(&PROCESS)?, self.dumps(DumpDir::Nowhere)?)
+    }
+
+    fn dumps(&self, default: DumpDir) -> Result<DumpDir> {
+        let read = |text: &str| {
+            Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })
+        };
+        Ok(PROCESS.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?.unwrap_or(default))
     }
 
     fn options(&self, environment: &Environment) -> Result<Options> {
@@ -166,6 +194,8 @@ impl Builder {
 }
 
 struct Environment<'a>(&'a dyn Fn(&str) -> Result<String, VarError>);
+
+const PROCESS: Environment = Environment(&|name| env::var(name));
 
 impl Environment<'_> {
     /// The builder's value, or else the variable's. Space around a value is ignored, and an empty one is unset.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use collectix_core::call::Call;
-use collectix_core::engine::Memory;
+use collectix_core::engine::{Memory, Success};
 use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -73,7 +73,7 @@ impl<T> Work<T> {
     /// Whether the call has ended, in success or failure, so that waiting would not block.
     pub fn is_completed(&self) -> bool {
         match &self.state {
-            Some(State::Running { rank, ticket, .. }) => rank.check(*ticket),
+            Some(State::Running { rank, ticket, .. }) => rank.check_process().is_err() || rank.check(*ticket),
             Some(State::Other(pending)) => pending.is_completed(),
             Some(State::Ready(_)) | None => true,
         }
@@ -81,7 +81,9 @@ impl<T> Work<T> {
 
     pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> bool {
         match &self.state {
-            Some(State::Running { rank, ticket, .. }) => rank.wait(*ticket, deadline),
+            Some(State::Running { rank, ticket, .. }) => {
+                rank.check_process().is_err() || rank.wait(*ticket, deadline)
+            }
             Some(State::Other(pending)) => pending.wait_until(deadline),
             Some(State::Ready(_)) | None => true,
         }
@@ -106,7 +108,7 @@ impl<T> Work<T> {
     ) -> Self
     where
         M: Memory + Send + 'static,
-        F: FnOnce(M, Result<Option<usize>>) -> Result<T> + Send + 'static,
+        F: FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
     {
         let ticket = submit(Held::Owned(Box::new(Concluding { memory, conclude })));
         let conclude = |(held, result): Outcome| {
@@ -127,6 +129,7 @@ impl<T> Future for Work<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let result = match self.state.as_mut().expect("a `Work` is not polled after it has completed") {
             State::Running { rank, ticket, conclude } => {
+                rank.check_process()?;
                 let (outcome, conclude) = (ready!(rank.poll(*ticket, context)), *conclude);
                 // The ticket is spent even if the user's code panics in the conclusion.
                 self.state = None;
@@ -149,7 +152,9 @@ impl<T> Unpin for Work<T> {}
 impl<T> Drop for Work<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(State::Running { rank, ticket, .. }) = &self.state {
+        if let Some(State::Running { rank, ticket, .. }) = &self.state
+            && rank.check_process().is_ok()
+        {
             rank.abandon(*ticket);
         }
     }

@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use super::memory::Memory;
 use super::queue::precedes;
 use super::wire::{MAIL, Peer};
-use super::{Action, Engine, has_ended};
+use super::lifecycle::has_ended;
+use super::{Action, Engine};
 use crate::fault::{Departure, Fault, Holdup, Stall, Testimony};
 use crate::frame::{GroupId, Header};
 use crate::link::Link;
@@ -76,8 +77,9 @@ impl Dispute {
 
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Checks deadlines and lost peers, and probes. It judges by the last pass, so call it right
-    /// after one. `now` counts from any fixed moment. Returns how soon it should be called again.
-    pub fn tick(&mut self, now: Duration) -> Duration {
+    /// after one, with the time set. Returns how soon it should be called again.
+    pub fn tick(&mut self) -> Duration {
+        let now = self.now;
         let mut next = PROBE_INTERVAL;
         for peer in self.wire.peers.values_mut().filter(|peer| peer.departure.is_some()) {
             if now - *peer.departed_at.get_or_insert(now) < GRACE {
@@ -93,7 +95,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         next = next.min(self.examine_mail(now));
         self.wire.sweep(|id| id != MAIL && has_ended(&self.groups, &self.retired, id));
-        next / 2
+        self.step_councils().map_or(next / 2, |soon| soon.min(next / 2))
     }
 
     /// Takes a notice from a peer.
@@ -111,6 +113,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 }
             }
             Notice::Failed { group, fault } => self.fail(group, fault),
+            Notice::Word { group, number, word } => self.hear_word(peer, group, number, word),
         }
     }
 
@@ -122,7 +125,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             (frame.seq, Some(frame.signature), self.testimony(id, frame.seq))
         } else {
             let theirs = (frame.seq == running.seq).then_some(frame.signature);
-            (running.seq, theirs, Some(Testimony::of(self.me, ours, running.origin)))
+            (running.seq, theirs, Some(Testimony::of(self.me, ours, running.record.origin)))
         };
         let theirs = Testimony { peer, signature: theirs, origin: None };
         let ours = ours.unwrap_or(Testimony { peer: self.me, signature: None, origin: None });
@@ -189,7 +192,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         gone.retain(|&(peer, _)| self.wire.port(MAIL, peer).is_exhausted());
         let (mut faults, mut probes, mut interval) = (Vec::new(), Vec::new(), PROBE_INTERVAL);
         for pending in self.mail.pending() {
-            let (id, from, timeout) = (pending.letter.group, pending.letter.peer, pending.letter.timeout);
+            let (id, from, timeout) = (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
             let Some(group) = self.groups.get_mut(&id) else { continue };
             interval = interval.min(probe_interval(timeout));
             let stalled = now - *pending.stalled_since.get_or_insert(now);
@@ -236,7 +239,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// The peers that a group was blocked on in the last pass.
-    fn awaited(&self, id: GroupId) -> Vec<usize> {
+    pub(super) fn awaited(&self, id: GroupId) -> Vec<usize> {
         let mut peers: Vec<usize> =
             self.waits().iter().filter(|wait| wait.channel == id).map(|wait| wait.peer).collect();
         peers.sort_unstable();
@@ -282,7 +285,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let notice = match (fault, group, retired) {
             (Some(fault), ..) => Notice::Failed { group: id, fault },
             (None, None, Some(retired)) if call.is_none() => {
-                Notice::Closed { group: id, calls: retired.calls }
+                Notice::Closed { group: id, calls: retired.next_seq }
             }
             (None, None, _) => {
                 Notice::Status { group: id, seq, blame: call.is_none().then_some(absent), call }
@@ -317,9 +320,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             return;
         }
         let Some(running) = group.queue.jobs.front().filter(|job| job.seq == seq) else { return };
-        if let Some(theirs) = call.filter(|call| call.signature != Some(running.signature)) {
+        if let Some(theirs) = call.filter(|call| call.signature != Some(running.record.signature)) {
             let calls =
-                [Testimony { peer, ..theirs }, Testimony::of(self.me, running.signature, running.origin)];
+                [Testimony { peer, ..theirs }, Testimony::of(self.me, running.record.signature, running.record.origin)];
             self.fail(id, Arc::new(Fault::Mismatch { seq: Some(seq), calls: Box::new(calls) }));
         } else if let Some(stall) = &mut group.watch.stall {
             match blame.filter(|blame| blame.holdup.peer != self.me) {
@@ -334,14 +337,15 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     fn testimony(&self, id: GroupId, seq: u32) -> Option<Testimony> {
         let jobs = self.groups.get(&id).map(|group| &group.queue.jobs);
         let queued = jobs.and_then(|jobs| jobs.get(seq.wrapping_sub(jobs.front()?.seq) as usize));
-        let record = queued.map(|job| job.record(id)).or_else(|| self.recorder.find(id, seq).copied())?;
+        let ended = || self.recorder.records().rfind(|record| (record.group, record.seq) == (id, Some(seq)));
+        let record = queued.map(|job| &job.record).or_else(ended)?;
         Some(Testimony::of(self.me, record.signature, record.origin))
     }
 }
 
 /// A peer may have exited on another's fault, so news of that gets time to come by another way.
 fn grace(how: &Departure) -> Duration {
-    if matches!(how, Departure::Unreachable(_)) { GRACE } else { SHORT_GRACE }
+    if matches!(how, Departure::Unreachable(_) | Departure::Vanished) { GRACE } else { SHORT_GRACE }
 }
 
 fn probe_interval(timeout: Duration) -> Duration {

@@ -3,12 +3,15 @@
 //! It has no thread, socket or clock. Its driver submits calls, calls [`Engine::progress`] while that
 //! returns true, sleeps on [`Engine::waits`] when it does not, and calls [`Engine::tick`] from time
 //! to time while calls are pending. After any of these, the driver carries out the
-//! [actions](Engine::actions), and only then reports the [finished](Engine::finished) calls: a
+//! [actions](Engine::actions), and only then [reports](Engine::report) the finished calls: a
 //! program may exit on an error, and its peers must have been told the cause by then.
 
+mod account;
 mod diagnosis;
+mod lifecycle;
 mod mail;
 mod memory;
+mod motion;
 mod planner;
 mod queue;
 mod run;
@@ -20,26 +23,24 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::diagnosis::Watch;
-pub use self::mail::Letter;
-use self::mail::{Delivery, Mail};
+use self::lifecycle::{Group, Retired, has_ended};
+use self::mail::{Delivery, Letter, Mail};
 pub use self::memory::Memory;
+pub use self::motion::Motion;
+use self::motion::Verdict;
 pub use self::planner::Unsuitable;
-use self::queue::{Advance, Job, Queue};
+use self::queue::Advance;
 use self::run::Halt;
 pub use self::wire::Wait;
 use self::wire::Wire;
 use crate::call::{Call, Options, Origin};
+use crate::council::Decision;
 use crate::fault::{Departure, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
 use crate::recorder::{Record, Recorder};
-use crate::roster::Roster;
-use crate::signature::Signature;
-
-/// How many closed groups a rank remembers, to answer peers that still wait in one.
-const RETIRED_LIMIT: usize = 1024;
+use crate::signature::{Method, Signature};
 
 /// What the engine asks of its driver.
 #[derive(Debug, PartialEq, Eq)]
@@ -48,56 +49,56 @@ pub enum Action {
     Dial(usize),
     /// Send this peer a notice, once there is a link to it.
     Tell(usize, Notice),
+    /// The group of this name has just failed, so now is the time for a [dump](Engine::dump).
+    Mourn(Arc<str>, Arc<Fault>),
 }
 
 /// A call that has ended, with its memory.
 pub struct Finished<M> {
+    /// Which call it was.
+    pub record: Record,
     /// What was submitted with the call.
     pub memory: M,
-    /// For a send or a receive, success names the other end as a world rank.
-    pub result: Result<Option<usize>, Box<Failure>>,
+    /// How it ended.
+    pub result: Result<Success, Box<Failure>>,
 }
 
-/// A call that failed, and why.
+/// What a call yields beyond its memory.
+#[derive(Debug)]
+pub enum Success {
+    /// Of a collective, nothing.
+    Collective,
+    /// Of a send or receive, the world rank at the other end.
+    Mail(usize),
+    /// Of a motion, a decision that includes this rank.
+    Decided(Arc<Decision>),
+}
+
+/// Why a call failed.
 #[derive(Clone, Debug)]
 pub struct Failure {
     /// The name of its group.
     pub group: Arc<str>,
-    /// Its number, if it is a collective and was given one.
-    pub seq: Option<u32>,
-    /// The call.
-    pub signature: Signature,
     /// What is wrong with the group.
     pub fault: Arc<Fault>,
-}
-
-struct Group<M> {
-    queue: Queue<M>,
-    watch: Watch,
-    /// A group that has failed stays failed.
-    fault: Option<Arc<Fault>>,
-    letters: usize,
-    /// The user has let go of it, and it ends with its last call.
-    closing: bool,
-}
-
-/// What is remembered of a closed group.
-struct Retired {
-    id: GroupId,
-    calls: u32,
-    fault: Option<Arc<Fault>>,
 }
 
 /// All the communication state of one rank.
 pub struct Engine<L: ?Sized, M> {
     me: usize,
+    now: Duration,
     wire: Wire<L>,
     groups: FxHashMap<GroupId, Group<M>>,
-    /// The groups that have calls queued.
+    /// The groups that have collectives queued.
     active: Vec<GroupId>,
     retired: VecDeque<Retired>,
     mail: Mail<M>,
     next_mail_probe: Duration,
+    /// The motions that are being decided, by group and number.
+    sitting: Vec<(GroupId, u64)>,
+    verdicts: VecDeque<Verdict>,
+    /// Why no call can run any more.
+    collapse: Option<Arc<Fault>>,
     recorder: Recorder,
     spare_scratch: Vec<u8>,
     finished: Vec<Finished<M>>,
@@ -108,30 +109,29 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn new(me: usize) -> Self {
         Self {
             me,
+            now: Duration::ZERO,
             wire: Wire::new(),
             groups: FxHashMap::default(),
             active: Vec::new(),
             retired: VecDeque::new(),
             mail: Mail::new(me),
             next_mail_probe: Duration::ZERO,
+            sitting: Vec::new(),
+            verdicts: VecDeque::new(),
+            collapse: None,
             recorder: Recorder::default(),
             spare_scratch: Vec::new(),
             finished: Vec::new(),
         }
     }
 
-    /// Makes a group ready for calls. Frames that peers have already sent for it are kept.
-    pub fn open(&mut self, roster: Arc<Roster>) {
-        let (id, queue) = (roster.id, Queue::new(roster));
-        self.groups
-            .insert(id, Group { queue, watch: Watch::default(), fault: None, letters: 0, closing: false });
-    }
-
-    /// Ends a group once its pending calls have ended.
-    pub fn close(&mut self, id: GroupId) {
-        if let Some(group) = self.groups.get_mut(&id) {
-            group.closing = true;
-            self.retire_if_done(id);
+    /// Sets the time, which counts from any fixed moment and never goes back. The time since it was
+    /// last set is charged to the peers that the last pass waited for, and `on_wait` hears of each.
+    #[inline]
+    pub fn set_time(&mut self, now: Duration, on_wait: impl FnMut(usize, Duration)) {
+        let before = std::mem::replace(&mut self.now, now);
+        if !self.waits().is_empty() && !self.is_idle() {
+            self.wire.charge_waits(now.saturating_sub(before), on_wait);
         }
     }
 
@@ -147,7 +147,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     ) -> Result<(), (M, Unsuitable)> {
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
-            self.finished.push(group.failure(memory, None, call.signature, fault));
+            self.finished.push(group.failure(Record::new(id, call.signature, origin, self.now), memory, fault));
             return Ok(());
         }
         let schedule = match group.queue.plan(&mut self.wire, &mut call, options) {
@@ -157,18 +157,21 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if group.queue.jobs.is_empty() {
             self.active.push(id);
         }
-        group.queue.push(call, schedule, *options, origin, memory);
+        group.queue.push(Record::new(id, call.signature, origin, self.now), call, schedule, *options, memory);
         Ok(())
     }
 
-    /// Starts a send on an open group.
-    pub fn send(&mut self, letter: Letter<M>) {
-        self.post(letter, Mail::send);
-    }
-
-    /// Starts a receive on an open group.
-    pub fn recv(&mut self, letter: Letter<M>) {
-        self.post(letter, Mail::recv);
+    /// Starts a send or a receive, as the signature says, on an open group. `peer` is a world rank,
+    /// which a receive may leave open. The memory must be contiguous.
+    pub fn post(&mut self, id: GroupId, signature: Signature, peer: Option<usize>, timeout: Duration, origin: Origin, memory: M) {
+        let record = Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now) };
+        let group = self.groups.get_mut(&id).expect("calls are made on open groups");
+        if let Some(fault) = &group.fault {
+            return self.finished.push(group.failure(record, memory, fault));
+        }
+        group.letters += 1;
+        let letter = Letter { record, timeout, memory };
+        if signature.method() == Some(Method::Send) { self.mail.send(letter) } else { self.mail.recv(letter) }
     }
 
     /// Gives every pending call one bounded burst. Returns whether another pass may achieve more.
@@ -196,12 +199,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Whether no call is pending.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.mail.is_idle()
-    }
-
-    /// Whether every group has been closed and has ended.
-    pub fn is_deserted(&self) -> bool {
-        self.groups.is_empty()
+        self.active.is_empty() && self.mail.is_idle() && self.sitting.is_empty()
     }
 
     /// What the last pass was blocked on. A link may be listed more than once.
@@ -215,21 +213,30 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// Takes what the driver is asked to do.
-    #[inline]
-    pub fn actions(&mut self) -> std::vec::Drain<'_, Action> {
-        self.wire.actions.drain(..)
+    pub fn actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.wire.actions)
     }
 
-    /// Takes the calls that have ended.
+    /// Whether the driver is asked to do anything.
     #[inline]
-    pub fn finished(&mut self) -> std::vec::Drain<'_, Finished<M>> {
-        self.finished.drain(..)
+    pub fn has_actions(&self) -> bool {
+        !self.wire.actions.is_empty()
     }
 
-    /// Whether there are actions or finished calls to take.
+    /// Whether any call has ended and is yet to be reported.
     #[inline]
-    pub fn has_news(&self) -> bool {
-        !(self.finished.is_empty() && self.wire.actions.is_empty())
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    /// Hands over the calls that have ended, and records them as ending now.
+    #[inline]
+    pub fn report(&mut self, mut receive: impl FnMut(Finished<M>)) {
+        for mut finished in self.finished.drain(..) {
+            finished.record.ended_ns = self.now.as_nanos() as u64;
+            self.recorder.push(&finished.record);
+            receive(finished);
+        }
     }
 
     /// Takes a link that has opened, whichever side dialled.
@@ -255,40 +262,6 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Fails a group, here and on every member that can be told. The first fault stands.
-    pub fn fail(&mut self, id: GroupId, fault: Arc<Fault>) {
-        let Some(group) = self.groups.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
-        group.fault = Some(Arc::clone(&fault));
-        (group.watch, group.letters) = (Watch::default(), 0);
-        for (&peer, state) in &self.wire.peers {
-            if peer != self.me && state.departure.is_none() && group.queue.roster.rank_of(peer).is_some() {
-                self.wire
-                    .actions
-                    .push(Action::Tell(peer, Notice::Failed { group: id, fault: Arc::clone(&fault) }));
-            }
-        }
-        for job in group.queue.abandon().collect::<Vec<_>>() {
-            self.recorder.push(job.record(id));
-            self.finished.push(group.failure(job.memory, Some(job.seq), job.signature, &fault));
-        }
-        for letter in self.mail.withdraw(id) {
-            self.finished.push(group.failure(letter.memory, None, letter.signature, &fault));
-        }
-        self.active.retain(|&active| active != id);
-        self.wire.forget(id);
-        self.retire_if_done(id);
-    }
-
-    /// Fails every group.
-    pub fn fail_all(&mut self, fault: &Arc<Fault>) {
-        self.groups
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.fail(id, Arc::clone(fault)));
-    }
-
     #[inline]
     fn advance(&mut self, id: GroupId) -> bool {
         let Some(group) = self.groups.get_mut(&id).filter(|group| !group.watch.is_disputed()) else {
@@ -299,11 +272,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             Advance::Moved => group.watch.note_progress(),
             Advance::Finished(job) => {
                 group.watch.note_progress();
-                self.recorder.push(job.record(id));
-                self.finished.push(Finished { memory: job.memory, result: Ok(None) });
+                self.finished.push(Finished { record: job.record, memory: job.memory, result: Ok(Success::Collective) });
                 if group.queue.jobs.is_empty() {
                     self.active.retain(|&active| active != id);
-                    if group.closing {
+                    if group.is_closing {
                         self.retire_if_done(id);
                     }
                 }
@@ -318,23 +290,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         true
     }
 
-    fn post(&mut self, letter: Letter<M>, start: fn(&mut Mail<M>, Letter<M>)) {
-        let group = self.groups.get_mut(&letter.group).expect("calls are made on open groups");
-        if let Some(fault) = &group.fault {
-            self.finished.push(group.failure(letter.memory, None, letter.signature, fault));
-        } else {
-            group.letters += 1;
-            start(&mut self.mail, letter);
-        }
-    }
-
     fn advance_mail(&mut self) {
         self.mail.advance(&mut self.wire, |id| has_ended(&self.groups, &self.retired, id));
         for delivery in std::mem::take(&mut self.mail.deliveries) {
             self.wire.activity.stirred = true;
             match delivery {
-                Delivery::Done(Letter { group: id, peer, memory, .. }) => {
-                    self.finished.push(Finished { memory, result: Ok(peer) });
+                Delivery::Done(peer, Letter { record, memory, .. }) => {
+                    let id = record.group;
+                    self.finished.push(Finished { record, memory, result: Ok(Success::Mail(peer)) });
                     if let Some(group) = self.groups.get_mut(&id) {
                         group.letters = group.letters.saturating_sub(1);
                         self.retire_if_done(id);
@@ -343,41 +306,5 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 Delivery::Disagreement(id, fault) => self.fail(id, Arc::new(fault)),
             }
         }
-    }
-
-    fn retire_if_done(&mut self, id: GroupId) {
-        let is_done = |group: &Group<M>| group.closing && group.letters == 0 && group.queue.jobs.is_empty();
-        if self.groups.get(&id).is_some_and(is_done)
-            && let Some(group) = self.groups.remove(&id)
-        {
-            if self.retired.len() == RETIRED_LIMIT {
-                self.retired.pop_front();
-            }
-            self.retired.push_back(Retired { id, calls: group.queue.next_seq, fault: group.fault });
-            self.mail.withdraw(id);
-            self.wire.forget(id);
-        }
-    }
-}
-
-/// Whether a group has failed or been closed, as opposed to being open or yet to be opened.
-fn has_ended<M>(groups: &FxHashMap<GroupId, Group<M>>, retired: &VecDeque<Retired>, id: GroupId) -> bool {
-    match groups.get(&id) {
-        Some(group) => group.fault.is_some(),
-        None => retired.iter().any(|retired| retired.id == id),
-    }
-}
-
-impl<M> Group<M> {
-    fn failure(&self, memory: M, seq: Option<u32>, signature: Signature, fault: &Arc<Fault>) -> Finished<M> {
-        let failure =
-            Failure { group: Arc::clone(&self.queue.roster.name), seq, signature, fault: Arc::clone(fault) };
-        Finished { memory, result: Err(Box::new(failure)) }
-    }
-}
-
-impl<M> Job<M> {
-    fn record(&self, group: GroupId) -> Record {
-        Record { group, seq: self.seq, signature: self.signature, origin: self.origin }
     }
 }

@@ -7,17 +7,15 @@ use super::memory::{Memory, Space};
 use super::planner::{Planner, Unsuitable};
 use super::run::{Context, Halt, Run};
 use super::wire::Wire;
-use crate::call::{Call, Options, Origin};
+use crate::call::{Call, Options};
 use crate::link::Link;
 use crate::plan::Schedule;
+use crate::recorder::Record;
 use crate::roster::Roster;
-use crate::signature::Signature;
 
 pub(super) struct Job<M> {
+    pub record: Record,
     pub seq: u32,
-    /// The signature of the first stage, which stands for the whole call.
-    pub signature: Signature,
-    pub origin: Origin,
     pub options: Options,
     pub memory: M,
     call: Call,
@@ -69,10 +67,10 @@ impl<M: Memory> Queue<M> {
     }
 
     #[inline]
-    pub fn push(&mut self, call: Call, schedule: Arc<Schedule>, options: Options, origin: Origin, memory: M) {
+    pub fn push(&mut self, record: Record, call: Call, schedule: Arc<Schedule>, options: Options, memory: M) {
         let seq = self.next_seq;
         self.next_seq = seq.wrapping_add(1);
-        self.jobs.push_back(Job { seq, signature: call.signature, origin, options, memory, call, schedule });
+        self.jobs.push_back(Job { record: Record { seq: Some(seq), ..record }, seq, options, memory, call, schedule });
     }
 
     /// Gives the first job one burst. Scratch memory passes from group to group through `spare`.
@@ -146,9 +144,9 @@ impl<M: Memory> Queue<M> {
     }
 
     /// Gives up every job.
-    pub fn abandon(&mut self) -> impl Iterator<Item = Job<M>> {
+    pub fn abandon(&mut self) -> VecDeque<Job<M>> {
         (self.run, self.scratch) = (None, Vec::new());
-        self.jobs.drain(..)
+        std::mem::take(&mut self.jobs)
     }
 }
 

@@ -53,9 +53,12 @@ pub(super) struct Peer<L: ?Sized> {
     /// The head frame has been found in the way once, and its own channel has had no use for it since.
     obstructed: bool,
     needs_flush: bool,
-    /// Bytes handed to the link, and bytes that have left the process.
-    written: u64,
+    /// Bytes of frames handed to the link, and how many of them have left the process.
+    pub written: u64,
     flushed: u64,
+    /// Bytes of payload consumed.
+    pub received: u64,
+    pub waited: Duration,
 }
 
 #[derive(Default)]
@@ -129,6 +132,15 @@ impl<L: Link + ?Sized> Wire<L> {
         });
     }
 
+    /// Charges `time` once to each peer that the last pass waited for.
+    pub fn charge_waits(&mut self, time: Duration, mut on_wait: impl FnMut(usize, Duration)) {
+        self.activity.waits.sort_unstable_by_key(|wait| wait.peer);
+        for waits in self.activity.waits.chunk_by(|a, b| a.peer == b.peer) {
+            self.peers.entry(waits[0].peer).and_modify(|peer| peer.waited += time);
+            on_wait(waits[0].peer, time);
+        }
+    }
+
     /// Sends the credits that a group owes.
     #[inline]
     pub fn pay_debts(&mut self, group: GroupId) {
@@ -195,6 +207,8 @@ impl<L: ?Sized> Peer<L> {
             needs_flush: false,
             written: 0,
             flushed: 0,
+            received: 0,
+            waited: Duration::ZERO,
         }
     }
 
@@ -429,6 +443,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
         }
         self.touch();
         self.state.obstructed = false;
+        self.state.received += bytes as u64;
         if bytes == arrival.remaining
             && arrival.header.flags & Header::WANTS_CREDIT != 0
             && self.channel != MAIL

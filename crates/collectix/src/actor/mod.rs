@@ -9,12 +9,14 @@ pub(crate) mod transport;
 
 use std::io;
 use std::num::NonZero;
+use std::sync::LazyLock;
 
 use actix::dev::channel;
 use actix::{Actor, Addr, ArbiterHandle, Context, Message, System};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Error, ErrorKind};
+use crate::platform::fork;
 
 const MAX_SCHEDULER_THREADS: usize = 4;
 
@@ -26,13 +28,27 @@ pub(crate) struct Dial {
     pub to: usize,
 }
 
+#[derive(Default)]
 struct Threads {
+    /// Of the process that started them.
+    generation: usize,
     transport: Option<ArbiterHandle>,
     schedulers: Vec<ArbiterHandle>,
     turn: usize,
 }
 
-static THREADS: Mutex<Threads> = Mutex::new(Threads { transport: None, schedulers: Vec::new(), turn: 0 });
+fn threads() -> MutexGuard<'static, Threads> {
+    static THREADS: LazyLock<Mutex<Threads>> = LazyLock::new(|| {
+        fork::watch();
+        Mutex::default()
+    });
+    let (mut threads, generation) = (THREADS.lock(), fork::generation());
+    if threads.generation != generation {
+        // They did not survive the fork, and even their handles must not be touched.
+        std::mem::forget(std::mem::replace(&mut *threads, Threads { generation, ..Threads::default() }));
+    }
+    threads
+}
 
 /// How many cores this process may use.
 pub(crate) fn cores() -> usize {
@@ -40,13 +56,13 @@ pub(crate) fn cores() -> usize {
 }
 
 pub(crate) fn transport_thread() -> Result<ArbiterHandle, Error> {
-    let mut threads = THREADS.lock();
+    let mut threads = threads();
     let thread = threads.transport.take().map_or_else(|| start_thread("collectix-transport"), Ok)?;
     Ok(threads.transport.insert(thread).clone())
 }
 
 fn scheduler_thread() -> Result<ArbiterHandle, Error> {
-    let mut threads = THREADS.lock();
+    let mut threads = threads();
     let index = threads.turn % cores().min(MAX_SCHEDULER_THREADS);
     if index == threads.schedulers.len() {
         threads.schedulers.push(start_thread("collectix-scheduler")?);

@@ -5,13 +5,13 @@
 
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::{
     Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle,
     WrapFuture,
 };
-use collectix_core::fault::{Departure, Fault};
+use collectix_core::fault::Departure;
 use collectix_core::notice::Notice;
 use futures::FutureExt;
 use futures::future::select_all;
@@ -20,7 +20,7 @@ use tokio::io::Interest;
 use super::{Dial, Vacancy, scheduler_thread};
 use crate::error::Error;
 use crate::link::{Line, Link};
-use crate::rank::{Patience, Rank, Turn};
+use crate::rank::{Rank, Turn};
 
 /// What a scheduler is told.
 #[derive(Message)]
@@ -47,31 +47,29 @@ pub(crate) enum Event {
 
 pub(crate) struct Scheduler {
     rank: Arc<Rank>,
-    started: Instant,
     /// The sleep that will end in the next turn.
     alarm: Option<SpawnHandle>,
 }
 
 impl Scheduler {
     /// Starts the scheduler of world rank `me`. It stops once the rank's groups have all ended.
-    pub fn start(
-        vacancy: Vacancy<Self>,
-        me: usize,
-        transport: Recipient<Dial>,
-        patience: Patience,
-    ) -> Result<Arc<Rank>, Error> {
+    pub fn start(vacancy: Vacancy<Self>, me: usize, transport: Recipient<Dial>) -> Result<Arc<Rank>, Error> {
         let thread = scheduler_thread()?;
-        let rank = Arc::new(Rank::new(me, vacancy.address.clone(), transport, patience));
-        let scheduler = Self { rank: Arc::clone(&rank), started: Instant::now(), alarm: None };
+        let rank = Arc::new(Rank::new(me, vacancy.address.clone(), transport));
+        let scheduler = Self { rank: Arc::clone(&rank), alarm: None };
         vacancy.fill(&thread, || scheduler);
         Ok(rank)
+    }
+
+    fn fail(&self, why: &str) {
+        self.rank.with_engine(|engine| engine.collapse(why.to_owned()));
     }
 
     fn take_turn(&mut self, context: &mut Context<Self>) {
         if let Some(alarm) = self.alarm.take() {
             context.cancel_future(alarm);
         }
-        let alarm = match self.rank.take_turn(self.started) {
+        let alarm = match self.rank.take_turn() {
             Turn::Ended => return context.stop(),
             Turn::Idle => return,
             Turn::Busy => tokio::task::yield_now().boxed_local(),
@@ -109,17 +107,10 @@ impl Handler<Event> for Scheduler {
             Event::Wake => {}
             Event::Linked { peer, link, line } => self.rank.attach(peer, link, line),
             Event::Heard { peer, notice } => self.rank.with_engine(|engine| engine.notice(peer, notice)),
-            Event::Lost { peer, how } => self.rank.lose(peer, how),
+            Event::Lost { peer, how } => self.rank.with_engine(|engine| engine.lose(peer, how)),
             Event::TransportDied => self.fail("its transport stopped"),
         }
         self.take_turn(context);
-    }
-}
-
-impl Scheduler {
-    fn fail(&self, why: &str) {
-        let fault = Arc::new(Fault::Panic { peer: self.rank.id(), message: why.to_owned() });
-        self.rank.with_engine(|engine| engine.fail_all(&fault));
     }
 }
 

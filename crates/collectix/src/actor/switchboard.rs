@@ -11,6 +11,7 @@ use super::Dial;
 use super::scheduler::{Event, Scheduler};
 use crate::link::Line;
 use crate::link::ring::{Region, RingLink, Shape, Side};
+use crate::telemetry::Metered;
 
 pub(crate) struct Switchboard {
     schedulers: Vec<WeakAddr<Scheduler>>,
@@ -62,8 +63,9 @@ pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
 }
 
 fn linked(region: Region, shape: Shape, side: Side, line: LocalLine, peer: usize) -> Event {
-    let line: Arc<dyn Line> = Arc::new(line);
-    Event::Linked { peer, link: Box::new(RingLink::new(region, shape, side, Arc::clone(&line))), line }
+    let (rank, line): (_, Arc<dyn Line>) = (line.from, Arc::new(line));
+    let link = Metered::boxed(RingLink::new(region, shape, side, Arc::clone(&line)), "local", rank, peer);
+    Event::Linked { peer, link, line }
 }
 
 struct LocalLine {

@@ -23,7 +23,9 @@ use super::scheduler::{Event, Scheduler};
 use crate::join::Directory;
 use crate::link::Line;
 use crate::link::control::{Control, ControlLine, ControlReader};
-use crate::link::handshake::{self, Connection, Greeting, Purpose};
+use crate::link::handshake::{self, Carrier, Connection, Greeting, Purpose};
+use crate::platform::fork;
+use crate::telemetry::Metered;
 
 /// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
 const REDIAL: Duration = Duration::from_millis(100);
@@ -156,7 +158,16 @@ impl Transport {
         }
     }
 
-    fn open(&mut self, peer: usize, Connection { link, line, reader }: Connection, context: &Context<Self>) {
+    fn open(
+        &mut self,
+        peer: usize,
+        Connection { carrier, line, reader }: Connection,
+        context: &Context<Self>,
+    ) {
+        let link = match *carrier {
+            Carrier::Memory(link) => Metered::boxed(link, "shm", self.me, peer),
+            Carrier::Socket(link) => Metered::boxed(link, "tcp", self.me, peer),
+        };
         self.peers.insert(peer, Progress::Open(Arc::clone(&line)));
         self.scheduler.do_send(Event::Linked { peer, link, line: Arc::clone(&line) as _ });
         self.pass_directory_on(peer, context);
@@ -170,6 +181,7 @@ impl Transport {
     }
 
     fn end(&mut self, peer: usize, how: Departure) {
+        tracing::debug!(target: "collectix", rank = self.me, peer, ?how, "link ended");
         self.peers.insert(peer, Progress::Ended);
         self.scheduler.do_send(Event::Lost { peer, how });
     }
@@ -209,9 +221,16 @@ async fn listen(
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 return Departure::Corrupt(error.to_string());
             }
-            Err(_) => return Departure::Died,
+            Err(error) if is_hangup(&error) => return Departure::Died,
+            Err(error) => return Departure::Unreachable(error.to_string()),
         }
     }
+}
+
+/// Whether the other end closed the connection, as opposed to the network losing it.
+fn is_hangup(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe)
 }
 
 fn report(transport: &WeakAddr<Transport>, news: News) {
@@ -225,6 +244,7 @@ impl Actor for Transport {
 
     fn started(&mut self, context: &mut Context<Self>) {
         let (Some(listener), this) = (self.listener.take(), context.address().downgrade()) else { return };
+        fork::withhold(&listener);
         self.spawn(context, async move {
             loop {
                 match listener.accept().await {
@@ -252,6 +272,7 @@ impl Handler<News> for Transport {
     fn handle(&mut self, news: News, context: &mut Context<Self>) {
         match news {
             News::Incoming(mut socket) => {
+                fork::withhold(&socket);
                 let timeout = self.timeout;
                 self.spawn(context, async move {
                     let greeting = tokio::time::timeout(timeout, handshake::read_greeting(&mut socket)).await;
@@ -265,6 +286,11 @@ impl Handler<News> for Transport {
             News::Dialled(peer, Ok(Some(connection))) | News::Accepted(peer, Ok(connection)) => {
                 self.open(peer, connection, context);
             }
+            News::Dialled(peer, Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                self.end(peer, Departure::Vanished);
+            }
+            // It took the call and hung up, so it may be exiting. The next call will tell.
+            News::Dialled(peer, Err(error)) if is_hangup(&error) => self.dial(peer, REDIAL, context),
             News::Dialled(peer, Err(error)) | News::Accepted(peer, Err(error)) => {
                 self.end(peer, Departure::Unreachable(error.to_string()));
             }

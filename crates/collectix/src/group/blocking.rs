@@ -231,8 +231,8 @@ impl<'a> Blocking<'a> {
     /// See [`Group::recv_any`]. Returns the sender's rank.
     #[track_caller]
     pub fn recv_any<T: Element>(self, buffer: &mut [T], tag: u32) -> Result<usize> {
-        let peer = self.0.run(self.0.letter(Method::Recv, buffer, None, tag)?, Pair(NOTHING, buffer))?;
-        self.0.sender(peer)
+        let success = self.0.run(self.0.letter(Method::Recv, buffer, None, tag)?, Pair(NOTHING, buffer))?;
+        self.0.sender(success)
     }
 
     /// See [`Group::batch`].

@@ -1,15 +1,14 @@
 //! Sends and receives between two ranks.
 
-use std::panic::Location;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use collectix_core::engine::Memory;
+use collectix_core::engine::{Memory, Success};
 use collectix_core::signature::{Method, Signature};
 
 use super::memory::{NOTHING, Pair, Sink, Source};
-use super::{Group, Member, hand_back};
+use super::{Group, hand_back};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Request, lend_all};
 use crate::work::Pending;
@@ -73,7 +72,7 @@ impl Group {
     pub fn recv_any<B: BufferMut + 'static>(&self, buffer: B, tag: u32) -> Work<(B, usize)> {
         let (letter, group) = (self.letter(Method::Recv, buffer.elements(), None, tag), self.clone());
         self.start(letter, Pair(NOTHING, buffer), move |Pair(_, buffer), result| {
-            match result.and_then(|peer| group.sender(peer)) {
+            match result.and_then(|success| group.sender(success)) {
                 Ok(sender) => Ok((buffer, sender)),
                 Err(error) => Err(error.returning(buffer)),
             }
@@ -106,10 +105,11 @@ impl Group {
 
     #[track_caller]
     pub(super) fn run_batch<S: Buffer, R: BufferMut>(&self, transfers: Vec<Transfer<S, R>>) -> Result<()> {
-        let (Member { rank, roster, .. }, origin) = (&*self.member, Location::caller());
+        let (rank, submission) = (&self.member.rank, self.submission());
+        rank.check_process()?;
         let letters = self.letters(&transfers)?;
         lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start = |(letter, held)| rank.start(roster.id, letter, &self.options, origin, held);
+            let start = |(letter, held)| rank.start(&submission, letter, held);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, None);
@@ -133,10 +133,11 @@ impl Group {
     }
 
     /// The rank of the peer that a receive matched.
-    pub(super) fn sender(&self, peer: Option<usize>) -> Result<usize> {
-        peer.and_then(|peer| self.member.roster.rank_of(peer)).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidData, "recv: the sender is not in the group")
-                .blaming(peer.into_iter().collect())
+    pub(super) fn sender(&self, success: Success) -> Result<usize> {
+        let Success::Mail(peer) = success else { unreachable!("a receive ends with its sender") };
+        self.member.roster.rank_of(peer).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidData, format!("recv: rank {peer} sent, but is not in the group"))
+                .blaming(vec![peer])
         })
     }
 

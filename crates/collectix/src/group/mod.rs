@@ -5,6 +5,7 @@ mod coalesced;
 mod collectives;
 mod mail;
 mod memory;
+mod recovery;
 mod shape;
 mod sparse;
 mod subgroup;
@@ -13,11 +14,13 @@ mod values;
 
 use std::fmt;
 use std::panic::Location;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use collectix_core::call::{Call, Options};
-use collectix_core::engine::Memory;
+use collectix_core::engine::{Memory, Success};
 use collectix_core::fault::Fault;
 use collectix_core::roster::Roster;
 use parking_lot::Mutex;
@@ -28,8 +31,8 @@ use self::memory::{NOTHING, Pair};
 use self::shape::Shape;
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
-use crate::error::Result;
-use crate::rank::{Rank, Request, lend};
+use crate::error::{Error, ErrorKind, Result};
+use crate::rank::{Rank, Request, Submission, lend};
 use crate::{Algorithm, Buffer, BufferMut, Work};
 
 /// One rank's membership of a group.
@@ -64,6 +67,7 @@ struct Member {
     rank: Arc<Rank>,
     roster: Arc<Roster>,
     offspring: Mutex<Offspring>,
+    is_shrinking: AtomicBool,
 }
 
 impl Drop for Member {
@@ -122,13 +126,34 @@ impl Group {
     /// returns, every [`Work`] of this member has ended. Other groups are not affected.
     pub fn abort(&self) {
         let Member { rank, roster, .. } = &*self.member;
-        rank.with_engine(|engine| engine.fail(roster.id, Arc::new(Fault::Aborted { peer: rank.id() })));
+        rank.with_engine(|engine| engine.abort(roster.id, &Arc::new(Fault::Aborted { peer: rank.id() })));
+    }
+
+    /// Writes this rank's recent and pending calls, of all its groups, to `rank-N.json` in `dir`, for
+    /// `collectix inspect`. Returns that file. The same happens by itself when a group fails.
+    pub fn write_flight_record(&self, dir: impl AsRef<Path>) -> Result<PathBuf> {
+        let (rank, dir) = (&self.member.rank, dir.as_ref());
+        rank.check_process()?;
+        rank.write_flight_record(dir).map_err(|error| {
+            Error::new(
+                ErrorKind::System,
+                format!("cannot write a flight record in {}: {error}", dir.display()),
+            )
+        })
     }
 
     pub(crate) fn open(rank: Arc<Rank>, roster: Roster, options: Options) -> Self {
         let roster = Arc::new(roster);
         rank.with_engine(|engine| engine.open(Arc::clone(&roster)));
-        Self { member: Arc::new(Member { rank, roster, offspring: Mutex::default() }), options }
+        Self {
+            member: Arc::new(Member {
+                rank,
+                roster,
+                offspring: Mutex::default(),
+                is_shrinking: AtomicBool::new(false),
+            }),
+            options,
+        }
     }
 
     fn with(&self, options: Options) -> Self {
@@ -142,13 +167,13 @@ impl Group {
         &self,
         request: Result<impl Into<Request>>,
         memory: M,
-        conclude: impl FnOnce(M, Result<Option<usize>>) -> Result<T> + Send + 'static,
+        conclude: impl FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
     ) -> Work<T> {
-        let (Member { rank, roster, .. }, origin) = (&*self.member, Location::caller());
-        match request {
-            Ok(request) => Work::running(rank, memory, conclude, |held| {
-                rank.start(roster.id, request.into(), &self.options, origin, held)
-            }),
+        let (rank, submission) = (&self.member.rank, self.submission());
+        match rank.check_process().and(request) {
+            Ok(request) => {
+                Work::running(rank, memory, conclude, |held| rank.start(&submission, request.into(), held))
+            }
             Err(error) => Work::ready(conclude(memory, Err(error))),
         }
     }
@@ -156,9 +181,16 @@ impl Group {
     /// Runs a call on borrowed memory to its end.
     #[track_caller]
     #[inline]
-    fn run(&self, request: impl Into<Request>, mut memory: impl Memory + Send) -> Result<Option<usize>> {
-        let (Member { rank, roster, .. }, origin) = (&*self.member, Location::caller());
-        lend(&mut memory, |held| rank.run(roster.id, request.into(), &self.options, origin, held))
+    fn run(&self, request: impl Into<Request>, mut memory: impl Memory + Send) -> Result<Success> {
+        let (rank, submission) = (&self.member.rank, self.submission());
+        rank.check_process()?;
+        lend(&mut memory, |held| rank.run(&submission, request.into(), held))
+    }
+
+    #[track_caller]
+    #[inline]
+    fn submission(&self) -> Submission<'_> {
+        Submission { roster: &self.member.roster, options: &self.options, origin: Location::caller() }
     }
 
     #[track_caller]

@@ -64,7 +64,7 @@ impl Group {
     /// Makes a group of the listed ranks, numbered in that order. Only they call it, all with the same
     /// list, and nothing is sent. Groups with the same list must be made in the same order on all of them.
     pub fn new_group(&self, ranks: &[usize]) -> Work<Group> {
-        Work::ready(self.check_members(ranks).and_then(|()| {
+        Work::ready(self.member.rank.check_process().and(self.check_members(ranks)).and_then(|()| {
             let list = stable_hash(ranks.iter().map(|&rank| rank as u64));
             let serial =
                 *self.member.offspring.lock().listed.entry(list).and_modify(|made| *made += 1).or_default();

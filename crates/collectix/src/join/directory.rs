@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use collectix_core::signature::stable_hash;
 use collectix_core::topology::Topology;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,11 @@ pub(crate) struct Directory(pub(super) Vec<Card>);
 impl Directory {
     pub fn size(&self) -> usize {
         self.0.len()
+    }
+
+    /// Tells this job's flight records from those of others.
+    pub fn job(&self) -> u64 {
+        stable_hash(self.0.iter().map(|card| card.key))
     }
 
     pub fn topology(&self) -> Topology {

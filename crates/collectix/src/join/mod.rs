@@ -19,7 +19,8 @@ use crate::actor::transport::{self, News};
 use crate::actor::{Vacancy, cores, transport_thread};
 use crate::error::Result;
 use crate::rank::Patience;
-use crate::settings::{Meeting, Transport};
+use crate::settings::{DumpDir, Meeting, Transport};
+use crate::telemetry::FlightLog;
 use crate::work::Promise;
 use crate::{Group, Work};
 
@@ -27,7 +28,7 @@ use crate::{Group, Work};
 const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 
 /// Starts `size` ranks in this process.
-pub(crate) fn threads(size: usize, options: Options) -> Result<Vec<Group>> {
+pub(crate) fn threads(size: usize, options: Options, dumps: DumpDir) -> Result<Vec<Group>> {
     let schedulers: Vec<Vacancy<Scheduler>> = (0..size).map(|_| Vacancy::new()).collect();
     let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade()).collect();
     let switchboard = Vacancy::new();
@@ -36,20 +37,22 @@ pub(crate) fn threads(size: usize, options: Options) -> Result<Vec<Group>> {
 
     let topology = Arc::new(Topology::one_host(size));
     let patience = Patience { crowded: size > cores(), in_process: true };
+    let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dumps);
     let start = |(me, vacancy)| {
-        let rank = Scheduler::start(vacancy, me, address.clone().recipient(), patience)?;
+        let rank = Scheduler::start(vacancy, me, address.clone().recipient())?;
+        rank.settle_in(patience, flight.clone());
         Ok(Group::open(rank, Roster::world(me, Arc::clone(&topology)), options))
     };
     schedulers.into_iter().enumerate().map(start).collect()
 }
 
 /// Joins ranks that live in other processes.
-pub(crate) fn processes(meeting: Meeting, options: Options) -> Work<Group> {
+pub(crate) fn processes(meeting: Meeting, options: Options, dumps: DumpDir) -> Work<Group> {
     let (mut promise, work) = Promise::new();
     match transport_thread() {
         Ok(thread) => {
             thread.spawn_fn(move || {
-                actix::spawn(async move { promise.keep(join(meeting, options).await) });
+                actix::spawn(async move { promise.keep(join(meeting, options, dumps).await) });
             });
         }
         Err(error) => promise.keep(Err(error)),
@@ -57,7 +60,7 @@ pub(crate) fn processes(meeting: Meeting, options: Options) -> Work<Group> {
     work
 }
 
-async fn join(meeting: Meeting, options: Options) -> Result<Group> {
+async fn join(meeting: Meeting, options: Options, dumps: DumpDir) -> Result<Group> {
     let Meeting { rank: me, size, transport: choice, .. } = meeting;
     let thread = transport_thread()?;
     let (mut rendezvous, listener) = Rendezvous::arrive(meeting, options.timeout).await?;
@@ -76,13 +79,14 @@ async fn join(meeting: Meeting, options: Options) -> Result<Group> {
         on_directory,
     };
     let address = transport.address.clone();
-    let rank = Scheduler::start(scheduler, me, address.clone().recipient(), Patience::default())?;
+    let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
     transport.fill(&thread, || transport::Transport::new(setup));
 
     let directory =
         rendezvous.complete(directory, |directory| address.do_send(News::Directory(directory))).await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    rank.set_patience(Patience { crowded: directory.rivals(me) > cores(), in_process: false });
+    let patience = Patience { crowded: directory.rivals(me) > cores(), in_process: false };
+    rank.settle_in(patience, FlightLog::new(directory.job(), size, dumps));
     let topology = Arc::new(directory.topology());
     let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);
     let joining = Group::open(rank, Roster::all(JOINING, "joining".into(), me, topology), options);

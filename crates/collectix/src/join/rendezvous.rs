@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use collectix_core::fault::name_ranks;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
@@ -236,12 +237,8 @@ fn absentees(arrivals: &[Arrival], meeting: &Meeting, timeout: Duration) -> Refu
         );
         return Refusal { why, ranks: vec![parent, rank] };
     }
-    let mut names: Vec<String> = ranks.iter().take(8).map(|rank| format!("rank {rank}")).collect();
-    if ranks.len() > names.len() {
-        names.push(format!("and {} more", ranks.len() - names.len()));
-    }
     Refusal {
-        why: format!("{} of {} did not arrive within {timeout:?}", names.join(", "), meeting.size),
+        why: format!("{} of {} did not arrive within {timeout:?}", name_ranks(&ranks), meeting.size),
         ranks,
     }
 }

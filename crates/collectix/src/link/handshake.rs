@@ -13,11 +13,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
-use super::Link;
 use super::control::{self, ControlLine, ControlReader};
 use super::ring::{Region, RingLink, Shape, Side};
 use super::tcp::TcpLink;
 use crate::codec;
+use crate::platform::fork;
 use crate::platform::host::{self, MemoryName};
 
 /// Opens every connection. The last byte is the version of everything that follows.
@@ -56,8 +56,14 @@ enum Reply {
     NotShared(Option<String>),
 }
 
+/// What carries a connection's frames.
+pub(crate) enum Carrier {
+    Memory(RingLink),
+    Socket(TcpLink),
+}
+
 pub(crate) struct Connection {
-    pub link: Box<dyn Link>,
+    pub carrier: Box<Carrier>,
     pub line: Arc<ControlLine>,
     pub reader: ControlReader,
 }
@@ -140,6 +146,7 @@ pub(crate) async fn accept(
 
 async fn greet(route: &Route, purpose: Purpose) -> io::Result<TcpStream> {
     let mut socket = TcpStream::connect(route.address).await?;
+    fork::withhold(&socket);
     socket.set_nodelay(true)?;
     let greeting = codec::encode(&Greeting { from: route.from, key: route.key, purpose });
     socket.write_all(&[&PREAMBLE[..], &greeting].concat()).await?;
@@ -148,12 +155,16 @@ async fn greet(route: &Route, purpose: Purpose) -> io::Result<TcpStream> {
 
 fn over_memory(socket: TcpStream, region: Region, shape: Shape, side: Side) -> Connection {
     let (line, reader) = control::split(socket);
-    Connection { link: Box::new(RingLink::new(region, shape, side, Arc::clone(&line) as _)), line, reader }
+    Connection {
+        carrier: Box::new(Carrier::Memory(RingLink::new(region, shape, side, Arc::clone(&line) as _))),
+        line,
+        reader,
+    }
 }
 
 fn over_tcp(socket: TcpStream, frames: TcpStream) -> io::Result<Connection> {
     let (line, reader) = control::split(socket);
-    Ok(Connection { link: Box::new(TcpLink::new(frames)?), line, reader })
+    Ok(Connection { carrier: Box::new(Carrier::Socket(TcpLink::new(frames)?)), line, reader })
 }
 
 fn cannot_share(why: &str) -> io::Error {

@@ -1,5 +1,8 @@
 //! Everything that differs between operating systems, with a file for each.
 
+#[cfg_attr(unix, path = "fork/unix.rs")]
+#[cfg_attr(not(unix), path = "fork/other.rs")]
+pub(crate) mod fork;
 #[cfg_attr(target_os = "linux", path = "host/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "host/other.rs")]
 pub(crate) mod host;

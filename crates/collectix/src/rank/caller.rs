@@ -6,23 +6,38 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use collectix_core::call::{Call, Options, Origin};
-use collectix_core::engine::Letter;
-use collectix_core::frame::GroupId;
-use collectix_core::signature::{Method, Signature};
+use collectix_core::engine::{Motion, Success};
+use collectix_core::roster::Roster;
+use collectix_core::signature::Signature;
 
 use super::Rank;
 use super::spin::{Limits, Spun, spin};
 use super::state::{Guard, Slot, State};
 use super::task::{Held, Task};
 use crate::error::Error;
+use crate::telemetry;
 
-/// A call's memory, and either its error or, for mail, the world rank at the other end.
-pub(crate) type Outcome = (Held, Result<Option<usize>, Error>);
+/// A call's memory, and how the call ended.
+pub(crate) type Outcome = (Held, Result<Success, Error>);
 
 /// A call whose arguments have been checked.
 pub(crate) enum Request {
     Collective(Call),
-    Mail { signature: Signature, peer: Option<usize> },
+    Mail {
+        signature: Signature,
+        peer: Option<usize>,
+    },
+    /// An agreement, or with no vote a shrinking.
+    Motion {
+        vote: Option<bool>,
+    },
+}
+
+/// On what, how and from where a call is made.
+pub(crate) struct Submission<'a> {
+    pub roster: &'a Roster,
+    pub options: &'a Options,
+    pub origin: Origin,
 }
 
 impl From<Call> for Request {
@@ -35,16 +50,9 @@ impl From<Call> for Request {
 impl Rank {
     /// Makes a call and sends what can be sent at once. Returns the ticket for its result.
     #[inline]
-    pub fn start(
-        &self,
-        group: GroupId,
-        request: Request,
-        options: &Options,
-        origin: Origin,
-        held: Held,
-    ) -> usize {
+    pub fn start(&self, submission: &Submission, request: Request, held: Held) -> usize {
         let mut state = self.lock();
-        let ticket = state.submit(group, request, options, origin, held);
+        let ticket = state.submit(submission, request, held);
         state.pass();
         state.leave_for_now();
         ticket
@@ -52,16 +60,9 @@ impl Rank {
 
     /// Makes a call and sees it through.
     #[inline]
-    pub fn run(
-        &self,
-        group: GroupId,
-        request: Request,
-        options: &Options,
-        origin: Origin,
-        held: Held,
-    ) -> Outcome {
+    pub fn run(&self, submission: &Submission, request: Request, held: Held) -> Outcome {
         let mut state = self.lock();
-        let ticket = state.submit(group, request, options, origin, held);
+        let ticket = state.submit(submission, request, held);
         wait(&mut state, ticket, None);
         state.collect(ticket)
     }
@@ -112,31 +113,30 @@ impl Rank {
 
 impl State {
     #[inline]
-    fn submit(
-        &mut self,
-        group: GroupId,
-        request: Request,
-        options: &Options,
-        origin: Origin,
-        held: Held,
-    ) -> usize {
+    fn submit(&mut self, submission: &Submission, request: Request, held: Held) -> usize {
+        let &Submission { roster, options, origin } = submission;
+        let (group, timeout) = (roster.id, options.timeout);
+        let signature = match &request {
+            Request::Collective(call) => call.signature(),
+            Request::Mail { signature, .. } => *signature,
+            Request::Motion { vote } => Motion::<Task>::signature(*vote),
+        };
         let ticket = self.slots.insert(Slot::Pending(None));
-        let memory = Task { ticket, held };
+        let memory = Task { ticket, held, span: telemetry::call_span(self.id, &roster.name, signature) };
+        self.meters.call_made(self.slots.len());
         self.stalled_since = None;
+        self.read_clock();
         match request {
             Request::Collective(call) => {
-                let signature = call.signature();
                 if let Err((task, why)) = self.engine.submit(group, call, options, origin, memory) {
                     self.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(signature, why))));
                 }
             }
-            Request::Mail { signature, peer } => {
-                let letter = Letter { group, peer, signature, origin, timeout: options.timeout, memory };
-                if signature.method() == Some(Method::Send) {
-                    self.engine.send(letter)
-                } else {
-                    self.engine.recv(letter)
-                }
+            Request::Mail { peer, .. } => self.engine.post(group, signature, peer, timeout, origin, memory),
+            Request::Motion { vote } => {
+                self.engine.propose(Motion { group, vote, timeout, origin, memory });
+                // Only the scheduler's ticks carry a motion on.
+                self.summon();
             }
         }
         ticket

@@ -10,62 +10,81 @@ mod state;
 mod task;
 mod turn;
 
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use actix::{Addr, Recipient};
-use collectix_core::fault::Departure;
 use collectix_core::frame::GroupId;
 use parking_lot::Mutex;
 
-pub(crate) use self::caller::{Outcome, Request};
+pub(crate) use self::caller::{Outcome, Request, Submission};
 pub(crate) use self::spin::Patience;
 use self::state::{Guard, State};
 pub(crate) use self::task::{Held, lend, lend_all};
 pub(crate) use self::turn::Turn;
 use crate::actor::Dial;
 use crate::actor::scheduler::Scheduler;
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Line, Link};
+use crate::platform::fork;
+use crate::telemetry::FlightLog;
 
 pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
 
 pub(crate) struct Rank {
     id: usize,
+    /// Of the process that made it.
+    generation: usize,
     state: Mutex<State>,
 }
 
 impl Rank {
-    pub fn new(
-        id: usize,
-        scheduler: Addr<Scheduler>,
-        transport: Recipient<Dial>,
-        patience: Patience,
-    ) -> Self {
-        Self { id, state: Mutex::new(State::new(id, scheduler, transport, patience)) }
+    pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
+        Self { id, generation: fork::generation(), state: Mutex::new(State::new(id, scheduler, transport)) }
     }
 
     /// Its rank in the world.
+    #[inline]
     pub fn id(&self) -> usize {
         self.id
     }
 
-    pub fn set_patience(&self, patience: Patience) {
-        self.lock().patience = patience;
+    /// Refuses a forked child. Only the methods that say so may be called without this check.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.generation == fork::generation() {
+            return Ok(());
+        }
+        let why = format!("this process was forked from rank {}, and cannot use its groups", self.id);
+        Err(Error::new(ErrorKind::Forked, why))
     }
 
-    /// Changes the engine other than by making a call or driving it.
+    /// Sets what is known only once the ranks have met.
+    pub fn settle_in(&self, patience: Patience, flight: FlightLog) {
+        let mut state = self.lock();
+        (state.patience, state.flight) = (patience, flight);
+    }
+
+    /// Changes the engine other than by making a call or driving it. Does nothing in a forked child.
     pub fn with_engine(&self, change: impl FnOnce(&mut Engine)) {
-        let mut state = self.lock();
-        state.shielded(change);
-        state.publish();
+        if self.check_process().is_ok() {
+            let mut state = self.lock();
+            state.shielded(change);
+            state.publish();
+        }
     }
 
-    /// Ends a group after its pending calls, and the rank after its last group.
+    /// Ends a group after its pending calls, and the rank after its last group. Does nothing in a
+    /// forked child.
     pub fn close(&self, group: GroupId) {
-        let mut state = self.lock();
-        state.shielded(|engine| engine.close(group));
-        state.has_closed = true;
-        if state.take_leave_if_deserted() {
-            state.summon();
+        if self.check_process().is_ok() {
+            let mut state = self.lock();
+            state.shielded(|engine| engine.close(group));
+            state.has_closed = true;
+            if state.take_leave_if_deserted() {
+                state.summon();
+            }
         }
     }
 
@@ -75,13 +94,15 @@ impl Rank {
         state.connect(peer, line);
     }
 
-    pub fn lose(&self, peer: usize, how: Departure) {
-        self.lock().engine.lose(peer, how);
-    }
-
     /// Lets go of the links and the transport. Results that have not been collected remain.
     pub fn disconnect(&self) {
         self.lock().disconnect();
+    }
+
+    pub fn write_flight_record(&self, dir: &Path) -> io::Result<PathBuf> {
+        let state = &mut *self.lock();
+        state.read_clock();
+        state.flight.write(&mut state.engine, dir)
     }
 
     #[inline]

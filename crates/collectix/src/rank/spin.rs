@@ -1,6 +1,6 @@
 //! Drives the engine in a loop, for a bounded time.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::state::{Guard, State};
 
@@ -79,9 +79,9 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
             must_yield || fruitless.is_multiple_of(PASSES_PER_READING)
         };
         if is_reading_due {
-            let now = Instant::now();
+            let now = state.read_clock();
             if !moved {
-                let stalled = now.saturating_duration_since(*state.stalled_since.get_or_insert(now));
+                let stalled = now - *state.stalled_since.get_or_insert(now);
                 if stalled >= limits.stall {
                     return Spun::Stalled;
                 }

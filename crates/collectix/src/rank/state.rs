@@ -3,13 +3,13 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::{Addr, Recipient};
 use collectix_core::engine::{Action, Finished};
-use collectix_core::fault::Fault;
 use collectix_core::notice::Notice;
 use parking_lot::MutexGuard;
 use rustc_hash::FxHashMap;
@@ -22,6 +22,7 @@ use crate::actor::scheduler::{Event, Scheduler};
 use crate::actor::{Dial, switchboard};
 use crate::error::Error;
 use crate::link::Line;
+use crate::telemetry::{FlightLog, Meters};
 
 /// How many notices are kept for a peer whose line is not open yet. The latest matter most.
 const UNSENT_LIMIT: usize = 64;
@@ -42,7 +43,7 @@ enum Contact {
 }
 
 pub(super) struct State {
-    id: usize,
+    pub id: usize,
     pub engine: Engine,
     pub slots: Slab<Slot>,
     /// The memory of abandoned calls. Its destructor is the user's, so it runs outside the lock.
@@ -51,9 +52,16 @@ pub(super) struct State {
     scheduler: Addr<Scheduler>,
     transport: Option<Recipient<Dial>>,
 
+    /// What the engine's time counts from.
+    epoch: Instant,
+    pub meters: Meters,
+    pub flight: FlightLog,
+    /// Where the flight record was last written on a failure.
+    flight_record: Option<PathBuf>,
+
     pub patience: Patience,
     /// Since when the engine has been seen not to move.
-    pub stalled_since: Option<Instant>,
+    pub stalled_since: Option<Duration>,
     /// How many callers are driving.
     pub drivers: usize,
     /// A wake-up is in the scheduler's mailbox.
@@ -67,12 +75,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(
-        id: usize,
-        scheduler: Addr<Scheduler>,
-        transport: Recipient<Dial>,
-        patience: Patience,
-    ) -> Self {
+    pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
         Self {
             id,
             engine: Engine::new(id),
@@ -81,7 +84,11 @@ impl State {
             contacts: FxHashMap::default(),
             scheduler,
             transport: Some(transport),
-            patience,
+            epoch: Instant::now(),
+            meters: Meters::new(id),
+            flight: FlightLog::default(),
+            flight_record: None,
+            patience: Patience::default(),
             stalled_since: None,
             drivers: 0,
             is_summoned: false,
@@ -89,6 +96,14 @@ impl State {
             was_visited: false,
             has_closed: false,
         }
+    }
+
+    /// Tells the engine the time, and returns it.
+    #[inline]
+    pub fn read_clock(&mut self) -> Duration {
+        let now = self.epoch.elapsed();
+        self.engine.set_time(now, |peer, time| self.meters.waited(peer, time));
+        now
     }
 
     /// One pass of the engine. Returns whether another may achieve more.
@@ -103,7 +118,7 @@ impl State {
     #[inline]
     pub fn shielded<R: Default>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
         catch_unwind(AssertUnwindSafe(|| work(&mut self.engine))).unwrap_or_else(|panic| {
-            self.engine.fail_all(&Arc::new(Fault::Panic { peer: self.id, message: describe(&*panic) }));
+            self.engine.collapse(describe(&*panic));
             R::default()
         })
     }
@@ -111,9 +126,17 @@ impl State {
     /// Carries out the engine's actions, and then reports its finished calls.
     #[inline]
     pub fn publish(&mut self) {
-        if !self.engine.has_news() {
-            return;
+        if self.engine.has_actions() {
+            self.act();
         }
+        if self.engine.has_finished() {
+            self.report();
+        }
+    }
+
+    #[cold]
+    fn act(&mut self) {
+        let mut has_failed = false;
         for action in self.engine.actions() {
             match action {
                 Action::Dial(peer) if peer == self.id => {
@@ -128,18 +151,35 @@ impl State {
                         .or_insert_with(|| Contact::Unsent(VecDeque::new()))
                         .tell(notice);
                 }
+                Action::Mourn(group, fault) => {
+                    tracing::warn!(target: "collectix", rank = self.id, %group, %fault, "group failed");
+                    has_failed = true;
+                }
             }
         }
-        for Finished { memory: Task { ticket, held }, result } in self.engine.finished() {
+        if has_failed {
+            self.read_clock();
+            self.flight_record = self.flight.write_on_failure(&mut self.engine);
+        }
+    }
+
+    #[inline]
+    fn report(&mut self) {
+        self.read_clock();
+        self.engine.report(|Finished { record, memory: Task { ticket, held, span }, result }| {
+            drop(span);
+            self.meters.call_ended(&record, result.is_ok());
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
                 waker.take().into_iter().for_each(Waker::wake);
-                *slot = Slot::Done((held, result.map_err(|failure| Error::from_failure(&failure))));
+                let explain =
+                    |failure: Box<_>| Error::from_failure(&record, &failure, self.flight_record.as_deref());
+                *slot = Slot::Done((held, result.map_err(explain)));
             } else {
                 self.slots.remove(ticket);
                 self.litter.push(held);
             }
-        }
+        });
         if !self.litter.is_empty() {
             self.summon();
         }

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 
 use collectix_core::call::Call;
 use collectix_core::engine::Memory;
+use tracing::Span;
 
 /// Memory that was moved into a call, and can be recognised when it comes back.
 pub(crate) trait Job: Memory + Any + Send {}
@@ -83,6 +84,7 @@ impl Drop for Receipt {
 pub(crate) struct Task {
     pub(super) ticket: usize,
     pub(super) held: Held,
+    pub(super) span: Option<Box<Span>>,
 }
 
 impl Task {

@@ -1,15 +1,16 @@
 //! One turn of the scheduler at the engine.
 
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collectix_core::fault::Departure;
 use tokio::io::Interest;
 
-use super::Rank;
 use super::spin::{Spun, spin};
 use super::state::{Guard, State};
+use super::{Engine, Rank};
 use crate::link::Wake;
+use crate::platform::fork;
 
 /// What the scheduler does next.
 pub(crate) enum Turn {
@@ -29,11 +30,10 @@ impl Turn {
 }
 
 impl Rank {
-    /// The engine's time counts from `epoch`.
-    pub fn take_turn(&self, epoch: Instant) -> Turn {
+    pub fn take_turn(&self) -> Turn {
         let mut state = self.lock();
         state.is_summoned = false;
-        let mut turn = if state.engine.is_idle() { Turn::Idle } else { drive(&mut state, epoch) };
+        let mut turn = if state.engine.is_idle() { Turn::Idle } else { drive(&mut state) };
         if state.take_leave_if_deserted() {
             turn = Turn::Ended;
         }
@@ -52,10 +52,12 @@ impl Rank {
     }
 }
 
-fn drive(state: &mut Guard, epoch: Instant) -> Turn {
+fn drive(state: &mut Guard) -> Turn {
+    state.read_clock();
     let limits = state.patience.of_scheduler();
     let spun = spin(state, limits, |state| state.engine.is_idle() || state.drivers > 0);
-    let at_most = state.shielded(|engine| engine.tick(epoch.elapsed()));
+    state.read_clock();
+    let at_most = state.shielded(Engine::tick);
     state.publish();
     if state.engine.is_idle() {
         return Turn::Idle;
@@ -81,6 +83,7 @@ impl State {
             match self.engine.link(peer).map(|link| link.watch(for_room)) {
                 Some(Wake::Socket(socket)) => match socket.try_clone() {
                     Ok(socket) => {
+                        fork::withhold(&socket);
                         sockets.push((socket, if for_room { Interest::WRITABLE } else { Interest::READABLE }))
                     }
                     Err(_) => at_most = Turn::POLL,

@@ -32,14 +32,14 @@ pub(in crate::engine) struct Pending<M> {
 
 impl<M: Memory> Pending<M> {
     pub fn new(letter: Letter<M>) -> Self {
-        let unit = DType::from_code(letter.signature.dtype).map_or(1, DType::size);
-        let bytes = letter.signature.count as usize * unit;
+        let unit = DType::from_code(letter.record.signature.dtype).map_or(1, DType::size);
+        let bytes = letter.record.signature.count as usize * unit;
         Self { letter, matched: false, stalled_since: None, bytes, done: 0 }
     }
 
     /// Sends the next `len` bytes.
     fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) -> u64 {
-        let header = Header::new(kind, self.letter.group, id, self.letter.signature);
+        let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
         let mark = port.send(header, &self.letter.memory.view(Some(self.done), None).0[..len]);
         (self.done, self.stalled_since) = (self.done + len, None);
         mark
@@ -49,7 +49,7 @@ impl<M: Memory> Pending<M> {
     fn fill(&mut self, len: usize, land: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
         let target = &mut self.letter.memory.view(None, Some(self.done)).1[..len];
         let landed = land(target)?;
-        if self.letter.signature.dtype == DType::Bool as u8 {
+        if self.letter.record.signature.dtype == DType::Bool as u8 {
             sanitize_bools(&mut target[..landed]);
         }
         (self.done, self.stalled_since) = (self.done + landed, None);
@@ -175,7 +175,7 @@ impl<M: Memory> Correspondence<M> {
         self.early_bytes -= early.len();
         self.unmatched -= 1;
         (receive.matched, receive.stalled_since) = (true, None);
-        let (theirs, ours) = (offer.signature, receive.letter.signature);
+        let (theirs, ours) = (offer.signature, receive.letter.record.signature);
         let receive = offer.receive.insert(receive);
         if !fits(theirs, ours) || early.len() > receive.bytes {
             return Err(theirs);
@@ -198,7 +198,7 @@ impl<M: Memory> Correspondence<M> {
         let offer = self.offers.get_mut(&id).filter(|_| arrival.header.kind != Kind::Accept as u8);
         let kept = match offer {
             Some(Offer { receive: Some(receive), signature, .. })
-                if fits(*signature, receive.letter.signature) =>
+                if fits(*signature, receive.letter.record.signature) =>
             {
                 if arrival.remaining > receive.bytes - receive.done {
                     return Err(Corrupt("more than it offered"));
@@ -242,7 +242,7 @@ impl<M: Memory> Correspondence<M> {
 
     /// Removes all of a group's mail, and adds its letters to `withdrawn`.
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Pending<M>>) {
-        let belongs = |pending: &Pending<M>| pending.letter.group == group;
+        let belongs = |pending: &Pending<M>| pending.letter.record.group == group;
         withdrawn.extend(extract(&mut self.unoffered, belongs));
         withdrawn.extend(extract(&mut self.streaming, |(_, p)| belongs(p)).map(|(_, pending)| pending));
         withdrawn.extend(extract(&mut self.flushing, |(_, p)| belongs(p)).map(|(_, pending)| pending));

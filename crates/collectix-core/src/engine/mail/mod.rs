@@ -18,29 +18,27 @@ use self::correspondence::Correspondence;
 pub(super) use self::correspondence::Pending;
 use super::memory::Memory;
 use super::wire::{MAIL, Port, Wire};
-use crate::call::Origin;
 use crate::fault::{Fault, Testimony};
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
-use crate::signature::Signature;
+use crate::recorder::Record;
 
 /// A peer is read for at most this many frames before others get their turn.
 const BURST_FRAMES: usize = 16;
 
 /// A send or a receive.
-pub struct Letter<M> {
-    /// The group whose tags it uses.
-    pub group: GroupId,
-    /// The other end as a world rank. A receive may leave it open.
-    pub peer: Option<usize>,
-    /// Its type and count, and its tag in place of a root.
-    pub signature: Signature,
-    /// Where the user made the call.
-    pub origin: Origin,
-    /// How long it may make no progress.
+pub(super) struct Letter<M> {
+    /// The signature has the tag in place of a root.
+    pub record: Record,
     pub timeout: Duration,
-    /// A contiguous input for a send, or output for a receive.
     pub memory: M,
+}
+
+impl<M> Letter<M> {
+    /// A receive from any rank has none until it is matched.
+    pub fn peer(&self) -> Option<usize> {
+        self.record.peer.map(|peer| peer as usize)
+    }
 }
 
 /// What is waiting under one tag of one group. A receive and an offer that match never wait together.
@@ -51,7 +49,7 @@ struct Pigeonhole<M> {
 
 /// What a pass over the mail reports.
 pub(super) enum Delivery<M> {
-    Done(Letter<M>),
+    Done(usize, Letter<M>),
     Disagreement(GroupId, Fault),
 }
 
@@ -83,13 +81,13 @@ impl<M: Memory> Mail<M> {
     }
 
     pub fn send(&mut self, letter: Letter<M>) {
-        let peer = letter.peer.expect("a send has a destination");
+        let peer = letter.peer().expect("a send has a destination");
         let pending = self.admit(letter);
         self.peers.entry(peer).or_default().send(pending);
     }
 
     pub fn recv(&mut self, letter: Letter<M>) {
-        let (key, from) = ((letter.group, letter.signature.root), letter.peer);
+        let (key, from) = ((letter.record.group, letter.record.signature.root), letter.peer());
         let pending = self.admit(letter);
         let hole = self.pigeonholes.entry(key).or_default();
         let found = hole.offers.iter().position(|&(peer, _)| from.is_none_or(|from| from == peer));
@@ -120,8 +118,8 @@ impl<M: Memory> Mail<M> {
             wire.flush();
             let mut port = wire.port(MAIL, peer);
             while let Some(pending) = self.peers.get_mut(&peer).and_then(|mail| mail.pop_flushed(&mut port)) {
-                self.release(pending.letter.peer);
-                self.deliveries.push(Delivery::Done(pending.letter));
+                self.release(pending.letter.peer());
+                self.deliveries.push(Delivery::Done(peer, pending.letter));
             }
         }
         self.visiting = visiting;
@@ -137,12 +135,12 @@ impl<M: Memory> Mail<M> {
         let holes = self.pigeonholes.extract_if(|&(owner, _), _| owner == group);
         let mut withdrawn: Vec<Pending<M>> = holes.flat_map(|(_, hole)| hole.receives).collect();
         self.peers.values_mut().for_each(|mail| mail.withdraw(group, &mut withdrawn));
-        withdrawn.iter().for_each(|pending| self.release(pending.letter.peer));
+        withdrawn.iter().for_each(|pending| self.release(pending.letter.peer()));
         withdrawn.into_iter().map(|pending| pending.letter).collect()
     }
 
     fn admit(&mut self, letter: Letter<M>) -> Pending<M> {
-        *self.interest.entry(letter.peer).or_default() += 1;
+        *self.interest.entry(letter.peer()).or_default() += 1;
         Pending::new(letter)
     }
 
@@ -184,7 +182,7 @@ impl<M: Memory> Mail<M> {
         let key = (offer.group, offer.signature.root);
         let hole = self.pigeonholes.entry(key).or_default();
         let found =
-            hole.receives.iter().position(|receive| receive.letter.peer.is_none_or(|from| from == peer));
+            hole.receives.iter().position(|receive| receive.letter.peer().is_none_or(|from| from == peer));
         match found.and_then(|index| hole.receives.remove(index)) {
             Some(receive) => self.pair(peer, offer.seq, receive),
             None => hole.offers.push_back((peer, offer.seq)),
@@ -194,8 +192,9 @@ impl<M: Memory> Mail<M> {
 
     fn pair(&mut self, peer: usize, id: u32, mut receive: Pending<M>) {
         *self.interest.entry(Some(peer)).or_default() += 1;
-        self.release(receive.letter.peer.replace(peer));
-        let Letter { group, signature: ours, origin, .. } = receive.letter;
+        self.release(receive.letter.peer());
+        receive.letter.record.peer = Some(peer as u32);
+        let Record { group, signature: ours, origin, .. } = receive.letter.record;
         if let Err(theirs) = self.peers.entry(peer).or_default().pair(id, receive) {
             let sender = Testimony { peer, signature: Some(theirs), origin: None };
             let calls = Box::new([sender, Testimony::of(self.me, ours, origin)]);

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use collectix_core::signature::stable_hash;
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     file.set_len(len as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(NamedMemory { map: MmapOptions::new().len(len).map_raw(&file)?, file, nonce })
+    Ok(NamedMemory { map: map(&file, len)?, file, nonce })
 }
 
 pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<MmapRaw> {
@@ -87,7 +87,14 @@ pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<MmapRaw> 
     {
         return Err(io::Error::other(format!("{path} is too short, or could become so")));
     }
-    MmapOptions::new().len(len).map_raw(&file)
+    map(&file, len)
+}
+
+fn map(file: &File, len: usize) -> io::Result<MmapRaw> {
+    let map = MmapOptions::new().len(len).map_raw(file)?;
+    // A forked child must neither write the rings nor keep them alive.
+    map.advise(Advice::DontFork)?;
+    Ok(map)
 }
 
 fn label(nonce: u64) -> String {

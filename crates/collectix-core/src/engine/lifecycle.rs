@@ -1,0 +1,142 @@
+//! How a group opens, fails and is retired.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::diagnosis::Watch;
+use super::memory::Memory;
+use super::motion::Session;
+use super::queue::Queue;
+use super::{Action, Engine, Failure, Finished};
+use crate::fault::Fault;
+use crate::frame::GroupId;
+use crate::link::Link;
+use crate::notice::Notice;
+use crate::recorder::Record;
+use crate::roster::Roster;
+
+/// How many closed groups a rank remembers, to answer peers that still wait in one.
+const RETIRED_LIMIT: usize = 1024;
+
+pub(super) struct Group<M> {
+    pub queue: Queue<M>,
+    pub watch: Watch,
+    /// A group that has failed stays failed.
+    pub fault: Option<Arc<Fault>>,
+    /// How many sends and receives are pending.
+    pub letters: usize,
+    /// How many agreements this rank has called for.
+    pub agreements: u64,
+    pub sessions: FxHashMap<u64, Session<M>>,
+    /// The user has let go of it, and it ends with its last call.
+    pub is_closing: bool,
+}
+
+/// What is remembered of a closed group.
+pub(super) struct Retired {
+    pub id: GroupId,
+    pub next_seq: u32,
+    pub fault: Option<Arc<Fault>>,
+}
+
+impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+    /// Makes a group ready for calls. Frames that peers have already sent for it are kept.
+    pub fn open(&mut self, roster: Arc<Roster>) {
+        let (id, queue, fault) = (roster.id, Queue::new(roster), self.collapse.clone());
+        let (watch, sessions) = Default::default();
+        self.groups.insert(id, Group { queue, watch, fault, letters: 0, agreements: 0, sessions, is_closing: false });
+    }
+
+    /// Ends a group once its pending calls have ended.
+    pub fn close(&mut self, id: GroupId) {
+        if let Some(group) = self.groups.get_mut(&id) {
+            group.is_closing = true;
+            self.retire_if_done(id);
+        }
+    }
+
+    /// Whether every group has been closed and has ended.
+    pub fn is_deserted(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    /// Fails a group, and ends even the motions that a failure leaves running.
+    pub fn abort(&mut self, id: GroupId, fault: &Arc<Fault>) {
+        self.fail(id, Arc::clone(fault));
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let calls: Vec<_> = group.sessions.values_mut().filter_map(|session| session.call.take()).collect();
+        self.finished.extend(calls.into_iter().map(|(record, memory)| group.failure(record, memory, fault)));
+        self.sitting.retain(|&(sitting, _)| sitting != id);
+        self.retire_if_done(id);
+    }
+
+    /// Aborts every group, present and future, because this rank cannot be relied on any more.
+    pub fn collapse(&mut self, message: String) {
+        let fault = Arc::clone(self.collapse.get_or_insert(Arc::new(Fault::Panic { peer: self.me, message })));
+        for id in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.abort(id, &fault);
+        }
+    }
+
+    /// Fails a group, here and on every member that can be told. The first fault stands.
+    pub(super) fn fail(&mut self, id: GroupId, fault: Arc<Fault>) {
+        let awaited = self.awaited(id);
+        let mut blocked_on = [0, 1].map(|lane| awaited.get(lane).map(|&peer| peer as u32));
+        let Some(group) = self.groups.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
+        group.fault = Some(Arc::clone(&fault));
+        (group.watch, group.letters) = (Watch::default(), 0);
+        for (&peer, state) in &self.wire.peers {
+            if peer != self.me && state.departure.is_none() && group.queue.roster.rank_of(peer).is_some() {
+                self.wire.actions.push(Action::Tell(peer, Notice::Failed { group: id, fault: Arc::clone(&fault) }));
+            }
+        }
+        self.wire.actions.push(Action::Mourn(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
+        for job in group.queue.abandon() {
+            let record = Record { blocked_on: std::mem::take(&mut blocked_on), ..job.record };
+            self.finished.push(group.failure(record, job.memory, &fault));
+        }
+        for letter in self.mail.withdraw(id) {
+            let record = Record { blocked_on: [letter.record.peer, None], ..letter.record };
+            self.finished.push(group.failure(record, letter.memory, &fault));
+        }
+        self.active.retain(|&active| active != id);
+        self.wire.forget(id);
+        self.retire_if_done(id);
+    }
+
+    pub(super) fn retire_if_done(&mut self, id: GroupId) {
+        if self.groups.get(&id).is_some_and(Group::is_done)
+            && let Some(group) = self.groups.remove(&id)
+        {
+            if self.retired.len() == RETIRED_LIMIT {
+                self.retired.pop_front();
+            }
+            self.retired.push_back(Retired { id, next_seq: group.queue.next_seq, fault: group.fault });
+            self.mail.withdraw(id);
+            self.wire.forget(id);
+        }
+    }
+}
+
+/// Whether a group has failed or been closed, as opposed to being open or yet to be opened.
+pub(super) fn has_ended<M>(groups: &FxHashMap<GroupId, Group<M>>, retired: &VecDeque<Retired>, id: GroupId) -> bool {
+    match groups.get(&id) {
+        Some(group) => group.fault.is_some(),
+        None => retired.iter().any(|retired| retired.id == id),
+    }
+}
+
+impl<M> Group<M> {
+    #[cold]
+    pub fn failure(&self, record: Record, memory: M, fault: &Arc<Fault>) -> Finished<M> {
+        let failure = Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault) };
+        Finished { record: Record { has_failed: true, ..record }, memory, result: Err(Box::new(failure)) }
+    }
+
+    fn is_done(&self) -> bool {
+        let has_motions = self.sessions.values().any(|session| session.call.is_some());
+        self.is_closing && self.letters == 0 && self.queue.jobs.is_empty() && !has_motions
+    }
+}

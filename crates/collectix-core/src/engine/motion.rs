@@ -1,0 +1,207 @@
+//! Runs a [`Council`] for each agreement and for the shrinking of a group. These work on a group that
+//! has failed, because they use only notices.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::memory::Memory;
+use super::{Action, Engine, Finished, Success};
+use crate::call::Origin;
+use crate::council::{Council, Decision, Word};
+use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::frame::GroupId;
+use crate::link::Link;
+use crate::notice::Notice;
+use crate::recorder::Record;
+use crate::roster::Roster;
+use crate::signature::{Method, Signature};
+
+/// The number of a group's one shrinking. Agreements count from zero.
+const SHRINK: u64 = u64::MAX;
+/// How far ahead of this rank's own agreements those of others are followed.
+const LOOKAHEAD: u64 = 1024;
+/// How many decisions are remembered, for members that ask late.
+const VERDICT_LIMIT: usize = 256;
+
+/// A call to agree or to shrink.
+pub struct Motion<M> {
+    /// The group that decides.
+    pub group: GroupId,
+    /// This member's vote, or nothing in order to shrink.
+    pub vote: Option<bool>,
+    /// How long to wait for the other members to make the call.
+    pub timeout: Duration,
+    /// Where the user made the call.
+    pub origin: Origin,
+    /// Comes back with the decision.
+    pub memory: M,
+}
+
+impl<M> Motion<M> {
+    /// How a motion with this vote is recorded.
+    pub fn signature(vote: Option<bool>) -> Signature {
+        Signature::bare(if vote.is_some() { Method::Agree } else { Method::Shrink })
+    }
+}
+
+pub(super) struct Session<M> {
+    council: Council,
+    /// This rank's own call, while it waits.
+    pub call: Option<(Record, M)>,
+    timeout: Duration,
+}
+
+pub(super) struct Verdict {
+    group: GroupId,
+    number: u64,
+    decision: Arc<Decision>,
+}
+
+impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+    /// Starts a motion on an open group, which the next tick carries on. Shrinking aborts the group, and
+    /// may be tried again only after it has failed.
+    pub fn propose(&mut self, Motion { group: id, vote, timeout, origin, memory }: Motion<M>) {
+        let record = Record::new(id, Motion::<M>::signature(vote), origin, self.now);
+        let group = self.groups.get_mut(&id).expect("calls are made on open groups");
+        if let Some(fault) = &self.collapse {
+            return self.finished.push(group.failure(record, memory, fault));
+        }
+        let number = if vote.is_some() { group.agreements } else { SHRINK };
+        group.agreements += u64::from(vote.is_some());
+        if let Some(session) = self.session(id, number) {
+            session.council.vote(vote.unwrap_or(true), timeout);
+            (session.call, session.timeout) = (Some((record, memory)), timeout);
+        }
+        self.sit(id, number);
+        if vote.is_none() {
+            self.fail(id, Arc::new(Fault::Aborted { peer: self.me }));
+        }
+    }
+
+    pub(super) fn hear_word(&mut self, peer: usize, id: GroupId, number: u64, word: Word) {
+        let is_question = matches!(word, Word::Hello { .. } | Word::Request(_));
+        let group = self.groups.get(&id);
+        let from = group.and_then(|group| group.queue.roster.rank_of(peer));
+        let is_over = group.is_none_or(|group| number < group.agreements && !group.sessions.contains_key(&number));
+        // A member that has gone on to shrink will never make the agreement, so it votes against.
+        let objects = group.is_some_and(|group| {
+            number != SHRINK && number >= group.agreements && group.sessions.get(&SHRINK).is_some_and(|s| s.call.is_some())
+        });
+        if is_over {
+            let verdict = self.verdicts.iter().find(|verdict| (verdict.group, verdict.number) == (id, number));
+            let is_known = group.is_some() || self.retired.iter().any(|retired| retired.id == id);
+            let answer = verdict.map(|verdict| Word::Decided(Arc::clone(&verdict.decision))).or(is_known.then_some(Word::Gone));
+            if let Some(word) = answer.filter(|_| is_question) {
+                self.wire.actions.push(Action::Tell(peer, Notice::Word { group: id, number, word }));
+            }
+        } else if let (Some(from), Some(session)) = (from, self.session(id, number)) {
+            if let (true, Word::Hello { open_for, .. }) = (objects, &word) {
+                session.council.vote(false, *open_for);
+            }
+            session.council.hear(from, word);
+            self.sit(id, number);
+        }
+    }
+
+    /// Returns how soon to be called again.
+    pub(super) fn step_councils(&mut self) -> Option<Duration> {
+        std::mem::take(&mut self.sitting).into_iter().filter_map(|(id, number)| self.step_council(id, number)).min()
+    }
+
+    fn step_council(&mut self, id: GroupId, number: u64) -> Option<Duration> {
+        let group = self.groups.get_mut(&id)?;
+        let (roster, session) = (Arc::clone(&group.queue.roster), group.sessions.get_mut(&number)?);
+        let council = &mut session.council;
+        let departures = self.wire.peers.iter().filter_map(|(&peer, state)| Some((peer, state.departure.as_ref()?)));
+        let reported = group.fault.as_deref().and_then(|fault| match fault {
+            Fault::Lost { peer, how: how @ Departure::Died } => Some((*peer, how)),
+            _ => None,
+        });
+        for (rank, how) in departures.chain(reported).filter_map(|(peer, how)| Some((roster.rank_of(peer)?, how))) {
+            if how.is_certain() { council.bury(rank) } else { council.excuse(rank) }
+        }
+        // It has been waited for once already.
+        if let Some(Fault::Timeout { holdup, .. }) = group.fault.as_deref() {
+            roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.excuse(rank));
+        }
+
+        let again = council.step(self.now);
+        for (rank, word) in council.outbox() {
+            self.wire.dial(roster.peer(rank));
+            self.wire.actions.push(Action::Tell(roster.peer(rank), Notice::Word { group: id, number, word }));
+        }
+        match again {
+            Some(_) => self.sitting.push((id, number)),
+            None => self.adjourn(id, number),
+        }
+        again
+    }
+
+    /// Ends this rank's call, if it has made one, with the decision or for want of one.
+    fn adjourn(&mut self, id: GroupId, number: u64) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let Some(session) = group.sessions.get_mut(&number) else { return };
+        let Some((record, memory)) = session.call.take() else { return };
+        let (roster, timeout) = (Arc::clone(&group.queue.roster), session.timeout);
+        let decision = session.council.decision().cloned();
+        let silent = session.council.silent().into_iter().map(|rank| roster.peer(rank)).collect();
+        if number != SHRINK {
+            group.sessions.remove(&number);
+        }
+        let outcome = match &decision {
+            None => Err(Fault::NoQuorum { peer: self.me, silent }),
+            Some(decision) if decision.missing.contains(&roster.rank) => Err(Fault::LeftOut { peer: self.me }),
+            Some(decision) => Ok(Arc::clone(decision)),
+        };
+        let fault = match outcome {
+            Ok(decision) => {
+                let missed = decision.missing.first().filter(|&&rank| rank < roster.size()).map(|&rank| roster.peer(rank));
+                self.finished.push(Finished { record, memory, result: Ok(Success::Decided(decision)) });
+                missed.map(|peer| Arc::new(self.absence(peer, timeout)))
+            }
+            Err(fault) => {
+                self.finished.push(group.failure(record, memory, &Arc::new(fault)));
+                Some(Arc::new(Fault::Aborted { peer: self.me }))
+            }
+        };
+        if let Some(decision) = decision {
+            self.remember(id, number, decision, &roster);
+        }
+        // No collective can succeed without the missing, so none should wait for them.
+        fault.into_iter().for_each(|fault| self.fail(id, fault));
+        self.retire_if_done(id);
+    }
+
+    fn remember(&mut self, group: GroupId, number: u64, decision: Arc<Decision>, roster: &Roster) {
+        // One that is merely stopped must find the decision when it wakes, even if all others have exited.
+        let missing = decision.missing.iter().filter(|&&rank| rank < roster.size() && rank != roster.rank);
+        for peer in missing.map(|&rank| roster.peer(rank)).filter(|peer| self.wire.peers.contains_key(peer)) {
+            let word = Word::Decided(Arc::clone(&decision));
+            self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
+        }
+        if self.verdicts.len() == VERDICT_LIMIT {
+            self.verdicts.pop_front();
+        }
+        self.verdicts.push_back(Verdict { group, number, decision });
+    }
+
+    fn absence(&self, peer: usize, after: Duration) -> Fault {
+        match self.wire.peers.get(&peer).and_then(|state| state.departure.clone()) {
+            Some(how) => Fault::Lost { peer, how },
+            None => Fault::Timeout { holdup: Holdup { peer, state: Stall::Missing }, after },
+        }
+    }
+
+    fn session(&mut self, id: GroupId, number: u64) -> Option<&mut Session<M>> {
+        let group = self.groups.get_mut(&id).filter(|group| number == SHRINK || number < group.agreements + LOOKAHEAD)?;
+        let roster = &group.queue.roster;
+        let new = || Session { council: Council::new(roster.rank, roster.size()), call: None, timeout: Duration::ZERO };
+        Some(group.sessions.entry(number).or_insert_with(new))
+    }
+
+    fn sit(&mut self, id: GroupId, number: u64) {
+        if !self.sitting.contains(&(id, number)) {
+            self.sitting.push((id, number));
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! What a rank shows of itself: metrics, spans and the flight record.
+
+mod flight;
+mod meters;
+
+use collectix_core::signature::Signature;
+use tracing::Span;
+
+pub(crate) use self::flight::FlightLog;
+pub(crate) use self::meters::{Metered, Meters};
+
+/// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.
+#[inline]
+pub(crate) fn call_span(rank: usize, group: &str, call: Signature) -> Option<Box<Span>> {
+    let span = tracing::debug_span!(target: "collectix", "call", rank, group, %call);
+    (!span.is_disabled()).then(|| Box::new(span))
+}
