@@ -1,6 +1,7 @@
 //! The `collectix` command.
 
 mod bench;
+mod inspect;
 mod run;
 mod verify;
 
@@ -27,6 +28,8 @@ enum Command {
     Bench(bench::Args),
     /// Prove every algorithm by running its plans symbolically
     Verify(verify::Args),
+    /// Merge flight records, and say who was waiting for whom
+    Inspect(inspect::Args),
 }
 
 type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
         Command::Verify(args) => conclude(verify::main(&args)),
+        Command::Inspect(args) => conclude(inspect::main(&args)),
     }
 }
 
