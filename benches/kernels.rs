@@ -1,0 +1,44 @@
+//! The throughput of the reduction kernels, from L1 out to main memory.
+
+use std::hint::black_box;
+
+use collectix_core::dtype::{Element, bf16, f16};
+use collectix_core::reduce::{Form, Operand, Own, ReduceOp, Reducer, Target};
+use criterion::{BenchmarkId, Criterion, Throughput};
+
+const BYTES: [usize; 4] = [16, 4 << 10, 256 << 10, 16 << 20];
+
+/// The one step of an all-reduce on two ranks, which widens, combines and finishes.
+fn combine<T: Element>(criterion: &mut Criterion, op: ReduceOp, number: fn(u8) -> T) {
+    let reducer = Reducer::new(T::DTYPE, op, 2).unwrap();
+    let mut group = criterion.benchmark_group(format!("{}/{}", op.kind(), T::DTYPE));
+    for bytes in BYTES {
+        let numbers = |first| (first..first + 7).cycle().take(bytes / size_of::<T>()).map(number).collect();
+        let (own, incoming): (Vec<T>, Vec<T>) = (numbers(1), numbers(2));
+        // Not in place, where repetition would drive the values to infinity.
+        let mut result = vec![0; bytes];
+
+        group.throughput(Throughput::Bytes(bytes as u64));
+        group.bench_function(BenchmarkId::from_parameter(bytes), |bencher| {
+            bencher.iter(|| {
+                let target = Target::Finished { bytes: black_box(&mut result), contributions: 2 };
+                reducer.combine(target, Own::At(operand(&own)), operand(&incoming), false).unwrap();
+            });
+        });
+    }
+}
+
+fn operand<T: Element>(elements: &[T]) -> Operand<'_> {
+    Operand { bytes: black_box(bytemuck::cast_slice(elements)), form: Form::Element }
+}
+
+fn main() {
+    let criterion = &mut Criterion::default().configure_from_args();
+    for op in [ReduceOp::Sum, ReduceOp::Avg, ReduceOp::Max] {
+        combine(criterion, op, f32::from);
+        combine(criterion, op, f64::from);
+        combine(criterion, op, f16::from);
+        combine(criterion, op, bf16::from);
+        combine(criterion, op, i32::from);
+    }
+}
