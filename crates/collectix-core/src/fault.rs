@@ -133,7 +133,9 @@ impl fmt::Display for Fault {
                     "timed out after {after:?}: rank {peer} would receive from any rank, and none has sent"
                 )
             }
-            Self::LeftOut { peer } => write!(f, "the others have gone on without rank {peer}, which came too late"),
+            Self::LeftOut { peer } => {
+                write!(f, "the others have gone on without rank {peer}, which came too late")
+            }
             Self::NoQuorum { peer, silent } => {
                 write!(f, "rank {peer} reaches too few members to go on")?;
                 if silent.is_empty() { Ok(()) } else { write!(f, ": no answer from {}", name_ranks(silent)) }

@@ -34,7 +34,17 @@ impl Record {
     #[inline]
     pub(crate) fn new(group: GroupId, signature: Signature, origin: Origin, now: Duration) -> Self {
         let (made_ns, blocked_on) = (now.as_nanos() as u64, [None; 2]);
-        Self { group, seq: None, signature, origin, peer: None, made_ns, ended_ns: made_ns, has_failed: false, blocked_on }
+        Self {
+            group,
+            seq: None,
+            signature,
+            origin,
+            peer: None,
+            made_ns,
+            ended_ns: made_ns,
+            has_failed: false,
+            blocked_on,
+        }
     }
 
     /// The time from the call to its end.

@@ -69,7 +69,13 @@ impl Method {
     fn has_elements(self) -> bool {
         !matches!(
             self,
-            Self::Barrier | Self::BroadcastValue | Self::GatherValue | Self::AllGatherValue | Self::Split | Self::Agree | Self::Shrink
+            Self::Barrier
+                | Self::BroadcastValue
+                | Self::GatherValue
+                | Self::AllGatherValue
+                | Self::Split
+                | Self::Agree
+                | Self::Shrink
         )
     }
 }

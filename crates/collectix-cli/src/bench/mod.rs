@@ -8,6 +8,7 @@ mod size;
 use std::process::ExitCode;
 
 use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use collectix::launch::{self, Job};
 use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 
@@ -35,7 +36,7 @@ pub struct Args {
     #[arg(long, default_value = "f32", ignore_case = true)]
     dtype: NumberType,
     /// Use this algorithm rather than the cost model's choice
-    #[arg(long)]
+    #[arg(long, ignore_case = true, value_parser = algorithms())]
     algorithm: Option<Algorithm>,
     /// Print one JSON object for each size
     #[arg(long)]
@@ -63,6 +64,11 @@ enum NumberType {
     F16,
     Bf16,
     I32,
+}
+
+fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
+    PossibleValuesParser::new(Algorithm::ALL.iter().map(<&str>::from))
+        .try_map(|name| name.parse::<Algorithm>())
 }
 
 pub fn main(args: &Args) -> ExitCode {

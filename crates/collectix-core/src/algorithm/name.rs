@@ -1,6 +1,6 @@
 //! The names of collectives and algorithms. Their codes travel in frames, so new ones go last.
 
-use strum::{Display, EnumString, VariantArray};
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 /// An operation that all ranks of a group call together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, VariantArray)]
@@ -54,7 +54,7 @@ impl Collective {
 /// A cost model picks one for each call, so naming one is for experiments and benchmarks. Each works
 /// for any number of ranks, but only for the collectives that it lists. Names parse and print in
 /// snake case, such as `halving_doubling`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[non_exhaustive]
 #[repr(u8)]

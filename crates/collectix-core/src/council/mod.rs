@@ -217,7 +217,8 @@ impl Council {
             return;
         }
 
-        let votes = || self.members.values().map(|member| member.vote.filter(|_| member.standing != Standing::Dead));
+        let votes =
+            || self.members.values().map(|member| member.vote.filter(|_| member.standing != Standing::Dead));
         let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
         let own = Arc::new(Decision { missing, approved: votes().flatten().all(|yes| yes) });
         let dead = self.members.iter().filter(|(_, member)| member.standing == Standing::Dead);

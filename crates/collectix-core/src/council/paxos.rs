@@ -83,24 +83,43 @@ impl Proposer {
     }
 
     /// What to ask of every acceptor now, if anything. `own` is proposed if nothing else may have been chosen.
-    pub fn next_request(&mut self, own: &Arc<Decision>, dead: &[usize], now: Duration, pause: Duration) -> Option<Request> {
+    pub fn next_request(
+        &mut self,
+        own: &Arc<Decision>,
+        dead: &[usize],
+        now: Duration,
+        pause: Duration,
+    ) -> Option<Request> {
         let request = match &self.attempt {
             Some(attempt) if self.has_quorum(attempt) => {
                 let value = attempt.latest.as_ref().map_or(own, |(_, value)| value);
-                attempt.request.value.is_none().then(|| Request { value: Some(Arc::clone(value)), ..attempt.request.clone() })?
+                attempt
+                    .request
+                    .value
+                    .is_none()
+                    .then(|| Request { value: Some(Arc::clone(value)), ..attempt.request.clone() })?
             }
             // A higher rank waits longer, so that two who both think they lead do not outbid each other for ever.
-            Some(attempt) if attempt.is_outbid && now - attempt.since < pause * (1 + self.me.min(3) as u32) => return None,
+            Some(attempt)
+                if attempt.is_outbid && now - attempt.since < pause * (1 + self.me.min(3) as u32) =>
+            {
+                return None;
+            }
             Some(attempt) if !attempt.is_outbid && *attempt.request.dead == *dead => return None,
             _ => {
                 let ballot = Ballot { round: self.next_round, proposer: self.me };
                 self.next_round = self.next_round.saturating_add(1);
                 // Nothing can have been accepted below the lowest ballot, so that needs no promises.
-                Request { ballot, value: (ballot == Ballot::default()).then(|| Arc::clone(own)), dead: dead.into() }
+                Request {
+                    ballot,
+                    value: (ballot == Ballot::default()).then(|| Arc::clone(own)),
+                    dead: dead.into(),
+                }
             }
         };
         let (granted, latest) = Default::default();
-        self.attempt = Some(Attempt { request: request.clone(), since: now, granted, latest, is_outbid: false });
+        self.attempt =
+            Some(Attempt { request: request.clone(), since: now, granted, latest, is_outbid: false });
         Some(request)
     }
 

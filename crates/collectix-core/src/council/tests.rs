@@ -84,7 +84,10 @@ impl Network {
     }
 
     fn decisions(&self) -> Vec<Option<Decision>> {
-        self.living().iter().map(|&rank| self.councils[rank].decision().map(|decision| (**decision).clone())).collect()
+        self.living()
+            .iter()
+            .map(|&rank| self.councils[rank].decision().map(|decision| (**decision).clone()))
+            .collect()
     }
 }
 

@@ -18,7 +18,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 group: record.group.to_string(),
                 seq: record.seq,
                 call: record.signature.to_string(),
-                algorithm: Algorithm::from_code(record.signature.algorithm).map(|algorithm| algorithm.to_string()),
+                algorithm: Algorithm::from_code(record.signature.algorithm)
+                    .map(|algorithm| algorithm.to_string()),
                 peer: record.peer.map(|peer| peer as usize),
                 origin: format!("{}:{}", record.origin.file(), record.origin.line()),
                 made_ns: unix(record.made_ns),
@@ -35,11 +36,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
         let unreported = self.finished.iter().map(|finished| Record { ended_ns: now_ns, ..finished.record });
         let ended = self.recorder.records().copied().chain(unreported);
-        let mut calls: Vec<_> = ended.map(|record| describe(&record, false, peers(&record.blocked_on))).collect();
+        let mut calls: Vec<_> =
+            ended.map(|record| describe(&record, false, peers(&record.blocked_on))).collect();
         let mut groups = Vec::new();
         for (&id, group) in &self.groups {
             let mut awaited = self.awaited(id);
-            let motions = group.sessions.values().filter_map(|session| session.call.as_ref().map(|(record, _)| record));
+            let motions =
+                group.sessions.values().filter_map(|session| session.call.as_ref().map(|(record, _)| record));
             let pending = group.queue.jobs.iter().map(|job| &job.record).chain(motions);
             calls.extend(pending.map(|record| describe(record, true, std::mem::take(&mut awaited))));
             groups.push(GroupRecord {
@@ -47,7 +50,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 name: group.queue.roster.name.to_string(),
                 members: group.queue.roster.listed_peers().map(<[usize]>::to_vec),
                 calls_made: group.queue.next_seq.wrapping_sub(1).into(),
-                fault: group.fault.as_ref().map(|fault| FaultRecord { message: fault.to_string(), ranks: fault.culprits() }),
+                fault: group
+                    .fault
+                    .as_ref()
+                    .map(|fault| FaultRecord { message: fault.to_string(), ranks: fault.culprits() }),
             });
         }
         let letters = self.mail.pending().map(|pending| &pending.letter.record);

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::lifecycle::has_ended;
 use super::memory::Memory;
 use super::queue::precedes;
 use super::wire::{MAIL, Peer};
-use super::lifecycle::has_ended;
 use super::{Action, Engine};
 use crate::fault::{Departure, Fault, Holdup, Stall, Testimony};
 use crate::frame::{GroupId, Header};
@@ -95,7 +95,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         next = next.min(self.examine_mail(now));
         self.wire.sweep(|id| id != MAIL && has_ended(&self.groups, &self.retired, id));
-        self.step_councils().map_or(next / 2, |soon| soon.min(next / 2))
+        let next = self.step_councils().map_or(next / 2, |soon| soon.min(next / 2));
+        self.review_untold();
+        next
     }
 
     /// Takes a notice from a peer.
@@ -112,7 +114,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                     group.watch.closed.push((peer, calls, None));
                 }
             }
-            Notice::Failed { group, fault } => self.fail(group, fault),
+            Notice::Failed { group, fault } => self.hear_of_failure(group, fault),
             Notice::Word { group, number, word } => self.hear_word(peer, group, number, word),
         }
     }
@@ -192,7 +194,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         gone.retain(|&(peer, _)| self.wire.port(MAIL, peer).is_exhausted());
         let (mut faults, mut probes, mut interval) = (Vec::new(), Vec::new(), PROBE_INTERVAL);
         for pending in self.mail.pending() {
-            let (id, from, timeout) = (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
+            let (id, from, timeout) =
+                (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
             let Some(group) = self.groups.get_mut(&id) else { continue };
             interval = interval.min(probe_interval(timeout));
             let stalled = now - *pending.stalled_since.get_or_insert(now);
@@ -321,8 +324,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         let Some(running) = group.queue.jobs.front().filter(|job| job.seq == seq) else { return };
         if let Some(theirs) = call.filter(|call| call.signature != Some(running.record.signature)) {
-            let calls =
-                [Testimony { peer, ..theirs }, Testimony::of(self.me, running.record.signature, running.record.origin)];
+            let calls = [
+                Testimony { peer, ..theirs },
+                Testimony::of(self.me, running.record.signature, running.record.origin),
+            ];
             self.fail(id, Arc::new(Fault::Mismatch { seq: Some(seq), calls: Box::new(calls) }));
         } else if let Some(stall) = &mut group.watch.stall {
             match blame.filter(|blame| blame.holdup.peer != self.me) {
@@ -337,7 +342,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     fn testimony(&self, id: GroupId, seq: u32) -> Option<Testimony> {
         let jobs = self.groups.get(&id).map(|group| &group.queue.jobs);
         let queued = jobs.and_then(|jobs| jobs.get(seq.wrapping_sub(jobs.front()?.seq) as usize));
-        let ended = || self.recorder.records().rfind(|record| (record.group, record.seq) == (id, Some(seq)));
+        let unreported = self.finished.iter().map(|finished| &finished.record);
+        let ended = || {
+            self.recorder
+                .records()
+                .chain(unreported)
+                .rfind(|record| (record.group, record.seq) == (id, Some(seq)))
+        };
         let record = queued.map(|job| &job.record).or_else(ended)?;
         Some(Testimony::of(self.me, record.signature, record.origin))
     }

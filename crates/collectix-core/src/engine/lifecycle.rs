@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -19,6 +20,15 @@ use crate::roster::Roster;
 
 /// How many closed groups a rank remembers, to answer peers that still wait in one.
 const RETIRED_LIMIT: usize = 1024;
+
+/// How long reports are held back while a link opens to carry news of a failure.
+const HOLD: Duration = Duration::from_millis(200);
+
+/// Members that are owed news of a failure, and have no link yet.
+pub(super) struct Untold {
+    peers: Vec<usize>,
+    since: Option<Duration>,
+}
 
 pub(super) struct Group<M> {
     pub queue: Queue<M>,
@@ -46,7 +56,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn open(&mut self, roster: Arc<Roster>) {
         let (id, queue, fault) = (roster.id, Queue::new(roster), self.collapse.clone());
         let (watch, sessions) = Default::default();
-        self.groups.insert(id, Group { queue, watch, fault, letters: 0, agreements: 0, sessions, is_closing: false });
+        self.groups.insert(
+            id,
+            Group { queue, watch, fault, letters: 0, agreements: 0, sessions, is_closing: false },
+        );
+        let forewarned = self.retired.iter().position(|retired| retired.id == id);
+        if let Some(fault) = forewarned.and_then(|index| self.retired.remove(index)?.fault) {
+            self.fail(id, fault);
+        }
     }
 
     /// Ends a group once its pending calls have ended.
@@ -59,7 +76,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Whether every group has been closed and has ended.
     pub fn is_deserted(&self) -> bool {
-        self.groups.is_empty()
+        self.groups.is_empty() && self.untold.is_none()
     }
 
     /// Fails a group, and ends even the motions that a failure leaves running.
@@ -74,10 +91,29 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Aborts every group, present and future, because this rank cannot be relied on any more.
     pub fn collapse(&mut self, message: String) {
-        let fault = Arc::clone(self.collapse.get_or_insert(Arc::new(Fault::Panic { peer: self.me, message })));
+        let fault =
+            Arc::clone(self.collapse.get_or_insert(Arc::new(Fault::Panic { peer: self.me, message })));
+        self.untold = None;
         for id in self.groups.keys().copied().collect::<Vec<_>>() {
             self.abort(id, &fault);
         }
+    }
+
+    /// Takes a peer's news that a group has failed, which this rank may be yet to open.
+    pub(super) fn hear_of_failure(&mut self, id: GroupId, fault: Arc<Fault>) {
+        if self.groups.contains_key(&id) {
+            self.fail(id, fault);
+        } else if !has_ended(&self.groups, &self.retired, id) {
+            self.retire(Retired { id, next_seq: 1, fault: Some(fault) });
+        }
+    }
+
+    /// Lets reports out again once every member that is owed news has it, or cannot be given it.
+    pub(super) fn review_untold(&mut self) {
+        self.untold.take_if(|untold| {
+            untold.peers.retain(|peer| self.wire.peers[peer].is_opening());
+            untold.peers.is_empty() || self.now - *untold.since.get_or_insert(self.now) >= HOLD
+        });
     }
 
     /// Fails a group, here and on every member that can be told. The first fault stands.
@@ -87,9 +123,20 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let Some(group) = self.groups.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
         group.fault = Some(Arc::clone(&fault));
         (group.watch, group.letters) = (Watch::default(), 0);
+        // The links that happen to be open need not connect the members, but a tree over them does.
+        let roster = &group.queue.roster;
+        let relatives = [roster.rank.saturating_sub(1) / 2, 2 * roster.rank + 1, 2 * roster.rank + 2];
+        for rank in relatives.into_iter().filter(|&rank| rank != roster.rank && rank < roster.size()) {
+            self.wire.dial(roster.peer(rank));
+        }
         for (&peer, state) in &self.wire.peers {
-            if peer != self.me && state.departure.is_none() && group.queue.roster.rank_of(peer).is_some() {
-                self.wire.actions.push(Action::Tell(peer, Notice::Failed { group: id, fault: Arc::clone(&fault) }));
+            if peer != self.me && state.departure.is_none() && roster.rank_of(peer).is_some() {
+                self.wire
+                    .actions
+                    .push(Action::Tell(peer, Notice::Failed { group: id, fault: Arc::clone(&fault) }));
+                if state.is_opening() && self.collapse.is_none() {
+                    self.untold.get_or_insert(Untold { peers: Vec::new(), since: None }).peers.push(peer);
+                }
             }
         }
         self.wire.actions.push(Action::Mourn(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
@@ -110,18 +157,26 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if self.groups.get(&id).is_some_and(Group::is_done)
             && let Some(group) = self.groups.remove(&id)
         {
-            if self.retired.len() == RETIRED_LIMIT {
-                self.retired.pop_front();
-            }
-            self.retired.push_back(Retired { id, next_seq: group.queue.next_seq, fault: group.fault });
+            self.retire(Retired { id, next_seq: group.queue.next_seq, fault: group.fault });
             self.mail.withdraw(id);
             self.wire.forget(id);
         }
     }
+
+    fn retire(&mut self, retired: Retired) {
+        if self.retired.len() == RETIRED_LIMIT {
+            self.retired.pop_front();
+        }
+        self.retired.push_back(retired);
+    }
 }
 
 /// Whether a group has failed or been closed, as opposed to being open or yet to be opened.
-pub(super) fn has_ended<M>(groups: &FxHashMap<GroupId, Group<M>>, retired: &VecDeque<Retired>, id: GroupId) -> bool {
+pub(super) fn has_ended<M>(
+    groups: &FxHashMap<GroupId, Group<M>>,
+    retired: &VecDeque<Retired>,
+    id: GroupId,
+) -> bool {
     match groups.get(&id) {
         Some(group) => group.fault.is_some(),
         None => retired.iter().any(|retired| retired.id == id),

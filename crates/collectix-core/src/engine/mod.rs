@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::lifecycle::{Group, Retired, has_ended};
+use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
 pub use self::memory::Memory;
 pub use self::motion::Motion;
@@ -99,6 +99,8 @@ pub struct Engine<L: ?Sized, M> {
     verdicts: VecDeque<Verdict>,
     /// Why no call can run any more.
     collapse: Option<Arc<Fault>>,
+    /// While this is set, no call is reported.
+    untold: Option<Untold>,
     recorder: Recorder,
     spare_scratch: Vec<u8>,
     finished: Vec<Finished<M>>,
@@ -119,6 +121,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             sitting: Vec::new(),
             verdicts: VecDeque::new(),
             collapse: None,
+            untold: None,
             recorder: Recorder::default(),
             spare_scratch: Vec::new(),
             finished: Vec::new(),
@@ -147,7 +150,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     ) -> Result<(), (M, Unsuitable)> {
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
-            self.finished.push(group.failure(Record::new(id, call.signature, origin, self.now), memory, fault));
+            self.finished.push(group.failure(
+                Record::new(id, call.signature, origin, self.now),
+                memory,
+                fault,
+            ));
             return Ok(());
         }
         let schedule = match group.queue.plan(&mut self.wire, &mut call, options) {
@@ -163,8 +170,17 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Starts a send or a receive, as the signature says, on an open group. `peer` is a world rank,
     /// which a receive may leave open. The memory must be contiguous.
-    pub fn post(&mut self, id: GroupId, signature: Signature, peer: Option<usize>, timeout: Duration, origin: Origin, memory: M) {
-        let record = Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now) };
+    pub fn post(
+        &mut self,
+        id: GroupId,
+        signature: Signature,
+        peer: Option<usize>,
+        timeout: Duration,
+        origin: Origin,
+        memory: M,
+    ) {
+        let record =
+            Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now) };
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
             return self.finished.push(group.failure(record, memory, fault));
@@ -199,7 +215,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Whether no call is pending.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.mail.is_idle() && self.sitting.is_empty()
+        self.active.is_empty() && self.mail.is_idle() && self.sitting.is_empty() && self.untold.is_none()
     }
 
     /// What the last pass was blocked on. A link may be listed more than once.
@@ -223,10 +239,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         !self.wire.actions.is_empty()
     }
 
-    /// Whether any call has ended and is yet to be reported.
+    /// Whether there are calls to report.
     #[inline]
     pub fn has_finished(&self) -> bool {
-        !self.finished.is_empty()
+        !self.finished.is_empty() && self.untold.is_none()
     }
 
     /// Hands over the calls that have ended, and records them as ending now.
@@ -272,7 +288,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             Advance::Moved => group.watch.note_progress(),
             Advance::Finished(job) => {
                 group.watch.note_progress();
-                self.finished.push(Finished { record: job.record, memory: job.memory, result: Ok(Success::Collective) });
+                self.finished.push(Finished {
+                    record: job.record,
+                    memory: job.memory,
+                    result: Ok(Success::Collective),
+                });
                 if group.queue.jobs.is_empty() {
                     self.active.retain(|&active| active != id);
                     if group.is_closing {

@@ -82,15 +82,21 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let is_question = matches!(word, Word::Hello { .. } | Word::Request(_));
         let group = self.groups.get(&id);
         let from = group.and_then(|group| group.queue.roster.rank_of(peer));
-        let is_over = group.is_none_or(|group| number < group.agreements && !group.sessions.contains_key(&number));
+        let is_over =
+            group.is_none_or(|group| number < group.agreements && !group.sessions.contains_key(&number));
         // A member that has gone on to shrink will never make the agreement, so it votes against.
         let objects = group.is_some_and(|group| {
-            number != SHRINK && number >= group.agreements && group.sessions.get(&SHRINK).is_some_and(|s| s.call.is_some())
+            number != SHRINK
+                && number >= group.agreements
+                && group.sessions.get(&SHRINK).is_some_and(|s| s.call.is_some())
         });
         if is_over {
-            let verdict = self.verdicts.iter().find(|verdict| (verdict.group, verdict.number) == (id, number));
+            let verdict =
+                self.verdicts.iter().find(|verdict| (verdict.group, verdict.number) == (id, number));
             let is_known = group.is_some() || self.retired.iter().any(|retired| retired.id == id);
-            let answer = verdict.map(|verdict| Word::Decided(Arc::clone(&verdict.decision))).or(is_known.then_some(Word::Gone));
+            let answer = verdict
+                .map(|verdict| Word::Decided(Arc::clone(&verdict.decision)))
+                .or(is_known.then_some(Word::Gone));
             if let Some(word) = answer.filter(|_| is_question) {
                 self.wire.actions.push(Action::Tell(peer, Notice::Word { group: id, number, word }));
             }
@@ -105,19 +111,25 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Returns how soon to be called again.
     pub(super) fn step_councils(&mut self) -> Option<Duration> {
-        std::mem::take(&mut self.sitting).into_iter().filter_map(|(id, number)| self.step_council(id, number)).min()
+        std::mem::take(&mut self.sitting)
+            .into_iter()
+            .filter_map(|(id, number)| self.step_council(id, number))
+            .min()
     }
 
     fn step_council(&mut self, id: GroupId, number: u64) -> Option<Duration> {
         let group = self.groups.get_mut(&id)?;
         let (roster, session) = (Arc::clone(&group.queue.roster), group.sessions.get_mut(&number)?);
         let council = &mut session.council;
-        let departures = self.wire.peers.iter().filter_map(|(&peer, state)| Some((peer, state.departure.as_ref()?)));
+        let departures =
+            self.wire.peers.iter().filter_map(|(&peer, state)| Some((peer, state.departure.as_ref()?)));
         let reported = group.fault.as_deref().and_then(|fault| match fault {
             Fault::Lost { peer, how: how @ Departure::Died } => Some((*peer, how)),
             _ => None,
         });
-        for (rank, how) in departures.chain(reported).filter_map(|(peer, how)| Some((roster.rank_of(peer)?, how))) {
+        for (rank, how) in
+            departures.chain(reported).filter_map(|(peer, how)| Some((roster.rank_of(peer)?, how)))
+        {
             if how.is_certain() { council.bury(rank) } else { council.excuse(rank) }
         }
         // It has been waited for once already.
@@ -150,12 +162,18 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         let outcome = match &decision {
             None => Err(Fault::NoQuorum { peer: self.me, silent }),
-            Some(decision) if decision.missing.contains(&roster.rank) => Err(Fault::LeftOut { peer: self.me }),
+            Some(decision) if decision.missing.contains(&roster.rank) => {
+                Err(Fault::LeftOut { peer: self.me })
+            }
             Some(decision) => Ok(Arc::clone(decision)),
         };
         let fault = match outcome {
             Ok(decision) => {
-                let missed = decision.missing.first().filter(|&&rank| rank < roster.size()).map(|&rank| roster.peer(rank));
+                let missed = decision
+                    .missing
+                    .first()
+                    .filter(|&&rank| rank < roster.size())
+                    .map(|&rank| roster.peer(rank));
                 self.finished.push(Finished { record, memory, result: Ok(Success::Decided(decision)) });
                 missed.map(|peer| Arc::new(self.absence(peer, timeout)))
             }
@@ -193,9 +211,16 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     fn session(&mut self, id: GroupId, number: u64) -> Option<&mut Session<M>> {
-        let group = self.groups.get_mut(&id).filter(|group| number == SHRINK || number < group.agreements + LOOKAHEAD)?;
+        let group = self
+            .groups
+            .get_mut(&id)
+            .filter(|group| number == SHRINK || number < group.agreements + LOOKAHEAD)?;
         let roster = &group.queue.roster;
-        let new = || Session { council: Council::new(roster.rank, roster.size()), call: None, timeout: Duration::ZERO };
+        let new = || Session {
+            council: Council::new(roster.rank, roster.size()),
+            call: None,
+            timeout: Duration::ZERO,
+        };
         Some(group.sessions.entry(number).or_insert_with(new))
     }
 

@@ -70,7 +70,14 @@ impl<M: Memory> Queue<M> {
     pub fn push(&mut self, record: Record, call: Call, schedule: Arc<Schedule>, options: Options, memory: M) {
         let seq = self.next_seq;
         self.next_seq = seq.wrapping_add(1);
-        self.jobs.push_back(Job { record: Record { seq: Some(seq), ..record }, seq, options, memory, call, schedule });
+        self.jobs.push_back(Job {
+            record: Record { seq: Some(seq), ..record },
+            seq,
+            options,
+            memory,
+            call,
+            schedule,
+        });
     }
 
     /// Gives the first job one burst. Scratch memory passes from group to group through `spare`.

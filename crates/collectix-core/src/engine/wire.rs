@@ -212,6 +212,10 @@ impl<L: ?Sized> Peer<L> {
         }
     }
 
+    pub fn is_opening(&self) -> bool {
+        self.link.is_none() && self.departure.is_none()
+    }
+
     /// Stops believing the peer.
     pub fn distrust(&mut self, Corrupt(what): Corrupt) {
         self.link = None;

@@ -62,7 +62,7 @@ impl Scheduler {
     }
 
     fn fail(&self, why: &str) {
-        self.rank.with_engine(|engine| engine.collapse(why.to_owned()));
+        self.rank.tend(|engine| engine.collapse(why.to_owned()));
     }
 
     fn take_turn(&mut self, context: &mut Context<Self>) {
@@ -106,8 +106,8 @@ impl Handler<Event> for Scheduler {
         match event {
             Event::Wake => {}
             Event::Linked { peer, link, line } => self.rank.attach(peer, link, line),
-            Event::Heard { peer, notice } => self.rank.with_engine(|engine| engine.notice(peer, notice)),
-            Event::Lost { peer, how } => self.rank.with_engine(|engine| engine.lose(peer, how)),
+            Event::Heard { peer, notice } => self.rank.tend(|engine| engine.notice(peer, notice)),
+            Event::Lost { peer, how } => self.rank.tend(|engine| engine.lose(peer, how)),
             Event::TransportDied => self.fail("its transport stopped"),
         }
         self.take_turn(context);

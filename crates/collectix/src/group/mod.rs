@@ -122,8 +122,8 @@ impl Group {
         self.with(Options { reproducible: true, ..self.options })
     }
 
-    /// Fails every pending and later call on this group, here and on the other members. When this
-    /// returns, every [`Work`] of this member has ended. Other groups are not affected.
+    /// Fails every pending and later call on this group, here and on the other members. Each [`Work`]
+    /// ends within a fraction of a second, whatever the others do. Other groups are not affected.
     pub fn abort(&self) {
         let Member { rank, roster, .. } = &*self.member;
         rank.with_engine(|engine| engine.abort(roster.id, &Arc::new(Fault::Aborted { peer: rank.id() })));

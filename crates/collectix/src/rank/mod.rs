@@ -66,12 +66,20 @@ impl Rank {
         (state.patience, state.flight) = (patience, flight);
     }
 
+    /// Changes the engine for the scheduler, which takes a turn next.
+    pub fn tend(&self, change: impl FnOnce(&mut Engine)) {
+        let mut state = self.lock();
+        state.shielded(change);
+        state.publish();
+    }
+
     /// Changes the engine other than by making a call or driving it. Does nothing in a forked child.
     pub fn with_engine(&self, change: impl FnOnce(&mut Engine)) {
         if self.check_process().is_ok() {
             let mut state = self.lock();
             state.shielded(change);
             state.publish();
+            state.leave_for_now();
         }
     }
 
