@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::algorithm::{Algorithm, Collective};
 use crate::dtype::DType;
 use crate::layout::Layout;
-use crate::reduce::{ReduceOp, Reducer, Unsupported};
+use crate::reduce::{OpKind, ReduceOp};
 use crate::signature::{Method, Signature, stable_hash};
 
 /// What to compute. The memory to compute it on travels beside it.
@@ -15,7 +15,8 @@ pub struct Call {
     pub(crate) collective: Collective,
     pub(crate) dtype: DType,
     pub(crate) layout: Layout,
-    pub(crate) reducer: Option<Reducer>,
+    /// The operator, if the signature's code for it does not say all.
+    pub(crate) parameterised_op: Option<Box<ReduceOp>>,
     pub(crate) signature: Signature,
 }
 
@@ -30,7 +31,7 @@ impl Call {
             Layout::Uneven(_) if collective == Collective::AllToAll => {}
             Layout::Uneven(parts) => signature.count = parts.total() as u64,
         }
-        let call = Self { collective, dtype, layout, reducer: None, signature };
+        let call = Self { collective, dtype, layout, parameterised_op: None, signature };
         match &call.layout {
             Layout::Uneven(parts) if collective != Collective::AllToAll => {
                 let digest = stable_hash(parts.lengths().map(|length| length as u64));
@@ -40,15 +41,18 @@ impl Call {
         }
     }
 
-    /// Reduces with `op` over a group of `ranks`.
+    /// Reduces with `op`. Whether that suits the type is checked when the call is planned.
     #[inline]
-    pub fn reducing(mut self, op: ReduceOp, ranks: usize) -> Result<Self, Unsupported> {
-        self.reducer = Some(Reducer::new(self.dtype, op, ranks)?);
+    pub fn reducing(mut self, op: ReduceOp) -> Self {
         self.signature.op = op.kind() as u8;
-        Ok(match op.custom_name() {
+        if !matches!(op, ReduceOp::PreMulSum(_) | ReduceOp::Custom(_)) {
+            return self;
+        }
+        self.parameterised_op = Some(Box::new(op));
+        match op.custom_name() {
             Some(name) => self.agreeing_on(stable_hash(name.bytes().map(u64::from))),
             None => self,
-        })
+        }
     }
 
     /// Sets the root, a rank of the group.
@@ -86,8 +90,14 @@ impl Call {
     }
 
     /// What all ranks must agree on.
+    #[inline]
     pub fn signature(&self) -> Signature {
         self.signature
+    }
+
+    pub(crate) fn op(&self) -> Option<ReduceOp> {
+        let plain = || OpKind::from_code(self.signature.op)?.plain();
+        self.parameterised_op.as_deref().copied().or_else(plain).filter(|_| self.collective.reduces())
     }
 
     pub(crate) fn root(&self) -> usize {

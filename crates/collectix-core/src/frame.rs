@@ -82,6 +82,7 @@ impl Header {
     pub const WANTS_CREDIT: u8 = 2;
 
     /// A header with no payload or flags.
+    #[inline]
     pub fn new(kind: Kind, group: GroupId, seq: u32, signature: Signature) -> Self {
         Self { kind: kind as u8, flags: 0, step: 0, len: 0, group, seq, signature }
     }
@@ -94,6 +95,7 @@ impl Header {
     }
 
     /// The bytes on the wire.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(self)
     }

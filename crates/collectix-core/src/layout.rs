@@ -22,7 +22,7 @@ pub enum Layout {
 #[derive(Clone, Debug)]
 pub struct Parts {
     /// Where each part starts, then where the last one ends.
-    bounds: Arc<[usize]>,
+    bounds: Arc<Vec<usize>>,
 }
 
 impl Parts {
@@ -86,6 +86,7 @@ impl Rounds {
     }
 
     /// At least one, so that even an empty call is compared between ranks.
+    #[inline]
     pub fn count(&self) -> usize {
         self.count
     }
@@ -105,17 +106,17 @@ impl Rounds {
     }
 
     /// How much the chunks hold in one round.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self, round: usize, chunks: &Chunks) -> usize {
         match &self.layout {
             Layout::Flat(_) => self.span(round, chunks, 0).len,
             Layout::Even(part) => self.share(round, *part) * chunks.len(),
-            Layout::Uneven(parts) => chunks.clone().map(|chunk| self.share(round, parts.length(chunk))).sum(),
+            Layout::Uneven(parts) => self.uneven_len(parts, round, chunks),
         }
     }
 
     /// The contiguous elements that follow the first `offset` of the chunks in one round.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self, round: usize, chunks: &Chunks, offset: usize) -> Span {
         match &self.layout {
             Layout::Flat(count) => {
@@ -128,42 +129,42 @@ impl Rounds {
                 let start = chunks.start * part + offset;
                 Span { in_vector: start, in_round: start, len: chunks.end * part - start }
             }
-            Layout::Even(part) => {
-                let share = self.share(round, *part);
-                self.within_chunk(round, chunks.start + offset / share, offset % share, share)
-            }
-            Layout::Uneven(parts) => {
-                let mut offset = offset;
-                for chunk in chunks.clone() {
-                    let share = self.share(round, parts.length(chunk));
-                    if offset < share {
-                        return self.within_chunk(round, chunk, offset, share);
-                    }
-                    offset -= share;
-                }
-                self.within_chunk(round, chunks.start, 0, 0)
-            }
+            _ => self.strided_span(round, chunks, offset),
+        }
+    }
+
+    fn uneven_len(&self, parts: &Parts, round: usize, chunks: &Chunks) -> usize {
+        chunks.clone().map(|chunk| self.share(round, parts.length(chunk))).sum()
+    }
+
+    fn strided_span(&self, round: usize, chunks: &Chunks, mut offset: usize) -> Span {
+        let share = |chunk| self.share(round, self.origin(chunk + 1) - self.origin(chunk));
+        let mut chunk = chunks.start;
+        if let Layout::Even(_) = self.layout {
+            (chunk, offset) = (chunk + offset / share(chunk), offset % share(chunk));
+        }
+        while offset >= share(chunk) && chunk + 1 < chunks.end {
+            (chunk, offset) = (chunk + 1, offset - share(chunk));
+        }
+        Span {
+            in_vector: self.origin(chunk) + round * self.stride + offset,
+            in_round: chunk * self.stride + offset,
+            len: share(chunk) - offset,
         }
     }
 
     /// What one round takes of something of this length.
+    #[inline]
     fn share(&self, round: usize, length: usize) -> usize {
         length.saturating_sub(round * self.stride).min(self.stride)
     }
 
+    #[inline]
     fn flat_bound(&self, share: usize, chunk: usize) -> usize {
         match chunk {
             0 => 0,
             _ if chunk == self.chunks => share,
             _ => (share as u64 * chunk as u64 / self.chunks as u64) as usize,
-        }
-    }
-
-    fn within_chunk(&self, round: usize, chunk: usize, offset: usize, share: usize) -> Span {
-        Span {
-            in_vector: self.origin(chunk) + round * self.stride + offset,
-            in_round: chunk * self.stride + offset,
-            len: share - offset,
         }
     }
 }

@@ -20,7 +20,7 @@ pub enum Notice {
     /// The engine's answer to a probe: its own call of that number, and whom it waits for in turn.
     Status { group: GroupId, seq: u32, call: Option<Testimony>, blame: Option<Blame> },
     /// The answer to a probe of a group that was closed before the call of this number.
-    Closed { group: GroupId, calls: u32 },
+    Closed { group: GroupId, next_seq: u32 },
     /// The group has failed. Each member that learns this passes it on.
     Failed { group: GroupId, fault: Arc<Fault> },
     /// A step in deciding the group's motion of this number.

@@ -2,15 +2,15 @@
 //! written out when a group fails.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use crate::call::Origin;
+use crate::engine::Failure;
 use crate::frame::GroupId;
 use crate::signature::Signature;
 
 const CAPACITY: usize = 1024;
 
-/// What is noted of every call.
+/// What is noted of a call when it is made.
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
     /// Its group.
@@ -24,52 +24,38 @@ pub struct Record {
     /// The world rank at the other end of a send or receive, once that is known.
     pub peer: Option<u32>,
     pub(crate) made_ns: u64,
-    pub(crate) ended_ns: u64,
-    pub(crate) has_failed: bool,
-    /// If it has, the peers that its two lanes were waiting for.
-    pub(crate) blocked_on: [Option<u32>; 2],
 }
 
 impl Record {
     #[inline]
-    pub(crate) fn new(group: GroupId, signature: Signature, origin: Origin, now: Duration) -> Self {
-        let (made_ns, blocked_on) = (now.as_nanos() as u64, [None; 2]);
-        Self {
-            group,
-            seq: None,
-            signature,
-            origin,
-            peer: None,
-            made_ns,
-            ended_ns: made_ns,
-            has_failed: false,
-            blocked_on,
-        }
+    pub(crate) fn new(group: GroupId, signature: Signature, origin: Origin, made_ns: u64) -> Self {
+        Self { group, seq: None, signature, origin, peer: None, made_ns }
     }
+}
 
-    /// The time from the call to its end.
-    #[inline]
-    pub fn seconds(&self) -> f64 {
-        self.ended_ns.saturating_sub(self.made_ns).cast_signed() as f64 * 1e-9
-    }
+/// A call that has ended.
+pub(crate) struct Entry {
+    pub record: Record,
+    pub ended_ns: u64,
+    pub failure: Option<Box<Failure>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Recorder {
-    records: VecDeque<Record>,
+    entries: VecDeque<Entry>,
 }
 
 impl Recorder {
     #[inline]
-    pub fn push(&mut self, record: &Record) {
-        if self.records.len() == CAPACITY {
-            self.records.pop_front();
+    pub fn push(&mut self, entry: Entry) {
+        if self.entries.len() == CAPACITY {
+            self.entries.pop_front();
         }
-        self.records.push_back(*record);
+        self.entries.push_back(entry);
     }
 
     /// Oldest first.
-    pub fn records(&self) -> impl DoubleEndedIterator<Item = &Record> {
-        self.records.iter()
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+        self.entries.iter()
     }
 }

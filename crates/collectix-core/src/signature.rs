@@ -49,6 +49,7 @@ pub enum Method {
 
 impl Method {
     /// The plain form of a collective.
+    #[inline]
     pub fn of(collective: Collective) -> Self {
         match collective {
             Collective::AllReduce => Self::AllReduce,
@@ -107,6 +108,7 @@ impl Signature {
     pub const NO_ROOT: u32 = u32::MAX;
 
     /// A call with no operator, root or algorithm.
+    #[inline]
     pub fn new(method: Method, dtype: DType, count: usize) -> Self {
         Self {
             method: method as u8,

@@ -39,6 +39,7 @@ impl Topology {
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn ranks(&self) -> usize {
         self.host_of.len()
     }

@@ -102,7 +102,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn from_failure(record: &Record, failure: &Failure, flight_record: Option<&Path>) -> Self {
-        let (Record { seq, signature, .. }, Failure { group, fault }) = (record, failure);
+        let (Record { seq, signature, .. }, Failure { group, fault, .. }) = (record, failure);
         let kind = match **fault {
             Fault::Mismatch { .. } => ErrorKind::Mismatch,
             Fault::Lost { .. } => ErrorKind::PeerLost,

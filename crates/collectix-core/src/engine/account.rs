@@ -1,7 +1,7 @@
 //! The engine's account of itself, for a flight-recorder dump.
 
-use super::Engine;
 use super::memory::Memory;
+use super::{Engine, Failure};
 use crate::algorithm::Algorithm;
 use crate::dump::{CallRecord, CallState, Dump, FaultRecord, GroupRecord, PeerRecord};
 use crate::fault::Fault;
@@ -11,59 +11,63 @@ use crate::recorder::Record;
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// The recent and pending calls, the groups and the peers. `unix_ns` is the present time.
     pub fn dump(&mut self, job: &str, world_size: usize, unix_ns: u64) -> Dump {
-        let now_ns = self.now.as_nanos() as u64;
-        let describe = |record: &Record, is_pending: bool, waiting_for: Vec<usize>| {
-            let unix = |ns: u64| unix_ns.saturating_sub(now_ns.saturating_sub(ns));
-            CallRecord {
-                group: record.group.to_string(),
-                seq: record.seq,
-                call: record.signature.to_string(),
-                algorithm: Algorithm::from_code(record.signature.algorithm)
-                    .map(|algorithm| algorithm.to_string()),
-                peer: record.peer.map(|peer| peer as usize),
-                origin: format!("{}:{}", record.origin.file(), record.origin.line()),
-                made_ns: unix(record.made_ns),
-                ended_ns: (!is_pending).then(|| unix(record.ended_ns)),
-                state: match (is_pending, record.has_failed) {
-                    (true, _) => CallState::Pending,
-                    (false, true) => CallState::Failed,
-                    (false, false) => CallState::Done,
-                },
-                waiting_for,
-            }
+        let now_ns = self.now_ns;
+        let unix = |ns: u64| unix_ns.saturating_sub(now_ns - ns);
+        let pending = |record: &Record, waiting_for: Vec<usize>| CallRecord {
+            group: record.group.to_string(),
+            seq: record.seq,
+            call: record.signature.to_string(),
+            algorithm: Algorithm::from_code(record.signature.algorithm)
+                .map(|algorithm| algorithm.to_string()),
+            peer: record.peer.map(|peer| peer as usize),
+            origin: format!("{}:{}", record.origin.file(), record.origin.line()),
+            made_ns: unix(record.made_ns),
+            ended_ns: None,
+            state: CallState::Pending,
+            waiting_for,
         };
-        let peers = |peers: &[Option<u32>]| peers.iter().flatten().map(|&peer| peer as usize).collect();
+        let ended = |record: &Record, ended_ns, failure: Option<&Failure>| CallRecord {
+            ended_ns: Some(unix(ended_ns)),
+            state: if failure.is_some() { CallState::Failed } else { CallState::Done },
+            ..pending(record, failure.map(|failure| failure.awaited.clone()).unwrap_or_default())
+        };
 
-        let unreported = self.finished.iter().map(|finished| Record { ended_ns: now_ns, ..finished.record });
-        let ended = self.recorder.records().copied().chain(unreported);
-        let mut calls: Vec<_> =
-            ended.map(|record| describe(&record, false, peers(&record.blocked_on))).collect();
+        let mut calls: Vec<_> = self
+            .recorder
+            .entries()
+            .map(|call| ended(&call.record, call.ended_ns, call.failure.as_deref()))
+            .collect();
+        calls.extend(
+            self.finished
+                .iter()
+                .map(|call| ended(&call.record, now_ns, call.result.as_ref().err().map(Box::as_ref))),
+        );
         let mut groups = Vec::new();
         for (&id, group) in &self.groups {
             let mut awaited = self.awaited(id);
             let motions =
                 group.sessions.values().filter_map(|session| session.call.as_ref().map(|(record, _)| record));
-            let pending = group.queue.jobs.iter().map(|job| &job.record).chain(motions);
-            calls.extend(pending.map(|record| describe(record, true, std::mem::take(&mut awaited))));
+            let records = group.queue.jobs.iter().map(|job| &job.record).chain(motions);
+            calls.extend(records.map(|record| pending(record, std::mem::take(&mut awaited))));
             groups.push(GroupRecord {
                 id: id.to_string(),
                 name: group.queue.roster.name.to_string(),
                 members: group.queue.roster.listed_peers().map(<[usize]>::to_vec),
-                calls_made: group.queue.next_seq.wrapping_sub(1).into(),
+                calls_made: group.queue.next_seq().wrapping_sub(1).into(),
                 fault: group
                     .fault
                     .as_ref()
                     .map(|fault| FaultRecord { message: fault.to_string(), ranks: fault.culprits() }),
             });
         }
-        let letters = self.mail.pending().map(|pending| &pending.letter.record);
-        calls.extend(letters.map(|record| describe(record, true, peers(&[record.peer]))));
+        let letters = self.mail.pending().map(|pending| &pending.letter);
+        calls.extend(letters.map(|letter| pending(&letter.record, letter.peer().into_iter().collect())));
 
         let peers = self.wire.peers.iter().map(|(&rank, peer)| PeerRecord {
             rank,
             bytes_sent: peer.written,
             bytes_received: peer.received,
-            waited_ns: peer.waited.as_nanos() as u64,
+            waited_ns: peer.waited_ns,
             departure: peer.departure.clone().map(|how| Fault::Lost { peer: rank, how }.to_string()),
         });
         let mut peers: Vec<_> = peers.collect();

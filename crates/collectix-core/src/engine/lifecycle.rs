@@ -112,14 +112,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub(super) fn review_untold(&mut self) {
         self.untold.take_if(|untold| {
             untold.peers.retain(|peer| self.wire.peers[peer].is_opening());
-            untold.peers.is_empty() || self.now - *untold.since.get_or_insert(self.now) >= HOLD
+            untold.peers.is_empty() || self.alarm.has_lasted(&mut untold.since, HOLD)
         });
     }
 
     /// Fails a group, here and on every member that can be told. The first fault stands.
     pub(super) fn fail(&mut self, id: GroupId, fault: Arc<Fault>) {
-        let awaited = self.awaited(id);
-        let mut blocked_on = [0, 1].map(|lane| awaited.get(lane).map(|&peer| peer as u32));
+        let mut awaited = self.awaited(id);
         let Some(group) = self.groups.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
         group.fault = Some(Arc::clone(&fault));
         (group.watch, group.letters) = (Watch::default(), 0);
@@ -141,12 +140,16 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         self.wire.actions.push(Action::Mourn(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
         for job in group.queue.abandon() {
-            let record = Record { blocked_on: std::mem::take(&mut blocked_on), ..job.record };
-            self.finished.push(group.failure(record, job.memory, &fault));
+            self.finished.push(group.failure_awaiting(
+                job.record,
+                job.memory,
+                &fault,
+                std::mem::take(&mut awaited),
+            ));
         }
         for letter in self.mail.withdraw(id) {
-            let record = Record { blocked_on: [letter.record.peer, None], ..letter.record };
-            self.finished.push(group.failure(record, letter.memory, &fault));
+            let awaited = letter.peer().into_iter().collect();
+            self.finished.push(group.failure_awaiting(letter.record, letter.memory, &fault, awaited));
         }
         self.active.retain(|&active| active != id);
         self.wire.forget(id);
@@ -157,7 +160,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if self.groups.get(&id).is_some_and(Group::is_done)
             && let Some(group) = self.groups.remove(&id)
         {
-            self.retire(Retired { id, next_seq: group.queue.next_seq, fault: group.fault });
+            self.retire(Retired { id, next_seq: group.queue.next_seq(), fault: group.fault });
             self.mail.withdraw(id);
             self.wire.forget(id);
         }
@@ -183,11 +186,22 @@ pub(super) fn has_ended<M>(
     }
 }
 
-impl<M> Group<M> {
+impl<M: Memory> Group<M> {
     #[cold]
     pub fn failure(&self, record: Record, memory: M, fault: &Arc<Fault>) -> Finished<M> {
-        let failure = Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault) };
-        Finished { record: Record { has_failed: true, ..record }, memory, result: Err(Box::new(failure)) }
+        self.failure_awaiting(record, memory, fault, Vec::new())
+    }
+
+    fn failure_awaiting(
+        &self,
+        record: Record,
+        memory: M,
+        fault: &Arc<Fault>,
+        awaited: Vec<usize>,
+    ) -> Finished<M> {
+        let failure =
+            Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault), awaited };
+        Finished { record, memory, result: Err(Box::new(failure)) }
     }
 
     fn is_done(&self) -> bool {

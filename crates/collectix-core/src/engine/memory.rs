@@ -31,10 +31,12 @@ pub(super) struct Site {
 }
 
 impl Site {
+    #[inline]
     pub fn form(&self) -> Form {
         if self.place == Place::Sums { Form::Partial } else { Form::Element }
     }
 
+    #[inline]
     fn is_scratch(&self) -> bool {
         matches!(self.place, Place::Sums | Place::Transit)
     }
@@ -46,6 +48,7 @@ pub(super) struct Geometry {
     pub rounds: Rounds,
     pub element_size: usize,
     pub partial_size: usize,
+    pub scratch_bytes: usize,
     input_origin: usize,
     output_origin: usize,
     sums_bytes: usize,
@@ -53,30 +56,26 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    #[inline]
-    pub fn new(call: &Call, schedule: &Schedule, budget_bytes: usize) -> Self {
+    pub fn new(call: &Call, partial_size: usize, schedule: &Schedule, budget_bytes: usize) -> Self {
         let element_size = call.dtype.size();
-        let partial_size = call.reducer.map_or(element_size, |reducer| reducer.partial_size());
         let budget = budget_bytes >> partial_size.trailing_zeros();
         let rounds = Rounds::new(call.layout.clone(), schedule.buffers.chunks, budget);
         let area = |used: bool, unit: usize| if used { rounds.capacity() * unit } else { 0 };
         let sums_bytes = area(schedule.uses_sums, partial_size);
+        let round_bytes = sums_bytes + area(schedule.uses_transit, element_size);
         Self {
+            scratch_bytes: round_bytes * rounds.count().min(2),
             element_size,
             partial_size,
             input_origin: rounds.origin(schedule.buffers.input.start),
             output_origin: rounds.origin(schedule.buffers.output.start),
             sums_bytes,
-            round_bytes: sums_bytes + area(schedule.uses_transit, element_size),
+            round_bytes,
             rounds,
         }
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.round_bytes * self.rounds.count().min(2)
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn site(&self, region: &Region, round: usize, offset: usize) -> Site {
         let span = self.rounds.span(round, &region.chunks, offset);
         let unit = if region.place == Place::Sums { self.partial_size } else { self.element_size };

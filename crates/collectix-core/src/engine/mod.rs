@@ -23,13 +23,14 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::diagnosis::{Alarm, MailWatch};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
 pub use self::memory::Memory;
 pub use self::motion::Motion;
 use self::motion::Verdict;
-pub use self::planner::Unsuitable;
-use self::queue::Advance;
+pub use self::planner::Refusal;
+use self::queue::Job;
 use self::run::Halt;
 pub use self::wire::Wait;
 use self::wire::Wire;
@@ -39,7 +40,7 @@ use crate::fault::{Departure, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
-use crate::recorder::{Record, Recorder};
+use crate::recorder::{Entry, Record, Recorder};
 use crate::signature::{Method, Signature};
 
 /// What the engine asks of its driver.
@@ -81,19 +82,22 @@ pub struct Failure {
     pub group: Arc<str>,
     /// What is wrong with the group.
     pub fault: Arc<Fault>,
+    /// The peers that the call was waiting for.
+    pub(crate) awaited: Vec<usize>,
 }
 
 /// All the communication state of one rank.
 pub struct Engine<L: ?Sized, M> {
     me: usize,
-    now: Duration,
+    now_ns: u64,
+    alarm: Alarm,
     wire: Wire<L>,
     groups: FxHashMap<GroupId, Group<M>>,
     /// The groups that have collectives queued.
     active: Vec<GroupId>,
     retired: VecDeque<Retired>,
     mail: Mail<M>,
-    next_mail_probe: Duration,
+    mail_watch: MailWatch,
     /// The motions that are being decided, by group and number.
     sitting: Vec<(GroupId, u64)>,
     verdicts: VecDeque<Verdict>,
@@ -111,13 +115,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn new(me: usize) -> Self {
         Self {
             me,
-            now: Duration::ZERO,
+            now_ns: 0,
+            alarm: Alarm::default(),
             wire: Wire::new(),
             groups: FxHashMap::default(),
             active: Vec::new(),
             retired: VecDeque::new(),
             mail: Mail::new(me),
-            next_mail_probe: Duration::ZERO,
+            mail_watch: MailWatch::default(),
             sitting: Vec::new(),
             verdicts: VecDeque::new(),
             collapse: None,
@@ -128,13 +133,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Sets the time, which counts from any fixed moment and never goes back. The time since it was
-    /// last set is charged to the peers that the last pass waited for, and `on_wait` hears of each.
+    /// Sets the time in nanoseconds from any fixed moment. The time since it was last set is charged to
+    /// the peers that the last pass waited for, and `on_wait` hears of each.
     #[inline]
-    pub fn set_time(&mut self, now: Duration, on_wait: impl FnMut(usize, Duration)) {
-        let before = std::mem::replace(&mut self.now, now);
+    pub fn set_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
+        let elapsed_ns = now_ns.saturating_sub(self.now_ns);
+        self.now_ns += elapsed_ns;
         if !self.waits().is_empty() && !self.is_idle() {
-            self.wire.charge_waits(now.saturating_sub(before), on_wait);
+            self.wire.charge_waits(elapsed_ns, on_wait);
         }
     }
 
@@ -143,28 +149,31 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn submit(
         &mut self,
         id: GroupId,
-        mut call: Call,
+        call: &Call,
         options: &Options,
         origin: Origin,
         memory: M,
-    ) -> Result<(), (M, Unsuitable)> {
+    ) -> Result<(), (M, Box<Refusal>)> {
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
             self.finished.push(group.failure(
-                Record::new(id, call.signature, origin, self.now),
+                Record::new(id, call.signature, origin, self.now_ns),
                 memory,
                 fault,
             ));
             return Ok(());
         }
-        let schedule = match group.queue.plan(&mut self.wire, &mut call, options) {
-            Ok(schedule) => schedule,
-            Err(unsuitable) => return Err((memory, unsuitable)),
+        let queue = &mut group.queue;
+        let program = match queue.plan(&mut self.wire, call, options) {
+            Ok(program) => program,
+            Err(refusal) => return Err((memory, refusal)),
         };
-        if group.queue.jobs.is_empty() {
+        if queue.jobs.is_empty() {
             self.active.push(id);
         }
-        group.queue.push(Record::new(id, call.signature, origin, self.now), call, schedule, *options, memory);
+        let record =
+            Record { seq: Some(queue.next_seq()), ..Record::new(id, program.signature, origin, self.now_ns) };
+        queue.jobs.push_back(Job { record, timeout: options.timeout, memory, program });
         Ok(())
     }
 
@@ -180,7 +189,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         memory: M,
     ) {
         let record =
-            Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now) };
+            Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now_ns) };
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
             return self.finished.push(group.failure(record, memory, fault));
@@ -199,7 +208,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let mut moved = false;
         // Backwards, because a group that runs out of calls leaves the list.
         for index in (0..self.active.len()).rev() {
-            moved |= self.advance(self.active[index]);
+            moved |= self.advance(index);
         }
         if !self.mail.is_idle() {
             self.advance_mail();
@@ -245,13 +254,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         !self.finished.is_empty() && self.untold.is_none()
     }
 
-    /// Hands over the calls that have ended, and records them as ending now.
+    /// Hands over the calls that have ended, each with the nanoseconds from its making until now.
     #[inline]
-    pub fn report(&mut self, mut receive: impl FnMut(Finished<M>)) {
-        for mut finished in self.finished.drain(..) {
-            finished.record.ended_ns = self.now.as_nanos() as u64;
-            self.recorder.push(&finished.record);
-            receive(finished);
+    pub fn report(&mut self, mut receive: impl FnMut(Finished<M>, u64)) {
+        for finished in self.finished.drain(..) {
+            let (record, failure) = (finished.record, finished.result.as_ref().err().cloned());
+            self.recorder.push(Entry { record, ended_ns: self.now_ns, failure });
+            receive(finished, self.now_ns - record.made_ns);
         }
     }
 
@@ -269,47 +278,50 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// Notes that a peer is gone. What it sent before is still delivered, and the next tick fails
-    /// the calls that need more of it.
-    pub fn lose(&mut self, peer: usize, how: Departure) {
+    /// the calls that need more of it. Returns whether this is news.
+    pub fn lose(&mut self, peer: usize, how: Departure) -> bool {
         let departure = &mut self.wire.peer(peer).departure;
+        let is_news = departure.is_none();
         // That a link broke says less than why.
         if matches!(departure, None | Some(Departure::Unreachable(_))) {
             *departure = Some(how);
         }
+        is_news
     }
 
     #[inline]
-    fn advance(&mut self, id: GroupId) -> bool {
+    fn advance(&mut self, index: usize) -> bool {
+        let id = self.active[index];
         let Some(group) = self.groups.get_mut(&id).filter(|group| !group.watch.is_disputed()) else {
             return false;
         };
-        match group.queue.advance(&mut self.wire, &mut self.spare_scratch) {
-            Advance::Blocked => return false,
-            Advance::Moved => group.watch.note_progress(),
-            Advance::Finished(job) => {
+        match group.queue.advance(&mut self.wire, &mut self.spare_scratch, &mut self.finished) {
+            Ok(false) => return false,
+            Ok(true) => {
                 group.watch.note_progress();
-                self.finished.push(Finished {
-                    record: job.record,
-                    memory: job.memory,
-                    result: Ok(Success::Collective),
-                });
                 if group.queue.jobs.is_empty() {
-                    self.active.retain(|&active| active != id);
+                    self.active.swap_remove(index);
                     if group.is_closing {
                         self.retire_if_done(id);
                     }
                 }
             }
-            Advance::Halted(Halt::Disagreement { peer, theirs, ours }) => {
-                self.dispute(id, peer, &theirs, ours)
-            }
-            Advance::Halted(Halt::Panic(panic)) => {
-                self.fail(id, Arc::new(Fault::Panic { peer: self.me, message: panic.message }));
-            }
+            Err(halt) => self.halt(id, *halt),
         }
         true
     }
 
+    #[cold]
+    fn halt(&mut self, id: GroupId, halt: Halt) {
+        match halt {
+            Halt::Disagreement { peer, theirs, ours } => self.dispute(id, peer, &theirs, ours),
+            Halt::Panic(panic) => {
+                self.fail(id, Arc::new(Fault::Panic { peer: self.me, message: panic.message }))
+            }
+        }
+    }
+
+    #[inline(never)]
     fn advance_mail(&mut self) {
         self.mail.advance(&mut self.wire, |id| has_ended(&self.groups, &self.retired, id));
         for delivery in std::mem::take(&mut self.mail.deliveries) {

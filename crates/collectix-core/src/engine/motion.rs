@@ -61,7 +61,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Starts a motion on an open group, which the next tick carries on. Shrinking aborts the group, and
     /// may be tried again only after it has failed.
     pub fn propose(&mut self, Motion { group: id, vote, timeout, origin, memory }: Motion<M>) {
-        let record = Record::new(id, Motion::<M>::signature(vote), origin, self.now);
+        let record = Record::new(id, Motion::<M>::signature(vote), origin, self.now_ns);
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &self.collapse {
             return self.finished.push(group.failure(record, memory, fault));
@@ -109,14 +109,15 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Returns how soon to be called again.
-    pub(super) fn step_councils(&mut self) -> Option<Duration> {
-        std::mem::take(&mut self.sitting)
-            .into_iter()
-            .filter_map(|(id, number)| self.step_council(id, number))
-            .min()
+    pub(super) fn step_councils(&mut self) {
+        for (id, number) in std::mem::take(&mut self.sitting) {
+            if let Some(delay) = self.step_council(id, number) {
+                self.alarm.ring_within(delay);
+            }
+        }
     }
 
+    /// Returns how soon to be called again.
     fn step_council(&mut self, id: GroupId, number: u64) -> Option<Duration> {
         let group = self.groups.get_mut(&id)?;
         let (roster, session) = (Arc::clone(&group.queue.roster), group.sessions.get_mut(&number)?);
@@ -137,7 +138,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.excuse(rank));
         }
 
-        let again = council.step(self.now);
+        let again = council.step(self.alarm.now());
         for (rank, word) in council.outbox() {
             self.wire.dial(roster.peer(rank));
             self.wire.actions.push(Action::Tell(roster.peer(rank), Notice::Word { group: id, number, word }));

@@ -1,100 +1,153 @@
-//! Chooses an algorithm for a call and plans it, once for each shape.
+//! Works out all that follows from a call's arguments, once for each shape of call.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::memory::Geometry;
 use crate::algorithm::{Algorithm, Collective, Problem};
 use crate::call::{Call, Options};
 use crate::cost;
+use crate::dtype::DType;
 use crate::layout::Layout;
 use crate::plan::{Arithmetic, Schedule};
+use crate::reduce::{Reducer, Unsupported};
 use crate::roster::Roster;
 use crate::signature::Signature;
 
 /// A cache that grows to this is emptied, so that ever-changing lengths cannot grow it further.
 const CACHE_LIMIT: usize = 1024;
 
-/// The user forced an algorithm that cannot run the call.
+/// Why a call cannot be run.
 #[derive(Debug, thiserror::Error)]
-#[error("the {forced} algorithm cannot run it{}; those that can are {}",
-    if *.reproducible { " reproducibly" } else { "" },
-    .suitable.iter().map(Algorithm::to_string).collect::<Vec<_>>().join(", "))]
-pub struct Unsuitable {
-    forced: Algorithm,
-    reproducible: bool,
-    suitable: Vec<Algorithm>,
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Refusal {
+    #[error(transparent)]
+    Operator(#[from] Unsupported),
+    #[error("the {forced} algorithm cannot run it{}; those that can are {}",
+        if *.reproducible { " reproducibly" } else { "" },
+        .suitable.iter().map(Algorithm::to_string).collect::<Vec<_>>().join(", "))]
+    Algorithm { forced: Algorithm, reproducible: bool, suitable: Vec<Algorithm> },
+}
+
+/// A call that is ready to run on any memory.
+pub(super) struct Program {
+    /// With the algorithm filled in.
+    pub signature: Signature,
+    pub dtype: DType,
+    pub reducer: Option<Reducer>,
+    /// Only the two ends of each message know its length.
+    pub has_private_lengths: bool,
+    pub is_reproducible: bool,
+    pub schedule: Arc<Schedule>,
+    pub geometry: Geometry,
 }
 
 #[derive(Default)]
 pub(super) struct Planner {
-    by_call: FxHashMap<CallKey, (Algorithm, Arc<Schedule>)>,
+    programs: FxHashMap<CallKey, Arc<Program>>,
+    /// A loop makes the same call again and again, and need not even hash it.
+    last: Option<(CallKey, Arc<Program>)>,
     /// Calls that differ only in length share a schedule.
-    by_shape: FxHashMap<ShapeKey, Arc<Schedule>>,
+    schedules: FxHashMap<ShapeKey, Arc<Schedule>>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct CallKey(Signature, Collective, Option<Algorithm>, bool);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct CallKey(Signature, usize, Collective, DType, Option<Algorithm>, bool);
 
 #[derive(PartialEq, Eq, Hash)]
 struct ShapeKey(Collective, Algorithm, usize, Arithmetic, [bool; 2]);
 
 impl Planner {
-    /// Plans the call, and writes the algorithm into its signature. `on_new` sees a schedule when it
-    /// is first made.
+    /// `on_new` sees a schedule when it is first made.
     #[inline]
     pub fn plan(
-        &mut self,
-        roster: &Roster,
-        call: &mut Call,
-        options: &Options,
-        on_new: impl FnOnce(&Schedule),
-    ) -> Result<Arc<Schedule>, Unsuitable> {
-        let key = CallKey(call.signature, call.collective, options.algorithm, options.reproducible);
-        let (algorithm, schedule) = match self.by_call.get(&key) {
-            Some(planned) => planned.clone(),
-            None => {
-                let planned = self.plan_anew(roster, call, options, on_new)?;
-                make_room(&mut self.by_call).insert(key, planned.clone());
-                planned
-            }
-        };
-        call.signature.algorithm = algorithm as u8;
-        Ok(schedule)
-    }
-
-    #[cold]
-    fn plan_anew(
         &mut self,
         roster: &Roster,
         call: &Call,
         options: &Options,
         on_new: impl FnOnce(&Schedule),
-    ) -> Result<(Algorithm, Arc<Schedule>), Unsuitable> {
-        let arithmetic = call.reducer.map_or_else(Arithmetic::default, |reducer| Arithmetic {
+    ) -> Result<Arc<Program>, Box<Refusal>> {
+        // A signature holds only a hash of uneven lengths, and neither a factor nor a function.
+        let (&(Layout::Flat(len) | Layout::Even(len)), None) = (&call.layout, &call.parameterised_op) else {
+            return self.plan_anew(roster, call, options, on_new);
+        };
+        let key = CallKey(
+            call.signature,
+            len,
+            call.collective,
+            call.dtype,
+            options.algorithm,
+            options.reproducible,
+        );
+        if let Some((last, program)) = &self.last
+            && *last == key
+        {
+            return Ok(Arc::clone(program));
+        }
+        let program = match self.programs.get(&key) {
+            Some(program) => Arc::clone(program),
+            None => {
+                let program = self.plan_anew(roster, call, options, on_new)?;
+                make_room(&mut self.programs).insert(key, Arc::clone(&program));
+                program
+            }
+        };
+        self.last = Some((key, Arc::clone(&program)));
+        Ok(program)
+    }
+
+    #[inline(never)]
+    fn plan_anew(
+        &mut self,
+        roster: &Roster,
+        call: &Call,
+        &Options { algorithm, reproducible, .. }: &Options,
+        on_new: impl FnOnce(&Schedule),
+    ) -> Result<Arc<Program>, Box<Refusal>> {
+        let reducer = call
+            .op()
+            .map(|op| Reducer::new(call.dtype, op, roster.size()))
+            .transpose()
+            .map_err(Refusal::from)?;
+        let arithmetic = reducer.map_or_else(Arithmetic::default, |reducer| Arithmetic {
             widened: reducer.is_widened(),
             premultiplied: reducer.premultiplies(),
         });
-        let (collective, root, reproducible) = (call.collective, call.root(), options.reproducible);
-        let uneven = matches!(call.layout, Layout::Uneven(_));
+        let (collective, root, uneven) =
+            (call.collective, call.root(), matches!(call.layout, Layout::Uneven(_)));
         let problem =
             Problem { collective, topology: &roster.topology, root, arithmetic, uneven, reproducible };
-        let algorithm = match options.algorithm {
+        let algorithm = match algorithm {
             None => {
                 cost::choose(&problem, shared_length(call, roster.size()).saturating_mul(call.dtype.size()))
             }
             Some(forced) if problem.algorithms().any(|algorithm| algorithm == forced) => forced,
             Some(forced) => {
-                return Err(Unsuitable { forced, reproducible, suitable: problem.algorithms().collect() });
+                return Err(Refusal::Algorithm {
+                    forced,
+                    reproducible,
+                    suitable: problem.algorithms().collect(),
+                }
+                .into());
             }
         };
         let key = ShapeKey(collective, algorithm, root, arithmetic, [uneven, reproducible]);
-        let schedule = make_room(&mut self.by_shape).entry(key).or_insert_with(|| {
+        let schedule = make_room(&mut self.schedules).entry(key).or_insert_with(|| {
             let schedule = problem.plan(algorithm, roster.rank);
             on_new(&schedule);
             Arc::new(schedule)
         });
-        Ok((algorithm, Arc::clone(schedule)))
+        let partial_size = reducer.map_or(call.dtype.size(), |reducer| reducer.partial_size());
+        Ok(Arc::new(Program {
+            signature: Signature { algorithm: algorithm as u8, ..call.signature },
+            dtype: call.dtype,
+            reducer,
+            has_private_lengths: call.has_private_lengths(),
+            is_reproducible: reproducible,
+            geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes()),
+            schedule: Arc::clone(schedule),
+        }))
     }
 }
 

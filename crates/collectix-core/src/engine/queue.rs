@@ -1,55 +1,48 @@
-//! The calls of one group. They run one at a time, in the order in which they were made.
+//! The collectives of one group. They run one at a time, in the order in which they were called.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::memory::{Memory, Space};
-use super::planner::{Planner, Unsuitable};
+use super::planner::{Planner, Program, Refusal};
 use super::run::{Context, Halt, Run};
 use super::wire::Wire;
+use super::{Finished, Success};
 use crate::call::{Call, Options};
 use crate::link::Link;
-use crate::plan::Schedule;
 use crate::recorder::Record;
 use crate::roster::Roster;
 
 pub(super) struct Job<M> {
     pub record: Record,
-    pub seq: u32,
-    pub options: Options,
+    pub timeout: Duration,
     pub memory: M,
-    call: Call,
-    schedule: Arc<Schedule>,
-}
-
-pub(super) enum Advance<M> {
-    Blocked,
-    Moved,
-    Finished(Job<M>),
-    Halted(Halt),
+    pub program: Arc<Program>,
 }
 
 pub(super) struct Queue<M> {
     pub roster: Arc<Roster>,
-    /// The number of the next call. Numbers wrap, so compare them with [`precedes`].
-    pub next_seq: u32,
+    /// The number of the first job, or of the next call if there is none. Numbers wrap, so compare
+    /// them with [`precedes`].
+    pub seq: u32,
     pub jobs: VecDeque<Job<M>>,
-    /// The state of the first job, once that has started.
-    run: Option<Run>,
+    /// How far the first job has come.
+    run: Run,
     scratch: Vec<u8>,
     planner: Planner,
 }
 
 impl<M: Memory> Queue<M> {
     pub fn new(roster: Arc<Roster>) -> Self {
-        Self {
-            roster,
-            next_seq: 1,
-            jobs: VecDeque::new(),
-            run: None,
-            scratch: Vec::new(),
-            planner: Planner::default(),
-        }
+        let (jobs, run, scratch, planner) = Default::default();
+        Self { roster, seq: 1, jobs, run, scratch, planner }
+    }
+
+    /// The number of the next call.
+    #[inline]
+    pub fn next_seq(&self) -> u32 {
+        self.seq.wrapping_add(self.jobs.len() as u32)
     }
 
     /// Plans a call, and dials every peer that it will need so that the links open side by side.
@@ -57,81 +50,66 @@ impl<M: Memory> Queue<M> {
     pub fn plan<L: Link + ?Sized>(
         &mut self,
         wire: &mut Wire<L>,
-        call: &mut Call,
+        call: &Call,
         options: &Options,
-    ) -> Result<Arc<Schedule>, Unsuitable> {
+    ) -> Result<Arc<Program>, Box<Refusal>> {
         let roster = &*self.roster;
         self.planner.plan(roster, call, options, |schedule| {
             schedule.peers.iter().for_each(|&rank| wire.dial(roster.peer(rank)));
         })
     }
 
+    /// Gives the first job one burst, and moves it to `finished` if it has. Returns whether it moved.
+    /// Scratch memory passes from group to group through `spare`.
     #[inline]
-    pub fn push(&mut self, record: Record, call: Call, schedule: Arc<Schedule>, options: Options, memory: M) {
-        let seq = self.next_seq;
-        self.next_seq = seq.wrapping_add(1);
-        self.jobs.push_back(Job {
-            record: Record { seq: Some(seq), ..record },
-            seq,
-            options,
-            memory,
-            call,
-            schedule,
-        });
-    }
-
-    /// Gives the first job one burst. Scratch memory passes from group to group through `spare`.
-    #[inline]
-    pub fn advance<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, spare: &mut Vec<u8>) -> Advance<M> {
+    pub fn advance<L: Link + ?Sized>(
+        &mut self,
+        wire: &mut Wire<L>,
+        spare: &mut Vec<u8>,
+        finished: &mut Vec<Finished<M>>,
+    ) -> Result<bool, Box<Halt>> {
         let roster = &*self.roster;
-        let Some(Job { seq, call, schedule, memory, .. }) = self.jobs.front_mut() else {
-            return Advance::Blocked;
-        };
-        let run = self.run.get_or_insert_with(|| {
-            let run = Run::new(call, schedule, roster.topology.round_bytes());
-            if run.scratch_bytes() > 0 {
-                let bytes = run.scratch_bytes();
-                self.scratch = if spare.len() >= bytes { std::mem::take(spare) } else { vec![0; bytes] };
-            }
-            run
-        });
+        let Some(Job { program, memory, .. }) = self.jobs.front_mut() else { return Ok(false) };
+        let scratch_bytes = program.geometry.scratch_bytes;
+        if self.scratch.len() < scratch_bytes {
+            self.scratch =
+                if spare.len() >= scratch_bytes { std::mem::take(spare) } else { vec![0; scratch_bytes] };
+        }
         let space = Space { memory, scratch: &mut self.scratch };
-        let moved = match run.advance(&mut Context { roster, seq: *seq, call, schedule, space, wire }) {
-            Ok(moved) => moved,
-            Err(halt) => return Advance::Halted(halt),
-        };
+        let moved = self.run.advance(&mut Context { roster, seq: self.seq, program, space, wire })?;
         wire.pay_debts(roster.id);
         wire.flush();
-        if !(run.is_finished() && wire.settle(roster.id)) {
-            return if moved { Advance::Moved } else { Advance::Blocked };
+        if !(self.run.is_finished(program) && wire.settle(roster.id)) {
+            return Ok(moved);
         }
 
-        self.run = None;
-        if self.scratch.capacity() > 0 {
+        self.run = Run::default();
+        if scratch_bytes > 0 {
             let scratch = std::mem::take(&mut self.scratch);
             if scratch.len() > spare.len() {
                 *spare = scratch;
             }
         }
-        match memory.next_stage() {
-            Some(call) => self.start_stage(wire, call),
-            None => self.jobs.pop_front().map_or(Advance::Blocked, Advance::Finished),
+        if let Some(call) = memory.next_stage() {
+            self.start_stage(wire, &call);
+        } else if let Some(Job { record, memory, .. }) = self.jobs.pop_front() {
+            self.seq = self.seq.wrapping_add(1);
+            finished.push(Finished { record, memory, result: Ok(Success::Collective) });
         }
+        Ok(true)
     }
 
     #[cold]
-    fn start_stage<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, mut call: Call) -> Advance<M> {
-        let options = Options { algorithm: None, ..self.jobs[0].options };
-        let schedule = self.plan(wire, &mut call, &options).expect("no algorithm is forced");
-        (self.jobs[0].call, self.jobs[0].schedule) = (call, schedule);
-        Advance::Moved
+    fn start_stage<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, call: &Call) {
+        let Job { timeout, program, .. } = &self.jobs[0];
+        let options = Options { timeout: *timeout, algorithm: None, reproducible: program.is_reproducible };
+        self.jobs[0].program = self.plan(wire, call, &options).expect("a later stage only moves bytes");
     }
 
     /// Whether the running call can no longer finish, given that `peer` has gone. A peer that did its
     /// part before it went is not missed.
     pub fn misses<L: Link + ?Sized>(&self, wire: &mut Wire<L>, peer: usize) -> bool {
-        let (Some(run), Some(job), Some(rank)) = (&self.run, self.jobs.front(), self.roster.rank_of(peer))
-        else {
+        let (Some(Job { program, .. }), Some(rank)) = (self.jobs.front(), self.roster.rank_of(peer)) else {
             return false;
         };
         let group = self.roster.id;
@@ -139,11 +117,11 @@ impl<M: Memory> Queue<M> {
             wire.activity.waits.iter().any(|w| (w.channel, w.peer, w.for_room) == (group, peer, for_room))
         };
         let (writing, reading) = (awaited(true), awaited(false));
-        if writing || run.will_send_to(&job.schedule, rank) {
+        if writing || self.run.will_send_to(program, rank) {
             return true;
         }
         let mut port = wire.port(group, peer);
-        if run.will_receive_from(&job.schedule, rank) {
+        if self.run.will_receive_from(program, rank) {
             port.is_exhausted()
         } else {
             reading && port.is_defaulting()
@@ -152,7 +130,7 @@ impl<M: Memory> Queue<M> {
 
     /// Gives up every job.
     pub fn abandon(&mut self) -> VecDeque<Job<M>> {
-        (self.run, self.scratch) = (None, Vec::new());
+        (self.seq, self.scratch) = (self.next_seq(), Vec::new());
         std::mem::take(&mut self.jobs)
     }
 }

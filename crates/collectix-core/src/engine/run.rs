@@ -3,13 +3,13 @@
 //! The sender chooses segment sizes to suit its link. The receiver takes whatever has arrived, and
 //! reduces it straight out of the link. Nothing here allocates.
 
-use super::memory::{Geometry, Memory, Site, Space, elements, sanitize_bools};
+use super::memory::{Memory, Site, Space, elements, sanitize_bools};
+use super::planner::Program;
 use super::wire::{Port, Wire};
-use crate::call::Call;
 use crate::dtype::DType;
 use crate::frame::{Corrupt, Header, Kind};
 use crate::link::{Arrival, Link};
-use crate::plan::{Dependency, Message, Region, Schedule, Send, Write};
+use crate::plan::{Dependency, Region, Send, Write};
 use crate::reduce::{Form, Operand, OperatorPanic, Own, Reducer, Target};
 use crate::roster::Roster;
 use crate::signature::Signature;
@@ -29,8 +29,8 @@ pub(super) enum Halt {
     Panic(OperatorPanic),
 }
 
-/// A position in a lane. Cursors compare in the order that a lane passes them.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A position in a lane.
+#[derive(Clone, Copy, Default)]
 struct Cursor {
     round: usize,
     step: usize,
@@ -53,15 +53,34 @@ impl Cursor {
         (alongside && other.offset > self.offset).then(|| other.offset - self.offset)
     }
 
+    /// Returns what the burst is charged.
     #[inline]
-    fn advance(&mut self, done: usize, step_len: usize, steps: usize) {
+    fn advance(&mut self, done: usize, region: &Region, steps: usize, program: &Program) -> usize {
         self.offset += done;
-        if self.offset == step_len {
+        if self.offset == program.geometry.rounds.len(self.round, &region.chunks) {
             (self.step, self.offset) = (self.step + 1, 0);
             if self.step == steps {
                 (self.round, self.step) = (self.round + 1, 0);
             }
         }
+        done * program.geometry.element_size + STEP_COST
+    }
+
+    /// An empty step still runs in the first round, where its frame carries the signature.
+    #[inline]
+    fn skips(&self, region: &Region, program: &Program) -> bool {
+        self.round > 0 && program.geometry.rounds.len(self.round, &region.chunks) == 0
+    }
+
+    #[inline]
+    fn site(&self, region: &Region, program: &Program) -> Site {
+        program.geometry.site(region, self.round, self.offset)
+    }
+
+    /// Whether a step is still to be run, in this round or the next.
+    fn will_run(&self, step: usize, region: &Region, program: &Program) -> bool {
+        let then = Self { round: self.round + usize::from(step < self.step), step, offset: 0 };
+        then.round < program.geometry.rounds.count() && !then.skips(region, program)
     }
 }
 
@@ -69,104 +88,94 @@ impl Cursor {
 pub(super) struct Context<'a, L: ?Sized, M> {
     pub roster: &'a Roster,
     pub seq: u32,
-    pub call: &'a Call,
-    pub schedule: &'a Schedule,
+    pub program: &'a Program,
     pub space: Space<'a, M>,
     pub wire: &'a mut Wire<L>,
 }
 
+#[derive(Default)]
 pub(super) struct Run {
-    geometry: Geometry,
     sending: Cursor,
     writing: Cursor,
 }
 
 impl Run {
     #[inline]
-    pub fn new(call: &Call, schedule: &Schedule, round_bytes: usize) -> Self {
-        let geometry = Geometry::new(call, schedule, round_bytes);
-        let start =
-            |idle| Cursor { round: if idle { geometry.rounds.count() } else { 0 }, ..Cursor::default() };
-        Self {
-            sending: start(schedule.sends.is_empty()),
-            writing: start(schedule.writes.is_empty()),
-            geometry,
-        }
-    }
-
-    pub fn scratch_bytes(&self) -> usize {
-        self.geometry.scratch_bytes()
-    }
-
-    #[inline]
-    pub fn is_finished(&self) -> bool {
-        self.sending.round.min(self.writing.round) == self.geometry.rounds.count()
+    pub fn is_finished(&self, program: &Program) -> bool {
+        self.sending.round.min(self.writing.round) == program.geometry.rounds.count()
     }
 
     /// Gives each lane one burst. Returns whether either moved.
     #[inline]
-    pub fn advance<L: Link + ?Sized, M: Memory>(&mut self, cx: &mut Context<L, M>) -> Result<bool, Halt> {
-        let (rounds, schedule) = (self.geometry.rounds.count(), cx.schedule);
+    pub fn advance<L: Link + ?Sized, M: Memory>(
+        &mut self,
+        cx: &mut Context<L, M>,
+    ) -> Result<bool, Box<Halt>> {
+        let program = cx.program;
+        let (rounds, sends, writes) =
+            (program.geometry.rounds.count(), &program.schedule.sends, &program.schedule.writes);
         let (mut sent, mut written) = (0, 0);
         while sent < BURST_BYTES && self.sending.round < rounds {
-            let (send, dependency) = &schedule.sends[self.sending.step];
-            let len = self.geometry.rounds.len(self.sending.round, &send.from.chunks);
-            let Some(done) = self.send(cx, send, *dependency, len) else { break };
-            self.sending.advance(done, len, schedule.sends.len());
-            sent += done * self.geometry.element_size + STEP_COST;
+            let Some((send, dependency)) = sends.get(self.sending.step) else {
+                self.sending.round = rounds;
+                break;
+            };
+            let done = match self.sending.skips(&send.from, program) {
+                true => Some(0),
+                false => self
+                    .sending
+                    .allowance(*dependency, &self.writing)
+                    .and_then(|limit| self.send(cx, send, limit)),
+            };
+            let Some(done) = done else { break };
+            sent += self.sending.advance(done, &send.from, sends.len(), program);
         }
         cx.wire.flush();
         while written < BURST_BYTES && self.writing.round < rounds {
-            let (write, dependency) = &schedule.writes[self.writing.step];
-            let len = self.geometry.rounds.len(self.writing.round, &write.target().chunks);
-            let Some(done) = self.write(cx, write, *dependency, len)? else { break };
-            self.writing.advance(done, len, schedule.writes.len());
-            written += done * self.geometry.element_size + STEP_COST;
+            let Some((write, dependency)) = writes.get(self.writing.step) else {
+                self.writing.round = rounds;
+                break;
+            };
+            let done = match self.writing.skips(write.target(), program) {
+                true => Some(0),
+                false => self.write(cx, write, *dependency)?,
+            };
+            let Some(done) = done else { break };
+            written += self.writing.advance(done, write.target(), writes.len(), program);
         }
         Ok(sent + written > 0)
     }
 
     /// Whether anything is left to send to a rank.
-    pub fn will_send_to(&self, schedule: &Schedule, rank: usize) -> bool {
-        let mut steps = schedule.sends.iter().enumerate();
-        steps.any(|(step, (send, _))| send.to.peer == rank && self.is_ahead(&self.sending, step, &send.from))
+    pub fn will_send_to(&self, program: &Program, rank: usize) -> bool {
+        let mut steps = program.schedule.sends.iter().enumerate();
+        steps
+            .any(|(step, (send, _))| send.to.peer == rank && self.sending.will_run(step, &send.from, program))
     }
 
     /// Whether anything is left to receive from a rank.
-    pub fn will_receive_from(&self, schedule: &Schedule, rank: usize) -> bool {
-        schedule.writes.iter().enumerate().any(|(step, (write, _))| {
+    pub fn will_receive_from(&self, program: &Program, rank: usize) -> bool {
+        program.schedule.writes.iter().enumerate().any(|(step, (write, _))| {
             write.message().is_some_and(|from| from.peer == rank)
-                && self.is_ahead(&self.writing, step, write.target())
+                && self.writing.will_run(step, write.target(), program)
         })
     }
 
-    fn is_ahead(&self, cursor: &Cursor, step: usize, region: &Region) -> bool {
-        let round = cursor.round + usize::from(step < cursor.step);
-        round < self.geometry.rounds.count()
-            && !is_void(round, self.geometry.rounds.len(round, &region.chunks))
-    }
-
-    /// Sends one segment, and returns its length in elements.
+    /// Sends one segment of at most `limit` elements, and returns its length.
     #[inline]
     fn send<L: Link + ?Sized, M: Memory>(
         &self,
         cx: &mut Context<L, M>,
         send: &Send,
-        dependency: Dependency,
-        len: usize,
+        limit: usize,
     ) -> Option<usize> {
-        let Cursor { round, offset, .. } = self.sending;
-        if is_void(round, len) {
-            return Some(0);
-        }
-        let allowance = self.sending.allowance(dependency, &self.writing)?;
-        let site = self.geometry.site(&send.from, round, offset);
-        let mut header = Header::new(Kind::Data, cx.roster.id, cx.seq, self.signature(cx.call, &send.from));
-        header.step = send.to.step;
-        header.flags = if site.form() == Form::Partial { Header::PARTIAL } else { 0 };
-        let ready = cx.space.read(site, allowance);
+        let site = self.sending.site(&send.from, cx.program);
+        let ready = cx.space.read(site, limit);
         let mut port = cx.wire.port(cx.roster.id, cx.roster.peer(send.to.peer));
         let segment = &ready[..port.room(ready.len())?];
+        let mut header = Header::new(Kind::Data, cx.roster.id, cx.seq, signature(cx.program, &send.from));
+        header.step = send.to.step;
+        header.flags = if site.form() == Form::Partial { Header::PARTIAL } else { 0 };
         port.send(header, segment);
         Some(elements(segment.len(), site.unit))
     }
@@ -178,56 +187,52 @@ impl Run {
         cx: &mut Context<L, M>,
         write: &Write,
         dependency: Dependency,
-        len: usize,
-    ) -> Result<Option<usize>, Halt> {
-        let round = self.writing.round;
-        if is_void(round, len) {
-            return Ok(Some(0));
-        }
-        let scratch_is_free = self.sending.round + 2 > round || self.geometry.scratch_bytes() == 0;
-        let allowance = self.writing.allowance(dependency, &self.sending).filter(|_| scratch_is_free);
+    ) -> Result<Option<usize>, Box<Halt>> {
+        let program = cx.program;
+        let allowance = || {
+            let is_scratch_free =
+                self.sending.round + 2 > self.writing.round || program.geometry.scratch_bytes == 0;
+            self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
+        };
         let Some(message) = write.message() else {
-            return Ok(allowance.map(|allowance| self.write_locally(cx, write, allowance)));
+            return Ok(allowance().map(|limit| self.write_locally(&mut cx.space, program, write, limit)));
         };
 
         // Looking comes before the allowance, because it clears other groups' frames out of the link.
         let peer = cx.roster.peer(message.peer);
         let mut port = cx.wire.port(cx.roster.id, peer);
         let Some(arrival) = port.peek() else { return Ok(None) };
-        let ours = self.signature(cx.call, write.target());
+        let ours = signature(program, write.target());
         if arrival.header.seq != cx.seq || arrival.header.signature != ours {
-            return Err(Halt::Disagreement { peer, theirs: arrival.header, ours });
+            return Err(Box::new(Halt::Disagreement { peer, theirs: arrival.header, ours }));
         }
-        let incoming = match self.check(&arrival, write, message, len - self.writing.offset) {
-            Ok(incoming) => incoming,
-            Err(corrupt) => {
-                port.distrust(corrupt);
-                return Ok(None);
-            }
+        let Some(incoming) =
+            self.admit(&arrival, program, write).filter(|_| arrival.header.step == message.step)
+        else {
+            port.distrust(Corrupt("a frame that the plan has no place for"));
+            return Ok(None);
         };
-        let Some(allowance) = allowance else { return Ok(None) };
-        self.receive(&mut port, &mut cx.space, cx.call, write, incoming, allowance).map_err(Halt::Panic)
+        let Some(limit) = allowance() else { return Ok(None) };
+        self.receive(&mut port, &mut cx.space, program, write, incoming, limit)
+            .map_err(|panic| Box::new(Halt::Panic(panic)))
     }
 
+    /// Checks that a frame is whole elements, of a form that the step takes, and no more than it lacks.
     #[inline]
-    fn check(
+    fn admit<'a>(
         &self,
-        arrival: &Arrival,
+        arrival: &'a Arrival,
+        Program { geometry, .. }: &Program,
         write: &Write,
-        message: Message,
-        left: usize,
-    ) -> Result<Incoming, Corrupt> {
-        let (form, unit) = match arrival.header.flags & Header::PARTIAL {
-            0 => (Form::Element, self.geometry.element_size),
-            _ => (Form::Partial, self.geometry.partial_size),
+    ) -> Option<Incoming<'a>> {
+        let (form, unit) = match (arrival.header.flags & Header::PARTIAL, write) {
+            (0, _) => (Form::Element, geometry.element_size),
+            (_, Write::Recv { .. }) => return None,
+            _ => (Form::Partial, geometry.partial_size),
         };
-        let fits = arrival.remaining & (unit - 1) == 0 && elements(arrival.remaining, unit) <= left;
-        let is_final = matches!(write, Write::Recv { .. });
-        if arrival.header.step == message.step && fits && !(is_final && form == Form::Partial) {
-            Ok(Incoming { arrival: *arrival, form, unit })
-        } else {
-            Err(Corrupt("a frame that the plan has no place for"))
-        }
+        let lacking = geometry.rounds.len(self.writing.round, &write.target().chunks) - self.writing.offset;
+        let fits = arrival.remaining & (unit - 1) == 0 && elements(arrival.remaining, unit) <= lacking;
+        fits.then_some(Incoming { arrival, form, unit })
     }
 
     #[inline]
@@ -235,29 +240,29 @@ impl Run {
         &self,
         port: &mut Port<L>,
         space: &mut Space<M>,
-        call: &Call,
+        program: &Program,
         write: &Write,
         Incoming { arrival, form, unit }: Incoming,
-        allowance: usize,
+        limit: usize,
     ) -> Result<Option<usize>, OperatorPanic> {
-        let into = self.site(write.target());
+        let into = self.writing.site(write.target(), program);
         if let Write::Recv { .. } = write {
-            let target = space.write(into, allowance.min(elements(arrival.remaining, unit)));
-            let landed = port.land(&arrival, target, unit);
-            if call.dtype == DType::Bool {
+            let target = space.write(into, limit.min(elements(arrival.remaining, unit)));
+            let landed = port.land(arrival, target, unit);
+            if program.dtype == DType::Bool {
                 sanitize_bools(&mut target[..landed.unwrap_or(0)]);
             }
             return Ok(landed.map(|bytes| elements(bytes, unit)));
         }
 
         let payload = port.payload();
-        let limit = allowance.min(elements(payload.len(), unit));
+        let limit = limit.min(elements(payload.len(), unit));
         let incoming = |len: usize| Operand { bytes: &payload[..len * unit], form };
-        let done = if let Write::RecvReduce { own, incoming_first, finish, .. } = write {
-            let own = self.site(own);
+        let done = if let Write::RecvReduce { own, into: region, incoming_first, finish, .. } = write {
+            let own = if own.place == region.place { into } else { self.writing.site(own, program) };
             let (source, bytes) = space.read_and_write(own, into, limit);
             let len = elements(bytes.len(), into.unit);
-            reducer(call).combine(
+            reducer(program).combine(
                 target(bytes, *finish),
                 operand(source, own),
                 incoming(len),
@@ -267,67 +272,60 @@ impl Run {
         } else {
             let bytes = space.write(into, limit);
             let len = elements(bytes.len(), into.unit);
-            reducer(call).convert(Target::Partial(bytes), Own::At(incoming(len)));
+            reducer(program).convert(Target::Partial(bytes), Own::At(incoming(len)));
             len
         };
-        Ok(port.consume(&arrival, done * unit).then_some(done))
+        Ok(port.consume(arrival, done * unit).then_some(done))
     }
 
-    fn write_locally<L: ?Sized, M: Memory>(
+    #[inline(never)]
+    fn write_locally<M: Memory>(
         &self,
-        cx: &mut Context<L, M>,
+        space: &mut Space<M>,
+        program: &Program,
         write: &Write,
-        allowance: usize,
+        limit: usize,
     ) -> usize {
-        let from = self.site(write.operand().expect("a step that receives nothing reads something"));
-        let into = self.site(write.target());
-        let limit = allowance.min(elements(LOCAL_SEGMENT_BYTES, from.unit));
-        let (source, bytes) = cx.space.read_and_write(from, into, limit);
+        let from = self
+            .writing
+            .site(write.operand().expect("a step that receives nothing reads something"), program);
+        let into = self.writing.site(write.target(), program);
+        let (source, bytes) =
+            space.read_and_write(from, into, limit.min(elements(LOCAL_SEGMENT_BYTES, from.unit)));
         let done = elements(bytes.len(), into.unit);
         match write {
             Write::Copy { .. } => source.into_iter().for_each(|source| bytes.copy_from_slice(source)),
-            Write::Premultiply { .. } => reducer(cx.call).premultiply(bytes, source),
+            Write::Premultiply { .. } => reducer(program).premultiply(bytes, source),
             Write::Finish { contributions, .. } => {
-                reducer(cx.call).convert(target(bytes, Some(*contributions)), operand(source, from));
+                reducer(program).convert(target(bytes, Some(*contributions)), operand(source, from));
             }
-            _ => reducer(cx.call).convert(Target::Partial(bytes), operand(source, from)),
+            _ => reducer(program).convert(Target::Partial(bytes), operand(source, from)),
         }
         done
-    }
-
-    #[inline]
-    fn site(&self, region: &Region) -> Site {
-        self.geometry.site(region, self.writing.round, self.writing.offset)
-    }
-
-    /// The signature in the frames of a message.
-    #[inline]
-    fn signature(&self, call: &Call, region: &Region) -> Signature {
-        let mut signature = call.signature;
-        if call.has_private_lengths() {
-            let origin = |chunk| self.geometry.rounds.origin(chunk) as u64;
-            signature.count = origin(region.chunks.end) - origin(region.chunks.start);
-        }
-        signature
     }
 }
 
 /// A frame that has passed its checks.
-struct Incoming {
-    arrival: Arrival,
+struct Incoming<'a> {
+    arrival: &'a Arrival,
     form: Form,
     unit: usize,
 }
 
-/// An empty step still runs in the first round, where its frame carries the signature.
+/// The signature in the frames of a message.
 #[inline]
-fn is_void(round: usize, len: usize) -> bool {
-    len == 0 && round > 0
+fn signature(program: &Program, region: &Region) -> Signature {
+    let mut signature = program.signature;
+    if program.has_private_lengths {
+        let origin = |chunk| program.geometry.rounds.origin(chunk) as u64;
+        signature.count = origin(region.chunks.end) - origin(region.chunks.start);
+    }
+    signature
 }
 
 #[inline]
-fn reducer(call: &Call) -> &Reducer {
-    call.reducer.as_ref().expect("a reducing collective has an operator")
+fn reducer(program: &Program) -> &Reducer {
+    program.reducer.as_ref().expect("a reducing collective has an operator")
 }
 
 #[inline]

@@ -58,7 +58,7 @@ pub(super) struct Peer<L: ?Sized> {
     flushed: u64,
     /// Bytes of payload consumed.
     pub received: u64,
-    pub waited: Duration,
+    pub waited_ns: u64,
 }
 
 #[derive(Default)]
@@ -121,23 +121,26 @@ impl<L: Link + ?Sized> Wire<L> {
 
     #[inline]
     pub fn flush(&mut self) {
-        self.activity.unflushed.retain(|peer| {
-            let Some(state) = self.peers.get_mut(peer) else { return false };
+        let mut index = 0;
+        while let Some(state) = self.activity.unflushed.get(index).and_then(|peer| self.peers.get_mut(peer)) {
             let held = state.link.as_mut().map_or(0, |link| link.flush());
             let flushed = state.written - held as u64;
             self.activity.stirred |= flushed > state.flushed;
-            state.flushed = flushed;
-            state.needs_flush = held > 0;
-            state.needs_flush
-        });
+            (state.flushed, state.needs_flush) = (flushed, held > 0);
+            if held > 0 {
+                index += 1;
+            } else {
+                self.activity.unflushed.swap_remove(index);
+            }
+        }
     }
 
-    /// Charges `time` once to each peer that the last pass waited for.
-    pub fn charge_waits(&mut self, time: Duration, mut on_wait: impl FnMut(usize, Duration)) {
+    /// Charges the time once to each peer that the last pass waited for.
+    pub fn charge_waits(&mut self, time_ns: u64, mut on_wait: impl FnMut(usize, u64)) {
         self.activity.waits.sort_unstable_by_key(|wait| wait.peer);
         for waits in self.activity.waits.chunk_by(|a, b| a.peer == b.peer) {
-            self.peers.entry(waits[0].peer).and_modify(|peer| peer.waited += time);
-            on_wait(waits[0].peer, time);
+            self.peers.entry(waits[0].peer).and_modify(|peer| peer.waited_ns += time_ns);
+            on_wait(waits[0].peer, time_ns);
         }
     }
 
@@ -208,7 +211,7 @@ impl<L: ?Sized> Peer<L> {
             written: 0,
             flushed: 0,
             received: 0,
-            waited: Duration::ZERO,
+            waited_ns: 0,
         }
     }
 

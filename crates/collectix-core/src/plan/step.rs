@@ -87,6 +87,7 @@ pub enum Write {
 
 impl Write {
     /// The region that the step writes.
+    #[inline]
     pub fn target(&self) -> &Region {
         match self {
             Self::Recv { into, .. }
@@ -112,6 +113,7 @@ impl Write {
     }
 
     /// The message that the step receives, if any.
+    #[inline]
     pub fn message(&self) -> Option<Message> {
         match self {
             Self::Recv { from, .. } | Self::RecvPartial { from, .. } | Self::RecvReduce { from, .. } => {

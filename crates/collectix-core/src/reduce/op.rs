@@ -120,6 +120,13 @@ impl OpKind {
         &[Sum, Avg, Product, Min, Max, BitAnd, BitOr, BitXor, PreMulSum, Custom]
     };
 
+    /// The operator of this kind, unless that takes a parameter.
+    #[inline]
+    pub fn plain(self) -> Option<ReduceOp> {
+        use ReduceOp::*;
+        [Sum, Avg, Product, Min, Max, BitAnd, BitOr, BitXor].into_iter().find(|op| op.kind() == self)
+    }
+
     /// The inverse of `kind as u8`.
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {

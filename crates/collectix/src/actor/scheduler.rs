@@ -107,7 +107,7 @@ impl Handler<Event> for Scheduler {
             Event::Wake => {}
             Event::Linked { peer, link, line } => self.rank.attach(peer, link, line),
             Event::Heard { peer, notice } => self.rank.tend(|engine| engine.notice(peer, notice)),
-            Event::Lost { peer, how } => self.rank.tend(|engine| engine.lose(peer, how)),
+            Event::Lost { peer, how } => self.rank.tend(|engine| _ = engine.lose(peer, how)),
             Event::TransportDied => self.fail("its transport stopped"),
         }
         self.take_turn(context);

@@ -118,10 +118,10 @@ impl Draft<'_> {
         if let Some(root) = self.root {
             call = call.rooted(self.group.check_rank(self.method, "the root", root)?);
         }
-        match self.op {
-            Some(op) => call.reducing(op, self.group.size()).map_err(|why| self.refuse(why)),
-            None => Ok(call),
-        }
+        Ok(match self.op {
+            Some(op) => call.reducing(op),
+            None => call,
+        })
     }
 
     pub fn refuse(&self, why: impl Display) -> Error {

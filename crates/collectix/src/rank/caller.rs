@@ -128,7 +128,7 @@ impl State {
         self.read_clock();
         match request {
             Request::Collective(call) => {
-                if let Err((task, why)) = self.engine.submit(group, call, options, origin, memory) {
+                if let Err((task, why)) = self.engine.submit(group, &call, options, origin, memory) {
                     self.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(signature, why))));
                 }
             }

@@ -80,14 +80,15 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
         };
         if is_reading_due {
             let now = state.read_clock();
+            let since = |then| Duration::from_nanos(now.saturating_sub(then));
             if !moved {
-                let stalled = now - *state.stalled_since.get_or_insert(now);
+                let stalled = since(*state.stalled_since.get_or_insert(now));
                 if stalled >= limits.stall {
                     return Spun::Stalled;
                 }
                 must_yield |= stalled >= YIELD_AFTER;
             }
-            if now - *started.get_or_insert(now) >= limits.slice {
+            if since(*started.get_or_insert(now)) >= limits.slice {
                 return Spun::OutOfTime;
             }
         }

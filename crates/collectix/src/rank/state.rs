@@ -6,12 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
 
 use actix::{Addr, Recipient};
 use collectix_core::engine::{Action, Finished};
 use collectix_core::notice::Notice;
 use parking_lot::MutexGuard;
+use quanta::Clock;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -52,8 +52,9 @@ pub(super) struct State {
     scheduler: Addr<Scheduler>,
     transport: Option<Recipient<Dial>>,
 
-    /// What the engine's time counts from.
-    epoch: Instant,
+    /// Every call reads it, so it is the processor's counter where that can be trusted.
+    clock: Clock,
+    epoch: u64,
     pub meters: Meters,
     pub flight: FlightLog,
     /// Where the flight record was last written on a failure.
@@ -61,7 +62,7 @@ pub(super) struct State {
 
     pub patience: Patience,
     /// Since when the engine has been seen not to move.
-    pub stalled_since: Option<Duration>,
+    pub stalled_since: Option<u64>,
     /// How many callers are driving.
     pub drivers: usize,
     /// A wake-up is in the scheduler's mailbox.
@@ -76,6 +77,7 @@ pub(super) struct State {
 
 impl State {
     pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
+        let clock = Clock::new();
         Self {
             id,
             engine: Engine::new(id),
@@ -84,7 +86,8 @@ impl State {
             contacts: FxHashMap::default(),
             scheduler,
             transport: Some(transport),
-            epoch: Instant::now(),
+            epoch: clock.raw(),
+            clock,
             meters: Meters::new(id),
             flight: FlightLog::default(),
             flight_record: None,
@@ -98,16 +101,16 @@ impl State {
         }
     }
 
-    /// Tells the engine the time, and returns it.
+    /// Tells the engine the time, and returns it in nanoseconds.
     #[inline]
-    pub fn read_clock(&mut self) -> Duration {
-        let now = self.epoch.elapsed();
-        self.engine.set_time(now, |peer, time| self.meters.waited(peer, time));
-        now
+    pub fn read_clock(&mut self) -> u64 {
+        let now_ns = self.clock.delta_as_nanos(self.epoch, self.clock.raw());
+        self.engine.set_time(now_ns, |peer, time_ns| self.meters.waited(peer, time_ns));
+        now_ns
     }
 
     /// One pass of the engine. Returns whether another may achieve more.
-    #[inline]
+    #[inline(never)]
     pub fn pass(&mut self) -> bool {
         let moved = self.shielded(Engine::progress);
         self.publish();
@@ -166,9 +169,9 @@ impl State {
     #[inline]
     fn report(&mut self) {
         self.read_clock();
-        self.engine.report(|Finished { record, memory: Task { ticket, held, span }, result }| {
+        self.engine.report(|Finished { record, memory: Task { ticket, held, span }, result }, time_ns| {
             drop(span);
-            self.meters.call_ended(&record, result.is_ok());
+            self.meters.call_ended(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
                 waker.take().into_iter().for_each(Waker::wake);

@@ -41,7 +41,7 @@ impl Rank {
         if state.is_polling {
             match &mut turn {
                 Turn::Idle => turn = Turn::Sleep { sockets: Vec::new(), at_most: Turn::POLL },
-                Turn::Sleep { at_most, .. } => *at_most = Turn::POLL,
+                Turn::Sleep { at_most, .. } => *at_most = Turn::POLL.min(*at_most),
                 Turn::Busy | Turn::Ended => {}
             }
         }
@@ -78,7 +78,7 @@ impl State {
         let mut waits: Vec<_> = self.engine.waits().iter().map(|wait| (wait.peer, wait.for_room)).collect();
         waits.sort_unstable();
         waits.dedup();
-        let mut sockets = Vec::new();
+        let (mut sockets, mut is_news) = (Vec::new(), false);
         for (peer, for_room) in waits {
             match self.engine.link(peer).map(|link| link.watch(for_room)) {
                 Some(Wake::Socket(socket)) => match socket.try_clone() {
@@ -89,12 +89,13 @@ impl State {
                     Err(_) => at_most = Turn::POLL,
                 },
                 Some(Wake::Never) => {
-                    self.engine.lose(peer, Departure::Unreachable("its connection broke".to_owned()))
+                    is_news |=
+                        self.engine.lose(peer, Departure::Unreachable("its connection broke".to_owned()))
                 }
                 Some(Wake::Bell) | None => {}
             }
         }
         // What came just before the links were watched rings no bell.
-        if self.pass() { Turn::Busy } else { Turn::Sleep { sockets, at_most } }
+        if self.pass() || is_news { Turn::Busy } else { Turn::Sleep { sockets, at_most } }
     }
 }

@@ -1,7 +1,5 @@
 //! The handles of a rank's metrics. Each is looked up once, on first use.
 
-use std::time::Duration;
-
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 use collectix_core::recorder::Record;
@@ -38,19 +36,19 @@ impl Meters {
     }
 
     #[inline]
-    pub fn call_ended(&mut self, record: &Record, has_succeeded: bool) {
+    pub fn call_ended(&mut self, record: &Record, has_succeeded: bool, time_ns: u64) {
         let code = usize::from(record.signature.method);
         if self.calls.len() <= code {
             self.calls.resize(code + 1, None);
         }
         let meters = self.calls[code].get_or_insert_with(|| CallMeters::new(self.rank, record));
         if has_succeeded { &meters.succeeded } else { &meters.failed }.increment(1);
-        meters.seconds.record(record.seconds());
+        meters.seconds.record(time_ns.cast_signed() as f64 * 1e-9);
     }
 
-    pub fn waited(&mut self, peer: usize, time: Duration) {
+    pub fn waited(&mut self, peer: usize, time_ns: u64) {
         let new = || counter!("collectix_wait_nanoseconds_total", "rank" => self.rank.to_string(), "peer" => peer.to_string());
-        self.waits.entry(peer).or_insert_with(new).increment(time.as_nanos() as u64);
+        self.waits.entry(peer).or_insert_with(new).increment(time_ns);
     }
 }
 

@@ -1,0 +1,104 @@
+//! Watches the running collective of a group.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::testimony::Dispute;
+use super::{GRACE, probe_pause};
+use crate::engine::Engine;
+use crate::engine::memory::Memory;
+use crate::engine::queue::precedes;
+use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::frame::GroupId;
+use crate::link::Link;
+use crate::notice::Blame;
+
+/// What is known of why a group's calls are not moving.
+#[derive(Default)]
+pub(in crate::engine) struct Watch {
+    pub(super) stall: Option<Box<Stalled>>,
+    pub(super) dispute: Option<Box<Dispute>>,
+    /// Members that have closed the group, before which call, and since when a letter has known that.
+    pub(super) closed: FxHashMap<usize, (u32, Option<Duration>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Stalled {
+    since: Duration,
+    probed_at: Duration,
+    /// What each awaited peer last answered.
+    pub answers: FxHashMap<usize, Blame>,
+    /// The awaited peers that answer nothing.
+    silent: Vec<usize>,
+    pub blame: Option<Blame>,
+    /// Peers that wait for this rank, and in which call. They hear of every change of blame.
+    pub askers: FxHashMap<usize, u32>,
+}
+
+impl Watch {
+    #[inline]
+    pub fn note_progress(&mut self) {
+        self.stall = None;
+    }
+
+    #[inline]
+    pub fn is_disputed(&self) -> bool {
+        self.dispute.is_some()
+    }
+}
+
+impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+    /// Returns what the group must fail with, if anything.
+    pub(super) fn examine(&mut self, id: GroupId, gone: &[(usize, Departure)]) -> Option<Fault> {
+        let (awaited, now) = (self.awaited(id), self.alarm.now());
+        let group = self.groups.get_mut(&id)?;
+        let (seq, timeout) = (group.queue.seq, group.queue.jobs.front()?.timeout);
+        if let Some(dispute) = &mut group.watch.dispute {
+            return self.alarm.has_lasted(&mut dispute.since, GRACE).then(|| dispute.fault());
+        }
+        if let Some((peer, how)) = gone.iter().find(|&&(peer, _)| group.queue.misses(&mut self.wire, peer)) {
+            return Some(Fault::Lost { peer: *peer, how: how.clone() });
+        }
+        if let Some((&peer, _)) =
+            group.watch.closed.iter().find(|(_, (next_seq, _))| !precedes(seq, *next_seq))
+        {
+            return Some(Fault::Lost { peer, how: Departure::Left });
+        }
+
+        let stall = group
+            .watch
+            .stall
+            .get_or_insert_with(|| Box::new(Stalled { since: now, probed_at: now, ..Stalled::default() }));
+        stall.answers.retain(|peer, _| awaited.contains(peer));
+        stall.silent = awaited
+            .iter()
+            .copied()
+            .filter(|peer| self.alarm.is_silent(&self.wire.peers[peer], timeout))
+            .collect();
+        let has_expired = self.alarm.has_passed(stall.since, timeout);
+        if self.alarm.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {
+            stall.probed_at = now;
+            self.alarm.ring_within(probe_pause(now - stall.since, timeout));
+            awaited.iter().for_each(|&peer| self.probe(peer, id, seq));
+        }
+        let slow = awaited.first().map(|&peer| Holdup { peer, state: Stall::Slow });
+        let holdup = self.review_blame(id).map(|blame| blame.holdup).or(slow);
+        holdup.filter(|_| has_expired).map(|holdup| Fault::Timeout { holdup, after: timeout })
+    }
+
+    /// Works out whom a stalled group blames, and passes a change on to the ranks that wait for it.
+    pub(super) fn review_blame(&mut self, id: GroupId) -> Option<Blame> {
+        let stall = self.groups.get_mut(&id)?.watch.stall.as_mut()?;
+        let silent =
+            stall.silent.iter().map(|&peer| Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 });
+        let heard =
+            stall.answers.iter().filter(|(peer, _)| !stall.silent.contains(peer)).map(|(_, &blame)| blame);
+        let blame = silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer));
+        let previous = std::mem::replace(&mut stall.blame, blame);
+        if previous.map(|blame| blame.holdup) != blame.map(|blame| blame.holdup) {
+            stall.askers.clone().into_iter().for_each(|(peer, seq)| self.answer(peer, id, seq));
+        }
+        blame
+    }
+}

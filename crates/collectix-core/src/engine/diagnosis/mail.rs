@@ -1,0 +1,78 @@
+//! Watches the pending sends and receives.
+
+use std::time::Duration;
+
+use super::{GRACE, SHORT_GRACE, probe_pause};
+use crate::engine::Engine;
+use crate::engine::memory::Memory;
+use crate::engine::wire::MAIL;
+use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::link::Link;
+
+/// When the letters were last looked through, and their peers last probed.
+#[derive(Default)]
+pub(in crate::engine) struct MailWatch {
+    examined_at: Duration,
+    probed_at: Duration,
+}
+
+impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+    pub(super) fn examine_mail(&mut self, mut gone: Vec<(usize, Departure)>) {
+        // Ticks come with every event, and there may be thousands of letters.
+        if self.mail.is_idle() || !self.alarm.has_passed(self.mail_watch.examined_at, SHORT_GRACE / 2) {
+            return;
+        }
+        let (now, alarm) = (self.alarm.now(), &mut self.alarm);
+        self.mail_watch.examined_at = now;
+        gone.retain(|&(peer, _)| self.wire.port(MAIL, peer).is_exhausted());
+        let (mut faults, mut probes) = (Vec::new(), Vec::new());
+        for pending in self.mail.pending() {
+            let (id, other_end, timeout) =
+                (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
+            let Some(group) = self.groups.get_mut(&id) else { continue };
+            let since = *pending.stalled_since.get_or_insert(now);
+            let has_expired = alarm.has_passed(since, timeout);
+            let Some(peer) = other_end else {
+                // Any other member could still send, so one that has left in good order is not missed.
+                let is_missed = |(peer, how): &&(usize, Departure)| {
+                    *how != Departure::Left && group.queue.roster.rank_of(*peer).is_some()
+                };
+                let lost = gone
+                    .iter()
+                    .find(is_missed)
+                    .map(|(peer, how)| Fault::Lost { peer: *peer, how: how.clone() });
+                faults.extend(
+                    lost.or(has_expired.then_some(Fault::NoSender { peer: self.me, after: timeout }))
+                        .map(|fault| (id, fault)),
+                );
+                continue;
+            };
+
+            // An acceptance may still be in the link when its sender's close is heard of.
+            let closed = group.watch.closed.get_mut(&peer).filter(|_| !pending.matched);
+            let has_left = closed.is_some_and(|(_, since)| alarm.has_lasted(since, GRACE));
+            let departure = gone.iter().find(|(gone, _)| *gone == peer).map(|(_, how)| how.clone());
+            let pause = probe_pause(self.mail_watch.probed_at.saturating_sub(since), timeout);
+            if let Some(how) = departure.or(has_left.then_some(Departure::Left)) {
+                faults.push((id, Fault::Lost { peer, how }));
+            } else if has_expired {
+                let state = match self.wire.peers.get(&peer) {
+                    Some(state) if alarm.is_silent(state, timeout) => Stall::Silent,
+                    _ if pending.matched => Stall::Slow,
+                    _ => Stall::Absent,
+                };
+                faults.push((id, Fault::Timeout { holdup: Holdup { peer, state }, after: timeout }));
+            } else if peer != self.me && alarm.has_passed(since.max(self.mail_watch.probed_at), pause) {
+                alarm.ring_within(probe_pause(now - since, timeout));
+                probes.push((peer, id, group.queue.next_seq()));
+            }
+        }
+        probes.sort_unstable();
+        probes.dedup();
+        for (peer, group, seq) in probes {
+            self.mail_watch.probed_at = now;
+            self.probe(peer, group, seq);
+        }
+        faults.into_iter().for_each(|(id, fault)| self.fail(id, fault.into()));
+    }
+}
