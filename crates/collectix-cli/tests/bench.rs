@@ -1,0 +1,109 @@
+//! `collectix bench`, which checks the results of what it times and fails if they are wrong.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+/// With the share of the buffer that nccl-tests counts as crossing the bus, on three ranks.
+const OPERATIONS: [(&str, f64); 12] = [
+    ("all_reduce", 4.0 / 3.0),
+    ("reduce", 1.0),
+    ("broadcast", 1.0),
+    ("all_gather", 2.0 / 3.0),
+    ("gather", 2.0 / 3.0),
+    ("scatter", 2.0 / 3.0),
+    ("reduce_scatter", 2.0 / 3.0),
+    ("all_to_all", 2.0 / 3.0),
+    ("scan", 1.0),
+    ("exclusive_scan", 1.0),
+    ("barrier", 1.0),
+    ("send_recv", 1.0),
+];
+
+fn bench(arguments: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_collectix"));
+    command.arg("bench").args(arguments.split(' ')).env("COLLECTIX_TIMEOUT", "30").output().unwrap()
+}
+
+fn printed(arguments: &str) -> String {
+    let output = bench(arguments);
+    assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn rows(arguments: &str) -> Vec<Value> {
+    printed(&format!("{arguments} --json")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// `apis` are used in turn.
+fn run_every_operation(transport: &str, apis: [&str; 2]) {
+    for ((op, bus_share), api) in OPERATIONS.into_iter().zip(apis.into_iter().cycle()) {
+        let [row] = &rows(&format!("{op} -n 3 --transport {transport} --api {api} --sizes 96K"))[..] else {
+            panic!("{op} did not print one row");
+        };
+        let number = |field: &str| row[field].as_f64().unwrap();
+        let bytes = if op == "barrier" { 0.0 } else { 96.0 * 1024.0 };
+        assert_eq!([&row["op"], &row["api"], &row["dtype"]], [op, api, "f32"]);
+        assert_eq!((number("ranks"), number("bytes")), (3.0, bytes));
+        assert!(number("time_us") > 0.0);
+        let bandwidth = bytes / number("time_us") / 1e3;
+        assert!((number("algbw_gbs") - bandwidth).abs() < 1e-9, "{row}");
+        assert!((number("busbw_gbs") - bandwidth * bus_share).abs() < 1e-9, "{row}");
+    }
+}
+
+#[test]
+fn every_operation_runs_on_threads() {
+    run_every_operation("local", ["blocking", "async"]);
+}
+
+#[test]
+fn every_operation_runs_over_shared_memory() {
+    run_every_operation(if cfg!(target_os = "linux") { "shm" } else { "auto" }, ["async", "blocking"]);
+}
+
+#[test]
+fn every_operation_runs_over_tcp() {
+    run_every_operation("tcp", ["blocking", "async"]);
+}
+
+#[test]
+fn there_is_a_row_for_each_size_even_one_that_the_ranks_do_not_divide() {
+    let rows = rows("reduce_scatter -n 3 --dtype bf16 --sizes 0,2,1K");
+    assert_eq!(rows.iter().map(|row| &row["bytes"]).collect::<Vec<_>>(), [0, 2, 1024]);
+}
+
+#[test]
+fn the_table_has_a_heading_and_readable_sizes() {
+    let table = printed("all_reduce -n 2 --sizes 1K --algorithm ring");
+    let lines: Vec<_> = table.lines().map(str::trim).collect();
+    assert_eq!(lines.len(), 3, "{table}");
+    assert!(lines[0].starts_with("all_reduce of f32 on 2 ranks"), "{table}");
+    assert!(lines[1].contains("busbw") && lines[2].starts_with("1 KiB"), "{table}");
+}
+
+#[test]
+fn a_forced_algorithm_applies_to_the_timed_call_alone() {
+    assert_eq!(rows("barrier -n 3 --algorithm dissemination").len(), 1);
+    assert_eq!(rows("all_to_all -n 3 --algorithm pairwise --sizes 1K").len(), 1);
+}
+
+#[test]
+fn bad_arguments_fail_with_the_reason() {
+    for (arguments, reason) in [
+        ("allreduce -n 2", "all_reduce"),
+        ("all_reduce", "-n 2"),
+        ("all_reduce -n 0", "rank"),
+        ("all_reduce -n 0 --transport local", "rank"),
+        ("all_reduce -n 2 --transport rdma", "tcp"),
+        ("all_reduce -n 2 --sizes 1.5M", "whole number of bytes"),
+        ("all_reduce -n 2 --algorithm rign", "ring"),
+        ("all_reduce -n 2 --algorithm pairwise", "those that can are"),
+        ("all_reduce -n 2 --algorithm pairwise --transport local", "those that can are"),
+    ] {
+        let output = bench(arguments);
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && output.stdout.is_empty(), "{arguments}");
+        assert!(errors.contains(reason) && !errors.contains("panicked"), "{arguments}: {errors}");
+    }
+}

@@ -1,0 +1,24 @@
+//! The public API, over every link. It is one binary so that it is linked once.
+//!
+//! `TEST_SEED=7 cargo test` draws other random cases, and `-- --ignored` runs those that need gigabytes.
+
+#[path = "../cluster/mod.rs"]
+mod cluster;
+mod reference;
+
+mod buffers;
+mod coalesced;
+mod collectives;
+mod huge;
+mod joining;
+mod mail;
+mod mismatches;
+mod numerics;
+mod refusals;
+mod reproducible;
+#[cfg(target_os = "linux")]
+mod resources;
+mod sparse;
+mod subgroups;
+mod values;
+mod work;

@@ -1,0 +1,107 @@
+//! Memory, descriptors, threads and CPU time, each measured in processes that do nothing else.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use collectix::ReduceOp::Sum;
+use collectix::{Builder, Group, Transport};
+
+use crate::cluster::{TIMEOUT, finish, in_processes, usage};
+use crate::reference::assert_healthy;
+
+const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
+
+#[test]
+fn a_thousand_subgroups_come_and_go_without_a_trace() {
+    for transport in TRANSPORTS {
+        in_processes(3, transport, |world| {
+            let after = |cycles| {
+                for _ in 0..cycles {
+                    assert_healthy(&world.split(0, 0).wait().unwrap());
+                    assert_healthy(&world.new_group(&[2, 0, 1]).wait().unwrap());
+                }
+                (usage::descriptors(), usage::threads(), usage::resident_bytes())
+            };
+            // The first cycles open the links, touch the rings and fill the bounded records.
+            let (before, after) = (after(1000), after(1000));
+            // A scheduler that sleeps holds a second descriptor for each socket that it waits on.
+            assert!(after.0 <= before.0 + 4 && after.1 == before.1, "{before:?} became {after:?}");
+            assert!(after.2 < before.2 + (512 << 10), "{before:?} became {after:?}");
+            world.barrier().wait().unwrap();
+        });
+    }
+}
+
+#[test]
+fn unmatched_sends_take_little_of_the_receivers_memory() {
+    for transport in TRANSPORTS {
+        in_processes(2, transport, |group| {
+            assert_healthy(&group);
+            // 64 MiB in large messages, and as much in messages short enough to travel at once.
+            let lengths = || (0..4096).map(|_| 4096).chain([4 << 20; 4]);
+            if group.rank() == 0 {
+                let sends: Vec<_> = lengths().map(|len| group.send(vec![7_u32; len], 1, 0)).collect();
+                group.blocking().send(&[0_u32], 1, 1).unwrap();
+                finish(sends);
+            } else {
+                let before = usage::resident_bytes();
+                group.blocking().recv(&mut [0_u32], 0, 1).unwrap();
+                let held = usage::peak_resident_bytes().saturating_sub(before);
+                assert!(held < 16 << 20, "{held} bytes");
+                for len in lengths() {
+                    assert!(group.recv(vec![0_u32; len], 0, 0).wait().unwrap() == vec![7; len]);
+                }
+            }
+        });
+    }
+}
+
+/// Rank 0 is late. Rank 1 waits by blocking, and rank 2 under an executor.
+fn wait_for_a_late_peer(transport: Transport) {
+    const LATENESS: Duration = Duration::from_secs(2);
+    let reduce = |group: &Group| match group.rank() {
+        2 => drop(futures::executor::block_on(group.all_reduce(vec![1_u32], Sum)).unwrap()),
+        _ => group.blocking().all_reduce(&mut [1_u32], Sum).unwrap(),
+    };
+    in_processes(3, transport, |group| {
+        reduce(&group);
+        let (started, before) = (Instant::now(), usage::cpu_time());
+        if group.rank() == 0 {
+            thread::sleep(LATENESS);
+            return reduce(&group);
+        }
+        reduce(&group);
+        let percent = 100.0 * (usage::cpu_time() - before).div_duration_f64(started.elapsed().max(LATENESS));
+        println!("waiting over {transport} took {percent:.2}% of a core");
+        assert!(percent < 1.0);
+    });
+}
+
+#[test]
+fn waiting_over_shared_memory_takes_under_a_hundredth_of_a_core() {
+    wait_for_a_late_peer(Transport::Shm);
+}
+
+#[test]
+fn waiting_over_tcp_takes_under_a_hundredth_of_a_core() {
+    wait_for_a_late_peer(Transport::Tcp);
+}
+
+#[test]
+fn hundreds_of_local_ranks_share_a_handful_of_threads() {
+    in_processes(1, Transport::Auto, |_| {
+        let groups = Builder::new().timeout(TIMEOUT).local(256).unwrap();
+        for len in [1, 10_000] {
+            let sums =
+                finish(groups.iter().map(|group| group.all_reduce(vec![group.rank() as u32; len], Sum)));
+            assert!(sums == vec![vec![255 * 256 / 2; len]; 256]);
+        }
+        println!(
+            "256 ranks: {} threads in all, {} MiB",
+            usage::threads(),
+            usage::peak_resident_bytes() >> 20
+        );
+        // Three are the test's own.
+        assert!(usage::threads() <= 3 + 5);
+    });
+}
