@@ -148,8 +148,9 @@ fn junk_at_the_master_port_does_not_disturb_the_meeting() {
 fn junk_at_the_ranks_own_ports_does_not_disturb_links_that_open_later() {
     for transport in [SHM, Transport::Tcp] {
         in_processes(6, transport, |group| {
-            let ports = crate::cluster::usage::listening_ports();
-            assert!(!ports.is_empty());
+            // The kernel's list can skip a socket while others open and close.
+            let mut attempts = (0..10).map(|_| crate::cluster::usage::listening_ports());
+            let ports = attempts.find(|ports| !ports.is_empty()).unwrap();
             let _junk: Vec<_> = ports.into_iter().map(|port| pester(([127, 0, 0, 1], port).into())).collect();
             group.barrier().wait().unwrap();
             let ranks = group.with_algorithm(collectix::Algorithm::Direct).all_gather(vec![group.rank()]);
