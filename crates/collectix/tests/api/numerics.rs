@@ -90,11 +90,9 @@ fn each_rank_premultiplies_by_its_own_factor() {
 #[test]
 fn bools_reduce_to_bytes_of_zero_or_one() {
     Link::Mixed.run(4, |group| {
-        let (is_true, is_false) =
-            (|value| bytemuck::bytes_of(&value) == [1], |value| bytemuck::bytes_of(&value) == [0]);
-        let expectations: [(_, fn(bool) -> bool); 4] =
-            [(Sum, is_true), (Product, is_false), (Min, is_false), (Max, is_true)];
-        for (op, is_right) in expectations {
+        let is_true: fn(bool) -> bool = |value| bytemuck::bytes_of(&value) == [1];
+        let is_false: fn(bool) -> bool = |value| bytemuck::bytes_of(&value) == [0];
+        for (op, is_right) in [(Sum, is_true), (Product, is_false), (Min, is_false), (Max, is_true)] {
             in_every_reduction(&group, group.rank() != 2, op, is_right);
             in_every_reduction(&group, true, op, is_true);
         }

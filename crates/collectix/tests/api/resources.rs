@@ -7,7 +7,7 @@ use collectix::ReduceOp::Sum;
 use collectix::{Builder, Group, Transport};
 
 use crate::cluster::{TIMEOUT, finish, in_processes, usage};
-use crate::reference::assert_healthy;
+use crate::reference::{assert_healthy, message};
 
 const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
 
@@ -22,8 +22,8 @@ fn a_thousand_subgroups_come_and_go_without_a_trace() {
                 }
                 (usage::descriptors(), usage::threads(), usage::resident_bytes())
             };
-            // The first cycles open the links, touch the rings and fill the bounded records.
-            let (before, after) = (after(1000), after(1000));
+            // The first cycles open the links, touch the rings and fill the bounded records. Each makes two groups.
+            let (before, after) = (after(600), after(500));
             // A scheduler that sleeps holds a second descriptor for each socket that it waits on.
             assert!(after.0 <= before.0 + 4 && after.1 == before.1, "{before:?} became {after:?}");
             assert!(after.2 < before.2 + (512 << 10), "{before:?} became {after:?}");
@@ -40,7 +40,7 @@ fn unmatched_sends_take_little_of_the_receivers_memory() {
             // 64 MiB in large messages, and as much in messages short enough to travel at once.
             let lengths = || (0..4096).map(|_| 4096).chain([4 << 20; 4]);
             if group.rank() == 0 {
-                let sends: Vec<_> = lengths().map(|len| group.send(vec![7_u32; len], 1, 0)).collect();
+                let sends: Vec<_> = lengths().map(|len| group.send(message(0, len), 1, 0)).collect();
                 group.blocking().send(&[0_u32], 1, 1).unwrap();
                 finish(sends);
             } else {
@@ -48,9 +48,8 @@ fn unmatched_sends_take_little_of_the_receivers_memory() {
                 group.blocking().recv(&mut [0_u32], 0, 1).unwrap();
                 let held = usage::peak_resident_bytes().saturating_sub(before);
                 assert!(held < 16 << 20, "{held} bytes");
-                for len in lengths() {
-                    assert!(group.recv(vec![0_u32; len], 0, 0).wait().unwrap() == vec![7; len]);
-                }
+                let received = finish(lengths().map(|len| group.recv(vec![0_u32; len], 0, 0)));
+                assert!(received.iter().all(|buffer| *buffer == message(0, buffer.len())));
             }
         });
     }
