@@ -18,41 +18,34 @@ pub struct Call {
     /// The operator, if the signature's code for it does not say all.
     pub(crate) parameterised_op: Option<Box<ReduceOp>>,
     pub(crate) signature: Signature,
+    pub(crate) has_stages: bool,
 }
 
 impl Call {
     /// A call with no operator or root.
-    #[inline]
+    #[inline(always)]
     pub fn new(collective: Collective, dtype: DType, layout: Layout) -> Self {
-        let mut signature = Signature::new(Method::of(collective), dtype, 0);
-        match &layout {
-            Layout::Flat(count) | Layout::Even(count) => signature.count = *count as u64,
+        let (count, digest) = match &layout {
+            Layout::Flat(count) | Layout::Even(count) => (*count, 0),
             // Its ranks share no length. Each frame carries that of its own pair of ranks instead.
-            Layout::Uneven(_) if collective == Collective::AllToAll => {}
-            Layout::Uneven(parts) => signature.count = parts.total() as u64,
-        }
-        let call = Self { collective, dtype, layout, parameterised_op: None, signature };
-        match &call.layout {
-            Layout::Uneven(parts) if collective != Collective::AllToAll => {
-                let digest = stable_hash(parts.lengths().map(|length| length as u64));
-                call.agreeing_on(digest)
-            }
-            _ => call,
-        }
+            Layout::Uneven(_) if collective == Collective::AllToAll => (0, 0),
+            Layout::Uneven(parts) => (parts.total(), digest(0, parts.lengths().map(|length| length as u64))),
+        };
+        let signature = Signature { digest, ..Signature::new(Method::of(collective), dtype, count) };
+        Self { collective, dtype, layout, parameterised_op: None, signature, has_stages: false }
     }
 
     /// Reduces with `op`. Whether that suits the type is checked when the call is planned.
-    #[inline]
+    #[inline(always)]
     pub fn reducing(mut self, op: ReduceOp) -> Self {
         self.signature.op = op.kind() as u8;
-        if !matches!(op, ReduceOp::PreMulSum(_) | ReduceOp::Custom(_)) {
-            return self;
+        if matches!(op, ReduceOp::PreMulSum(_) | ReduceOp::Custom(_)) {
+            self.parameterised_op = Some(Box::new(op));
         }
-        self.parameterised_op = Some(Box::new(op));
-        match op.custom_name() {
-            Some(name) => self.agreeing_on(stable_hash(name.bytes().map(u64::from))),
-            None => self,
+        if let Some(name) = op.custom_name() {
+            self.signature.digest = digest(self.signature.digest, name.bytes().map(u64::from));
         }
+        self
     }
 
     /// Sets the root, a rank of the group.
@@ -69,6 +62,11 @@ impl Call {
         self
     }
 
+    /// Says that the call's memory will ask for [another stage](crate::engine::Memory::next_stage).
+    pub fn staged(self) -> Self {
+        Self { has_stages: true, ..self }
+    }
+
     /// Sets the count that errors report, where that is not the layout's.
     #[inline]
     pub fn counting(mut self, count: usize) -> Self {
@@ -82,10 +80,9 @@ impl Call {
         self.counting(count)
     }
 
-    /// Adds a hash of something that all ranks must agree on.
-    pub fn agreeing_on(mut self, hash: u64) -> Self {
-        let both = stable_hash([u64::from(self.signature.digest), hash]);
-        self.signature.digest = (both ^ (both >> 32)) as u32;
+    /// Adds more that all ranks must agree on.
+    pub fn agreeing_on(mut self, words: impl Iterator<Item = u64>) -> Self {
+        self.signature.digest = digest(self.signature.digest, words);
         self
     }
 
@@ -108,6 +105,12 @@ impl Call {
     pub(crate) fn has_private_lengths(&self) -> bool {
         self.collective == Collective::AllToAll && matches!(self.layout, Layout::Uneven(_))
     }
+}
+
+#[inline(never)]
+fn digest(so_far: u32, words: impl Iterator<Item = u64>) -> u32 {
+    let hash = stable_hash(words.chain([u64::from(so_far)]));
+    (hash ^ (hash >> 32)) as u32
 }
 
 /// How to run a call.

@@ -91,6 +91,11 @@ impl Rounds {
         self.count
     }
 
+    /// Whether there is one round, in which any chunks make one span.
+    pub fn is_contiguous(&self) -> bool {
+        self.count == 1 && !matches!(self.layout, Layout::Uneven(_))
+    }
+
     /// The size of a scratch area.
     pub fn capacity(&self) -> usize {
         if matches!(self.layout, Layout::Flat(_)) { self.stride } else { self.stride * self.chunks }

@@ -19,7 +19,7 @@ pub trait Memory {
 }
 
 /// Where the contiguous rest of a region begins.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Site {
     place: Place,
     /// In bytes, within the caller's buffer or the scratch.
@@ -91,14 +91,14 @@ impl Geometry {
 }
 
 /// Every place of one call.
-pub(super) struct Space<'a, M> {
-    pub memory: &'a mut M,
+pub(super) struct Space<'a> {
+    pub memory: &'a mut dyn Memory,
     pub scratch: &'a mut [u8],
 }
 
-impl<M: Memory> Space<'_, M> {
+impl Space<'_> {
     /// Up to `limit` elements of a site.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, site: Site, limit: usize) -> &[u8] {
         let bytes = match site.place {
             Place::Input => self.memory.view(Some(site.at), None).0,
@@ -109,7 +109,7 @@ impl<M: Memory> Space<'_, M> {
     }
 
     /// Up to `limit` elements of a site, which is not in the input.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, site: Site, limit: usize) -> &mut [u8] {
         let bytes = if site.is_scratch() {
             &mut self.scratch[site.at..]
@@ -121,9 +121,9 @@ impl<M: Memory> Space<'_, M> {
     }
 
     /// Equally many elements of two sites, up to `limit`. The source is absent if it is the target.
-    #[inline]
+    #[inline(always)]
     pub fn read_and_write(&mut self, from: Site, into: Site, limit: usize) -> (Option<&[u8]>, &mut [u8]) {
-        if from == into {
+        if (from.place, from.at) == (into.place, into.at) {
             return (None, self.write(into, limit));
         }
         let (source, target): (&[u8], &mut [u8]) = match (from.place, into.is_scratch()) {

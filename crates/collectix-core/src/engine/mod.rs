@@ -15,6 +15,8 @@ mod motion;
 mod planner;
 mod queue;
 mod run;
+mod segment;
+mod sprint;
 mod wire;
 
 use std::collections::VecDeque;

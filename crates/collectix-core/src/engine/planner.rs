@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::memory::Geometry;
+use super::sprint::{self, Stride};
 use crate::algorithm::{Algorithm, Collective, Problem};
 use crate::call::{Call, Options};
 use crate::cost;
@@ -41,6 +42,7 @@ pub(super) struct Program {
     pub is_reproducible: bool,
     pub schedule: Arc<Schedule>,
     pub geometry: Geometry,
+    pub course: Option<Box<[Stride]>>,
 }
 
 #[derive(Default)]
@@ -55,10 +57,32 @@ pub(super) struct Planner {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct CallKey(Signature, usize, Collective, DType, Option<Algorithm>, bool);
 
+impl CallKey {
+    /// Nothing if the signature does not say all: it has only a hash of uneven lengths, and neither a
+    /// factor nor a function.
+    #[inline(always)]
+    fn of(call: &Call, options: &Options) -> Option<Self> {
+        let (&(Layout::Flat(len) | Layout::Even(len)), None) = (&call.layout, &call.parameterised_op) else {
+            return None;
+        };
+        Some(Self(call.signature, len, call.collective, call.dtype, options.algorithm, options.reproducible))
+    }
+}
+
 #[derive(PartialEq, Eq, Hash)]
 struct ShapeKey(Collective, Algorithm, usize, Arithmetic, [bool; 2]);
 
 impl Planner {
+    /// The program of a call that has been planned before.
+    #[inline(always)]
+    pub fn recall(&mut self, call: &Call, options: &Options) -> Option<&Arc<Program>> {
+        let key = CallKey::of(call, options)?;
+        if self.last.as_ref().is_none_or(|(last, _)| *last != key) {
+            self.last = Some((key, Arc::clone(self.programs.get(&key)?)));
+        }
+        self.last.as_ref().map(|(_, program)| program)
+    }
+
     /// `on_new` sees a schedule when it is first made.
     #[inline]
     pub fn plan(
@@ -68,33 +92,13 @@ impl Planner {
         options: &Options,
         on_new: impl FnOnce(&Schedule),
     ) -> Result<Arc<Program>, Box<Refusal>> {
-        // A signature holds only a hash of uneven lengths, and neither a factor nor a function.
-        let (&(Layout::Flat(len) | Layout::Even(len)), None) = (&call.layout, &call.parameterised_op) else {
-            return self.plan_anew(roster, call, options, on_new);
-        };
-        let key = CallKey(
-            call.signature,
-            len,
-            call.collective,
-            call.dtype,
-            options.algorithm,
-            options.reproducible,
-        );
-        if let Some((last, program)) = &self.last
-            && *last == key
-        {
+        if let Some(program) = self.recall(call, options) {
             return Ok(Arc::clone(program));
         }
-        let program = match self.programs.get(&key) {
-            Some(program) => Arc::clone(program),
-            None => {
-                let program = self.plan_anew(roster, call, options, on_new)?;
-                make_room(&mut self.programs).insert(key, Arc::clone(&program));
-                program
-            }
-        };
-        self.last = Some((key, Arc::clone(&program)));
-        Ok(program)
+        let mut program = self.plan_anew(roster, call, options, on_new)?;
+        let Some(key) = CallKey::of(call, options) else { return Ok(Arc::new(program)) };
+        program.course = if call.has_stages { None } else { sprint::course(&program, roster) };
+        Ok(Arc::clone(make_room(&mut self.programs).entry(key).or_insert(Arc::new(program))))
     }
 
     #[inline(never)]
@@ -104,7 +108,7 @@ impl Planner {
         call: &Call,
         &Options { algorithm, reproducible, .. }: &Options,
         on_new: impl FnOnce(&Schedule),
-    ) -> Result<Arc<Program>, Box<Refusal>> {
+    ) -> Result<Program, Box<Refusal>> {
         let reducer = call
             .op()
             .map(|op| Reducer::new(call.dtype, op, roster.size()))
@@ -139,7 +143,7 @@ impl Planner {
             Arc::new(schedule)
         });
         let partial_size = reducer.map_or(call.dtype.size(), |reducer| reducer.partial_size());
-        Ok(Arc::new(Program {
+        Ok(Program {
             signature: Signature { algorithm: algorithm as u8, ..call.signature },
             dtype: call.dtype,
             reducer,
@@ -147,7 +151,8 @@ impl Planner {
             is_reproducible: reproducible,
             geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes()),
             schedule: Arc::clone(schedule),
-        }))
+            course: None,
+        })
     }
 }
 

@@ -28,9 +28,9 @@ pub(super) struct Queue<M> {
     pub seq: u32,
     pub jobs: VecDeque<Job<M>>,
     /// How far the first job has come.
-    run: Run,
-    scratch: Vec<u8>,
-    planner: Planner,
+    pub run: Run,
+    pub scratch: Vec<u8>,
+    pub planner: Planner,
 }
 
 impl<M: Memory> Queue<M> {
@@ -84,7 +84,7 @@ impl<M: Memory> Queue<M> {
         }
 
         self.run = Run::default();
-        if scratch_bytes > 0 {
+        if !self.scratch.is_empty() {
             let scratch = std::mem::take(&mut self.scratch);
             if scratch.len() > spare.len() {
                 *spare = scratch;

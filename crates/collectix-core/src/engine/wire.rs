@@ -251,7 +251,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     /// Sends a frame for which there is room, and returns a mark for [`Self::has_flushed`].
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, mut header: Header, payload: &[u8]) -> u64 {
         header.len = payload.len() as u32;
         self.state.written += (Header::SIZE + payload.len()) as u64;
@@ -282,12 +282,35 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     /// The channel's next frame.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Option<Arrival> {
         if let Some(front) = self.stashed() {
             return Some(Arrival { header: front.header, remaining: front.payload.len() - front.taken });
         }
-        self.read_link(true)
+        match self.state.link.as_mut().map(|link| link.peek()) {
+            Some(Ok(Some(arrival)))
+                if arrival.header.kind == Kind::Data as u8 && arrival.header.group == self.channel =>
+            {
+                Some(arrival)
+            }
+            Some(Ok(None)) => {
+                self.wait(false);
+                None
+            }
+            _ => self.read_link(true),
+        }
+    }
+
+    /// Peeks until there is a frame, or `is_patient` says to stop.
+    #[inline(always)]
+    pub fn await_frame(&mut self, mut is_patient: impl FnMut() -> bool) -> Option<Arrival> {
+        loop {
+            self.activity.waits.clear();
+            match self.peek() {
+                None if is_patient() => {}
+                found => return found,
+            }
+        }
     }
 
     /// What has arrived of the peeked frame's payload.
@@ -364,7 +387,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     /// Reads past credits and past other channels' frames. With `wanted`, stops at this channel's.
-    #[inline]
+    #[inline(never)]
     fn read_link(&mut self, wanted: bool) -> Option<Arrival> {
         loop {
             let arrival = match self.state.link.as_mut().map_or(Ok(None), |link| link.peek()) {
@@ -442,7 +465,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn consumed(&mut self, arrival: &Arrival, bytes: usize) -> bool {
         if bytes == 0 && arrival.remaining > 0 {
             self.wait(false);

@@ -101,6 +101,7 @@ impl Write {
     }
 
     /// The region of this rank that the step reads, if any.
+    #[inline]
     pub fn operand(&self) -> Option<&Region> {
         match self {
             Self::Recv { .. } | Self::RecvPartial { .. } => None,

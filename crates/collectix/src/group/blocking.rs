@@ -245,12 +245,13 @@ impl<'a> Blocking<'a> {
     }
 
     #[track_caller]
-    #[inline]
+    #[inline(always)]
     fn in_place<T: Element>(self, call: Call, buffer: &mut [T]) -> Result<()> {
         self.0.run(call, Pair(NOTHING, buffer)).map(drop)
     }
 
     #[track_caller]
+    #[inline(always)]
     fn filling<T: Element>(self, shape: Shape, input: &[T], output: &mut [T]) -> Result<()> {
         self.0.run(shape.fit(input, output)?, Pair(input, output)).map(drop)
     }

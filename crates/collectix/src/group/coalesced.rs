@@ -3,7 +3,7 @@
 use collectix_core::algorithm::Collective::*;
 use collectix_core::call::Call;
 use collectix_core::layout::Layout;
-use collectix_core::signature::{Method, stable_hash};
+use collectix_core::signature::Method;
 
 use super::memory::{Joined, NOTHING, Pair};
 use super::shape::Draft;
@@ -113,7 +113,7 @@ impl Draft<'_> {
 
     fn over<B: Buffer>(self, buffers: &[B], layout: fn(usize) -> Layout) -> Result<Call> {
         let call = self.call::<B::Element>(layout(lengths(buffers).sum()))?;
-        Ok(call.agreeing_on(stable_hash(lengths(buffers).map(|len| len as u64))))
+        Ok(call.agreeing_on(lengths(buffers).map(|len| len as u64)))
     }
 }
 

@@ -109,7 +109,7 @@ impl Group {
         rank.check_process()?;
         let letters = self.letters(&transfers)?;
         lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start = |(letter, held)| rank.start(&submission, letter, held);
+            let start = |(letter, held)| rank.call(&submission, &letter).start(held);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, None);

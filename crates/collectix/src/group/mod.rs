@@ -162,29 +162,38 @@ impl Group {
 
     /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
     #[track_caller]
-    #[inline]
+    #[inline(always)]
     fn start<M: Memory + Send + 'static, T>(
         &self,
         request: Result<impl Into<Request>>,
-        memory: M,
+        mut memory: M,
         conclude: impl FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
     ) -> Work<T> {
         let (rank, submission) = (&self.member.rank, self.submission());
-        match rank.check_process().and(request) {
-            Ok(request) => {
-                Work::running(rank, memory, conclude, |held| rank.start(&submission, request.into(), held))
-            }
-            Err(error) => Work::ready(conclude(memory, Err(error))),
+        let request = match rank.check_process().and(request) {
+            Ok(request) => request.into(),
+            Err(error) => return Work::ready(conclude(memory, Err(error))),
+        };
+        let mut caller = rank.call(&submission, &request);
+        if caller.sprint(&mut memory, false) {
+            drop(caller);
+            return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
+        Work::running(rank, memory, conclude, |held| caller.start(held))
     }
 
     /// Runs a call on borrowed memory to its end.
     #[track_caller]
-    #[inline]
+    #[inline(always)]
     fn run(&self, request: impl Into<Request>, mut memory: impl Memory + Send) -> Result<Success> {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
-        lend(&mut memory, |held| rank.run(&submission, request.into(), held))
+        let request = request.into();
+        let mut caller = rank.call(&submission, &request);
+        if caller.sprint(&mut memory, true) {
+            return Ok(Success::Collective);
+        }
+        lend(&mut memory, |held| caller.run(held))
     }
 
     #[track_caller]

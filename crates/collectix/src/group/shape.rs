@@ -63,12 +63,13 @@ impl Draft<'_> {
     }
 
     /// In place on this buffer.
-    #[inline]
+    #[inline(always)]
     pub fn on<T: Element>(self, buffer: &[T]) -> Result<Call> {
         self.call::<T>(Layout::Flat(buffer.len()))
     }
 
     /// Every rank's part has `len` elements.
+    #[inline(always)]
     pub fn parts_of<T: Element>(self, len: usize) -> Result<Shape> {
         let total =
             len.checked_mul(self.group.size()).ok_or_else(|| self.refuse("the parts are too long"))?;
@@ -76,6 +77,7 @@ impl Draft<'_> {
     }
 
     /// The ranks' equal parts have `total` elements in all.
+    #[inline(always)]
     pub fn split_of<T: Element>(self, total: usize) -> Result<Shape> {
         let part = self.divide(total)?;
         Ok(self.shape(self.call::<T>(Layout::Even(part))?.counting(total), part, total))
@@ -105,6 +107,7 @@ impl Draft<'_> {
     }
 
     /// The length of one rank's part of `total` elements.
+    #[inline]
     pub fn divide(&self, total: usize) -> Result<usize> {
         match self.group.size() {
             size if total.is_multiple_of(size) => Ok(total / size),
@@ -112,7 +115,7 @@ impl Draft<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn call<T: Element>(&self, layout: Layout) -> Result<Call> {
         let mut call = Call::new(self.collective, T::DTYPE, layout).named(self.method);
         if let Some(root) = self.root {
@@ -139,6 +142,7 @@ impl Draft<'_> {
         Parts::new(lists.concat()).ok_or_else(|| self.refuse("the parts are too long"))
     }
 
+    #[inline(always)]
     fn shape(&self, call: Call, own: usize, total: usize) -> Shape {
         let whole = self.root.is_none_or(|root| root == self.group.rank()).then_some(total);
         let (input, output) = match self.collective {
@@ -152,6 +156,7 @@ impl Draft<'_> {
 
 impl Shape {
     /// The call, if the buffers are as long as it needs.
+    #[inline(always)]
     pub fn fit<T>(self, input: &[T], output: &[T]) -> Result<Call> {
         self.check("input", self.input, input.len())?;
         self.check("output", self.output, output.len())?;
@@ -172,6 +177,7 @@ impl Shape {
         }
     }
 
+    #[inline]
     fn check(&self, role: &str, needed: Option<usize>, len: usize) -> Result<()> {
         match needed.filter(|&needed| needed != len) {
             None => Ok(()),

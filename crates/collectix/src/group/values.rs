@@ -87,7 +87,7 @@ impl Group {
         let (first, layout) =
             if collective == Broadcast { (Broadcast, Layout::Flat(1)) } else { (AllGather, Layout::Even(1)) };
         let draft = self.draft(first).named(method);
-        root.into_iter().fold(draft, |draft, root| draft.root(root)).call::<u64>(layout)
+        root.into_iter().fold(draft, |draft, root| draft.root(root)).call::<u64>(layout).map(Call::staged)
     }
 
     /// Runs `lengths`, then moves the bytes by `collective`, then gives `conclude` what came here.

@@ -6,9 +6,10 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use collectix_core::call::{Call, Options, Origin};
-use collectix_core::engine::{Motion, Success};
+use collectix_core::engine::{Memory, Motion, Success};
 use collectix_core::roster::Roster;
 use collectix_core::signature::Signature;
+use tracing::Span;
 
 use super::Rank;
 use super::spin::{Limits, Spun, spin};
@@ -40,31 +41,98 @@ pub(crate) struct Submission<'a> {
     pub origin: Origin,
 }
 
+impl Request {
+    fn signature(&self) -> Signature {
+        match self {
+            Self::Collective(call) => call.signature(),
+            Self::Mail { signature, .. } => *signature,
+            Self::Motion { vote } => Motion::<Task>::signature(*vote),
+        }
+    }
+}
+
 impl From<Call> for Request {
-    #[inline]
+    #[inline(always)]
     fn from(call: Call) -> Self {
         Self::Collective(call)
     }
 }
 
-impl Rank {
-    /// Makes a call and sends what can be sent at once. Returns the ticket for its result.
-    #[inline]
-    pub fn start(&self, submission: &Submission, request: Request, held: Held) -> usize {
-        let mut state = self.lock();
-        let ticket = state.submit(submission, request, held);
-        state.pass();
-        state.leave_for_now();
+/// A caller that has its rank's lock, in order to make one call.
+pub(crate) struct Caller<'a> {
+    state: Guard<'a>,
+    submission: &'a Submission<'a>,
+    request: &'a Request,
+    span: Option<Box<Span>>,
+}
+
+impl Caller<'_> {
+    /// Tries to finish a short call on the spot. If it cannot, the call must be started or run.
+    #[inline(never)]
+    pub fn sprint(&mut self, memory: &mut dyn Memory, will_block: bool) -> bool {
+        let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
+        let Request::Collective(call) = self.request else { return false };
+        let is_patient = state.stopwatch.countdown(state.patience.of_sprint(will_block));
+        let Some(record) =
+            state.shielded(|engine| engine.sprint(roster.id, (call, options, origin), memory, is_patient))
+        else {
+            return false;
+        };
+        state.read_clock();
+        state.meters.call_ended(&record, true, state.engine.note_sprint(record));
+        true
+    }
+
+    /// Queues the call and sends what can be sent at once. Returns the ticket for its result.
+    pub fn start(mut self, held: Held) -> usize {
+        let ticket = self.submit(held);
+        self.state.pass();
+        self.state.leave_for_now();
         ticket
     }
 
-    /// Makes a call and sees it through.
+    /// Queues the call and sees it through.
+    pub fn run(mut self, held: Held) -> Outcome {
+        let ticket = self.submit(held);
+        wait(&mut self.state, ticket, None);
+        self.state.collect(ticket)
+    }
+
     #[inline]
-    pub fn run(&self, submission: &Submission, request: Request, held: Held) -> Outcome {
+    fn submit(&mut self, held: Held) -> usize {
+        let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
+        let (group, timeout) = (roster.id, options.timeout);
+        let ticket = state.slots.insert(Slot::Pending(None));
+        let memory = Task { ticket, held, span: self.span.take() };
+        state.stalled_since = None;
+        match *self.request {
+            Request::Collective(ref call) => {
+                if let Err((task, why)) = state.engine.submit(group, call, options, origin, memory) {
+                    state.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(call.signature(), why))));
+                }
+            }
+            Request::Mail { signature, peer } => {
+                state.engine.post(group, signature, peer, timeout, origin, memory)
+            }
+            Request::Motion { vote } => {
+                state.engine.propose(Motion { group, vote, timeout, origin, memory });
+                // Only the scheduler's ticks carry a motion on.
+                state.summon();
+            }
+        }
+        ticket
+    }
+}
+
+impl Rank {
+    /// Begins a call.
+    #[inline(always)]
+    pub fn call<'a>(&'a self, submission: &'a Submission, request: &'a Request) -> Caller<'a> {
+        let span = telemetry::call_span(self.id, &submission.roster.name, || request.signature());
         let mut state = self.lock();
-        let ticket = state.submit(submission, request, held);
-        wait(&mut state, ticket, None);
-        state.collect(ticket)
+        state.meters.call_made(state.slots.len() + 1);
+        state.read_clock();
+        Caller { state, submission, request, span }
     }
 
     /// Returns whether the call has ended by the deadline.
@@ -112,36 +180,6 @@ impl Rank {
 }
 
 impl State {
-    #[inline]
-    fn submit(&mut self, submission: &Submission, request: Request, held: Held) -> usize {
-        let &Submission { roster, options, origin } = submission;
-        let (group, timeout) = (roster.id, options.timeout);
-        let signature = match &request {
-            Request::Collective(call) => call.signature(),
-            Request::Mail { signature, .. } => *signature,
-            Request::Motion { vote } => Motion::<Task>::signature(*vote),
-        };
-        let ticket = self.slots.insert(Slot::Pending(None));
-        let memory = Task { ticket, held, span: telemetry::call_span(self.id, &roster.name, signature) };
-        self.meters.call_made(self.slots.len());
-        self.stalled_since = None;
-        self.read_clock();
-        match request {
-            Request::Collective(call) => {
-                if let Err((task, why)) = self.engine.submit(group, &call, options, origin, memory) {
-                    self.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(signature, why))));
-                }
-            }
-            Request::Mail { peer, .. } => self.engine.post(group, signature, peer, timeout, origin, memory),
-            Request::Motion { vote } => {
-                self.engine.propose(Motion { group, vote, timeout, origin, memory });
-                // Only the scheduler's ticks carry a motion on.
-                self.summon();
-            }
-        }
-        ticket
-    }
-
     #[inline]
     fn is_done(&self, ticket: usize) -> bool {
         matches!(self.slots[ticket], Slot::Done(_))

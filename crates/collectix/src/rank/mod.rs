@@ -7,6 +7,7 @@
 mod caller;
 mod spin;
 mod state;
+mod stopwatch;
 mod task;
 mod turn;
 

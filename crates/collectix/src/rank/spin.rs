@@ -32,6 +32,16 @@ impl Patience {
     /// Outlasts a sleeping peer's waking, or two ranks would keep putting each other to sleep.
     const CALLER_STALL: Duration = Duration::from_millis(1);
 
+    /// In nanoseconds. Even a caller that has other things to do is better off waiting this long than queueing its call.
+    #[inline]
+    pub(super) fn of_sprint(self, will_block: bool) -> u64 {
+        match (self.crowded, will_block) {
+            (true, _) => 0,
+            (false, true) => 5_000,
+            (false, false) => 500,
+        }
+    }
+
     pub(super) fn of_blocked_caller(self, timeout: Duration) -> Limits {
         Limits { slice: timeout, stall: Self::CALLER_STALL }
     }

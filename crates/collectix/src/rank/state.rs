@@ -11,11 +11,11 @@ use actix::{Addr, Recipient};
 use collectix_core::engine::{Action, Finished};
 use collectix_core::notice::Notice;
 use parking_lot::MutexGuard;
-use quanta::Clock;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::caller::Outcome;
+use super::stopwatch::Stopwatch;
 use super::task::{Held, Task};
 use super::{Engine, Patience};
 use crate::actor::scheduler::{Event, Scheduler};
@@ -43,7 +43,7 @@ enum Contact {
 }
 
 pub(super) struct State {
-    pub id: usize,
+    id: usize,
     pub engine: Engine,
     pub slots: Slab<Slot>,
     /// The memory of abandoned calls. Its destructor is the user's, so it runs outside the lock.
@@ -52,9 +52,7 @@ pub(super) struct State {
     scheduler: Addr<Scheduler>,
     transport: Option<Recipient<Dial>>,
 
-    /// Every call reads it, so it is the processor's counter where that can be trusted.
-    clock: Clock,
-    epoch: u64,
+    pub stopwatch: Stopwatch,
     pub meters: Meters,
     pub flight: FlightLog,
     /// Where the flight record was last written on a failure.
@@ -77,7 +75,6 @@ pub(super) struct State {
 
 impl State {
     pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
-        let clock = Clock::new();
         Self {
             id,
             engine: Engine::new(id),
@@ -86,8 +83,7 @@ impl State {
             contacts: FxHashMap::default(),
             scheduler,
             transport: Some(transport),
-            epoch: clock.raw(),
-            clock,
+            stopwatch: Stopwatch::start(),
             meters: Meters::new(id),
             flight: FlightLog::default(),
             flight_record: None,
@@ -104,7 +100,7 @@ impl State {
     /// Tells the engine the time, and returns it in nanoseconds.
     #[inline]
     pub fn read_clock(&mut self) -> u64 {
-        let now_ns = self.clock.delta_as_nanos(self.epoch, self.clock.raw());
+        let now_ns = self.stopwatch.nanos();
         self.engine.set_time(now_ns, |peer, time_ns| self.meters.waited(peer, time_ns));
         now_ns
     }

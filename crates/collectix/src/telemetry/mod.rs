@@ -11,7 +11,7 @@ pub(crate) use self::meters::{Metered, Meters};
 
 /// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.
 #[inline]
-pub(crate) fn call_span(rank: usize, group: &str, call: Signature) -> Option<Box<Span>> {
-    let span = tracing::debug_span!(target: "collectix", "call", rank, group, %call);
+pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signature) -> Option<Box<Span>> {
+    let span = tracing::debug_span!(target: "collectix", "call", rank, group, call = %call());
     (!span.is_disabled()).then(|| Box::new(span))
 }

@@ -13,7 +13,7 @@ use loom::sync::atomic::{AtomicU32, fence};
 use super::protocol::{Ring, Shape, Side};
 use super::region::{Region, Shared};
 
-const SHAPE: Shape = Shape { slots: 2, data: 128, segment: 128 };
+const SHAPE: Shape = Shape { slots: 4, data: 256, segment: 128 };
 const LINE: usize = 64;
 
 /// Real bytes, with loom's atomics for the words and loom's race detection on each line.
@@ -119,7 +119,8 @@ impl End {
 
 fn stream(lengths: &'static [usize], weakened: bool, fenced: bool) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    // `LOOM_MAX_PREEMPTIONS` raises this.
+    model.preemption_bound.get_or_insert(2);
     model.check(move || {
         let memory = Modelled::new(weakened, fenced);
         let bells = [Arc::new(Notify::new()), Arc::new(Notify::new())];
@@ -148,18 +149,18 @@ fn stream(lengths: &'static [usize], weakened: bool, fenced: bool) {
 
 #[test]
 fn slots_are_reused_without_a_race_or_a_lost_wake_up() {
-    stream(&[16, 0, 5], false, true);
+    stream(&[16, 0, 5, 1, 16], false, true);
 }
 
 #[test]
 fn data_is_reused_without_a_race_or_a_lost_wake_up() {
-    stream(&[128, 64, 40], false, true);
+    stream(&[64, 128, 40, 128], false, true);
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn the_model_notices_missing_orderings() {
-    stream(&[16], true, false);
+    stream(&[16], true, true);
 }
 
 #[test]
@@ -172,6 +173,6 @@ fn the_model_notices_missing_fences() {
 fn a_length_beyond_the_ring_is_corruption() {
     let region = Region::private(SHAPE.bytes());
     let mut writer = Ring::new(region.clone(), SHAPE, Side::Dialler);
-    writer.send(&Header { len: 129, ..Header::zeroed() }, &[]);
+    writer.send(&Header { len: 257, ..Header::zeroed() }, &[]);
     assert!(Ring::new(region, SHAPE, Side::Acceptor).peek().is_err());
 }

@@ -38,7 +38,7 @@ const FOR_ROOM: u32 = 2;
 pub(crate) struct Shape {
     pub(super) slots: usize,
     pub(super) data: usize,
-    /// The longest payload. The reader works on one while the writer fills the next.
+    /// The longest payload, at most half the data. The reader works on one while the writer fills the next.
     pub(super) segment: usize,
 }
 
@@ -93,6 +93,8 @@ pub(super) struct Ring<M> {
     /// The reader's position when last looked at. Looking costs a cache miss, so it is rare.
     freed: Position,
     read: Position,
+    /// What the writer has been told of that.
+    released: Position,
     head: Option<Head>,
     /// What this end has done, since it last looked, that the other might be sleeping for.
     news: u32,
@@ -115,6 +117,7 @@ impl<M: Shared> Ring<M> {
             written: start,
             freed: start,
             read: start,
+            released: start,
             head: None,
             news: 0,
         }
@@ -181,9 +184,15 @@ impl<M: Shared> Ring<M> {
         if head.payload.is_empty() {
             self.read = self.read.after(head.header.len as usize);
             self.head = None;
-            self.memory.store(self.incoming + BYTES_READ_AT, self.read.bytes, Release);
-            self.memory.store(self.incoming + FRAMES_READ_AT, self.read.frames, Release);
-            self.news |= FOR_ROOM;
+            // Releasing costs a fence. A writer never needs more than the half that this leaves it.
+            if self.read.frames.wrapping_sub(self.released.frames) as usize >= self.shape.slots / 2
+                || self.read.bytes.wrapping_sub(self.released.bytes) as usize >= self.shape.data / 2
+            {
+                self.released = self.read;
+                self.memory.store(self.incoming + BYTES_READ_AT, self.read.bytes, Release);
+                self.memory.store(self.incoming + FRAMES_READ_AT, self.read.frames, Release);
+                self.news |= FOR_ROOM;
+            }
         }
     }
 
