@@ -55,7 +55,7 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    /// An operator that combines two elements with `f`, which must be associative and deterministic.
+    /// An operator that combines two elements with `f`, which must be associative, commutative and deterministic.
     ///
     /// Every rank passes the same `name` and an equivalent function. `f` works on the element type itself,
     /// with no wider accumulator, and is inlined into the loop. If it panics, the collective fails.
