@@ -14,6 +14,9 @@ pub mod dump;
 pub mod engine;
 pub mod fault;
 pub mod frame;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 pub mod layout;
 pub mod link;
 pub mod notice;

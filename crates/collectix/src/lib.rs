@@ -33,6 +33,9 @@ mod actor;
 mod buffer;
 mod codec;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod group;
 mod join;
 pub mod launch;

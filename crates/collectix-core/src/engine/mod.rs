@@ -8,6 +8,8 @@
 
 mod account;
 mod diagnosis;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod lifecycle;
 mod mail;
 mod memory;

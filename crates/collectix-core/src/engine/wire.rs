@@ -181,8 +181,7 @@ impl<L: Link + ?Sized> Wire<L> {
     pub fn forget(&mut self, group: GroupId) {
         self.activity.indebted.retain(|&(channel, _)| channel != group);
         for peer in self.peers.values_mut() {
-            let stash = peer.channels.remove(&group).map(|channel| channel.stash).unwrap_or_default();
-            peer.stashed -= stash.iter().map(Stashed::cost).sum::<usize>();
+            peer.stashed -= peer.channels.remove(&group).map_or(0, |channel| channel.cost());
         }
     }
 
@@ -219,10 +218,23 @@ impl<L: ?Sized> Peer<L> {
         self.link.is_none() && self.departure.is_none()
     }
 
+    /// Checks that the stashes are charged for in full, and are within the limit but for one frame.
+    #[cfg(any(test, fuzzing))]
+    pub fn audit(&self) {
+        assert_eq!(self.stashed, self.channels.values().map(Channel::cost).sum::<usize>());
+        assert!(self.stashed <= STASH_LIMIT + 2 * crate::frame::MAX_PAYLOAD);
+    }
+
     /// Stops believing the peer.
     pub fn distrust(&mut self, Corrupt(what): Corrupt) {
         self.link = None;
         self.departure = Some(Departure::Corrupt(what.to_owned()));
+    }
+}
+
+impl Channel {
+    fn cost(&self) -> usize {
+        self.stash.iter().map(Stashed::cost).sum()
     }
 }
 

@@ -3,6 +3,8 @@
 mod blocking;
 mod coalesced;
 mod collectives;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod mail;
 mod memory;
 mod recovery;

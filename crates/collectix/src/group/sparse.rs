@@ -74,7 +74,12 @@ fn check<T: Element>(indices: &[u64], values: &[T], width: usize, op: ReduceOp) 
     Reducer::new(T::DTYPE, op, 1 << 16).map_err(|why| Error::invalid(METHOD, why))
 }
 
-fn merge<T: Element>(parts: &[&[u8]], width: usize, size: usize, reducer: &Reducer) -> Result<Sparse<T>> {
+pub(super) fn merge<T: Element>(
+    parts: &[&[u8]],
+    width: usize,
+    size: usize,
+    reducer: &Reducer,
+) -> Result<Sparse<T>> {
     let row_bytes = width * size_of::<T>();
     let mut rows: Vec<(u64, &[u8])> = Vec::new();
     for part in parts {

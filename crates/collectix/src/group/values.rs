@@ -188,7 +188,7 @@ fn encode(method: Method, value: &impl Serialize) -> Result<Vec<u8>> {
     }
 }
 
-fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: &[u8]) -> Result<V> {
+pub(super) fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: &[u8]) -> Result<V> {
     ciborium::from_reader(bytes).map_err(|error| {
         let why = match error {
             ciborium::de::Error::Semantic(_, why) => why,

@@ -1,6 +1,8 @@
 //! Brings ranks together into their first group.
 
 mod directory;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod rendezvous;
 
 use std::sync::Arc;

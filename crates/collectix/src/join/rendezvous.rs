@@ -36,17 +36,17 @@ const PARTING: Duration = Duration::from_secs(2);
 const FOR_EVER: Duration = Duration::from_secs(1 << 32);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Arrival {
-    version: [u8; 8],
-    rank: usize,
-    size: usize,
-    must_share: bool,
-    card: Card,
+pub(super) struct Arrival {
+    pub version: [u8; 8],
+    pub rank: usize,
+    pub size: usize,
+    pub must_share: bool,
+    pub card: Card,
 }
 
 /// Why the ranks cannot form a group.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Refusal {
+pub(super) struct Refusal {
     why: String,
     ranks: Vec<usize>,
 }
@@ -185,7 +185,7 @@ impl Rendezvous {
 }
 
 /// The directory or the reason against it, as soon as either is certain.
-fn review(arrivals: &[Arrival], size: usize) -> Option<Result<Directory, Refusal>> {
+pub(super) fn review(arrivals: &[Arrival], size: usize) -> Option<Result<Directory, Refusal>> {
     let refuse = |why: String, rank| Some(Err(Refusal { why, ranks: vec![rank] }));
     let mut cards: Vec<Option<Card>> = vec![None; size];
     for &Arrival { version, rank, size: claimed, card, .. } in arrivals {

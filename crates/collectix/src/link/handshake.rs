@@ -48,7 +48,7 @@ pub(crate) struct Invitation {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Reply {
+pub(crate) enum Reply {
     /// The two dialled each other at once, and the other call is the one that counts.
     Crossed,
     Shared,

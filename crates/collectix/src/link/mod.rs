@@ -7,6 +7,8 @@ pub(crate) mod control;
 pub(crate) mod handshake;
 pub(crate) mod ring;
 pub(crate) mod tcp;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod tcp_fuzz;
 
 use std::net::TcpStream;
 

@@ -10,7 +10,7 @@ use tokio::time;
 use super::protocol::{self, ABSENT, CANCELLED, GREETING, NOT_ALLOWED, PRESENT, Query};
 
 /// Any number will do that neither an echo nor a text protocol would answer with.
-const NONCE: u32 = 0x00C0_11EC;
+pub(super) const NONCE: u32 = 0x00C0_11EC;
 /// How long the store may take to confirm that a wait is cancelled.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -4,6 +4,8 @@
 //! store already holds the master port. Either end may be PyTorch's.
 
 mod client;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod protocol;
 mod server;
 mod session;

@@ -1,0 +1,51 @@
+//! Floods and outsized notices, which take more input than a fuzzer gives. Rank 1 is at fault.
+
+use std::time::Duration;
+
+use super::TIMEOUT;
+use super::calls::{Buffers, GROUPS, Part, Request};
+use super::pipe::Frame;
+use super::world::World;
+use crate::algorithm::Collective;
+use crate::call::Call;
+use crate::dtype::DType;
+use crate::frame::{Header, Kind};
+use crate::layout::Layout;
+use crate::signature::{Method, Signature};
+
+fn world() -> World {
+    let mut world = World::new(2, 1 << 20, 4096, false);
+    world.is_tampered = true;
+    world.connect(0, 1);
+    world
+}
+
+fn start(world: &mut World, rank: usize, group: usize, request: Request) {
+    let buffers = Buffers { output: vec![0; 8], ..Buffers::default() };
+    world.plan(vec![Part { rank, group: GROUPS[group], request, buffers }]);
+    world.start_next(rank);
+}
+
+fn broadcast() -> Request {
+    Request::Collective(Call::new(Collective::Broadcast, DType::U8, Layout::Flat(8)).rooted(1), None)
+}
+
+fn inject(world: &mut World, headers: impl IntoIterator<Item = Header>) {
+    let frames = headers.into_iter().map(|header| Frame::new(header, Vec::new()));
+    world.ways[1][0].frames.0.borrow_mut().extend(frames);
+    world.carry(1, 0, usize::MAX);
+}
+
+/// Whether rank 0's first group fails in time, though this frame never stops coming.
+fn fails_under_flood(world: &mut World, header: Header) -> bool {
+    for _ in 0..20 {
+        inject(world, [header; 200]);
+        world.tick(0, TIMEOUT / 25);
+        world.tick(0, Duration::from_millis(400));
+    }
+    world.engines[0].groups[&GROUPS[0]].fault.is_some()
+}
+
+fn bare(kind: Kind) -> Header {
+    Header::new(kind, GROUPS[0], 0, Signature::new(Method::Send, DType::U8, 8))
+}

@@ -1,0 +1,193 @@
+//! Drives the engines as their schedulers would, and checks what they report.
+
+use std::collections::VecDeque;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::TIMEOUT;
+use super::calls::{Buffers, GROUPS, Part, Request};
+use super::pipe::{End, Pipe};
+use crate::call::Options;
+use crate::engine::{Action, Engine, Finished, Motion, Success};
+use crate::notice::Notice;
+use crate::roster::Roster;
+use crate::topology::Topology;
+
+/// A vote stays open for the timeout, and the longest deliberation follows.
+const DEADLINE: Duration = TIMEOUT.saturating_add(Duration::from_secs(32));
+
+/// What goes from one rank to another.
+#[derive(Default)]
+pub(super) struct Way {
+    pub frames: Pipe,
+    pub notices: VecDeque<Notice>,
+    is_dialled: bool,
+    is_open: bool,
+}
+
+pub(super) struct World {
+    pub engines: Vec<Engine<End, Buffers>>,
+    /// By sender, then receiver.
+    pub ways: Vec<Vec<Way>>,
+    pub is_tampered: bool,
+    /// How many calls have been made and have not ended.
+    pub pending: usize,
+    unmade: Vec<VecDeque<Part>>,
+    template: End,
+    now: Duration,
+}
+
+impl World {
+    pub fn new(size: usize, capacity: usize, segment: usize, holds_back: bool) -> Self {
+        let topology = Arc::new(Topology::one_host(size));
+        let engine = |rank| {
+            let mut engine = Engine::new(rank);
+            for id in GROUPS {
+                engine.open(Arc::new(Roster::all(id, "group".into(), rank, Arc::clone(&topology))));
+            }
+            engine
+        };
+        Self {
+            engines: (0..size).map(engine).collect(),
+            ways: (0..size).map(|_| (0..size).map(|_| Way::default()).collect()).collect(),
+            is_tampered: false,
+            pending: 0,
+            unmade: (0..size).map(|_| VecDeque::new()).collect(),
+            template: End { capacity, segment, holds_back, ..End::default() },
+            now: Duration::ZERO,
+        }
+    }
+
+    pub fn plan(&mut self, parts: Vec<Part>) {
+        parts.into_iter().for_each(|part| self.unmade[part.rank].push_back(part));
+    }
+
+    pub fn start_next(&mut self, rank: usize) {
+        let Some(Part { group, request, mut buffers, .. }) = self.unmade[rank].pop_front() else { return };
+        let (engine, origin) = (&mut self.engines[rank], Location::caller());
+        match request {
+            Request::Collective(call, algorithm) => {
+                let mut options = Options { timeout: TIMEOUT, algorithm, reproducible: false };
+                // The second round is for an algorithm that cannot run the call.
+                loop {
+                    if engine.sprint(group, (&call, &options, origin), &mut buffers, || false).is_some() {
+                        return check(&buffers, Ok(Success::Collective), self.is_tampered);
+                    }
+                    let Err((returned, _)) = engine.submit(group, &call, &options, origin, buffers) else {
+                        break;
+                    };
+                    assert!(options.algorithm.take().is_some(), "the call is valid");
+                    buffers = returned;
+                }
+            }
+            Request::Letter(signature, peer) => engine.post(group, signature, peer, TIMEOUT, origin, buffers),
+            Request::Vote(yes) => {
+                engine.propose(Motion { group, vote: Some(yes), timeout: TIMEOUT, origin, memory: buffers })
+            }
+        }
+        self.pending += 1;
+        self.publish(rank);
+    }
+
+    pub fn pass(&mut self, rank: usize) -> bool {
+        let moved = self.engines[rank].progress();
+        self.publish(rank);
+        moved
+    }
+
+    pub fn tick(&mut self, rank: usize, after: Duration) {
+        self.now += after;
+        self.engines[rank].set_time(self.now.as_nanos() as u64, |_, _| {});
+        self.pass(rank);
+        self.engines[rank].tick();
+        self.publish(rank);
+    }
+
+    /// Opens the link if it has been dialled, and lets bytes arrive. Returns whether anything changed.
+    pub fn carry(&mut self, from: usize, to: usize, budget: usize) -> bool {
+        let opens = self.ways[from][to].is_dialled && !self.ways[from][to].is_open;
+        if opens {
+            self.connect(from, to);
+        }
+        self.ways[from][to].frames.carry(budget) | opens
+    }
+
+    pub fn connect(&mut self, one: usize, other: usize) {
+        for (from, to) in [(one, other), (other, one)] {
+            if !std::mem::replace(&mut self.ways[from][to].is_open, true) {
+                let (outgoing, incoming) =
+                    (self.ways[from][to].frames.clone(), self.ways[to][from].frames.clone());
+                self.engines[from].attach(to, Box::new(End { outgoing, incoming, ..self.template.clone() }));
+            }
+        }
+    }
+
+    /// Delivers one notice, if there is one.
+    pub fn tell(&mut self, from: usize, to: usize) -> bool {
+        let way = &mut self.ways[from][to];
+        let Some(notice) = way.is_open.then(|| way.notices.pop_front()).flatten() else { return false };
+        self.engines[to].notice(from, notice);
+        self.publish(to);
+        true
+    }
+
+    /// Makes the remaining calls, and carries everything faithfully until they have all ended.
+    pub fn finish(&mut self) {
+        let size = self.engines.len();
+        for rank in 0..size {
+            while !self.unmade[rank].is_empty() {
+                self.start_next(rank);
+            }
+        }
+        let deadline = self.now + DEADLINE;
+        let pause = Duration::from_millis(if self.is_tampered { 400 } else { 20 });
+        while self.pending > 0 {
+            let mut moved = false;
+            for from in 0..size {
+                moved |= self.pass(from);
+                for to in 0..size {
+                    moved |= self.carry(from, to, usize::MAX) | self.tell(from, to);
+                }
+            }
+            if !moved {
+                assert!(self.now < deadline, "{} calls have outlived their deadline", self.pending);
+                self.now += pause;
+                (0..size).for_each(|rank| self.tick(rank, Duration::ZERO));
+            }
+        }
+        for engine in &mut self.engines {
+            engine.wire.peers.values().for_each(|peer| peer.audit());
+            engine.dump("job", size, 0);
+        }
+    }
+
+    fn publish(&mut self, rank: usize) {
+        let engine = &mut self.engines[rank];
+        for action in engine.actions() {
+            match action {
+                Action::Dial(peer) => self.ways[rank][peer].is_dialled = true,
+                Action::Tell(peer, notice) => self.ways[rank][peer].notices.push_back(notice),
+                Action::Mourn(_, fault) => assert!(self.is_tampered, "{fault}"),
+            }
+        }
+        if engine.has_finished() {
+            engine.report(|Finished { memory, result, .. }, _| {
+                self.pending -= 1;
+                check(&memory, result.map_err(|failure| failure.fault.to_string()), self.is_tampered);
+            });
+        }
+    }
+}
+
+fn check(buffers: &Buffers, result: Result<Success, String>, is_tampered: bool) {
+    assert!(!buffers.holds_bools || buffers.output.iter().all(|&byte| byte <= 1), "a bool is 0 or 1");
+    if !is_tampered {
+        match result.expect("calls among honest ranks succeed") {
+            Success::Decided(decision) => {
+                assert!(decision.missing.is_empty() && decision.approved == buffers.approved)
+            }
+            _ => assert!(buffers.output == buffers.expected, "the result is wrong"),
+        }
+    }
+}
