@@ -56,3 +56,9 @@ pub fn ring(input: &[u8]) {
         }
     }
 }
+
+#[test]
+fn a_reader_that_claims_more_than_was_written_is_ignored() {
+    let (send, send_less, scribble) = ([0, 128, 1], [0, 128, 0], [0x8f, 1, 36]);
+    ring([send, send, scribble, send_less].as_flattened());
+}

@@ -132,7 +132,11 @@ impl<M: Shared> Ring<M> {
         };
         if !self.fits(len) {
             self.freed.frames = self.memory.load(self.outgoing + FRAMES_READ_AT, Acquire);
-            self.freed.bytes = self.memory.load(self.outgoing + BYTES_READ_AT, Acquire);
+            let bytes = self.memory.load(self.outgoing + BYTES_READ_AT, Acquire);
+            // If a reader could be ahead of the writer, room for a payload would not imply room for less.
+            if self.written.bytes.wrapping_sub(bytes) as usize <= self.shape.data {
+                self.freed.bytes = bytes;
+            }
         }
         self.fits(len).then_some(len)
     }
