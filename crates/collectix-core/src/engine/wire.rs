@@ -50,6 +50,8 @@ pub(super) struct Peer<L: ?Sized> {
     pub probed_at: Option<Duration>,
     channels: FxHashMap<GroupId, Channel>,
     stashed: usize,
+    /// Credits asked for and not yet received, also by groups that have been forgotten since.
+    credits_due: u64,
     /// The head frame has been found in the way once, and its own channel has had no use for it since.
     obstructed: bool,
     needs_flush: bool,
@@ -205,6 +207,7 @@ impl<L: ?Sized> Peer<L> {
             probed_at: None,
             channels: FxHashMap::default(),
             stashed: 0,
+            credits_due: 0,
             obstructed: false,
             needs_flush: false,
             written: 0,
@@ -274,6 +277,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
             if channel.unreported >= CREDIT_BYTES {
                 channel.unreported = 0;
                 channel.credits_awaited += 1;
+                self.state.credits_due += 1;
                 header.flags |= Header::WANTS_CREDIT;
                 self.note_debt();
             }
@@ -498,6 +502,10 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     fn take_credit(&mut self, group: GroupId) {
+        let Some(due) = self.state.credits_due.checked_sub(1) else {
+            return self.distrust(Corrupt("a credit that was not asked for"));
+        };
+        self.state.credits_due = due;
         if let Some(channel) = self.state.channels.get_mut(&group) {
             channel.credits_awaited = channel.credits_awaited.saturating_sub(1);
         }

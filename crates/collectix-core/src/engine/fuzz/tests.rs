@@ -49,3 +49,10 @@ fn fails_under_flood(world: &mut World, header: Header) -> bool {
 fn bare(kind: Kind) -> Header {
     Header::new(kind, GROUPS[0], 0, Signature::new(Method::Send, DType::U8, 8))
 }
+
+#[test]
+fn credits_that_were_not_asked_for_keep_no_call_alive() {
+    let mut world = world();
+    start(&mut world, 0, 0, broadcast());
+    assert!(fails_under_flood(&mut world, bare(Kind::Credit)));
+}
