@@ -432,7 +432,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
             // Its own channel gets one pass to take it without a copy.
             if !std::mem::replace(&mut self.state.obstructed, true) {
                 self.activity.stirred = true;
-                return None;
+                break;
             }
             if !self.stash(channel, arrival) {
                 break;

@@ -56,3 +56,14 @@ fn credits_that_were_not_asked_for_keep_no_call_alive() {
     start(&mut world, 0, 0, broadcast());
     assert!(fails_under_flood(&mut world, bare(Kind::Credit)));
 }
+
+#[test]
+fn traffic_of_another_channel_keeps_no_call_alive() {
+    let mut world = world();
+    start(&mut world, 0, 0, broadcast());
+    // A receive that outlasts the test, so that the mail is read.
+    let (signature, origin) = (bare(Kind::Offer).signature, std::panic::Location::caller());
+    let receive = Signature { method: Method::Recv as u8, ..signature };
+    world.engines[0].post(GROUPS[1], receive, Some(1), 9 * TIMEOUT, origin, Buffers::default());
+    assert!(fails_under_flood(&mut world, bare(Kind::Accept)));
+}
