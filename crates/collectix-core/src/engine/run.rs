@@ -200,7 +200,10 @@ impl Run {
             return Err(Box::new(Halt::Disagreement { peer, theirs: arrival.header, ours }));
         }
         let lacking = program.geometry.rounds.len(round, &write.target().chunks) - offset;
-        let Some(incoming) = program.admit(&arrival, write, message.step, lacking) else {
+        // Empty frames would otherwise pass for progress, and put the deadline off for ever.
+        let is_hollow = arrival.remaining == 0 && lacking > 0;
+        let Some(incoming) = program.admit(&arrival, write, message.step, lacking).filter(|_| !is_hollow)
+        else {
             port.distrust(Corrupt("a frame that the plan has no place for"));
             return Ok(None);
         };

@@ -67,3 +67,20 @@ fn traffic_of_another_channel_keeps_no_call_alive() {
     world.engines[0].post(GROUPS[1], receive, Some(1), 9 * TIMEOUT, origin, Buffers::default());
     assert!(fails_under_flood(&mut world, bare(Kind::Accept)));
 }
+
+#[test]
+fn empty_segments_keep_no_collective_alive() {
+    let mut world = world();
+    (0..2).for_each(|rank| start(&mut world, rank, 0, broadcast()));
+    world.pass(1);
+    let header = world.ways[1][0].frames.0.borrow_mut().pop_front().unwrap().header;
+    assert!(fails_under_flood(&mut world, header));
+}
+
+#[test]
+fn empty_content_keeps_no_receive_alive() {
+    let mut world = world();
+    start(&mut world, 0, 0, Request::Letter(Signature::new(Method::Recv, DType::U8, 8), Some(1)));
+    inject(&mut world, [bare(Kind::Offer)]);
+    assert!(fails_under_flood(&mut world, bare(Kind::Content)));
+}

@@ -52,7 +52,9 @@ impl<M: Memory> Pending<M> {
         if self.letter.record.signature.dtype == DType::Bool as u8 {
             sanitize_bools(&mut target[..landed]);
         }
-        (self.done, self.stalled_since) = (self.done + landed, None);
+        self.done += landed;
+        // An empty frame must not put the deadline off.
+        self.stalled_since.take_if(|_| landed > 0);
         Some(landed)
     }
 }
