@@ -28,6 +28,9 @@ const CREDIT_BYTES: usize = 1 << 20;
 const CREDITS: u32 = 4;
 /// What a frame is charged beyond its payload: about the cost of stashing it.
 const FRAME_COST: usize = 128;
+/// What a channel is charged while it has a stash. This bounds how many groups a peer can invent, each
+/// of which takes memory and a look in every sweep.
+const CHANNEL_COST: usize = 16 << 10;
 /// A peer that has this much stashed is no longer read past. It takes 64 groups running ahead.
 const STASH_LIMIT: usize = 256 << 20;
 
@@ -237,7 +240,11 @@ impl<L: ?Sized> Peer<L> {
 
 impl Channel {
     fn cost(&self) -> usize {
-        self.stash.iter().map(Stashed::cost).sum()
+        if self.stash.is_empty() {
+            0
+        } else {
+            CHANNEL_COST + self.stash.iter().map(Stashed::cost).sum::<usize>()
+        }
     }
 }
 
@@ -457,8 +464,9 @@ impl<L: Link + ?Sized> Port<'_, L> {
         }
         let stashed = Stashed { header, payload: payload.into(), taken: 0 };
         link.consume(stashed.payload.len());
-        self.state.stashed += stashed.cost();
-        self.state.channels.entry(channel).or_default().stash.push_back(stashed);
+        let stash = &mut self.state.channels.entry(channel).or_default().stash;
+        self.state.stashed += stashed.cost() + if stash.is_empty() { CHANNEL_COST } else { 0 };
+        stash.push_back(stashed);
         self.touch();
         true
     }
@@ -478,6 +486,9 @@ impl<L: Link + ?Sized> Port<'_, L> {
         if front.taken == front.payload.len() {
             self.state.stashed -= front.cost();
             channel.stash.pop_front();
+            if channel.stash.is_empty() {
+                self.state.stashed -= CHANNEL_COST;
+            }
         }
     }
 

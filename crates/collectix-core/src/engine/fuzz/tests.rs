@@ -9,7 +9,7 @@ use super::world::World;
 use crate::algorithm::Collective;
 use crate::call::Call;
 use crate::dtype::DType;
-use crate::frame::{Header, Kind};
+use crate::frame::{GroupId, Header, Kind};
 use crate::layout::Layout;
 use crate::signature::{Method, Signature};
 
@@ -83,4 +83,17 @@ fn empty_content_keeps_no_receive_alive() {
     start(&mut world, 0, 0, Request::Letter(Signature::new(Method::Recv, DType::U8, 8), Some(1)));
     inject(&mut world, [bare(Kind::Offer)]);
     assert!(fails_under_flood(&mut world, bare(Kind::Content)));
+}
+
+#[test]
+fn only_so_many_invented_groups_are_stashed() {
+    let mut world = world();
+    start(&mut world, 0, 0, broadcast());
+    inject(
+        &mut world,
+        (0..20_000).map(|epoch| Header { group: GroupId { key: 2, epoch }, ..bare(Kind::Data) }),
+    );
+    while world.pass(0) {}
+    assert!(world.ways[1][0].frames.0.borrow().len() >= 20_000 - 16_384);
+    world.engines[0].wire.peers[&1].audit();
 }
