@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::call::Origin;
 use crate::signature::Signature;
 
+/// How many bytes of a text, or ranks of a list, are kept of what a peer reports.
+const REPORT_LIMIT: usize = 4096;
+
 /// The cause of a group's failure, the same on all members that heard of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
@@ -86,6 +89,21 @@ impl Departure {
 }
 
 impl Fault {
+    /// Cuts a peer's report down to a size that can be kept for every group.
+    pub(crate) fn abridge(&mut self) {
+        match self {
+            Self::Mismatch { calls, .. } => calls.iter_mut().for_each(Testimony::abridge),
+            Self::Lost { how: Departure::Unreachable(text) | Departure::Corrupt(text), .. }
+            | Self::Panic { message: text, .. } => abridge(text),
+            Self::NoQuorum { silent, .. } => *silent = silent[..silent.len().min(REPORT_LIMIT)].to_vec(),
+            Self::Lost { .. }
+            | Self::Timeout { .. }
+            | Self::NoSender { .. }
+            | Self::Aborted { .. }
+            | Self::LeftOut { .. } => {}
+        }
+    }
+
     /// The ranks to blame.
     pub fn culprits(&self) -> Vec<usize> {
         match self {
@@ -146,6 +164,12 @@ impl fmt::Display for Fault {
     }
 }
 
+fn abridge(text: &mut String) {
+    let end = (0..=REPORT_LIMIT).rfind(|&end| text.is_char_boundary(end));
+    text.truncate(end.unwrap_or(0));
+    text.shrink_to_fit();
+}
+
 /// `rank 2, rank 5`, cut short if there are many.
 pub fn name_ranks(ranks: &[usize]) -> String {
     const SHOWN: usize = 8;
@@ -161,6 +185,10 @@ impl Testimony {
             signature: Some(signature),
             origin: Some(format!("{}:{}", origin.file(), origin.line())),
         }
+    }
+
+    pub(crate) fn abridge(&mut self) {
+        self.origin.iter_mut().for_each(abridge);
     }
 
     fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -8,6 +8,7 @@ mod collective;
 mod mail;
 mod testimony;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use self::collective::Watch;
@@ -16,7 +17,7 @@ use super::lifecycle::has_ended;
 use super::memory::Memory;
 use super::wire::{MAIL, Peer};
 use super::{Action, Engine};
-use crate::fault::Departure;
+use crate::fault::{Departure, Testimony};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
@@ -99,13 +100,19 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         match notice {
             Notice::Heartbeat => {}
             Notice::Probe { group, seq } => self.answer(peer, group, seq),
-            Notice::Status { group, seq, call, blame } => self.hear(peer, group, seq, call, blame),
+            Notice::Status { group, seq, mut call, blame } => {
+                call.iter_mut().for_each(Testimony::abridge);
+                self.hear(peer, group, seq, call, blame);
+            }
             Notice::Closed { group, next_seq } => {
                 if let Some(group) = self.groups.get_mut(&group) {
                     group.watch.closed.entry(peer).or_insert((next_seq, None));
                 }
             }
-            Notice::Failed { group, fault } => self.hear_of_failure(group, fault),
+            Notice::Failed { group, mut fault } => {
+                Arc::make_mut(&mut fault).abridge();
+                self.hear_of_failure(group, fault);
+            }
             Notice::Word { group, number, word } => self.hear_word(peer, group, number, word),
         }
     }

@@ -9,8 +9,10 @@ use super::world::World;
 use crate::algorithm::Collective;
 use crate::call::Call;
 use crate::dtype::DType;
+use crate::fault::Fault;
 use crate::frame::{GroupId, Header, Kind};
 use crate::layout::Layout;
+use crate::notice::Notice;
 use crate::signature::{Method, Signature};
 
 fn world() -> World {
@@ -96,4 +98,15 @@ fn only_so_many_invented_groups_are_stashed() {
     while world.pass(0) {}
     assert!(world.ways[1][0].frames.0.borrow().len() >= 20_000 - 16_384);
     world.engines[0].wire.peers[&1].audit();
+}
+
+#[test]
+fn little_is_kept_of_the_failures_of_invented_groups() {
+    let engine = &mut world().engines[0];
+    for epoch in 0..2000 {
+        let fault = Fault::Panic { peer: 1, message: "€".repeat(5000) }.into();
+        engine.notice(1, Notice::Failed { group: GroupId { key: 2, epoch }, fault });
+    }
+    let kept = engine.retired.iter().flat_map(|retired| &retired.fault).map(|fault| fault.to_string().len());
+    assert!(kept.sum::<usize>() < 5 << 20);
 }
