@@ -50,6 +50,23 @@ pub enum Word {
     Gone,
 }
 
+impl Word {
+    /// Whether its lists are of ranks of the group in ascending order, and so no longer than the group.
+    fn suits(&self, size: usize) -> bool {
+        let is_sound = |ranks: &[usize]| {
+            ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_none_or(|&last| last < size)
+        };
+        match self {
+            Self::Request(Request { value, dead, .. }) => {
+                is_sound(dead) && value.iter().all(|value| is_sound(&value.missing))
+            }
+            Self::Response(response) => response.accepted.iter().all(|(_, value)| is_sound(&value.missing)),
+            Self::Decided(decision) => is_sound(&decision.missing),
+            Self::Hello { .. } | Self::Here { .. } | Self::Gone => true,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
     #[default]
@@ -140,7 +157,7 @@ impl Council {
     /// Takes a word from another member.
     pub fn hear(&mut self, from: usize, word: Word) {
         // The dead are not listened to, because a quorum may have been formed without them.
-        if self.member(from).standing == Standing::Dead {
+        if self.member(from).standing == Standing::Dead || !word.suits(self.size) {
             return;
         }
         self.member(from).silent_since = None;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Decision;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Ballot {
+pub(super) struct Ballot {
     round: u64,
     proposer: usize,
 }
@@ -22,7 +22,7 @@ struct Ballot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     ballot: Ballot,
-    value: Option<Arc<Decision>>,
+    pub(super) value: Option<Arc<Decision>>,
     /// Whom this ballot's quorums may leave out. An acceptor that answers stops listening to them.
     pub(super) dead: Arc<[usize]>,
 }
@@ -31,7 +31,7 @@ pub struct Request {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Response {
     promised: Ballot,
-    accepted: Option<(Ballot, Arc<Decision>)>,
+    pub(super) accepted: Option<(Ballot, Arc<Decision>)>,
 }
 
 #[derive(Default)]

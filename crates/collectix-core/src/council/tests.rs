@@ -164,3 +164,12 @@ fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
         assert!(network.decisions().iter().all(Option::is_some), "seed {seed}");
     }
 }
+
+#[test]
+fn a_decision_that_no_member_could_make_is_ignored() {
+    for missing in [vec![3], vec![2, 1], vec![1; 1000]] {
+        let mut council = Council::new(0, 3);
+        council.hear(1, Word::Decided(Arc::new(Decision { missing, approved: true })));
+        assert_eq!(council.decision(), None);
+    }
+}
