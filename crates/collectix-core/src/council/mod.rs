@@ -208,6 +208,8 @@ impl Council {
             let interval = (open_for / 8).clamp(Duration::from_millis(25), Duration::from_millis(200));
             let sitting = self.sitting.get_or_insert(Sitting { vote_closes, gives_up, interval });
             sitting.vote_closes = sitting.vote_closes.min(vote_closes);
+            // The member that convened it may have had more patience than this one.
+            sitting.gives_up = sitting.gives_up.min(vote_closes.saturating_add(DELIBERATION.1));
         }
         self.sitting.filter(|_| self.decision.is_none())
     }

@@ -173,3 +173,13 @@ fn a_decision_that_no_member_could_make_is_ignored() {
         assert_eq!(council.decision(), None);
     }
 }
+
+#[test]
+fn a_member_gives_up_by_its_own_patience() {
+    let mut council = Council::new(0, 5);
+    council.hear(1, Word::Hello { vote: None, open_for: Duration::MAX });
+    council.step(Duration::ZERO);
+    council.vote(true, PATIENCE);
+    council.step(Duration::ZERO);
+    assert_eq!(council.step(PATIENCE + DELIBERATION.1), None);
+}
