@@ -101,6 +101,14 @@ impl<'a> Query<'a> {
         Ok((query, input.position))
     }
 
+    pub(super) fn may_grow_the_table(&self) -> bool {
+        use Query::*;
+        matches!(
+            self,
+            Set { .. } | MultiSet { .. } | CompareSet { .. } | Append { .. } | Add { .. } | Wait { .. }
+        )
+    }
+
     /// Fails for a query that a server would hang up on.
     pub(super) fn encode(&self) -> Result<Vec<u8>, Error> {
         let verb = |verb| Writer(vec![verb]);

@@ -80,6 +80,9 @@ impl Session {
     /// Applies `query` and returns its reply, which for plain writes is empty.
     fn answer(&mut self, query: Query<'_>) -> io::Result<Vec<u8>> {
         let mut table = self.table.lock();
+        if table.is_full() && query.may_grow_the_table() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         let mut reply = Vec::new();
         // A wait that has ended is answered ahead of any later query, even its own cancellation.
         if self.wait.take_if(|done| done.try_recv().is_ok()).is_some() {

@@ -6,6 +6,11 @@ use std::collections::{HashMap, HashSet};
 
 use tokio::sync::oneshot;
 
+/// A table that holds this much takes no more. The cards of a million ranks would fit.
+const MAX_BYTES: usize = 256 << 20;
+/// About what a key takes beyond its bytes.
+const KEY_COST: usize = 128;
+
 /// Names a client, which has at most one wait at a time.
 pub(super) type Waiter = u64;
 
@@ -14,6 +19,8 @@ pub(super) struct Table {
     values: HashMap<Vec<u8>, Vec<u8>>,
     waits: HashMap<Waiter, Wait>,
     awaited: HashMap<Vec<u8>, HashSet<Waiter>>,
+    /// Of the values, their keys, and the keys that are waited for.
+    bytes: usize,
 }
 
 struct Wait {
@@ -26,6 +33,10 @@ impl Table {
         self.values.len()
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes >= MAX_BYTES
+    }
+
     pub(super) fn contains(&self, key: &[u8]) -> bool {
         self.values.contains_key(key)
     }
@@ -36,11 +47,13 @@ impl Table {
     }
 
     pub(super) fn set(&mut self, key: &[u8], value: &[u8]) {
-        *self.entry(key) = value.to_vec();
+        let old = std::mem::replace(self.entry(key), value.to_vec());
+        self.bytes = self.bytes + value.len() - old.len();
     }
 
     pub(super) fn append(&mut self, key: &[u8], value: &[u8]) {
         self.entry(key).extend_from_slice(value);
+        self.bytes += value.len();
     }
 
     /// Counters are decimal text that starts at zero. Other text, or overflow, gives `None`.
@@ -65,7 +78,7 @@ impl Table {
 
     /// Whether the key existed.
     pub(super) fn delete(&mut self, key: &[u8]) -> bool {
-        self.values.remove(key).is_some()
+        self.values.remove(key).inspect(|value| self.bytes -= cost(key) + value.len()).is_some()
     }
 
     /// Replaces `waiter`'s wait with one that ends once each key has existed, however briefly.
@@ -74,6 +87,7 @@ impl Table {
         let missing: HashSet<_> =
             keys.iter().filter(|key| !self.contains(key)).map(|key| key.to_vec()).collect();
         for key in &missing {
+            self.bytes += wait_cost(key);
             self.awaited.entry(key.clone()).or_default().insert(waiter);
         }
         let (done, receiver) = oneshot::channel();
@@ -84,6 +98,7 @@ impl Table {
     pub(super) fn cancel_wait(&mut self, waiter: Waiter) {
         let Some(wait) = self.waits.remove(&waiter) else { return };
         for key in &wait.missing {
+            self.bytes -= wait_cost(key);
             if let Some(waiters) = self.awaited.get_mut(key) {
                 waiters.remove(&waiter);
                 if waiters.is_empty() {
@@ -98,10 +113,14 @@ impl Table {
         for waiter in self.awaited.remove(key).unwrap_or_default() {
             if let Some(mut wait) = self.waits.remove(&waiter) {
                 wait.missing.remove(key);
+                self.bytes -= wait_cost(key);
                 self.finish_or_keep(waiter, wait);
             }
         }
-        self.values.entry(key.to_vec()).or_default()
+        self.values.entry(key.to_vec()).or_insert_with(|| {
+            self.bytes += cost(key);
+            Vec::new()
+        })
     }
 
     fn finish_or_keep(&mut self, waiter: Waiter, wait: Wait) {
@@ -112,6 +131,15 @@ impl Table {
             self.waits.insert(waiter, wait);
         }
     }
+}
+
+fn cost(key: &[u8]) -> usize {
+    key.len() + KEY_COST
+}
+
+/// The key lies both in its wait and in `awaited`.
+fn wait_cost(key: &[u8]) -> usize {
+    2 * cost(key)
 }
 
 #[cfg(test)]
@@ -161,5 +189,9 @@ mod tests {
         table.set(b"shared", b"");
         assert!(other.try_recv().is_ok());
         assert!(table.waits.is_empty() && table.awaited.is_empty());
+        table.append(b"shared", b"long");
+        table.set(b"shared", b"x");
+        table.delete(b"shared");
+        assert_eq!(table.bytes, 0);
     }
 }

@@ -133,3 +133,17 @@ async fn closing_or_dropping_the_server_fails_its_waiting_clients() {
         assert!(value.is_err());
     }
 }
+
+#[tokio::test]
+async fn a_full_store_hangs_up_on_a_writer() {
+    let (_server, address) = serve().await;
+    let (mut client, value) = (connect(address).await, vec![0; 8 << 20]);
+    bounded(async {
+        for _ in 0..32 {
+            client.append("log", &value).await.unwrap();
+        }
+        assert!(client.add("count", 1).await.is_err());
+        assert!(connect(address).await.check("log").await.unwrap());
+    })
+    .await;
+}
