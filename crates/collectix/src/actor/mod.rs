@@ -6,6 +6,8 @@
 pub(crate) mod scheduler;
 pub(crate) mod switchboard;
 pub(crate) mod transport;
+#[cfg(test)]
+mod transport_tests;
 
 use std::io;
 use std::num::NonZero;

@@ -3,6 +3,7 @@
 //!
 //! Either side may dial. When both do at once, the lower rank's call is the one that counts.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
@@ -16,7 +17,7 @@ use futures::FutureExt;
 use rustc_hash::FxHashMap;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 
 use super::Dial;
 use super::scheduler::{Event, Scheduler};
@@ -31,6 +32,8 @@ use crate::telemetry::Metered;
 const REDIAL: Duration = Duration::from_millis(100);
 /// The pause after an accept fails, as it does when descriptors run out.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// How many connections may be yet to greet, beyond the two that each peer may have made.
+const STRANGERS: usize = 64;
 
 /// What a transport starts from.
 pub(crate) struct Setup {
@@ -68,6 +71,8 @@ pub(crate) struct Transport {
     directory: Option<Arc<Directory>>,
     peers: FxHashMap<usize, Progress>,
     tasks: JoinSet<()>,
+    /// The tasks that wait for a greeting, oldest first.
+    ungreeted: VecDeque<AbortHandle>,
 }
 
 /// What a transport's own tasks, and rank 0's rendezvous, tell it.
@@ -87,7 +92,7 @@ impl Transport {
     pub fn new(setup: Setup) -> Self {
         let Setup { me, size, key, listener, master, must_share, timeout, scheduler, on_directory } = setup;
         let (listener, on_directory) = (Some(listener), Some(on_directory));
-        let (directory, peers, tasks) = Default::default();
+        let (directory, peers, tasks, ungreeted) = Default::default();
         Self {
             me,
             size,
@@ -101,16 +106,21 @@ impl Transport {
             directory,
             peers,
             tasks,
+            ungreeted,
         }
     }
 
-    fn spawn(&mut self, context: &Context<Self>, task: impl Future<Output = Option<News>> + 'static) {
+    fn spawn(
+        &mut self,
+        context: &Context<Self>,
+        task: impl Future<Output = Option<News>> + 'static,
+    ) -> AbortHandle {
         while self.tasks.try_join_next().is_some() {}
         let this = context.address().downgrade();
         self.tasks.spawn_local(async move {
             let news = AssertUnwindSafe(task).catch_unwind().await.unwrap_or(Some(News::Panicked));
             news.into_iter().for_each(|news| report(&this, news));
-        });
+        })
     }
 
     fn dial(&mut self, peer: usize, delay: Duration, context: &Context<Self>) {
@@ -124,6 +134,21 @@ impl Transport {
             let at = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", route.address));
             Some(News::Dialled(peer, handshake::dial(&route).await.map_err(at)))
         });
+    }
+
+    fn await_greeting(&mut self, mut socket: TcpStream, context: &Context<Self>) {
+        fork::withhold(&socket);
+        self.ungreeted.retain(|task| !task.is_finished());
+        // A peer greets at once, so the oldest is the least likely to be one.
+        if self.ungreeted.len() >= 2 * self.size + STRANGERS {
+            self.ungreeted.pop_front().inspect(|task| task.abort());
+        }
+        let timeout = self.timeout;
+        let task = self.spawn(context, async move {
+            let greeting = tokio::time::timeout(timeout, handshake::read_greeting(&mut socket)).await;
+            Some(News::Greeted(socket, greeting.ok()?.ok()?))
+        });
+        self.ungreeted.push_back(task);
     }
 
     fn greeted(
@@ -151,10 +176,12 @@ impl Transport {
                     Some(News::Accepted(from, handshake::accept(socket, invitation, frames).await))
                 });
             }
-            (Purpose::Line(_), _) => self.spawn(context, async move {
-                handshake::turn_away(socket).await;
-                None
-            }),
+            (Purpose::Line(_), _) => {
+                self.spawn(context, async move {
+                    handshake::turn_away(socket).await;
+                    None
+                });
+            }
         }
     }
 
@@ -271,14 +298,7 @@ impl Handler<News> for Transport {
 
     fn handle(&mut self, news: News, context: &mut Context<Self>) {
         match news {
-            News::Incoming(mut socket) => {
-                fork::withhold(&socket);
-                let timeout = self.timeout;
-                self.spawn(context, async move {
-                    let greeting = tokio::time::timeout(timeout, handshake::read_greeting(&mut socket)).await;
-                    Some(News::Greeted(socket, greeting.ok()?.ok()?))
-                });
-            }
+            News::Incoming(socket) => self.await_greeting(socket, context),
             News::Greeted(socket, greeting) => self.greeted(socket, greeting, context),
             // The peer's own call has come through meanwhile.
             News::Dialled(peer, _) if !matches!(self.peers.get(&peer), Some(Progress::Dialling)) => {}
