@@ -14,6 +14,7 @@ use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, 
 use collectix_core::fault::Departure;
 use collectix_core::notice::Notice;
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use rustc_hash::FxHashMap;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -34,6 +35,8 @@ const REDIAL: Duration = Duration::from_millis(100);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How many connections may be yet to greet, beyond the two that each peer may have made.
 const STRANGERS: usize = 64;
+/// A line is read at most two stretches of this many bytes ahead of the scheduler.
+const STRETCH: u64 = 64 << 10;
 
 /// What a transport starts from.
 pub(crate) struct Setup {
@@ -234,7 +237,14 @@ async fn listen(
     scheduler: &Addr<Scheduler>,
     transport: &WeakAddr<Transport>,
 ) -> Departure {
+    let (mut marked_at, mut mark) = (0, None);
     loop {
+        // A mailbox takes any number of events. Waiting only for the stretch before the last leaves
+        // probes answered while the scheduler is merely busy.
+        if reader.bytes_read() - marked_at >= STRETCH {
+            marked_at = reader.bytes_read();
+            OptionFuture::from(mark.replace(scheduler.send(Event::Wake))).await;
+        }
         match reader.next().await {
             Ok(Control::Bell) => scheduler.do_send(Event::Wake),
             Ok(Control::Notice(notice)) => {

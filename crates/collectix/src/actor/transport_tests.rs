@@ -4,7 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use actix::{Actor, Addr, System};
-use tokio::io::AsyncReadExt;
+use collectix_core::frame::GroupId;
+use collectix_core::notice::Notice;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -12,6 +14,9 @@ use tokio::time::timeout;
 use super::Vacancy;
 use super::scheduler::Scheduler;
 use super::transport::{Setup, Transport};
+use crate::codec;
+use crate::link::control::Control;
+use crate::link::handshake::{Greeting, PREAMBLE, Purpose, Reply};
 
 const KEY: u64 = 7;
 
@@ -42,5 +47,39 @@ fn the_oldest_of_many_silent_connections_is_dropped() {
             silent.push(TcpStream::connect(address).await.unwrap());
         }
         assert!(timeout(Duration::from_secs(10), silent[0].read_u8()).await.unwrap().is_err());
+    });
+}
+
+#[test]
+fn a_line_is_not_read_far_ahead_of_the_scheduler() {
+    System::new().block_on(async {
+        let scheduler = Vacancy::new();
+        let (_transport, address) = start(&scheduler).await;
+        let greet = async |purpose| {
+            let mut socket = TcpStream::connect(address).await.unwrap();
+            let greeting = codec::encode(&Greeting { from: 1, key: KEY, purpose });
+            socket.write_all(&[&PREAMBLE[..], &greeting].concat()).await.unwrap();
+            socket
+        };
+        let mut line = greet(Purpose::Line(None)).await;
+        codec::read::<Reply>(&mut line, 4096).await.unwrap();
+        let _frames = greet(Purpose::Frames).await;
+
+        let probe = codec::encode(&Control::Notice(Notice::Probe { group: GroupId::WORLD, seq: 1 }));
+        let (flood, mut answered) = (probe.repeat(30_000), 0);
+        let (mut reader, mut writer) = line.into_split();
+        let _flooding = actix::spawn(async move {
+            let _ = writer.write_all(&flood).await;
+            std::future::pending::<()>().await
+        });
+        // Two stretches are answered, however long that takes, and then no more.
+        let patience = |answered| Duration::from_millis(if answered < 14_000 { 60_000 } else { 300 });
+        while timeout(patience(answered), codec::read::<Control>(&mut reader, 64))
+            .await
+            .is_ok_and(|read| read.is_ok())
+        {
+            answered += 1;
+        }
+        assert!((14_000..15_000).contains(&answered), "{answered}");
     });
 }

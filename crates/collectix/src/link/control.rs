@@ -9,7 +9,7 @@ use std::sync::Arc;
 use collectix_core::notice::Notice;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::io::BufReader;
+use tokio::io::{AsyncReadExt, BufReader, Take};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
@@ -32,15 +32,19 @@ pub(crate) struct ControlLine {
     clogged: Notify,
 }
 
-pub(crate) struct ControlReader(BufReader<OwnedReadHalf>);
+pub(crate) struct ControlReader(Take<BufReader<OwnedReadHalf>>);
 
 pub(crate) fn split(socket: TcpStream) -> (Arc<ControlLine>, ControlReader) {
     let (reader, socket) = socket.into_split();
     let line = ControlLine { socket, backlog: Mutex::default(), clogged: Notify::new() };
-    (Arc::new(line), ControlReader(BufReader::with_capacity(256, reader)))
+    (Arc::new(line), ControlReader(BufReader::with_capacity(256, reader).take(u64::MAX)))
 }
 
 impl ControlReader {
+    pub fn bytes_read(&self) -> u64 {
+        u64::MAX - self.0.limit()
+    }
+
     pub async fn next(&mut self) -> io::Result<Control> {
         codec::read(&mut self.0, codec::LIMIT).await
     }
