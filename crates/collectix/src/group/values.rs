@@ -109,7 +109,7 @@ impl Group {
             collective,
             method: signature.method().expect("the call was made here"),
             root,
-            is_root: root == Some(self.rank()),
+            rank: self.rank(),
             own_length: [own.len() as u64],
             lengths: vec![own.len() as u64; if collective == Broadcast { 1 } else { self.size() }],
             own,
@@ -123,7 +123,7 @@ struct Pool {
     collective: Collective,
     method: Method,
     root: Option<usize>,
-    is_root: bool,
+    rank: usize,
     own_length: [u64; 1],
     lengths: Vec<u64>,
     own: Vec<u8>,
@@ -136,8 +136,12 @@ impl Pool {
         self.lengths.iter().fold(0, |total, &length| total.saturating_add(length))
     }
 
+    fn is_root(&self) -> bool {
+        self.root == Some(self.rank)
+    }
+
     fn receives(&self) -> bool {
-        self.collective != Gather || self.is_root
+        self.collective != Gather || self.is_root()
     }
 
     fn parts(&self) -> Result<Vec<&[u8]>> {
@@ -164,6 +168,10 @@ impl Memory for Pool {
     }
 
     fn next_stage(&mut self) -> Option<Call> {
+        // Some algorithms hand a rank its own length back, and a false one would overrun its bytes.
+        if self.collective != Broadcast {
+            self.lengths[self.rank] = self.own_length[0];
+        }
         // All ranks see the same lengths, so all stop here or none does.
         let total =
             usize::try_from(self.total()).ok().filter(|_| self.all.is_none() && self.total() <= LIMIT)?;
@@ -172,7 +180,7 @@ impl Memory for Pool {
             _ => Layout::Uneven(Parts::new(self.lengths.iter().map(|&length| length as usize))?),
         };
         self.all = Some(match self.collective {
-            Broadcast if self.is_root => std::mem::take(&mut self.own),
+            Broadcast if self.is_root() => std::mem::take(&mut self.own),
             _ => vec![0; if self.receives() { total } else { 0 }],
         });
         let call = Call::new(self.collective, DType::U8, layout).named(self.method);
@@ -198,4 +206,24 @@ pub(super) fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: 
             format!("{method}: the value of rank {sender} is not a {}: {why}", std::any::type_name::<V>());
         Error::new(ErrorKind::InvalidData, message).blaming(vec![sender])
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_believes_no_peer_about_its_own_length() {
+        let mut pool = Pool {
+            collective: AllGather,
+            method: Method::AllGatherValue,
+            root: None,
+            rank: 1,
+            own_length: [3],
+            lengths: vec![5, 1000],
+            own: vec![0; 3],
+            all: None,
+        };
+        assert_eq!({ pool.next_stage().unwrap().signature().count }, 8);
+    }
 }
