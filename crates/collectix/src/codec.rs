@@ -2,23 +2,22 @@
 
 use std::io;
 
-use bincode::config::{Config, standard};
+use bincode::config::standard;
+use bincode::error::DecodeError;
+use bincode::serde::borrow_decode_from_slice;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// The longest message. The address table is the only one that comes near.
 pub(crate) const LIMIT: usize = 16 << 20;
-
-fn config() -> impl Config {
-    // The limit counts integers at their width in memory, which may be eight times that on the wire.
-    standard().with_limit::<{ 8 * LIMIT }>()
-}
+/// All other messages are shorter than this.
+const SHORT: usize = 64 << 10;
 
 /// A message behind its length.
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![0; 4];
-    let len = bincode::serde::encode_into_std_write(message, &mut bytes, config())
+    let len = bincode::serde::encode_into_std_write(message, &mut bytes, standard())
         .expect("messages are plain data");
     bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
     bytes
@@ -50,9 +49,37 @@ pub(crate) async fn read<T: DeserializeOwned>(
 }
 
 fn decode_body<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    // Borrowing checks a string's length against the input before anything is allocated for it.
-    match bincode::serde::borrow_decode_from_slice(body, config()) {
+    match decode_within_limit(body) {
         Ok((message, used)) if used == body.len() => Ok(message),
         _ => Err(io::Error::new(io::ErrorKind::InvalidData, "a malformed message")),
+    }
+}
+
+/// A string is allocated for by its claimed length, up to the limit, so a short message gets a low one.
+/// The limit counts integers at their width in memory, which may be eight times that on the wire.
+fn decode_within_limit<T: DeserializeOwned>(body: &[u8]) -> Result<(T, usize), DecodeError> {
+    if body.len() <= SHORT {
+        borrow_decode_from_slice(body, standard().with_limit::<{ 8 * SHORT }>())
+    } else {
+        borrow_decode_from_slice(body, standard().with_limit::<{ 8 * LIMIT }>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_message_cannot_claim_a_long_string() {
+        let claim = &encode(&(64_u64 << 20))[4..];
+        assert!(matches!(decode_within_limit::<String>(claim), Err(DecodeError::LimitExceeded)));
+    }
+
+    #[test]
+    fn the_densest_messages_are_within_their_limits() {
+        for len in [SHORT - 3, SHORT] {
+            let message = vec![0_u64; len];
+            assert_eq!(decode::<Vec<u64>>(&mut &encode(&message)[..]).unwrap(), message);
+        }
     }
 }
