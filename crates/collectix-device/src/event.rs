@@ -1,0 +1,65 @@
+//! Points in a stream. Recording a pending event is undefined, so a handle is used again only once it has
+//! been seen to be done.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use crate::runtime::Handle;
+use crate::{Device, DeviceError, Stream};
+
+/// Finished events, so that a steady pipeline creates none. It never outgrows the most that were alive at once.
+static SPARE: Mutex<Vec<(Device, Handle)>> = Mutex::new(Vec::new());
+
+/// The moment when a stream finishes the work that it had been given. It may be dropped at any time.
+#[derive(Debug)]
+pub struct Event {
+    device: Device,
+    handle: Handle,
+    seen_done: AtomicBool,
+}
+
+impl Event {
+    /// Marks the end of what is now queued on `stream`.
+    pub fn after(stream: &Stream) -> Result<Self, DeviceError> {
+        let device = stream.device();
+        let handle = match take_spare(device) {
+            Some(handle) => handle,
+            None => device.enter(|runtime| runtime.create_event())?,
+        };
+        let event = Self { device: device.clone(), handle, seen_done: AtomicBool::new(false) };
+        // SAFETY: both are alive and of this device, and the event is new or finished.
+        device.enter(|runtime| unsafe { runtime.record(handle, Handle(stream.as_raw())) })?;
+        Ok(event)
+    }
+
+    /// Whether the moment has come. It does not block.
+    pub fn is_done(&self) -> Result<bool, DeviceError> {
+        // SAFETY: the event is alive, and its device is current.
+        let done = self.device.enter(|runtime| unsafe { runtime.is_done(self.handle) })?;
+        self.seen_done.fetch_or(done, Relaxed);
+        Ok(done)
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.handle
+    }
+}
+
+fn take_spare(device: &Device) -> Option<Handle> {
+    let mut spare = SPARE.lock();
+    let index = spare.iter().rposition(|(owner, _)| owner == device)?;
+    Some(spare.swap_remove(index).1)
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if *self.seen_done.get_mut() {
+            SPARE.lock().push((self.device.clone(), self.handle));
+        } else {
+            // SAFETY: nothing else has the handle, and the runtime itself defers the end of a pending event.
+            let _ = self.device.enter(|runtime| unsafe { runtime.destroy_event(self.handle) });
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! [`Runtime`] in terms of HIP.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int, c_uint};
+use std::ptr::null_mut;
+
+use super::library::Library;
+use super::table::{self, Status};
+use super::{DeviceInfo, Version};
+use crate::error::Reason;
+use crate::runtime::{Direction, Failure, Handle, Outcome, Runtime};
+
+/// A library that has found at least one device.
+pub(crate) struct Hip {
+    library: Library,
+    devices: usize,
+}
+
+/// Calls a function of the table, and names it if it fails.
+macro_rules! call {
+    ($hip:ident.$name:ident($($argument:expr),*)) => {{
+        // SAFETY: outputs point to locals. Handles and addresses come only through the unsafe methods of
+        // `Runtime`, whose callers vouch for them.
+        let status = unsafe { ($hip.library.table.$name)($($argument),*) };
+        $hip.check(stringify!($name), status)
+    }};
+}
+
+impl Hip {
+    pub fn start(library: Library) -> Result<Self, Reason> {
+        let mut count = 0;
+        // With no device, versions agree on this call's error and not on `hipInit`'s, which it implies.
+        // SAFETY: the output points to a local.
+        let status = unsafe { (library.table.hipGetDeviceCount)(&mut count) };
+        let hip = Self { library, devices: count.try_into().unwrap_or(0) };
+        match hip.check("hipGetDeviceCount", status) {
+            Ok(()) if hip.devices > 0 => Ok(hip),
+            Err(failure) if status != table::NO_DEVICE => {
+                Err(Reason::Broken { library: hip.library.path, failure })
+            }
+            _ => Err(Reason::NoDevice { library: hip.library.path }),
+        }
+    }
+
+    pub fn library(&self) -> &Library {
+        &self.library
+    }
+
+    pub fn devices(&self) -> usize {
+        self.devices
+    }
+
+    pub fn version(&self) -> Outcome<Version> {
+        let mut packed = 0;
+        call!(self.hipRuntimeGetVersion(&mut packed))?;
+        let packed = packed.unsigned_abs();
+        Ok(Version { major: packed / 10_000_000, minor: packed / 100_000 % 100, patch: packed % 100_000 })
+    }
+
+    pub fn describe(&self, ordinal: usize) -> Outcome<DeviceInfo> {
+        let (mut device, mut name, mut memory) = (0, [0u8; 256], 0);
+        call!(self.hipDeviceGet(&mut device, ordinal as c_int))?;
+        call!(self.hipDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+        call!(self.hipDeviceTotalMem(&mut memory, device))?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        Ok(DeviceInfo { name, memory })
+    }
+
+    pub(super) fn check(&self, call: &'static str, status: Status) -> Outcome {
+        if status == table::SUCCESS {
+            return Ok(());
+        }
+        self.clear_last_error();
+        // SAFETY: any code may be asked about, and the answer is a static string.
+        let name =
+            unsafe { (self.library.table.hipGetErrorName)(status).as_ref().map(|name| CStr::from_ptr(name)) };
+        let name = name.map_or_else(|| format!("error {status}"), |name| name.to_string_lossy().into_owned());
+        Err(Failure { call, name: name.into() })
+    }
+
+    /// HIP keeps each thread's last error, which the caller's next kernel launch would take for its own.
+    fn clear_last_error(&self) {
+        // SAFETY: it has no arguments and no conditions.
+        unsafe { (self.library.table.hipGetLastError)() };
+    }
+}
+
+fn kind(direction: Direction) -> c_uint {
+    match direction {
+        Direction::ToHost => table::DEVICE_TO_HOST,
+        Direction::ToDevice => table::HOST_TO_DEVICE,
+    }
+}
+
+impl Runtime for Hip {
+    fn current_device(&self) -> Outcome<usize> {
+        let mut ordinal = 0;
+        call!(self.hipGetDevice(&mut ordinal)).map(|()| ordinal as usize)
+    }
+
+    fn set_device(&self, ordinal: usize) -> Outcome {
+        call!(self.hipSetDevice(ordinal as c_int))
+    }
+
+    fn allocate(&self, bytes: usize) -> Outcome<Handle> {
+        let mut memory = null_mut();
+        call!(self.hipMalloc(&mut memory, bytes)).map(|()| Handle(memory))
+    }
+
+    unsafe fn free(&self, memory: Handle) -> Outcome {
+        call!(self.hipFree(memory.0))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle> {
+        let mut memory = null_mut();
+        call!(self.hipHostMalloc(&mut memory, bytes, table::HOST_MALLOC_PORTABLE)).map(|()| Handle(memory))
+    }
+
+    unsafe fn free_pinned(&self, memory: Handle) -> Outcome {
+        call!(self.hipHostFree(memory.0))
+    }
+
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome {
+        call!(self.hipMemcpy(target.cast(), source.cast(), len, kind(way)))
+    }
+
+    unsafe fn queue_copy(
+        &self,
+        stream: Handle,
+        target: *mut u8,
+        source: *const u8,
+        len: usize,
+        way: Direction,
+    ) -> Outcome {
+        call!(self.hipMemcpyAsync(target.cast(), source.cast(), len, kind(way), stream.0.cast()))
+    }
+
+    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> Outcome {
+        call!(self.hipMemsetAsync(target.cast(), 0, len, stream.0.cast()))
+    }
+
+    fn create_stream(&self) -> Outcome<Handle> {
+        let mut stream = null_mut();
+        call!(self.hipStreamCreateWithFlags(&mut stream, table::STREAM_NON_BLOCKING))
+            .map(|()| Handle(stream.cast()))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
+        call!(self.hipStreamDestroy(stream.0.cast()))
+    }
+
+    unsafe fn synchronize(&self, stream: Handle) -> Outcome {
+        call!(self.hipStreamSynchronize(stream.0.cast()))
+    }
+
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
+        call!(self.hipStreamWaitEvent(stream.0.cast(), event.0.cast(), 0))
+    }
+
+    fn create_event(&self) -> Outcome<Handle> {
+        let mut event = null_mut();
+        call!(self.hipEventCreateWithFlags(&mut event, table::EVENT_DISABLE_TIMING))
+            .map(|()| Handle(event.cast()))
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Outcome {
+        call!(self.hipEventDestroy(event.0.cast()))
+    }
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+        call!(self.hipEventRecord(event.0.cast(), stream.0.cast()))
+    }
+
+    unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
+        // SAFETY: the caller vouches for the event.
+        match unsafe { (self.library.table.hipEventQuery)(event.0.cast()) } {
+            table::NOT_READY => {
+                self.clear_last_error();
+                Ok(false)
+            }
+            status => self.check("hipEventQuery", status).map(|()| true),
+        }
+    }
+}

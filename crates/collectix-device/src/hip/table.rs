@@ -1,0 +1,91 @@
+//! The part of HIP's C interface that we call. All of it is in every release from ROCm 5.0 on.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+#[cfg(feature = "hip-rs")]
+use hip_rs::sys::{ihipEvent_t as EventObject, ihipStream_t as StreamObject};
+#[cfg(not(feature = "hip-rs"))]
+use {c_void as EventObject, c_void as StreamObject};
+
+pub type Status = c_uint;
+type Event = *mut EventObject;
+type Stream = *mut StreamObject;
+
+pub const SUCCESS: Status = 0;
+pub const NO_DEVICE: Status = 100;
+pub const NOT_READY: Status = 600;
+
+pub const HOST_TO_DEVICE: c_uint = 1;
+pub const DEVICE_TO_HOST: c_uint = 2;
+
+pub const HOST_MALLOC_PORTABLE: c_uint = 1;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+
+// The flags are macros, for which hip-rs has no bindings.
+#[cfg(feature = "hip-rs")]
+const _: () = {
+    use hip_rs::sys::*;
+    assert!(SUCCESS == hipError_t_hipSuccess);
+    assert!(NO_DEVICE == hipError_t_hipErrorNoDevice);
+    assert!(NOT_READY == hipError_t_hipErrorNotReady);
+    assert!(HOST_TO_DEVICE == hipMemcpyKind_hipMemcpyHostToDevice);
+    assert!(DEVICE_TO_HOST == hipMemcpyKind_hipMemcpyDeviceToHost);
+};
+
+macro_rules! table {
+    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        #[derive(Clone)]
+        pub struct Table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl Table {
+            /// Compiles only if each signature is the one in AMD's headers.
+            #[cfg(feature = "hip-rs")]
+            pub const LINKED: Option<Self> = Some(Self { $($name: hip_rs::sys::$name,)* });
+            #[cfg(not(feature = "hip-rs"))]
+            pub const LINKED: Option<Self> = None;
+
+            /// Looks up every function, or names the first that is missing.
+            pub fn resolve(library: &'static libloading::Library) -> Result<Self, &'static str> {
+                Ok(Self {$(
+                    // SAFETY: a function of this name has this signature, and the library stays loaded.
+                    $name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,
+                )*})
+            }
+        }
+    };
+}
+
+table! {
+    hipGetDeviceCount(*mut c_int) -> Status;
+    hipRuntimeGetVersion(*mut c_int) -> Status;
+    hipGetErrorName(Status) -> *const c_char;
+    hipGetLastError() -> Status;
+
+    hipDeviceGet(*mut c_int, c_int) -> Status;
+    hipDeviceGetName(*mut c_char, c_int, c_int) -> Status;
+    hipDeviceTotalMem(*mut usize, c_int) -> Status;
+    hipGetDevice(*mut c_int) -> Status;
+    hipSetDevice(c_int) -> Status;
+
+    hipMalloc(*mut *mut c_void, usize) -> Status;
+    hipFree(*mut c_void) -> Status;
+    hipHostMalloc(*mut *mut c_void, usize, c_uint) -> Status;
+    hipHostFree(*mut c_void) -> Status;
+    hipMemcpy(*mut c_void, *const c_void, usize, c_uint) -> Status;
+    hipMemcpyAsync(*mut c_void, *const c_void, usize, c_uint, Stream) -> Status;
+    hipMemsetAsync(*mut c_void, c_int, usize, Stream) -> Status;
+
+    hipStreamCreateWithFlags(*mut Stream, c_uint) -> Status;
+    hipStreamDestroy(Stream) -> Status;
+    hipStreamSynchronize(Stream) -> Status;
+    hipStreamWaitEvent(Stream, Event, c_uint) -> Status;
+
+    hipEventCreateWithFlags(*mut Event, c_uint) -> Status;
+    hipEventDestroy(Event) -> Status;
+    hipEventRecord(Event, Stream) -> Status;
+    hipEventQuery(Event) -> Status;
+}

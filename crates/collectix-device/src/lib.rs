@@ -1,0 +1,35 @@
+//! GPU memory, streams and events for [collectix](https://docs.rs/collectix).
+//!
+//! **This crate is internal.** Whatever `collectix` does not re-export may change in any release.
+//!
+//! The vendor's runtime is loaded on first use, so a program that has none still builds and starts. Every
+//! method makes its device current for the call, and leaves the thread's current device as it found it.
+//!
+//! ```
+//! use collectix_device::{Device, DeviceBuffer};
+//!
+//! match Device::hip(0) {
+//!     Ok(device) => assert_eq!(DeviceBuffer::from_slice(&device, &[1, 2, 3])?.to_vec()?, [1, 2, 3]),
+//!     Err(reason) => println!("{reason}"),
+//! }
+//! # Ok::<(), collectix_device::DeviceError>(())
+//! ```
+
+mod buffer;
+mod device;
+mod error;
+mod event;
+pub mod hip;
+mod pinned;
+mod runtime;
+mod stream;
+
+pub use buffer::DeviceBuffer;
+pub use device::Device;
+pub use error::{DeviceError, Unavailable};
+pub use stream::Stream;
+#[doc(hidden)]
+pub use {event::Event, pinned::Pinned, runtime::Direction};
+#[cfg(feature = "hip-rs")]
+#[doc(hidden)]
+pub use {hip::interop, hip_rs};

@@ -1,0 +1,78 @@
+//! The raw calls that a vendor's runtime must offer. Each acts on the thread's current device.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// From device memory to host memory.
+    ToHost,
+    /// From host memory to device memory.
+    ToDevice,
+}
+
+/// A stream, an event or an address, which only the runtime can look behind.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Handle(pub *mut c_void);
+
+// SAFETY: a handle is only a name, and the runtimes accept theirs from any thread.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    /// As a stream, the current device's default one.
+    pub const NULL: Self = Self(std::ptr::null_mut());
+}
+
+/// A failed call and its error, both as the vendor names them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Failure {
+    pub call: &'static str,
+    pub name: Box<str>,
+}
+
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+/// The unsafe methods need live handles of the current device, and addresses that are valid, on the side
+/// that the direction implies, until the work is done. Freeing or destroying a handle ends its life.
+pub(crate) trait Runtime: Sync {
+    fn current_device(&self) -> Outcome<usize>;
+    fn set_device(&self, ordinal: usize) -> Outcome;
+
+    fn allocate(&self, bytes: usize) -> Outcome<Handle>;
+    /// Waits for the whole device.
+    unsafe fn free(&self, memory: Handle) -> Outcome;
+    /// The memory counts as pinned on every device.
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle>;
+    /// Waits for the whole device.
+    unsafe fn free_pinned(&self, memory: Handle) -> Outcome;
+
+    /// Runs on the default stream, and is done with the host's memory when it returns.
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome;
+    /// The host's memory must be pinned.
+    unsafe fn queue_copy(
+        &self,
+        stream: Handle,
+        target: *mut u8,
+        source: *const u8,
+        len: usize,
+        way: Direction,
+    ) -> Outcome;
+    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> Outcome;
+
+    /// The stream is not ordered with the default one.
+    fn create_stream(&self) -> Outcome<Handle>;
+    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome;
+    unsafe fn synchronize(&self, stream: Handle) -> Outcome;
+    /// The event may be of another device.
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome;
+
+    fn create_event(&self) -> Outcome<Handle>;
+    /// The event may be pending.
+    unsafe fn destroy_event(&self, event: Handle) -> Outcome;
+    /// The event must not be pending.
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome;
+    unsafe fn is_done(&self, event: Handle) -> Outcome<bool>;
+}

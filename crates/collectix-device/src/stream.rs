@@ -1,0 +1,110 @@
+//! Ordered queues of device work.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::runtime::{Direction, Handle};
+use crate::{Device, DeviceError, Event};
+
+/// A queue of work that a device runs in order. Clones name the same queue.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    handle: Handle,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Stream {
+    /// Creates a stream that neither waits for the default stream nor holds it up.
+    ///
+    /// Dropping its last clone may wait for the work on it.
+    pub fn new(device: &Device) -> Result<Self, DeviceError> {
+        let handle = device.enter(|runtime| runtime.create_stream())?;
+        Ok(Self::owned_by(device, handle, Created(device.clone(), handle)))
+    }
+
+    /// The device's default stream, also called the null stream.
+    pub fn default_of(device: &Device) -> Self {
+        Self::owned_by(device, Handle::NULL, ())
+    }
+
+    /// Wraps a `hipStream_t` that something else created and will destroy.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be null, or a stream of `device` that outlives every clone of the result. It must not be
+    /// `hipStreamPerThread`, which names another stream on each thread.
+    pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
+        Self::owned_by(device, Handle(raw), ())
+    }
+
+    /// The handle must stay valid for as long as `owner` lives.
+    pub(crate) fn owned_by(device: &Device, handle: Handle, owner: impl Send + Sync + 'static) -> Self {
+        Self(Arc::new(Shared { device: device.clone(), handle, _owner: Box::new(owner) }))
+    }
+
+    /// The `hipStream_t`, for launching kernels.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.handle.0
+    }
+
+    /// The device that runs the work.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Blocks until everything queued so far is done.
+    pub fn synchronize(&self) -> Result<(), DeviceError> {
+        // SAFETY: the stream is alive, and its device is current.
+        self.device().enter(|runtime| unsafe { runtime.synchronize(self.0.handle) })
+    }
+
+    /// Holds back all later work until `event`, of any device, is done. The host does not block.
+    #[doc(hidden)]
+    pub fn wait(&self, event: &Event) -> Result<(), DeviceError> {
+        // SAFETY: both are alive, and the wait does not need the event to stay so.
+        self.device().enter(|runtime| unsafe { runtime.queue_wait(self.0.handle, event.handle()) })
+    }
+
+    /// Queues a copy of `len` bytes and returns at once.
+    ///
+    /// # Safety
+    ///
+    /// One range must lie in a [`Pinned`](crate::Pinned) and the other on this stream's device, as
+    /// `direction` says. Until the copy is done, neither may be freed or written, nor the target read.
+    #[doc(hidden)]
+    pub unsafe fn copy(
+        &self,
+        target: *mut u8,
+        source: *const u8,
+        len: usize,
+        direction: Direction,
+    ) -> Result<(), DeviceError> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the stream is alive, and the caller vouches for the ranges.
+        self.device()
+            .enter(|runtime| unsafe { runtime.queue_copy(self.0.handle, target, source, len, direction) })
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:p} on {})", self.as_raw(), self.device())
+    }
+}
+
+struct Created(Device, Handle);
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        // SAFETY: the last clone of the stream is gone. A failure merely leaks it.
+        let _ = self.0.enter(|runtime| unsafe { runtime.destroy_stream(self.1) });
+    }
+}
