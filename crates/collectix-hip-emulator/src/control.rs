@@ -1,0 +1,195 @@
+//! The test's side of the emulator.
+//!
+//! A test has this crate twice: linked in, and loaded as HIP. Only the loaded copy's machine is used, so
+//! every control goes through its C interface.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytemuck::Pod;
+use collectix_core::dtype::Element;
+use collectix_device::{Device, DeviceBuffer, Stream, hip};
+use libloading::{Library, library_filename};
+
+use crate::export::controls;
+use crate::fault::{self, Effect};
+use crate::gpu::Usage;
+
+static CONTROL: LazyLock<Control> = LazyLock::new(|| {
+    // SAFETY: the library is this crate, which has no initialisers.
+    let library = unsafe { Library::new(library_path()) }.expect("the emulator should load");
+    Control { library, claimed: AtomicUsize::new(0) }
+});
+
+/// The emulator's dynamic library, which Cargo builds for any crate that depends on this one.
+pub fn library_path() -> PathBuf {
+    if cfg!(feature = "stand-in") {
+        return library_filename("amdhip64").into();
+    }
+    let name = library_filename(env!("CARGO_CRATE_NAME"));
+    let program = std::env::current_exe().expect("a test knows its own path");
+    // Tests are in `deps`, programs above it and examples beside it. A copy outside it may be stale.
+    let mut places = program.ancestors().skip(1).take(2).map(|directory| directory.join("deps").join(&name));
+    places
+        .find(|path| path.exists())
+        .unwrap_or_else(|| panic!("no {} near {}", name.display(), program.display()))
+}
+
+/// Makes the emulator this process's HIP. Every test may call it.
+///
+/// # Panics
+///
+/// If the process has already looked for HIP elsewhere.
+pub fn install() -> &'static Control {
+    hip::use_library(library_path()).unwrap_or_else(|reason| panic!("cannot install the emulator: {reason}"));
+    &CONTROL
+}
+
+/// As [`install`], with enough devices for each test to [claim](Control::claim) its own.
+///
+/// # Panics
+///
+/// Also if the emulator is already running with another number.
+pub fn install_with(devices: usize) -> &'static Control {
+    assert_eq!(CONTROL.boot(devices), devices, "the emulator already has another number of devices");
+    install()
+}
+
+/// Injects faults, runs kernels and reads counts. Everything is per device, so that tests on different
+/// devices can run at once.
+pub struct Control {
+    library: Library,
+    claimed: AtomicUsize,
+}
+
+/// Calls the loaded copy of a control, with the type of the linked one.
+macro_rules! loaded {
+    ($control:ident.$name:ident($($argument:expr),*)) => {{
+        let linked = controls::$name as unsafe extern "C" fn($(loaded!(@infer $argument)),*) -> _;
+        // SAFETY: both copies come from one source. The emulator checks device addresses and handles, and
+        // every other pointer comes from a live slice or string, with its length.
+        unsafe { $control.twin(linked, stringify!($name))($($argument),*) }
+    }};
+    (@infer $argument:expr) => { _ };
+}
+
+impl Control {
+    /// A device that no other caller of this method gets. Device 0 is left out, because every thread
+    /// starts there and would disturb its counts.
+    pub fn claim(&self) -> Device {
+        Device::hip(self.claimed.fetch_add(1, Relaxed) + 1).expect("install_with should give enough devices")
+    }
+
+    /// Strikes the `nth` call of `function` from now, counting from 1, that is made with `device` current.
+    pub fn inject_call(&self, device: &Device, function: &str, nth: usize, effect: Effect) {
+        let site = c_string(function);
+        let error = match effect {
+            Effect::Fail(error) => error as u32,
+            Effect::Hang => 0,
+        };
+        loaded!(self.hipEmulatorInject(device.ordinal(), site.as_ptr(), nth, error));
+    }
+
+    /// Strikes the `nth` copy from now, counting from 1, when half its bytes have moved.
+    ///
+    /// An error is sticky: the device's work is abandoned, and its calls return the error until it is
+    /// released. Only `hipStreamSynchronize` and the other waits then show that a copy has really stopped.
+    pub fn inject_copy(&self, device: &Device, nth: usize, effect: Effect) {
+        self.inject_call(device, fault::COPY, nth, effect);
+    }
+
+    /// Ends the device's hangs and its sticky error, and forgets the faults that have not struck.
+    pub fn release(&self, device: &Device) {
+        loaded!(self.hipEmulatorRelease(device.ordinal()));
+    }
+
+    /// Queues a kernel that takes `delay`, and then repeats `pattern` over the whole of `buffer`.
+    pub fn fill<T: Element>(
+        &self,
+        stream: &Stream,
+        buffer: &DeviceBuffer<T>,
+        pattern: &[T],
+        delay: Duration,
+    ) {
+        let (device, stream) = (stream.device().ordinal(), stream.as_raw().addr());
+        let (target, len) = (buffer.as_ptr().addr(), buffer.len() * size_of::<T>());
+        let (pattern, delay) = (bytemuck::cast_slice::<T, u8>(pattern), delay.as_nanos() as u64);
+        if len > 0 {
+            loaded!(self.hipEmulatorFill(
+                device,
+                stream,
+                target,
+                len,
+                pattern.as_ptr(),
+                pattern.len(),
+                delay
+            ));
+        }
+    }
+
+    /// What `buffer` holds this instant, whatever is queued.
+    pub fn peek<T: Element + Pod>(&self, buffer: &DeviceBuffer<T>) -> Vec<T> {
+        self.peek_at(buffer.as_ptr(), buffer.len())
+    }
+
+    /// As [`peek`](Self::peek), for a buffer that has been moved into a call.
+    pub fn peek_at<T: Pod>(&self, address: *const T, len: usize) -> Vec<T> {
+        let mut elements = vec![T::zeroed(); len];
+        let (bytes, source) = (bytemuck::cast_slice_mut::<T, u8>(&mut elements), address.addr());
+        if !bytes.is_empty() {
+            loaded!(self.hipEmulatorPeek(bytes.as_mut_ptr(), source, bytes.len()));
+        }
+        elements
+    }
+
+    /// The device's pinned bytes, device-wide waits and hangs.
+    pub fn usage(&self, device: &Device) -> Usage {
+        loaded!(self.hipEmulatorUsage(device.ordinal()))
+    }
+
+    /// How often `function`, such as `hipHostMalloc`, has been called with `device` current.
+    pub fn calls(&self, device: &Device, function: &str) -> usize {
+        let function = c_string(function);
+        loaded!(self.hipEmulatorCalls(device.ordinal(), function.as_ptr()))
+    }
+
+    /// The ordinal of this thread's current device.
+    pub fn current_device(&self) -> usize {
+        loaded!(self.hipEmulatorCurrent())
+    }
+
+    /// Makes `hipStreamWaitEvent` do nothing on the device's streams, to show that a test needs the wait.
+    pub fn ignore_waits(&self, device: &Device, ignore: bool) {
+        loaded!(self.hipEmulatorIgnoreWaits(device.ordinal(), ignore));
+    }
+
+    /// Sets the bytes a second of each direction. Zero is no limit.
+    pub fn set_rates(&self, device: &Device, to_host: f64, to_device: f64) {
+        loaded!(self.hipEmulatorSetRates(device.ordinal(), to_host, to_device));
+    }
+
+    /// Sets the longest delay before a copy or a kernel.
+    pub fn set_jitter(&self, device: &Device, jitter: Duration) {
+        loaded!(self.hipEmulatorSetJitter(device.ordinal(), jitter.as_nanos() as u64));
+    }
+
+    fn boot(&self, devices: usize) -> usize {
+        loaded!(self.hipEmulatorBoot(devices))
+    }
+
+    /// # Safety
+    ///
+    /// The loaded function called `name` must have the type `F`.
+    unsafe fn twin<F: Copy>(&self, _linked: F, name: &str) -> F {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        *unsafe { self.library.get(name) }.expect("the loaded emulator should have every control")
+    }
+}
+
+fn c_string(name: &str) -> CString {
+    CString::new(name).expect("a function's name has no NUL")
+}

@@ -1,0 +1,101 @@
+//! The functions that HIP does not have. [`Control`](crate::Control) describes them.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use collectix_device::Direction;
+
+use crate::error::{HipError, broken, require};
+use crate::fault::Effect;
+use crate::gpu::{Gpu, Usage};
+use crate::machine::{CURRENT, boot, machine};
+use crate::work::Work;
+
+fn gpu(device: usize) -> &'static Gpu {
+    machine().gpus.get(device).unwrap_or_else(|| broken("only a device that exists can be controlled"))
+}
+
+/// Returns the number of devices, which differs if the machine was already running.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorBoot(devices: usize) -> usize {
+    boot(Some(devices)).gpus.len()
+}
+
+/// `site` is the name of a function, or `copy`. An `error` of 0 is a hang.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipEmulatorInject(device: usize, site: *const c_char, nth: usize, error: u32) {
+    require(nth > 0, "the calls before a fault are counted from 1");
+    let effect = match error {
+        0 => Effect::Hang,
+        _ => Effect::Fail(HipError::from_repr(error).unwrap_or(HipError::Unknown)),
+    };
+    // SAFETY: the caller passes a C string.
+    gpu(device).faults.arm(&unsafe { CStr::from_ptr(site) }.to_string_lossy(), nth, effect);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorRelease(device: usize) {
+    gpu(device).faults.release();
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipEmulatorFill(
+    device: usize,
+    stream: usize,
+    target: usize,
+    len: usize,
+    pattern: *const u8,
+    pattern_len: usize,
+    delay_ns: u64,
+) {
+    require(pattern_len > 0, "a pattern may not be empty");
+    // SAFETY: the caller passes that many bytes.
+    let pattern = unsafe { std::slice::from_raw_parts(pattern, pattern_len) }.to_vec();
+    let stream = machine().order.lock().stream(stream, gpu(device));
+    let target = machine().span_on(stream.gpu, target, len);
+    let fill = Work::Fill { target, pattern, delay: Duration::from_nanos(delay_ns) };
+    machine().order.lock().submit(stream, fill, None);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipEmulatorPeek(target: *mut u8, source: usize, len: usize) {
+    let span =
+        machine().memory.find(source, len).unwrap_or_else(|| broken("the address must be in device memory"));
+    // SAFETY: the caller has room for `len` bytes.
+    unsafe { target.copy_from_nonoverlapping(span.bytes().as_ptr(), len) };
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorUsage(device: usize) -> Usage {
+    Usage { hanging: gpu(device).faults.hanging(), ..*gpu(device).usage.lock() }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipEmulatorCalls(device: usize, function: *const c_char) -> usize {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_string_lossy();
+    gpu(device).calls.lock().get(&*function).copied().unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorCurrent() -> usize {
+    CURRENT.get()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorIgnoreWaits(device: usize, ignore: bool) {
+    gpu(device).ignores_waits.store(ignore, Relaxed);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorSetRates(device: usize, to_host: f64, to_device: f64) {
+    gpu(device).engine(Direction::ToHost).lock().rate = to_host;
+    gpu(device).engine(Direction::ToDevice).lock().rate = to_device;
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorSetJitter(device: usize, jitter_ns: u64) {
+    *gpu(device).jitter.lock() = Duration::from_nanos(jitter_ns);
+}

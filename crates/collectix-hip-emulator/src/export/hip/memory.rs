@@ -1,0 +1,160 @@
+//! Allocations and copies.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_uint};
+use std::time::Duration;
+
+use collectix_device::Direction;
+
+use super::{Out, Status, call, put};
+use crate::error::{HipError, Outcome, require};
+use crate::gpu::Gpu;
+use crate::machine::{machine, wait_for};
+use crate::memory::Block;
+use crate::queue::Done;
+use crate::work::{Transfer, Work};
+
+const PORTABLE: c_uint = 1;
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
+    call("hipMalloc", |gpu| {
+        gpu.faults.health()?;
+        put(address, if len == 0 { 0 } else { machine().memory.insert(Block::on_device(gpu.ordinal, len)?) })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipFree(address: usize) -> Status {
+    call("hipFree", |_| {
+        if address == 0 {
+            return Ok(());
+        }
+        let block = machine().memory.remove(address);
+        machine().wait_for_device(&machine().gpus[block.device])
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> Status {
+    call("hipHostMalloc", |gpu| {
+        gpu.faults.health()?;
+        if len == 0 {
+            return put(address, 0);
+        }
+        let block = Block::pinned(gpu.ordinal, len, flags & PORTABLE != 0)?;
+        gpu.pin(len);
+        put(address, machine().pinned.insert(block))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipHostFree(address: usize) -> Status {
+    call("hipHostFree", |_| {
+        if address == 0 {
+            return Ok(());
+        }
+        let block = machine().pinned.remove(address);
+        let gpu = &machine().gpus[block.device];
+        gpu.usage.lock().pinned -= block.len;
+        machine().wait_for_device(gpu)
+    })
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct PointerAttributes {
+    /// 0 is unregistered, 1 host and 2 device.
+    kind: c_uint,
+    device: c_int,
+    device_pointer: usize,
+    host_pointer: usize,
+    is_managed: c_int,
+    flags: c_uint,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) -> Status {
+    call("hipPointerGetAttributes", |_| {
+        let known = |kind, device: usize, host_pointer| PointerAttributes {
+            kind,
+            device: device as c_int,
+            device_pointer: address,
+            host_pointer,
+            ..PointerAttributes::default()
+        };
+        let on_device = machine().memory.find(address, 0).map(|span| known(2, span.block.device, 0));
+        let pinned = machine().pinned.find(address, 0).map(|span| known(1, span.block.device, address));
+        put(attributes, on_device.or(pinned).unwrap_or_default())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipMemcpy(target: usize, source: usize, len: usize, kind: c_uint) -> Status {
+    // SAFETY: the caller's memory is valid during the call, which waits for the copy.
+    call("hipMemcpy", |gpu| wait_for(gpu, unsafe { copy(gpu, target, source, len, kind, None) }?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyAsync(
+    target: usize,
+    source: usize,
+    len: usize,
+    kind: c_uint,
+    stream: usize,
+) -> Status {
+    // SAFETY: there is a stream.
+    call("hipMemcpyAsync", |gpu| unsafe { copy(gpu, target, source, len, kind, Some(stream)) }.map(drop))
+}
+
+/// # Safety
+///
+/// With no `stream` the host's memory need not be pinned, and must then stay valid until the copy is done.
+unsafe fn copy(
+    gpu: &'static Gpu,
+    target: usize,
+    source: usize,
+    len: usize,
+    kind: c_uint,
+    stream: Option<usize>,
+) -> Outcome<Option<Done>> {
+    let machine = machine();
+    let queue = machine.working_stream(stream.unwrap_or(0), gpu)?;
+    let (direction, device, host) = match kind {
+        1 => (Direction::ToDevice, target, source),
+        2 => (Direction::ToHost, source, target),
+        _ => return Err(HipError::NotSupported),
+    };
+    if len == 0 {
+        return Ok(None);
+    }
+    require(machine.memory.find(host, 0).is_none(), "the direction of a copy must match its addresses");
+    let device = machine.span_on(gpu, device, len);
+    let pinned = machine.pinned.find(host, len);
+    require(
+        stream.is_none() || pinned.as_ref().is_some_and(|span| span.block.is_pinned_for(gpu.ordinal)),
+        "an asynchronous copy needs host memory that is pinned for its device",
+    );
+    // SAFETY: the host's memory is pinned, or the caller vouches for it.
+    let transfer = unsafe { Transfer::new(direction, device, host, pinned) };
+    Ok(Some(machine.order.lock().submit(queue, Work::Copy(transfer), None)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemset(target: usize, value: c_int, len: usize) -> Status {
+    call("hipMemset", |gpu| wait_for(gpu, set(gpu, target, value, len, 0)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemsetAsync(target: usize, value: c_int, len: usize, stream: usize) -> Status {
+    call("hipMemsetAsync", |gpu| set(gpu, target, value, len, stream).map(drop))
+}
+
+fn set(gpu: &'static Gpu, target: usize, value: c_int, len: usize, stream: usize) -> Outcome<Option<Done>> {
+    let stream = machine().working_stream(stream, gpu)?;
+    Ok((len > 0).then(|| {
+        let target = machine().span_on(gpu, target, len);
+        let fill = Work::Fill { target, pattern: vec![value as u8], delay: Duration::ZERO };
+        machine().order.lock().submit(stream, fill, None)
+    }))
+}

@@ -1,0 +1,82 @@
+//! What one device has to itself: two copy engines, its faults and its counts.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use collectix_device::Direction;
+use parking_lot::Mutex;
+
+use crate::config::Config;
+use crate::fault::Faults;
+
+/// What a device has been asked for so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Usage {
+    /// The bytes that were pinned while it was current, and still are.
+    pub pinned: usize,
+    /// The most that `pinned` has been.
+    pub pinned_peak: usize,
+    /// The calls that waited for the whole device: `hipDeviceSynchronize`, `hipFree` and `hipHostFree`.
+    pub device_waits: usize,
+    /// The calls and copies that stand still in an injected hang.
+    pub hanging: usize,
+}
+
+pub(crate) struct Gpu {
+    pub ordinal: usize,
+    pub faults: Faults,
+    pub usage: Mutex<Usage>,
+    pub calls: Mutex<HashMap<&'static str, usize>>,
+    pub jitter: Mutex<Duration>,
+    pub ignores_waits: AtomicBool,
+    to_host: Mutex<Engine>,
+    to_device: Mutex<Engine>,
+}
+
+impl Gpu {
+    pub fn new(ordinal: usize, config: &Config) -> Self {
+        let engine = |rate| Mutex::new(Engine { rate, free_at: Instant::now() });
+        Self {
+            ordinal,
+            faults: Faults::default(),
+            usage: Mutex::default(),
+            calls: Mutex::default(),
+            jitter: Mutex::new(config.jitter),
+            ignores_waits: AtomicBool::new(false),
+            to_host: engine(config.rate_to_host),
+            to_device: engine(config.rate_to_device),
+        }
+    }
+
+    pub fn engine(&self, direction: Direction) -> &Mutex<Engine> {
+        match direction {
+            Direction::ToHost => &self.to_host,
+            Direction::ToDevice => &self.to_device,
+        }
+    }
+
+    pub fn pin(&self, bytes: usize) {
+        let mut usage = self.usage.lock();
+        usage.pinned += bytes;
+        usage.pinned_peak = usage.pinned_peak.max(usage.pinned);
+    }
+}
+
+/// The bandwidth of one direction, which all the device's streams share.
+pub(crate) struct Engine {
+    /// Bytes a second. Zero is no limit.
+    pub rate: f64,
+    free_at: Instant,
+}
+
+impl Engine {
+    /// Books the first slot for `bytes` from `ready` on, and returns its start and length.
+    pub fn book(&mut self, ready: Instant, bytes: usize) -> (Instant, Duration) {
+        let start = ready.max(self.free_at);
+        let length = Duration::try_from_secs_f64(bytes as f64 / self.rate).unwrap_or_default();
+        self.free_at = start + length;
+        (start, length)
+    }
+}

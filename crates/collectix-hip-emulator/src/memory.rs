@@ -1,0 +1,125 @@
+//! Device and pinned memory. Queued work holds an [`Arc`] of each block that it will touch, which is how a
+//! premature free is caught.
+#![allow(unsafe_code)]
+
+use std::alloc::Layout;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::error::{HipError, Outcome, broken, require};
+use crate::reservation::Reservation;
+
+/// The size of a device's memory, which no one allocation may exceed.
+pub const CAPACITY: u64 = 16 << 30;
+const PAGE: usize = 4096;
+/// What new memory holds, so that nothing can count on zeros.
+const POISON: u8 = 0xa5;
+
+pub struct Block<S> {
+    pub device: usize,
+    pub len: usize,
+    start: usize,
+    storage: S,
+}
+
+/// The bytes are kept apart from the addresses that stand for them.
+pub struct OnDevice {
+    bytes: Mutex<Vec<u8>>,
+    _addresses: Reservation,
+}
+
+pub struct Pinned {
+    start: usize,
+    layout: Layout,
+    portable: bool,
+}
+
+impl Block<OnDevice> {
+    pub fn on_device(device: usize, len: usize) -> Outcome<Self> {
+        if len as u64 > CAPACITY {
+            return Err(HipError::OutOfMemory);
+        }
+        let bytes = vec![POISON; len];
+        // The spare page keeps an overrun from landing in a neighbour.
+        let addresses = Reservation::new(len + PAGE).ok_or(HipError::OutOfMemory)?;
+        let start = addresses.start();
+        Ok(Self { device, len, start, storage: OnDevice { bytes: Mutex::new(bytes), _addresses: addresses } })
+    }
+}
+
+impl Block<Pinned> {
+    pub fn pinned(device: usize, len: usize, portable: bool) -> Outcome<Self> {
+        let layout = Layout::from_size_align(len.max(1), PAGE).ok().filter(|_| len as u64 <= CAPACITY);
+        let layout = layout.ok_or(HipError::OutOfMemory)?;
+        // SAFETY: the size is not zero.
+        let memory = unsafe { std::alloc::alloc(layout) };
+        if memory.is_null() {
+            return Err(HipError::OutOfMemory);
+        }
+        // SAFETY: the allocation is new, and at least this long.
+        unsafe { memory.write_bytes(POISON, len) };
+        let start = memory as usize;
+        Ok(Self { device, len, start, storage: Pinned { start, layout, portable } })
+    }
+
+    pub fn is_pinned_for(&self, device: usize) -> bool {
+        self.storage.portable || self.device == device
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: this is the allocation that `Block::pinned` made.
+        unsafe { std::alloc::dealloc(self.start as *mut u8, self.layout) };
+    }
+}
+
+/// Part of a block, in bounds.
+pub struct Span<S> {
+    pub block: Arc<Block<S>>,
+    range: Range<usize>,
+}
+
+impl Span<OnDevice> {
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    pub fn bytes(&self) -> MappedMutexGuard<'_, [u8]> {
+        MutexGuard::map(self.block.storage.bytes.lock(), |bytes| &mut bytes[self.range.clone()])
+    }
+}
+
+/// The live blocks of one kind, by address.
+pub struct Heap<S>(Mutex<BTreeMap<usize, Arc<Block<S>>>>);
+
+impl<S> Heap<S> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn insert(&self, block: Block<S>) -> usize {
+        let start = block.start;
+        self.0.lock().insert(start, Arc::new(block));
+        start
+    }
+
+    pub fn remove(&self, start: usize) -> Block<S> {
+        let block = self.0.lock().remove(&start);
+        let block = block.unwrap_or_else(|| broken("only a live allocation of the same kind may be freed"));
+        Arc::into_inner(block)
+            .unwrap_or_else(|| broken("memory may not be freed while work on it is pending"))
+    }
+
+    /// The `len` bytes at `address`, if that is in a block.
+    pub fn find(&self, address: usize, len: usize) -> Option<Span<S>> {
+        let blocks = self.0.lock();
+        let (start, block) = blocks.range(..=address).next_back()?;
+        let offset = Some(address - start).filter(|&offset| offset < block.len)?;
+        require(len <= block.len - offset, "a range must stay within the bounds of its allocation");
+        Some(Span { block: block.clone(), range: offset..offset + len })
+    }
+}

@@ -1,0 +1,127 @@
+//! The live streams and events, and what each new piece of work must wait for.
+//!
+//! No handle is given out twice, so a stale one is always caught. Nothing here blocks.
+
+use std::collections::HashMap;
+
+use crate::error::{broken, require};
+use crate::gpu::Gpu;
+use crate::queue::{Done, Queue};
+use crate::work::Work;
+
+/// Below this, a stream's handle is the ordinal of the device whose null stream it is.
+const FIRST_HANDLE: usize = 1 << 20;
+
+pub struct Order {
+    seed: u64,
+    handles: usize,
+    streams: HashMap<usize, Queue>,
+    events: HashMap<usize, Event>,
+}
+
+pub struct Event {
+    pub gpu: &'static Gpu,
+    pub recorded: Option<Done>,
+}
+
+impl Event {
+    pub fn is_pending(&self) -> bool {
+        self.recorded.as_ref().is_some_and(|done| done.get().is_none())
+    }
+}
+
+/// A stream that was alive when it was looked up.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    key: usize,
+    pub gpu: &'static Gpu,
+}
+
+impl Order {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, handles: FIRST_HANDLE, streams: HashMap::new(), events: HashMap::new() }
+    }
+
+    fn new_handle(&mut self) -> usize {
+        self.handles += 16;
+        self.handles
+    }
+
+    pub fn create_stream(&mut self, gpu: &'static Gpu, blocking: bool) -> usize {
+        let handle = self.new_handle();
+        self.streams.insert(handle, Queue::start(gpu, blocking, self.seed ^ handle as u64));
+        handle
+    }
+
+    /// Returns the end of the work that is still on it.
+    pub fn destroy_stream(&mut self, handle: usize) -> Done {
+        let queue = (handle >= FIRST_HANDLE).then(|| self.streams.remove(&handle)).flatten();
+        queue.unwrap_or_else(|| broken("only a live stream may be destroyed")).tail
+    }
+
+    pub fn stream(&mut self, handle: usize, current: &'static Gpu) -> Stream {
+        if handle == 0 {
+            let key = current.ordinal;
+            self.streams.entry(key).or_insert_with(|| Queue::start(current, true, self.seed ^ key as u64));
+            return Stream { key, gpu: current };
+        }
+        let queue = self.streams.get(&handle).filter(|_| handle >= FIRST_HANDLE);
+        Stream { key: handle, gpu: queue.unwrap_or_else(|| dead_stream()).gpu }
+    }
+
+    /// The ends of the work that comes before anything new on `stream`.
+    pub fn ahead(&self, stream: Stream) -> Vec<Done> {
+        let is_null = |key| key < FIRST_HANDLE;
+        let blocking = self.streams.get(&stream.key).unwrap_or_else(|| dead_stream()).blocking;
+        self.tails(stream.gpu, |key, other| {
+            key == stream.key || blocking && other.blocking && (is_null(key) || is_null(stream.key))
+        })
+    }
+
+    /// The ends of all the work on `gpu`.
+    pub fn everything(&self, gpu: &Gpu) -> Vec<Done> {
+        self.tails(gpu, |_, _| true)
+    }
+
+    fn tails(&self, gpu: &Gpu, wanted: impl Fn(usize, &Queue) -> bool) -> Vec<Done> {
+        let queues = self
+            .streams
+            .iter()
+            .filter(|&(&key, queue)| queue.gpu.ordinal == gpu.ordinal && wanted(key, queue));
+        queues.map(|(_, queue)| queue.tail.clone()).collect()
+    }
+
+    pub fn submit(&mut self, stream: Stream, work: Work, also_after: Option<Done>) -> Done {
+        let mut after = self.ahead(stream);
+        after.extend(also_after);
+        self.streams.get_mut(&stream.key).unwrap_or_else(|| dead_stream()).push(work, after)
+    }
+
+    pub fn create_event(&mut self, gpu: &'static Gpu) -> usize {
+        let handle = self.new_handle();
+        self.events.insert(handle, Event { gpu, recorded: None });
+        handle
+    }
+
+    pub fn destroy_event(&mut self, handle: usize) {
+        require(self.events.remove(&handle).is_some(), "only a live event may be destroyed");
+    }
+
+    pub fn event(&mut self, handle: usize) -> &mut Event {
+        self.events.get_mut(&handle).unwrap_or_else(|| broken("an event must be alive to be used"))
+    }
+
+    pub fn record(&mut self, handle: usize, stream: Stream) {
+        let event = self.event(handle);
+        require(
+            event.gpu.ordinal == stream.gpu.ordinal,
+            "an event must be recorded on a stream of its own device",
+        );
+        require(!event.is_pending(), "an event may not be recorded again while it is pending");
+        self.event(handle).recorded = Some(self.submit(stream, Work::Marker, None));
+    }
+}
+
+fn dead_stream() -> ! {
+    broken("a stream must be alive to be used")
+}

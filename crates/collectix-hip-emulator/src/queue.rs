@@ -1,0 +1,57 @@
+//! A stream: a thread that runs its work in order.
+//!
+//! Work is timed from when its predecessors were due to end, not from when their threads woke. So a sleep
+//! that overruns is made up, and the rate holds over a long run.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use crate::gpu::Gpu;
+use crate::work::Work;
+
+/// Set when a piece of work ends, to the time when it was due to.
+pub type Done = Arc<OnceLock<Instant>>;
+
+pub struct Queue {
+    pub gpu: &'static Gpu,
+    /// Whether it and the null stream wait for each other.
+    pub blocking: bool,
+    /// The end of the last work queued.
+    pub tail: Done,
+    jobs: Sender<Job>,
+}
+
+struct Job {
+    work: Work,
+    queued: Instant,
+    after: Vec<Done>,
+    done: Done,
+}
+
+impl Queue {
+    pub fn start(gpu: &'static Gpu, blocking: bool, seed: u64) -> Self {
+        let (jobs, inbox) = mpsc::channel();
+        let thread = std::thread::Builder::new().name(format!("hip-emulator-{}", gpu.ordinal));
+        thread.spawn(move || serve(gpu, inbox, seed)).expect("a stream needs a thread");
+        Self { gpu, blocking, tail: Arc::new(Instant::now().into()), jobs }
+    }
+
+    pub fn push(&mut self, work: Work, after: Vec<Done>) -> Done {
+        let done = Done::default();
+        self.tail = done.clone();
+        let job = Job { work, queued: Instant::now(), after, done: done.clone() };
+        self.jobs.send(job).expect("the thread outlives its queue");
+        done
+    }
+}
+
+fn serve(gpu: &Gpu, jobs: Receiver<Job>, seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    for Job { work, queued, after, done } in jobs {
+        let ready = after.iter().map(|earlier| *earlier.wait()).fold(queued, Instant::max);
+        // The work lets go of its memory first, so whoever sees it done may free that.
+        let end = work.run(gpu, ready, &mut random).unwrap_or_else(|_| Instant::now());
+        done.get_or_init(|| end);
+    }
+}

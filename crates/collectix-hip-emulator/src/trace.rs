@@ -1,0 +1,40 @@
+//! The file with a line for each copy. Its times are the clock's, not those that were due.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use collectix_device::Direction;
+
+use crate::error::broken;
+use crate::gpu::Gpu;
+
+static FILE: OnceLock<File> = OnceLock::new();
+
+pub fn open(path: &Path) {
+    let file = File::options().create(true).append(true).open(path);
+    FILE.get_or_init(|| {
+        file.unwrap_or_else(|error| broken(&format!("cannot open {}: {error}", path.display())))
+    });
+}
+
+pub fn record(gpu: &Gpu, direction: Direction, bytes: usize, start: SystemTime) {
+    let Some(mut file) = FILE.get() else { return };
+    let nanoseconds =
+        |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+    let line = serde_json::json!({
+        "pid": std::process::id(),
+        "device": gpu.ordinal,
+        "direction": if direction == Direction::ToHost { "to_host" } else { "to_device" },
+        "bytes": bytes,
+        "start": nanoseconds(start),
+        "end": nanoseconds(SystemTime::now()),
+        "pinned_peak": gpu.usage.lock().pinned_peak,
+    });
+    // One write, so that the lines of several processes do not mix.
+    if let Err(error) = file.write_all(format!("{line}\n").as_bytes()) {
+        broken(&format!("cannot write the trace: {error}"));
+    }
+}
