@@ -19,6 +19,7 @@ pub struct Call {
     pub(crate) parameterised_op: Option<Box<ReduceOp>>,
     pub(crate) signature: Signature,
     pub(crate) has_stages: bool,
+    pub(crate) replicas: u16,
 }
 
 impl Call {
@@ -32,7 +33,7 @@ impl Call {
             Layout::Uneven(parts) => (parts.total(), digest(0, parts.lengths().map(|length| length as u64))),
         };
         let signature = Signature { digest, ..Signature::new(Method::of(collective), dtype, count) };
-        Self { collective, dtype, layout, parameterised_op: None, signature, has_stages: false }
+        Self { collective, dtype, layout, parameterised_op: None, signature, has_stages: false, replicas: 1 }
     }
 
     /// Reduces with `op`. Whether that suits the type is checked when the call is planned.
@@ -63,8 +64,14 @@ impl Call {
     }
 
     /// Says that the call's memory will ask for [another stage](crate::engine::Memory::next_stage).
-    pub fn staged(self) -> Self {
+    pub fn with_stages(self) -> Self {
         Self { has_stages: true, ..self }
+    }
+
+    /// Makes an in-place reduction on staged memory take so many contributions from each rank, which lie
+    /// end to end and all get the result.
+    pub fn replicated(self, replicas: u16) -> Self {
+        Self { replicas, ..self }.agreeing_on(std::iter::once(replicas.into()))
     }
 
     /// Sets the count that errors report, where that is not the layout's.

@@ -27,6 +27,8 @@ pub enum Fault {
     Aborted { peer: usize },
     /// A user's operator, or the library itself, panicked.
     Panic { peer: usize, message: String },
+    /// A rank's GPU runtime reported this error.
+    Device { peer: usize, message: String },
     /// The other members have decided without this rank.
     LeftOut { peer: usize },
     /// This rank reaches too few members to decide anything, as these do not answer.
@@ -79,6 +81,8 @@ pub enum Stall {
     Slow,
     /// It cast no vote.
     Missing,
+    /// It waits for its own GPU.
+    Device,
 }
 
 impl Departure {
@@ -94,7 +98,8 @@ impl Fault {
         match self {
             Self::Mismatch { calls, .. } => calls.iter_mut().for_each(Testimony::abridge),
             Self::Lost { how: Departure::Unreachable(text) | Departure::Corrupt(text), .. }
-            | Self::Panic { message: text, .. } => abridge(text),
+            | Self::Panic { message: text, .. }
+            | Self::Device { message: text, .. } => abridge(text),
             Self::NoQuorum { silent, .. } => *silent = silent[..silent.len().min(REPORT_LIMIT)].to_vec(),
             Self::Lost { .. }
             | Self::Timeout { .. }
@@ -112,6 +117,7 @@ impl Fault {
             Self::Timeout { holdup: Holdup { peer, .. }, .. }
             | Self::NoQuorum { peer, .. }
             | Self::LeftOut { peer }
+            | Self::Device { peer, .. }
             | Self::Lost { peer, .. }
             | Self::NoSender { peer, .. }
             | Self::Aborted { peer }
@@ -140,6 +146,7 @@ impl fmt::Display for Fault {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
                     Stall::Absent => "is alive but has not made the call",
+                    Stall::Device => "is waiting for its device, where a kernel, a copy or the driver hangs",
                     Stall::Missing => "took no part in an agreement",
                     Stall::Slow => "is alive but makes no progress",
                 };
@@ -159,6 +166,7 @@ impl fmt::Display for Fault {
                 if silent.is_empty() { Ok(()) } else { write!(f, ": no answer from {}", name_ranks(silent)) }
             }
             Self::Aborted { peer } => write!(f, "rank {peer} aborted the group"),
+            Self::Device { peer, message } => write!(f, "the device of rank {peer} failed: {message}"),
             Self::Panic { peer, message } => write!(f, "rank {peer} panicked: {message}"),
         }
     }

@@ -45,6 +45,7 @@ pub enum Method {
     Recv,
     Agree,
     Shrink,
+    AllReduceReplicas,
 }
 
 impl Method {

@@ -76,7 +76,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Whether every group has been closed and has ended.
     pub fn is_deserted(&self) -> bool {
-        self.groups.is_empty() && self.untold.is_none()
+        self.groups.is_empty() && self.is_idle()
     }
 
     /// Fails a group, and ends even the motions that a failure leaves running.
@@ -94,6 +94,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let fault =
             Arc::clone(self.collapse.get_or_insert(Arc::new(Fault::Panic { peer: self.me, message })));
         self.untold = None;
+        self.review_draining();
         for id in self.groups.keys().copied().collect::<Vec<_>>() {
             self.abort(id, &fault);
         }
@@ -139,18 +140,20 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             }
         }
         self.wire.actions.push(Action::Mourn(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
-        for job in group.queue.abandon() {
-            self.finished.push(group.failure_awaiting(
-                job.record,
-                job.memory,
-                &fault,
-                std::mem::take(&mut awaited),
-            ));
-        }
-        for letter in self.mail.withdraw(id) {
-            let awaited = letter.peer().into_iter().collect();
-            self.finished.push(group.failure_awaiting(letter.record, letter.memory, &fault, awaited));
-        }
+        let jobs = group
+            .queue
+            .abandon()
+            .into_iter()
+            .map(|job| (job.record, std::mem::take(&mut awaited), job.memory));
+        let letters = self
+            .mail
+            .withdraw(id)
+            .into_iter()
+            .map(|letter| (letter.record, Vec::from_iter(letter.peer()), letter.memory));
+        let calls = jobs
+            .chain(letters)
+            .map(|(record, awaited, memory)| group.failure_awaiting(record, memory, &fault, awaited));
+        calls.collect::<Vec<_>>().into_iter().for_each(|call| self.give_up(call));
         self.active.retain(|&active| active != id);
         self.wire.forget(id);
         self.retire_if_done(id);

@@ -1,5 +1,6 @@
 //! The memory that a call works on: the caller's buffers, and scratch.
 
+use super::staging::{Staged, Tiles};
 use crate::call::Call;
 use crate::layout::Rounds;
 use crate::plan::{Place, Region, Schedule};
@@ -15,6 +16,23 @@ pub trait Memory {
     /// number, so that a length can be exchanged before the data it describes.
     fn next_stage(&mut self) -> Option<Call> {
         None
+    }
+
+    /// Whether [`view`](Self::view) shows only the tiles that [`stage`](Self::stage) has brought in.
+    fn is_staged(&self) -> bool {
+        false
+    }
+
+    /// Says that the first `done` tiles can go back, and that those after them are wanted. When that
+    /// moves on, the memory has the engine driven again. The error is the device's.
+    fn stage(&mut self, _tiles: &dyn Tiles, _done: usize) -> Result<Staged, String> {
+        Ok(Staged::IN_REACH)
+    }
+
+    /// Stops staging, and returns whether no copy is under way. If a call is reported while this is
+    /// false, its memory must be kept from the caller.
+    fn quiesce(&mut self) -> bool {
+        true
     }
 }
 
@@ -34,6 +52,11 @@ impl Site {
     #[inline]
     pub fn form(&self) -> Form {
         if self.place == Place::Sums { Form::Partial } else { Form::Element }
+    }
+
+    /// The same elements of a replica of the output, which lies so many bytes further on.
+    pub fn in_replica(self, shift: usize) -> Self {
+        Self { place: Place::Input, at: self.at + shift, ..self }
     }
 
     #[inline]

@@ -19,6 +19,7 @@ mod queue;
 mod run;
 mod segment;
 mod sprint;
+mod staging;
 mod wire;
 
 use std::collections::VecDeque;
@@ -36,6 +37,7 @@ use self::motion::Verdict;
 pub use self::planner::Refusal;
 use self::queue::Job;
 use self::run::Halt;
+pub use self::staging::{Staged, Tile, Tiles};
 pub use self::wire::Wait;
 use self::wire::Wire;
 use crate::call::{Call, Options, Origin};
@@ -111,6 +113,8 @@ pub struct Engine<L: ?Sized, M> {
     untold: Option<Untold>,
     recorder: Recorder,
     spare_scratch: Vec<u8>,
+    /// Failed calls whose memory is still being copied, and since when.
+    draining: Vec<(Finished<M>, Option<Duration>)>,
     finished: Vec<Finished<M>>,
 }
 
@@ -133,6 +137,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             untold: None,
             recorder: Recorder::default(),
             spare_scratch: Vec::new(),
+            draining: Vec::new(),
             finished: Vec::new(),
         }
     }
@@ -228,7 +233,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Whether no call is pending.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.mail.is_idle() && self.sitting.is_empty() && self.untold.is_none()
+        self.active.is_empty()
+            && self.mail.is_idle()
+            && self.sitting.is_empty()
+            && self.untold.is_none()
+            && self.draining.is_empty()
     }
 
     /// What the last pass was blocked on. A link may be listed more than once.
@@ -319,6 +328,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     fn halt(&mut self, id: GroupId, halt: Halt) {
         match halt {
             Halt::Disagreement { peer, theirs, ours } => self.dispute(id, peer, &theirs, ours),
+            Halt::Device(message) => self.fail(id, Arc::new(Fault::Device { peer: self.me, message })),
             Halt::Panic(panic) => {
                 self.fail(id, Arc::new(Fault::Panic { peer: self.me, message: panic.message }))
             }
@@ -339,7 +349,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                         self.retire_if_done(id);
                     }
                 }
-                Delivery::Disagreement(id, fault) => self.fail(id, Arc::new(fault)),
+                Delivery::Failed(id, fault) => self.fail(id, Arc::new(fault)),
             }
         }
     }

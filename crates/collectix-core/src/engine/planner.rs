@@ -40,6 +40,8 @@ pub(super) struct Program {
     /// Only the two ends of each message know its length.
     pub has_private_lengths: bool,
     pub is_reproducible: bool,
+    /// How many contributions each rank makes.
+    pub replicas: usize,
     pub schedule: Arc<Schedule>,
     pub geometry: Geometry,
     pub course: Option<Box<[Stride]>>,
@@ -109,14 +111,16 @@ impl Planner {
         &Options { algorithm, reproducible, .. }: &Options,
         on_new: impl FnOnce(&Schedule),
     ) -> Result<Program, Box<Refusal>> {
+        let replicas = usize::from(call.replicas);
         let reducer = call
             .op()
-            .map(|op| Reducer::new(call.dtype, op, roster.size()))
+            .map(|op| Reducer::new(call.dtype, op, roster.size() * replicas))
             .transpose()
             .map_err(Refusal::from)?;
         let arithmetic = reducer.map_or_else(Arithmetic::default, |reducer| Arithmetic {
             widened: reducer.is_widened(),
-            premultiplied: reducer.premultiplies(),
+            // That first step is also where a rank's replicas are folded together.
+            premultiplied: reducer.premultiplies() || replicas > 1,
         });
         let (collective, root, uneven) =
             (call.collective, call.root(), matches!(call.layout, Layout::Uneven(_)));
@@ -149,7 +153,8 @@ impl Planner {
             reducer,
             has_private_lengths: call.has_private_lengths(),
             is_reproducible: reproducible,
-            geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes()),
+            replicas,
+            geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes() / replicas),
             schedule: Arc::clone(schedule),
             course: None,
         })

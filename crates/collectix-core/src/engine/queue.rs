@@ -31,12 +31,14 @@ pub(super) struct Queue<M> {
     pub run: Run,
     pub scratch: Vec<u8>,
     pub planner: Planner,
+    /// Whether the last pass left it waiting for its own memory.
+    pub awaits_device: bool,
 }
 
 impl<M: Memory> Queue<M> {
     pub fn new(roster: Arc<Roster>) -> Self {
         let (jobs, run, scratch, planner) = Default::default();
-        Self { roster, seq: 1, jobs, run, scratch, planner }
+        Self { roster, seq: 1, jobs, run, scratch, planner, awaits_device: false }
     }
 
     /// The number of the next call.
@@ -75,11 +77,14 @@ impl<M: Memory> Queue<M> {
             self.scratch =
                 if spare.len() >= scratch_bytes { std::mem::take(spare) } else { vec![0; scratch_bytes] };
         }
+        let staged = memory.stage(&**program, self.run.rounds_done()).map_err(Halt::Device)?;
         let space = Space { memory, scratch: &mut self.scratch };
-        let moved = self.run.advance(&mut Context { roster, seq: self.seq, program, space, wire })?;
+        let mut context = Context { roster, seq: self.seq, ready: staged.ready, program, space, wire };
+        let moved = self.run.advance(&mut context)? | staged.moved;
+        self.awaits_device = !staged.is_complete && self.run.awaits_memory(program, staged.ready);
         wire.pay_debts(roster.id);
         wire.flush();
-        if !(self.run.is_finished(program) && wire.settle(roster.id)) {
+        if !(self.run.is_finished(program) && wire.settle(roster.id) && staged.is_complete) {
             return Ok(moved);
         }
 

@@ -25,6 +25,14 @@ pub(super) enum Halt {
     Disagreement { peer: usize, theirs: Header, ours: Signature },
     /// The user's operator panicked.
     Panic(OperatorPanic),
+    /// Staging failed with this error.
+    Device(String),
+}
+
+impl From<OperatorPanic> for Box<Halt> {
+    fn from(panic: OperatorPanic) -> Self {
+        Box::new(Halt::Panic(panic))
+    }
 }
 
 /// A position in a lane.
@@ -81,6 +89,8 @@ impl Cursor {
 pub(super) struct Context<'a, L: ?Sized> {
     pub roster: &'a Roster,
     pub seq: u32,
+    /// The rounds below this have their memory within reach.
+    pub ready: usize,
     pub program: &'a Program,
     pub space: Space<'a>,
     pub wire: &'a mut Wire<L>,
@@ -107,7 +117,18 @@ impl Run {
 
     #[inline]
     pub fn is_finished(&self, program: &Program) -> bool {
-        self.sending.round.min(self.writing.round) == program.geometry.rounds.count()
+        self.rounds_done() == program.geometry.rounds.count()
+    }
+
+    #[inline]
+    pub fn rounds_done(&self) -> usize {
+        self.sending.round.min(self.writing.round)
+    }
+
+    /// Whether a lane has come to a round whose memory is not within reach, or all that is left is copying.
+    pub fn awaits_memory(&self, program: &Program, ready: usize) -> bool {
+        let (rounds, lanes) = (program.geometry.rounds.count(), [self.sending.round, self.writing.round]);
+        self.is_finished(program) || lanes.iter().any(|round| (ready..rounds).contains(round))
     }
 
     /// Gives each lane one burst. Returns whether either moved.
@@ -117,7 +138,7 @@ impl Run {
         let (rounds, sends, writes) =
             (program.geometry.rounds.count(), &program.schedule.sends, &program.schedule.writes);
         let (mut sent, mut written) = (0, 0);
-        while sent < BURST_BYTES && self.sending.round < rounds {
+        while sent < BURST_BYTES && self.sending.round < rounds.min(cx.ready) {
             let Some((send, dependency)) = sends.get(self.sending.step) else {
                 self.sending.round = rounds;
                 break;
@@ -133,7 +154,7 @@ impl Run {
             sent += self.sending.advance(done, &send.from, sends.len(), program);
         }
         cx.wire.flush();
-        while written < BURST_BYTES && self.writing.round < rounds {
+        while written < BURST_BYTES && self.writing.round < rounds.min(cx.ready) {
             let Some((write, dependency)) = writes.get(self.writing.step) else {
                 self.writing.round = rounds;
                 break;
@@ -188,7 +209,9 @@ impl Run {
             self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
         };
         let Some(message) = write.message() else {
-            return Ok(allowance().map(|limit| program.transform(&mut cx.space, write, &sites(), limit)));
+            return Ok(allowance()
+                .map(|limit| program.transform(&mut cx.space, write, &sites(), limit))
+                .transpose()?);
         };
 
         // Looking comes before the allowance, because it clears other groups' frames out of the link.
@@ -208,7 +231,6 @@ impl Run {
             return Ok(None);
         };
         let Some(limit) = allowance() else { return Ok(None) };
-        let received = program.receive(&mut port, &mut cx.space, (write, &sites()), incoming, limit);
-        received.map_err(|panic| Box::new(Halt::Panic(panic)))
+        Ok(program.receive(&mut port, &mut cx.space, (write, &sites()), incoming, limit)?)
     }
 }

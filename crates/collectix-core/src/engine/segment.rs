@@ -105,7 +105,7 @@ impl Program {
         match *write {
             Write::RecvReduce { incoming_first, finish, .. } => {
                 self.reducer().combine(
-                    target(bytes, finish),
+                    self.target(bytes, finish),
                     operand(own, sites),
                     incoming,
                     incoming_first,
@@ -117,19 +117,52 @@ impl Program {
     }
 
     #[inline(never)]
-    pub fn transform(&self, space: &mut Space, write: &Write, sites: &Sites, limit: usize) -> usize {
+    pub fn transform(
+        &self,
+        space: &mut Space,
+        write: &Write,
+        sites: &Sites,
+        limit: usize,
+    ) -> Result<usize, OperatorPanic> {
         let limit = limit.min(elements(LOCAL_SEGMENT_BYTES, sites.operand.unit));
         let (source, bytes) = space.read_and_write(sites.operand, sites.target, limit);
         let done = elements(bytes.len(), sites.target.unit);
         match *write {
             Write::Copy { .. } => source.into_iter().for_each(|source| bytes.copy_from_slice(source)),
+            Write::Premultiply { .. } if self.replicas > 1 => {
+                self.reducer().convert(Target::Partial(bytes), operand(source, sites));
+                self.fold_replicas(space, sites, done)?;
+            }
             Write::Premultiply { .. } => self.reducer().premultiply(bytes, source),
             Write::Finish { contributions, .. } => {
-                self.reducer().convert(target(bytes, Some(contributions)), operand(source, sites))
+                self.reducer().convert(self.target(bytes, Some(contributions)), operand(source, sites))
             }
             _ => self.reducer().convert(Target::Partial(bytes), operand(source, sites)),
         }
-        done
+        Ok(done)
+    }
+
+    /// The length of each of a rank's replicas.
+    pub fn replica_bytes(&self) -> usize {
+        self.signature.count as usize * self.geometry.element_size
+    }
+
+    /// A tile is contiguous, so each replica has the `len` elements in one piece.
+    fn fold_replicas(&self, space: &mut Space, sites: &Sites, len: usize) -> Result<(), OperatorPanic> {
+        (1..self.replicas).try_for_each(|replica| {
+            let site = sites.operand.in_replica(replica * self.replica_bytes());
+            let (source, bytes) = space.read_and_write(site, sites.target, len);
+            let incoming = Operand { bytes: source.unwrap_or_default(), form: Form::Element };
+            self.reducer().combine(Target::Partial(bytes), Own::InTarget, incoming, false)
+        })
+    }
+
+    #[inline]
+    fn target<'a>(&self, bytes: &'a mut [u8], finish: Option<u32>) -> Target<'a> {
+        match finish {
+            Some(ranks) => Target::Finished { bytes, contributions: ranks * self.replicas as u32 },
+            None => Target::Partial(bytes),
+        }
     }
 
     #[inline]
@@ -151,14 +184,6 @@ pub(super) fn send<L: Link + ?Sized>(
     let segment = &ready[..port.room(ready.len())?];
     port.send(header(), segment);
     Some(elements(segment.len(), site.unit))
-}
-
-#[inline]
-fn target(bytes: &mut [u8], finish: Option<u32>) -> Target<'_> {
-    match finish {
-        Some(contributions) => Target::Finished { bytes, contributions },
-        None => Target::Partial(bytes),
-    }
 }
 
 #[inline]

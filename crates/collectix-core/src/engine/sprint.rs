@@ -140,7 +140,7 @@ impl<L: Link + ?Sized> Track<'_, L> {
                 Stride::Transform { sites } => (
                     &mut run.writing,
                     sites.target.len,
-                    program.transform(&mut self.space, step?, sites, usize::MAX),
+                    program.transform(&mut self.space, step?, sites, usize::MAX).ok()?,
                 ),
             };
             if done < len {

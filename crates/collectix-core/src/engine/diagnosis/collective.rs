@@ -89,12 +89,17 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Works out whom a stalled group blames, and passes a change on to the ranks that wait for it.
     pub(super) fn review_blame(&mut self, id: GroupId) -> Option<Blame> {
-        let stall = self.groups.get_mut(&id)?.watch.stall.as_mut()?;
+        let group = self.groups.get_mut(&id)?;
+        let stall = group.watch.stall.as_mut()?;
+        let own = group
+            .queue
+            .awaits_device
+            .then_some(Blame { holdup: Holdup { peer: self.me, state: Stall::Device }, hops: 0 });
         let silent =
             stall.silent.iter().map(|&peer| Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 });
         let heard =
             stall.answers.iter().filter(|(peer, _)| !stall.silent.contains(peer)).map(|(_, &blame)| blame);
-        let blame = silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer));
+        let blame = own.or(silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer)));
         let previous = std::mem::replace(&mut stall.blame, blame);
         if previous.map(|blame| blame.holdup) != blame.map(|blame| blame.holdup) {
             stall.askers.clone().into_iter().for_each(|(peer, seq)| self.answer(peer, id, seq));

@@ -30,6 +30,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let (id, other_end, timeout) =
                 (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
             let Some(group) = self.groups.get_mut(&id) else { continue };
+            if let Some(message) = pending.device_error.take() {
+                faults.push((id, Fault::Device { peer: self.me, message }));
+            }
             let since = *pending.stalled_since.get_or_insert(now);
             let has_expired = alarm.has_passed(since, timeout);
             let Some(peer) = other_end else {
@@ -55,6 +58,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let pause = probe_pause(self.mail_watch.probed_at.saturating_sub(since), timeout);
             if let Some(how) = departure.or(has_left.then_some(Departure::Left)) {
                 faults.push((id, Fault::Lost { peer, how }));
+            } else if has_expired && pending.awaits_device {
+                faults.push((
+                    id,
+                    Fault::Timeout { holdup: Holdup { peer: self.me, state: Stall::Device }, after: timeout },
+                ));
             } else if has_expired {
                 let state = match self.wire.peers.get(&peer) {
                     Some(state) if alarm.is_silent(state, timeout) => Stall::Silent,

@@ -90,6 +90,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         self.examine_mail(gone);
         self.step_councils();
         self.review_untold();
+        self.review_draining();
         self.wire.sweep(|id| id != MAIL && has_ended(&self.groups, &self.retired, id));
         self.alarm.rings_in
     }

@@ -1,17 +1,15 @@
 //! The mail between this rank and one peer: offers, acceptances and content, in both directions.
 
 use std::collections::{VecDeque, vec_deque};
-use std::time::Duration;
 
 use bytemuck::Zeroable;
 use rustc_hash::FxHashMap;
 
-use super::Letter;
-use crate::dtype::DType;
-use crate::engine::memory::{Memory, sanitize_bools};
+use super::Pending;
+use crate::engine::memory::Memory;
 use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
-use crate::link::{Arrival, Link};
+use crate::link::{Arrival, Link, copy_units};
 use crate::signature::Signature;
 
 /// Content up to this size travels with its offer.
@@ -20,54 +18,17 @@ const EAGER_MESSAGE_BYTES: usize = 16 << 10;
 const EAGER_TOTAL_BYTES: usize = 1 << 20;
 /// How many offers may be unmatched. Later sends wait for their turn.
 const OFFER_LIMIT: usize = 1 << 16;
-
-/// A letter on its way.
-pub(in crate::engine) struct Pending<M> {
-    pub letter: Letter<M>,
-    pub matched: bool,
-    pub stalled_since: Option<Duration>,
-    bytes: usize,
-    done: usize,
-}
-
-impl<M: Memory> Pending<M> {
-    pub fn new(letter: Letter<M>) -> Self {
-        let unit = DType::from_code(letter.record.signature.dtype).map_or(1, DType::size);
-        let bytes = letter.record.signature.count as usize * unit;
-        Self { letter, matched: false, stalled_since: None, bytes, done: 0 }
-    }
-
-    /// Sends the next `len` bytes.
-    fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) -> u64 {
-        let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
-        let mark = port.send(header, &self.letter.memory.view(Some(self.done), None).0[..len]);
-        (self.done, self.stalled_since) = (self.done + len, None);
-        mark
-    }
-
-    /// Lets `land` write up to `len` bytes, which it counts if that was any progress.
-    fn fill(&mut self, len: usize, land: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
-        let target = &mut self.letter.memory.view(None, Some(self.done)).1[..len];
-        let landed = land(target)?;
-        if self.letter.record.signature.dtype == DType::Bool as u8 {
-            sanitize_bools(&mut target[..landed]);
-        }
-        self.done += landed;
-        // An empty frame must not put the deadline off.
-        self.stalled_since.take_if(|_| landed > 0);
-        Some(landed)
-    }
-}
+/// How many receives into staged memory are accepted at a time. Each ties up host memory.
+const STAGED_LIMIT: usize = 2;
 
 /// An offer that has come in.
 struct Offer<M> {
     group: GroupId,
     signature: Signature,
-    /// Content that came before a receive matched.
+    /// Content that came before a receive could take it.
     early: Vec<u8>,
     receive: Option<Pending<M>>,
-    /// Where the acceptance lies in the link, once it is sent.
-    accepted_at: Option<u64>,
+    is_accepted: bool,
 }
 
 pub(super) struct Correspondence<M> {
@@ -84,8 +45,10 @@ pub(super) struct Correspondence<M> {
     unmatched: usize,
     to_accept: VecDeque<u32>,
 
-    /// Letters that end once the link has flushed up to a mark.
-    flushing: VecDeque<(u64, Pending<M>)>,
+    staged: Vec<u32>,
+
+    /// Letters that end once the link has flushed up to their mark, and their memory is in place.
+    flushing: VecDeque<Pending<M>>,
 }
 
 impl<M> Default for Correspondence<M> {
@@ -102,6 +65,7 @@ impl<M> Default for Correspondence<M> {
             early_bytes,
             unmatched,
             to_accept,
+            staged: Vec::new(),
             flushing,
         }
     }
@@ -114,19 +78,15 @@ impl<M: Memory> Correspondence<M> {
 
     /// Sends acceptances, then offers, then one segment of content.
     pub fn write<L: Link + ?Sized>(&mut self, port: &mut Port<L>) {
-        while !self.to_accept.is_empty() && port.room(0).is_some() {
-            if let Some(id) = self.to_accept.pop_front()
-                && let Some(offer) = self.offers.get_mut(&id)
-            {
-                offer.accepted_at =
-                    Some(port.send(Header::new(Kind::Accept, offer.group, id, Signature::zeroed()), &[]));
-                self.close_if_complete(id);
-            }
+        while self.to_accept.front().copied().is_some_and(|id| self.accept(port, id)) {
+            self.to_accept.pop_front();
         }
         while self.offered.len() < OFFER_LIMIT
-            && let Some(&Pending { bytes, .. }) = self.unoffered.front()
+            && let Some(&Pending { bytes, ref letter, .. }) = self.unoffered.front()
         {
-            let is_short = bytes <= EAGER_MESSAGE_BYTES && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES;
+            let is_short = bytes <= EAGER_MESSAGE_BYTES
+                && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES
+                && !letter.memory.is_staged();
             let Some(room) = port.room(if is_short { bytes } else { 0 }) else { return };
             let Some(mut pending) = self.unoffered.pop_front() else { return };
             pending.emit(port, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
@@ -135,13 +95,36 @@ impl<M: Memory> Correspondence<M> {
             self.next_id = self.next_id.wrapping_add(1);
         }
         if let Some((id, pending)) = self.streaming.front_mut()
-            && let Some(room) = port.room(pending.bytes - pending.done)
+            && let Some(room) = pending.reach().and_then(|len| port.room(len))
         {
-            let mark = pending.emit(port, Kind::Content, *id, room);
+            pending.emit(port, Kind::Content, *id, room);
             if pending.done == pending.bytes {
-                self.flushing.extend(self.streaming.pop_front().map(|(_, pending)| (mark, pending)));
+                self.flushing.extend(self.streaming.pop_front().map(|(_, pending)| pending));
             }
         }
+    }
+
+    /// Returns false if the acceptance has to wait, for room in the link or for the receive's memory.
+    fn accept<L: Link + ?Sized>(&mut self, port: &mut Port<L>, id: u32) -> bool {
+        self.staged.retain(|id| self.offers.contains_key(id));
+        let Some(Offer { group, early, receive: Some(receive), is_accepted, .. }) = self.offers.get_mut(&id)
+        else {
+            return true;
+        };
+        let is_staged = receive.letter.memory.is_staged();
+        if is_staged && self.staged.len() == STAGED_LIMIT
+            || receive.reach().is_none()
+            || port.room(0).is_none()
+        {
+            return false;
+        }
+        self.staged.extend(is_staged.then_some(id));
+        self.early_bytes -= early.len();
+        receive.fill(early.len(), |target| Some(copy_units(&std::mem::take(early), target, 1)));
+        receive.mark = port.send(Header::new(Kind::Accept, *group, id, Signature::zeroed()), &[]);
+        *is_accepted = true;
+        self.close_if_complete(id);
+        true
     }
 
     pub fn on_accepted(&mut self, id: u32) {
@@ -149,7 +132,7 @@ impl<M: Memory> Correspondence<M> {
         self.eager_bytes -= pending.done;
         (pending.matched, pending.stalled_since) = (true, None);
         if pending.done == pending.bytes {
-            self.flushing.push_back((0, pending));
+            self.flushing.push_back(pending);
         } else {
             self.streaming.push_back((id, pending));
         }
@@ -166,26 +149,20 @@ impl<M: Memory> Correspondence<M> {
         self.unmatched += 1;
         let Header { group, signature, seq: id, .. } = *header;
         self.offers
-            .insert(id, Offer { group, signature, early: Vec::new(), receive: None, accepted_at: None });
+            .insert(id, Offer { group, signature, early: Vec::new(), receive: None, is_accepted: false });
         Ok(())
     }
 
     /// Joins a receive to a held offer. If their types or counts differ, returns the sender's.
     pub fn pair(&mut self, id: u32, mut receive: Pending<M>) -> Result<(), Signature> {
         let offer = self.offers.get_mut(&id).expect("pigeonholes name only offers that are held");
-        let early = std::mem::take(&mut offer.early);
-        self.early_bytes -= early.len();
         self.unmatched -= 1;
         (receive.matched, receive.stalled_since) = (true, None);
         let (theirs, ours) = (offer.signature, receive.letter.record.signature);
         let receive = offer.receive.insert(receive);
-        if !fits(theirs, ours) || early.len() > receive.bytes {
+        if !fits(theirs, ours) || offer.early.len() > receive.bytes {
             return Err(theirs);
         }
-        receive.fill(early.len(), |target| {
-            target.copy_from_slice(&early);
-            Some(early.len())
-        });
         self.to_accept.push_back(id);
         Ok(())
     }
@@ -199,9 +176,7 @@ impl<M: Memory> Correspondence<M> {
         let id = arrival.header.seq;
         let offer = self.offers.get_mut(&id).filter(|_| arrival.header.kind != Kind::Accept as u8);
         let kept = match offer {
-            Some(Offer { receive: Some(receive), signature, .. })
-                if fits(*signature, receive.letter.record.signature) =>
-            {
+            Some(Offer { receive: Some(receive), is_accepted: true, .. }) => {
                 if arrival.remaining > receive.bytes - receive.done {
                     return Err(Corrupt("more than it offered"));
                 }
@@ -209,14 +184,14 @@ impl<M: Memory> Correspondence<M> {
                 self.close_if_complete(id);
                 return Ok(moved);
             }
-            Some(Offer { receive: None, early, .. }) => Some(early),
-            // Of a failed group, or about to be.
-            _ => None,
+            Some(Offer { early, .. }) => Some(early),
+            // Of a group that has ended.
+            None => None,
         };
         let payload = port.payload();
         let len = payload.len();
         if let Some(early) = kept {
-            if self.early_bytes + len > EAGER_TOTAL_BYTES {
+            if self.early_bytes + len > EAGER_TOTAL_BYTES || early.len() + len > EAGER_MESSAGE_BYTES {
                 return Err(Corrupt("too much unmatched content"));
             }
             self.early_bytes += len;
@@ -226,19 +201,18 @@ impl<M: Memory> Correspondence<M> {
     }
 
     pub fn pop_flushed<L: Link + ?Sized>(&mut self, port: &mut Port<L>) -> Option<Pending<M>> {
-        let &(mark, _) = self.flushing.front()?;
-        port.has_flushed(mark).then(|| self.flushing.pop_front()).flatten().map(|(_, pending)| pending)
+        let front = self.flushing.front_mut()?;
+        (front.reach().is_some() && port.has_flushed(front.mark)).then(|| self.flushing.pop_front())?
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
         let streaming = self.streaming.iter_mut().map(|(_, pending)| pending);
-        let flushing = self.flushing.iter_mut().map(|(_, pending)| pending);
         let receiving = self.offers.values_mut().filter_map(|offer| offer.receive.as_mut());
         self.unoffered
             .iter_mut()
             .chain(self.offered.values_mut())
             .chain(streaming)
-            .chain(flushing)
+            .chain(&mut self.flushing)
             .chain(receiving)
     }
 
@@ -247,7 +221,7 @@ impl<M: Memory> Correspondence<M> {
         let belongs = |pending: &Pending<M>| pending.letter.record.group == group;
         withdrawn.extend(extract(&mut self.unoffered, belongs));
         withdrawn.extend(extract(&mut self.streaming, |(_, p)| belongs(p)).map(|(_, pending)| pending));
-        withdrawn.extend(extract(&mut self.flushing, |(_, p)| belongs(p)).map(|(_, pending)| pending));
+        withdrawn.extend(extract(&mut self.flushing, belongs));
         for (_, pending) in self.offered.extract_if(|_, pending| belongs(pending)) {
             self.eager_bytes -= pending.done;
             withdrawn.push(pending);
@@ -260,13 +234,10 @@ impl<M: Memory> Correspondence<M> {
     }
 
     fn close_if_complete(&mut self, id: u32) {
-        if let Some(Offer { receive: Some(receive), accepted_at: Some(mark), .. }) = self.offers.get(&id)
+        if let Some(Offer { receive: Some(receive), is_accepted: true, .. }) = self.offers.get(&id)
             && receive.done == receive.bytes
         {
-            let mark = *mark;
-            self.flushing.extend(
-                self.offers.remove(&id).and_then(|offer| offer.receive).map(|receive| (mark, receive)),
-            );
+            self.flushing.extend(self.offers.remove(&id).and_then(|offer| offer.receive));
         }
     }
 }

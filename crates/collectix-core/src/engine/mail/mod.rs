@@ -8,6 +8,7 @@
 //! - What a rank holds of unmatched messages is bounded for each peer.
 
 mod correspondence;
+mod pending;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::correspondence::Correspondence;
-pub(super) use self::correspondence::Pending;
+pub(super) use self::pending::Pending;
 use super::memory::Memory;
 use super::wire::{MAIL, Port, Wire};
 use crate::fault::{Fault, Testimony};
@@ -50,7 +51,7 @@ struct Pigeonhole<M> {
 /// What a pass over the mail reports.
 pub(super) enum Delivery<M> {
     Done(usize, Letter<M>),
-    Disagreement(GroupId, Fault),
+    Failed(GroupId, Fault),
 }
 
 pub(super) struct Mail<M> {
@@ -198,7 +199,7 @@ impl<M: Memory> Mail<M> {
         if let Err(theirs) = self.peers.entry(peer).or_default().pair(id, receive) {
             let sender = Testimony { peer, signature: Some(theirs), origin: None };
             let calls = Box::new([sender, Testimony::of(self.me, ours, origin)]);
-            self.deliveries.push(Delivery::Disagreement(group, Fault::Mismatch { seq: None, calls }));
+            self.deliveries.push(Delivery::Failed(group, Fault::Mismatch { seq: None, calls }));
         }
     }
 }

@@ -1,0 +1,81 @@
+//! A letter on its way, and how its bytes get to and from its memory.
+
+use std::time::Duration;
+
+use super::Letter;
+use crate::dtype::DType;
+use crate::engine::memory::{Memory, sanitize_bools};
+use crate::engine::staging::{LETTER_TILE, LetterTiles};
+use crate::engine::wire::Port;
+use crate::frame::{Header, Kind};
+use crate::link::Link;
+use crate::signature::Method;
+
+pub(in crate::engine) struct Pending<M> {
+    pub letter: Letter<M>,
+    pub matched: bool,
+    pub stalled_since: Option<Duration>,
+    /// Whether it was last held up by its own memory, and the error if that has failed.
+    pub awaits_device: bool,
+    pub device_error: Option<String>,
+    pub bytes: usize,
+    pub done: usize,
+    /// Where its last frame, or its acceptance, lies in the link.
+    pub mark: u64,
+}
+
+impl<M: Memory> Pending<M> {
+    pub fn new(letter: Letter<M>) -> Self {
+        let unit = DType::from_code(letter.record.signature.dtype).map_or(1, DType::size);
+        let bytes = letter.record.signature.count as usize * unit;
+        Self {
+            letter,
+            matched: false,
+            stalled_since: None,
+            awaits_device: false,
+            device_error: None,
+            bytes,
+            done: 0,
+            mark: 0,
+        }
+    }
+
+    /// How many more bytes are contiguous and within reach, if any are; or zero once all are done and
+    /// in their place.
+    pub fn reach(&mut self) -> Option<usize> {
+        let left = self.bytes - self.done;
+        if !self.letter.memory.is_staged() {
+            return Some(left);
+        }
+        let tiles = LetterTiles {
+            bytes: self.bytes,
+            is_send: self.letter.record.signature.method() == Some(Method::Send),
+        };
+        let tile = if left == 0 { self.bytes.div_ceil(LETTER_TILE) } else { self.done / LETTER_TILE };
+        let staged =
+            self.letter.memory.stage(&tiles, tile).map_err(|error| self.device_error = Some(error)).ok()?;
+        self.awaits_device = if left == 0 { !staged.is_complete } else { staged.ready <= tile };
+        (!self.awaits_device).then_some(left.min(LETTER_TILE - self.done % LETTER_TILE))
+    }
+
+    /// Sends the next `len` bytes, which are within reach.
+    pub fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) {
+        let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
+        self.mark = port.send(header, &self.letter.memory.view(Some(self.done), None).0[..len]);
+        (self.done, self.stalled_since) = (self.done + len, None);
+    }
+
+    /// Lets `land` write up to `limit` bytes, which it counts if that was any progress.
+    pub fn fill(&mut self, limit: usize, land: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
+        let len = if limit == 0 { 0 } else { limit.min(self.reach()?) };
+        let target = &mut self.letter.memory.view(None, Some(self.done)).1[..len];
+        let landed = land(target)?;
+        if self.letter.record.signature.dtype == DType::Bool as u8 {
+            sanitize_bools(&mut target[..landed]);
+        }
+        self.done += landed;
+        // An empty frame must not put the deadline off.
+        self.stalled_since.take_if(|_| landed > 0);
+        Some(landed)
+    }
+}

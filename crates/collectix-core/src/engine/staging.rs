@@ -1,0 +1,137 @@
+//! Memory that the engine cannot reach, such as a GPU's, and that is brought within reach a tile at a time.
+//!
+//! A tile is what one round of a plan touches. While a round runs, the tiles after it are on their way
+//! in and those before it on their way back, so copies overlap the network with no help from any algorithm.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::memory::Memory;
+use super::planner::Program;
+use super::{Engine, Finished};
+use crate::link::Link;
+use crate::plan::Chunks;
+
+/// A send or receive is staged in tiles of this size.
+pub(super) const LETTER_TILE: usize = 1 << 20;
+/// How long a failed call waits for its copies to end, before it is reported without its memory.
+const DRAIN: Duration = Duration::from_millis(600);
+
+/// The bytes of the caller's buffers that one round touches, in ascending order.
+#[derive(Debug, Default)]
+pub struct Tile {
+    /// These are read.
+    pub input: Vec<Range<usize>>,
+    /// These are read, written or both.
+    pub output: Vec<Range<usize>>,
+    /// Whether the output's old content is needed.
+    pub reads_output: bool,
+    /// Whether its new content is to be kept.
+    pub writes_output: bool,
+    /// The input ranges are really replicas of the output, further on in the output's buffers. Each gets
+    /// the new content too.
+    pub is_replicated: bool,
+}
+
+/// The tiles of one call.
+pub trait Tiles {
+    /// How many there are.
+    fn count(&self) -> usize;
+    /// One of them.
+    fn tile(&self, index: usize) -> Tile;
+}
+
+/// How far the staging of a call has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    /// The tiles below this are, or have been, within reach.
+    pub ready: usize,
+    /// Every tile is back where it belongs.
+    pub is_complete: bool,
+    /// A copy has ended since the last time of asking.
+    pub moved: bool,
+}
+
+impl Staged {
+    /// Of memory that needs no staging.
+    pub const IN_REACH: Self = Self { ready: usize::MAX, is_complete: true, moved: false };
+}
+
+impl Tiles for Program {
+    fn count(&self) -> usize {
+        self.geometry.rounds.count()
+    }
+
+    fn tile(&self, round: usize) -> Tile {
+        let (buffers, rounds, unit) =
+            (&self.schedule.buffers, &self.geometry.rounds, self.geometry.element_size);
+        let bytes = |chunks: &Chunks| {
+            let (mut ranges, mut offset) = (Vec::new(), 0);
+            while !chunks.is_empty() && offset < rounds.len(round, chunks) {
+                let span = rounds.span(round, chunks, offset);
+                let start = (span.in_vector - rounds.origin(chunks.start)) * unit;
+                ranges.push(start..start + span.len * unit);
+                offset += span.len;
+            }
+            ranges
+        };
+        if !buffers.in_place {
+            return Tile {
+                input: bytes(&buffers.input),
+                output: bytes(&buffers.output),
+                writes_output: true,
+                ..Tile::default()
+            };
+        }
+        let output = bytes(&(0..buffers.chunks));
+        let shifts = (1..self.replicas).map(|replica| replica * self.replica_bytes());
+        Tile {
+            input: shifts
+                .flat_map(|shift| output.iter().map(move |range| range.start + shift..range.end + shift))
+                .collect(),
+            reads_output: !buffers.input.is_empty(),
+            writes_output: !buffers.output.is_empty(),
+            is_replicated: self.replicas > 1,
+            output,
+        }
+    }
+}
+
+/// The tiles of a send or receive of so many bytes.
+pub(super) struct LetterTiles {
+    pub bytes: usize,
+    pub is_send: bool,
+}
+
+impl Tiles for LetterTiles {
+    fn count(&self) -> usize {
+        self.bytes.div_ceil(LETTER_TILE)
+    }
+
+    fn tile(&self, index: usize) -> Tile {
+        let ranges =
+            Vec::from_iter(std::iter::once(index * LETTER_TILE..self.bytes.min((index + 1) * LETTER_TILE)));
+        match self.is_send {
+            true => Tile { input: ranges, ..Tile::default() },
+            false => Tile { output: ranges, writes_output: true, ..Tile::default() },
+        }
+    }
+}
+
+impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+    /// Reports a failed call, once no copy can touch its memory any more.
+    pub(super) fn give_up(&mut self, mut call: Finished<M>) {
+        if call.memory.quiesce() || self.collapse.is_some() {
+            self.finished.push(call);
+        } else {
+            self.draining.push((call, None));
+        }
+    }
+
+    pub(super) fn review_draining(&mut self) {
+        let is_over = |(call, since): &mut (Finished<M>, _)| {
+            call.memory.quiesce() || self.collapse.is_some() || self.alarm.has_lasted(since, DRAIN)
+        };
+        self.finished.extend(self.draining.extract_if(.., is_over).map(|(call, _)| call));
+    }
+}
