@@ -41,7 +41,7 @@ struct Details {
 
 /// The kinds of [`Error`].
 ///
-/// `Mismatch`, `PeerLost`, `Timeout`, `Aborted` and `Panic` fail the whole group, on every rank and for
+/// `Mismatch`, `PeerLost`, `Timeout`, `Aborted`, `Panic` and `Device` fail the whole group, on every rank and for
 /// every later call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -62,6 +62,8 @@ pub enum ErrorKind {
     Aborted,
     /// A user's operator or buffer, or the library itself, panicked on some rank.
     Panic,
+    /// A GPU's runtime reported an error on some rank.
+    Device,
     /// The other members have gone on without this rank, or it reaches too few of them to go on.
     Excluded,
     /// The group belongs to the process that this one was forked from.
@@ -84,7 +86,8 @@ impl Error {
     }
 
     /// Takes back what was moved into the failed call: a buffer, or a pair of input and output. `B`
-    /// must be its exact type. Whatever the call could write may hold a partial result.
+    /// must be its exact type. Whatever the call could write may hold a partial result. There is nothing to
+    /// take if a device has hung with a copy under way.
     pub fn take_buffer<B: 'static>(&mut self) -> Option<B> {
         let buffer = self.0.buffer.get_mut().take_if(|buffer| buffer.is::<B>())?;
         buffer.downcast().ok().map(|buffer| *buffer)
@@ -108,6 +111,7 @@ impl Error {
             Fault::Lost { .. } => ErrorKind::PeerLost,
             Fault::Timeout { .. } | Fault::NoSender { .. } => ErrorKind::Timeout,
             Fault::Aborted { .. } => ErrorKind::Aborted,
+            Fault::Device { .. } => ErrorKind::Device,
             Fault::Panic { .. } => ErrorKind::Panic,
             Fault::LeftOut { .. } | Fault::NoQuorum { .. } => ErrorKind::Excluded,
         };
@@ -121,6 +125,11 @@ impl Error {
             flight_record.map(|file| format!("\n  flight record: {}", file.display())).unwrap_or_default();
         Self::new(kind, format!("{method}{number} on group \"{group}\": {earlier}{fault}{more}"))
             .blaming(fault.culprits())
+    }
+
+    /// The same error, without the buffer.
+    pub(crate) fn duplicate(&self) -> Self {
+        Self::new(self.kind(), &self.0.message).blaming(self.0.ranks.clone())
     }
 
     pub(crate) fn blaming(mut self, mut ranks: Vec<usize>) -> Self {

@@ -32,6 +32,7 @@
 mod actor;
 mod buffer;
 mod codec;
+pub mod device;
 mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -43,6 +44,7 @@ mod link;
 mod platform;
 mod rank;
 mod settings;
+mod staging;
 mod store;
 mod telemetry;
 mod work;
@@ -51,7 +53,7 @@ pub use collectix_core::algorithm::Algorithm;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};
 pub use collectix_core::reduce::{CustomOp, ReduceOp};
 
-pub use self::buffer::{Buffer, BufferMut, ForeignBuffer};
+pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::group::{Blocking, Group, Sparse, Transfer};
 pub use self::settings::{Builder, Transport};

@@ -11,8 +11,10 @@ use collectix_core::call::Call;
 use collectix_core::engine::{Memory, Success};
 use parking_lot::{Condvar, Mutex};
 
+use crate::device::{DeviceError, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Held, Outcome, Rank};
+use crate::staging::Desk;
 
 /// A call that is running. Await it under any executor, or [`wait`](Self::wait) for it with none.
 ///
@@ -41,7 +43,7 @@ pub struct Work<T> {
 
 enum State<T> {
     Ready(Result<T>),
-    Running { rank: Arc<Rank>, ticket: usize, conclude: fn(Outcome) -> Result<T> },
+    Running { rank: Arc<Rank>, ticket: usize, desk: Option<Arc<Desk>>, conclude: fn(Outcome) -> Result<T> },
     Other(Box<dyn Pending<T>>),
 }
 
@@ -50,6 +52,8 @@ pub(crate) trait Pending<T>: Send {
     fn is_completed(&self) -> bool;
     /// Returns whether it has completed by the deadline.
     fn wait_until(&self, deadline: Option<Instant>) -> bool;
+    /// A copy of the error, if it has failed.
+    fn error(&self) -> Option<Error>;
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>>;
 }
 
@@ -79,6 +83,33 @@ impl<T> Work<T> {
         }
     }
 
+    /// Makes what is queued on `stream` from now on wait for the result, or returns the call's error.
+    ///
+    /// The host blocks until the network's part is over and the last copy to the device is queued, but
+    /// not for that copy. If the buffers are on several devices, it blocks until the call has ended.
+    pub fn wait_on(&self, stream: &Stream) -> Result<()> {
+        if let Some(State::Running { rank, desk: Some(desk), .. }) = &self.state {
+            rank.check_process()?;
+            if let Some(event) = desk.wait_for_last_copy() {
+                let failed = |error: DeviceError| {
+                    Error::new(ErrorKind::Device, error.to_string()).blaming(vec![rank.id()])
+                };
+                stream.wait(&event).map_err(failed)?;
+                return self.error().map_or(Ok(()), Err);
+            }
+        }
+        self.wait_until(None);
+        self.error().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn error(&self) -> Option<Error> {
+        match self.state.as_ref()? {
+            State::Running { rank, ticket, .. } => rank.check_process().err().or_else(|| rank.error(*ticket)),
+            State::Other(pending) => pending.error(),
+            State::Ready(result) => result.as_ref().err().map(Error::duplicate),
+        }
+    }
+
     pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> bool {
         match &self.state {
             Some(State::Running { rank, ticket, .. }) => {
@@ -102,6 +133,7 @@ impl<T> Work<T> {
     #[inline]
     pub(crate) fn running<M, F>(
         rank: &Arc<Rank>,
+        desk: Option<Arc<Desk>>,
         memory: M,
         conclude: F,
         submit: impl FnOnce(Held) -> usize,
@@ -112,13 +144,15 @@ impl<T> Work<T> {
     {
         let ticket = submit(Held::Owned(Box::new(Concluding { memory, conclude })));
         let conclude = |(held, result): Outcome| {
-            let Held::Owned(job) = held else { unreachable!("a work owns its memory") };
+            let Held::Owned(job) = held else {
+                return Err(result.expect_err("only a failed call keeps its memory"));
+            };
             let job = (job as Box<dyn Any>)
                 .downcast::<Concluding<M, F>>()
                 .expect("a ticket yields what was put in");
             (job.conclude)(job.memory, result)
         };
-        Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, conclude }) }
+        Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, desk, conclude }) }
     }
 }
 
@@ -128,7 +162,7 @@ impl<T> Future for Work<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let result = match self.state.as_mut().expect("a `Work` is not polled after it has completed") {
-            State::Running { rank, ticket, conclude } => {
+            State::Running { rank, ticket, conclude, .. } => {
                 rank.check_process()?;
                 let (outcome, conclude) = (ready!(rank.poll(*ticket, context)), *conclude);
                 // The ticket is spent even if the user's code panics in the conclusion.
@@ -228,6 +262,10 @@ impl<T: Send> Pending<T> for Arc<Handover<T>> {
             None => self.filled.wait_while(&mut cell, |cell| cell.0.is_none()),
         }
         cell.0.is_some()
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.cell.lock().0.as_ref()?.as_ref().err().map(Error::duplicate)
     }
 
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>> {

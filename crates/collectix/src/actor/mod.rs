@@ -4,6 +4,7 @@
 //! of their own, so that a long reduction never delays a heartbeat.
 
 pub(crate) mod scheduler;
+pub(crate) mod stream;
 pub(crate) mod switchboard;
 pub(crate) mod transport;
 #[cfg(test)]
@@ -15,8 +16,11 @@ use std::sync::LazyLock;
 
 use actix::dev::channel;
 use actix::{Actor, Addr, ArbiterHandle, Context, Message, System};
+use collectix_device::Device;
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 
+use self::stream::StreamActor;
 use crate::error::{Error, ErrorKind};
 use crate::platform::fork;
 
@@ -37,6 +41,7 @@ struct Threads {
     transport: Option<ArbiterHandle>,
     schedulers: Vec<ArbiterHandle>,
     turn: usize,
+    streams: FxHashMap<Device, Addr<StreamActor>>,
 }
 
 fn threads() -> MutexGuard<'static, Threads> {
@@ -71,6 +76,19 @@ fn scheduler_thread() -> Result<ArbiterHandle, Error> {
     }
     threads.turn = index + 1;
     Ok(threads.schedulers[index].clone())
+}
+
+/// A device's actor, which is started anew if it has died.
+fn stream_actor(device: &Device) -> Result<Addr<StreamActor>, Error> {
+    let mut threads = threads();
+    if let Some(actor) = threads.streams.get(device).filter(|actor| actor.connected()) {
+        return Ok(actor.clone());
+    }
+    let (vacancy, owned) = (Vacancy::new(), device.clone());
+    let actor = vacancy.address.clone();
+    vacancy.fill(&start_thread("collectix-stream")?, || StreamActor::new(owned));
+    threads.streams.insert(device.clone(), actor.clone());
+    Ok(actor)
 }
 
 fn start_thread(name: &str) -> Result<ArbiterHandle, Error> {

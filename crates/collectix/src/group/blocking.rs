@@ -41,31 +41,31 @@ impl<'a> Blocking<'a> {
     /// See [`Group::all_reduce`].
     #[track_caller]
     pub fn all_reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(AllReduce).op(op).on(buffer)?, buffer)
+        self.in_place(self.0.draft(AllReduce).op(op).on(&buffer)?, buffer)
     }
 
     /// See [`Group::reduce`].
     #[track_caller]
     pub fn reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
-        self.in_place(self.0.draft(Reduce).op(op).root(root).on(buffer)?, buffer)
+        self.in_place(self.0.draft(Reduce).op(op).root(root).on(&buffer)?, buffer)
     }
 
     /// See [`Group::broadcast`].
     #[track_caller]
     pub fn broadcast<T: Element>(self, buffer: &mut [T], root: usize) -> Result<()> {
-        self.in_place(self.0.draft(Broadcast).root(root).on(buffer)?, buffer)
+        self.in_place(self.0.draft(Broadcast).root(root).on(&buffer)?, buffer)
     }
 
     /// See [`Group::scan`].
     #[track_caller]
     pub fn scan<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(Scan).op(op).on(buffer)?, buffer)
+        self.in_place(self.0.draft(Scan).op(op).on(&buffer)?, buffer)
     }
 
     /// See [`Group::exclusive_scan`].
     #[track_caller]
     pub fn exclusive_scan<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(ExclusiveScan).op(op).on(buffer)?, buffer)
+        self.in_place(self.0.draft(ExclusiveScan).op(op).on(&buffer)?, buffer)
     }
 
     /// See [`Group::barrier`].
@@ -219,19 +219,19 @@ impl<'a> Blocking<'a> {
     /// See [`Group::send`]. Two ranks that both send before they receive need [`batch`](Self::batch).
     #[track_caller]
     pub fn send<T: Element>(self, buffer: &[T], to: usize, tag: u32) -> Result<()> {
-        self.0.run(self.0.letter(Method::Send, buffer, Some(to), tag)?, Pair(buffer, NOTHING)).map(drop)
+        self.0.run(self.0.letter(Method::Send, &buffer, Some(to), tag)?, Pair(buffer, NOTHING)).map(drop)
     }
 
     /// See [`Group::recv`].
     #[track_caller]
     pub fn recv<T: Element>(self, buffer: &mut [T], from: usize, tag: u32) -> Result<()> {
-        self.0.run(self.0.letter(Method::Recv, buffer, Some(from), tag)?, Pair(NOTHING, buffer)).map(drop)
+        self.0.run(self.0.letter(Method::Recv, &buffer, Some(from), tag)?, Pair(NOTHING, buffer)).map(drop)
     }
 
     /// See [`Group::recv_any`]. Returns the sender's rank.
     #[track_caller]
     pub fn recv_any<T: Element>(self, buffer: &mut [T], tag: u32) -> Result<usize> {
-        let success = self.0.run(self.0.letter(Method::Recv, buffer, None, tag)?, Pair(NOTHING, buffer))?;
+        let success = self.0.run(self.0.letter(Method::Recv, &buffer, None, tag)?, Pair(NOTHING, buffer))?;
         self.0.sender(success)
     }
 
@@ -253,7 +253,7 @@ impl<'a> Blocking<'a> {
     #[track_caller]
     #[inline(always)]
     fn filling<T: Element>(self, shape: Shape, input: &[T], output: &mut [T]) -> Result<()> {
-        self.0.run(shape.fit(input, output)?, Pair(input, output)).map(drop)
+        self.0.run(shape.fit(&input, &output)?, Pair(input, output)).map(drop)
     }
 }
 

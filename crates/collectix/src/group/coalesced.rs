@@ -8,6 +8,7 @@ use collectix_core::signature::Method;
 use super::memory::{Joined, NOTHING, Pair};
 use super::shape::Draft;
 use super::{Group, hand_back};
+use crate::buffer::len;
 use crate::error::Result;
 use crate::{Buffer, BufferMut, ReduceOp, Work};
 
@@ -66,6 +67,35 @@ impl Group {
         self.filling_all(call, Joined::new(wholes, self.size()), Joined::new(parts, 1))
     }
 
+    /// Reduces all ranks' replicas together, and leaves the result in every one of them. This is for a
+    /// rank that drives several GPUs. The replicas are device buffers of one length, and every rank has
+    /// equally many. An average divides by the number of all replicas.
+    #[track_caller]
+    pub fn all_reduce_replicas<B: BufferMut + 'static>(
+        &self,
+        mut replicas: Vec<B>,
+        op: ReduceOp,
+    ) -> Work<Vec<B>> {
+        let draft = self.draft(AllReduce).named(Method::AllReduceReplicas).op(op);
+        let call = match u16::try_from(replicas.len()) {
+            Ok(0) | Err(_) => Err(draft
+                .refuse(format!("there are {} replicas, and there must be from 1 to 65535", replicas.len()))),
+            _ if matches!(op, ReduceOp::PreMulSum(_)) => {
+                Err(draft.refuse("replicas cannot be premultiplied"))
+            }
+            _ if lengths(&replicas).any(|length| length != len(&replicas[0])) => {
+                Err(draft.refuse("the replicas differ in length"))
+            }
+            _ if replicas.iter_mut().any(|replica| replica.elements_mut().device().is_none()) => {
+                Err(draft.refuse("a replica is not on a device"))
+            }
+            // Empty ones are not staged, and have nothing to fold.
+            Ok(_) if len(&replicas[0]) == 0 => draft.on(&replicas[0]),
+            Ok(count) => draft.on(&replicas[0]).map(|call| call.replicated(count)),
+        };
+        self.all_in_place(call, replicas)
+    }
+
     #[track_caller]
     fn all_in_place<B: BufferMut + 'static>(&self, call: Result<Call>, buffers: Vec<B>) -> Work<Vec<B>> {
         self.start(call, Pair(NOTHING, Joined::new(buffers, 1)), |Pair(_, all), result| {
@@ -118,5 +148,5 @@ impl Draft<'_> {
 }
 
 fn lengths<B: Buffer>(buffers: &[B]) -> impl Iterator<Item = usize> {
-    buffers.iter().map(|buffer| buffer.elements().len())
+    buffers.iter().map(len)
 }

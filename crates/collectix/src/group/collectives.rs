@@ -4,6 +4,7 @@ use collectix_core::algorithm::Collective::*;
 
 use super::Group;
 use super::memory::{NOTHING, Pair};
+use crate::buffer::len;
 use crate::{Buffer, BufferMut, ReduceOp, Work};
 
 /// # Collectives
@@ -17,31 +18,31 @@ impl Group {
     #[track_caller]
     #[inline]
     pub fn all_reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(AllReduce).op(op).on(buffer.elements()), buffer)
+        self.in_place(self.draft(AllReduce).op(op).on(&buffer), buffer)
     }
 
     /// Reduces the buffers into the root's. The others are left as they were.
     #[track_caller]
     pub fn reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp, root: usize) -> Work<B> {
-        self.in_place(self.draft(Reduce).op(op).root(root).on(buffer.elements()), buffer)
+        self.in_place(self.draft(Reduce).op(op).root(root).on(&buffer), buffer)
     }
 
     /// Copies the root's buffer into everyone's.
     #[track_caller]
     pub fn broadcast<B: BufferMut + 'static>(&self, buffer: B, root: usize) -> Work<B> {
-        self.in_place(self.draft(Broadcast).root(root).on(buffer.elements()), buffer)
+        self.in_place(self.draft(Broadcast).root(root).on(&buffer), buffer)
     }
 
     /// Leaves on each rank the reduction of its own buffer and those of all lower ranks.
     #[track_caller]
     pub fn scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(Scan).op(op).on(buffer.elements()), buffer)
+        self.in_place(self.draft(Scan).op(op).on(&buffer), buffer)
     }
 
     /// Leaves on each rank the reduction of the buffers of all lower ranks. Rank 0's is left as it was.
     #[track_caller]
     pub fn exclusive_scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(ExclusiveScan).op(op).on(buffer.elements()), buffer)
+        self.in_place(self.draft(ExclusiveScan).op(op).on(&buffer), buffer)
     }
 
     /// Ends on no rank until all have called it.
@@ -61,7 +62,7 @@ impl Group {
     /// ```
     #[track_caller]
     pub fn all_gather<I: Buffer + 'static>(&self, part: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllGather).parts_of::<I::Element>(part.elements().len()), part)
+        self.allocating(self.draft(AllGather).parts_of::<I::Element>(len(&part)), part)
     }
 
     /// [`all_gather`](Self::all_gather) into `whole`.
@@ -71,13 +72,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllGather).parts_of::<I::Element>(part.elements().len()), part, whole)
+        self.filling(self.draft(AllGather).parts_of::<I::Element>(len(&part)), part, whole)
     }
 
     /// Gives the root the whole, and the others an empty vector.
     #[track_caller]
     pub fn gather<I: Buffer + 'static>(&self, part: I, root: usize) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(Gather).root(root).parts_of::<I::Element>(part.elements().len()), part)
+        self.allocating(self.draft(Gather).root(root).parts_of::<I::Element>(len(&part)), part)
     }
 
     /// [`gather`](Self::gather) into `whole`, which is ignored except at the root.
@@ -87,7 +88,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(Gather).root(root).parts_of::<I::Element>(part.elements().len()), part, whole)
+        self.filling(self.draft(Gather).root(root).parts_of::<I::Element>(len(&part)), part, whole)
     }
 
     /// Gives each rank its part, of `part_len` elements, of the root's `whole`. The others' is ignored.
@@ -108,21 +109,14 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(Scatter).root(root).parts_of::<I::Element>(part.elements().len()),
-            whole,
-            part,
-        )
+        self.filling(self.draft(Scatter).root(root).parts_of::<I::Element>(len(&part)), whole, part)
     }
 
     /// Reduces the wholes element by element, and gives each rank its part of the result. For a length
     /// that the ranks do not divide, there is [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
     #[track_caller]
     pub fn reduce_scatter<I: Buffer + 'static>(&self, whole: I, op: ReduceOp) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(ReduceScatter).op(op).split_of::<I::Element>(whole.elements().len()),
-            whole,
-        )
+        self.allocating(self.draft(ReduceScatter).op(op).split_of::<I::Element>(len(&whole)), whole)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) into `part`. The whole is left as it was.
@@ -132,17 +126,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(ReduceScatter).op(op).split_of::<I::Element>(whole.elements().len()),
-            whole,
-            part,
-        )
+        self.filling(self.draft(ReduceScatter).op(op).split_of::<I::Element>(len(&whole)), whole, part)
     }
 
     /// Sends part `r` of `input` to rank `r`. Part `r` of the result is what rank `r` sent here.
     #[track_caller]
     pub fn all_to_all<I: Buffer + 'static>(&self, input: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllToAll).split_of::<I::Element>(input.elements().len()), input)
+        self.allocating(self.draft(AllToAll).split_of::<I::Element>(len(&input)), input)
     }
 
     /// [`all_to_all`](Self::all_to_all) into `output`.
@@ -152,6 +142,6 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllToAll).split_of::<I::Element>(input.elements().len()), input, output)
+        self.filling(self.draft(AllToAll).split_of::<I::Element>(len(&input)), input, output)
     }
 }

@@ -7,10 +7,12 @@ use std::time::Instant;
 use collectix_core::engine::{Memory, Success};
 use collectix_core::signature::{Method, Signature};
 
-use super::memory::{NOTHING, Pair, Sink, Source};
+use super::memory::{Cargo, NOTHING, Pair, Sink, Source};
 use super::{Group, hand_back};
+use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Request, lend_all};
+use crate::staging::Extents;
 use crate::work::Pending;
 use crate::{Buffer, BufferMut, Element, Work};
 
@@ -57,20 +59,20 @@ impl Group {
     /// has matched it.
     #[track_caller]
     pub fn send<B: Buffer + 'static>(&self, buffer: B, to: usize, tag: u32) -> Work<B> {
-        let letter = self.letter(Method::Send, buffer.elements(), Some(to), tag);
+        let letter = self.letter(Method::Send, &buffer, Some(to), tag);
         self.start(letter, Pair(buffer, NOTHING), |Pair(buffer, _), result| hand_back(buffer, result))
     }
 
     /// Receives from a rank.
     #[track_caller]
     pub fn recv<B: BufferMut + 'static>(&self, buffer: B, from: usize, tag: u32) -> Work<B> {
-        self.in_place(self.letter(Method::Recv, buffer.elements(), Some(from), tag), buffer)
+        self.in_place(self.letter(Method::Recv, &buffer, Some(from), tag), buffer)
     }
 
     /// Receives from whichever rank sends with this tag, and says which that was.
     #[track_caller]
     pub fn recv_any<B: BufferMut + 'static>(&self, buffer: B, tag: u32) -> Work<(B, usize)> {
-        let (letter, group) = (self.letter(Method::Recv, buffer.elements(), None, tag), self.clone());
+        let (letter, group) = (self.letter(Method::Recv, &buffer, None, tag), self.clone());
         self.start(letter, Pair(NOTHING, buffer), move |Pair(_, buffer), result| {
             match result.and_then(|success| group.sender(success)) {
                 Ok(sender) => Ok((buffer, sender)),
@@ -109,7 +111,7 @@ impl Group {
         rank.check_process()?;
         let letters = self.letters(&transfers)?;
         lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start = |(letter, held)| rank.call(&submission, &letter).start(held);
+            let start = |(letter, held)| rank.call(&submission, &letter).start(held, None);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, None);
@@ -120,15 +122,15 @@ impl Group {
         })
     }
 
-    pub(super) fn letter<T: Element>(
+    pub(super) fn letter<B: Buffer>(
         &self,
         method: Method,
-        buffer: &[T],
+        buffer: &B,
         rank: Option<usize>,
         tag: u32,
     ) -> Result<Request> {
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
-        let signature = Signature { root: tag, ..Signature::new(method, T::DTYPE, buffer.len()) };
+        let signature = Signature { root: tag, ..Signature::new(method, B::Element::DTYPE, len(buffer)) };
         Ok(Request::Mail { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
     }
 
@@ -143,12 +145,8 @@ impl Group {
 
     fn letters<S: Buffer, R: Buffer>(&self, transfers: &[Transfer<S, R>]) -> Result<Vec<Request>> {
         let letter = |transfer: &Transfer<S, R>| match *transfer {
-            Transfer::Send { ref buffer, to, tag } => {
-                self.letter(Method::Send, buffer.elements(), Some(to), tag)
-            }
-            Transfer::Recv { ref buffer, from, tag } => {
-                self.letter(Method::Recv, buffer.elements(), Some(from), tag)
-            }
+            Transfer::Send { ref buffer, to, tag } => self.letter(Method::Send, buffer, Some(to), tag),
+            Transfer::Recv { ref buffer, from, tag } => self.letter(Method::Recv, buffer, Some(from), tag),
         };
         transfers.iter().map(letter).collect()
     }
@@ -172,6 +170,15 @@ impl<S: Buffer, R: BufferMut> Memory for Parcel<S, R> {
     }
 }
 
+impl<B: BufferMut + 'static> Cargo for Parcel<B, B> {
+    fn extents(&mut self) -> Extents {
+        match &mut self.0 {
+            Transfer::Send { buffer, .. } => Extents { input: buffer.readable_extents(), output: Vec::new() },
+            Transfer::Recv { buffer, .. } => Extents { input: Vec::new(), output: buffer.writable_extents() },
+        }
+    }
+}
+
 struct Batch<B> {
     works: Vec<Work<(B, Option<Error>)>>,
     /// Of the works that have been collected, which are the first ones.
@@ -186,6 +193,10 @@ impl<B: Send + 'static> Pending<Vec<B>> for Batch<B> {
 
     fn wait_until(&self, deadline: Option<Instant>) -> bool {
         self.works.iter().all(|work| work.wait_until(deadline))
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.works.iter().find_map(Work::error)
     }
 
     fn poll(&mut self, context: &mut Context) -> Poll<Result<Vec<B>>> {

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use collectix_core::engine::Memory;
 
-use crate::buffer::{bytes, bytes_mut};
+use crate::buffer::{OnDevice, len};
+use crate::staging::{Extent, Extents};
 use crate::{Buffer, BufferMut};
 
 /// Stands for the buffer that a call does not have.
@@ -23,28 +24,64 @@ impl<I: Source, O: Sink> Memory for Pair<I, O> {
     }
 }
 
+/// Memory that can be moved into a call.
+pub(super) trait Cargo: Memory + Send + 'static {
+    /// The parts that [`Memory::view`] cannot show.
+    fn extents(&mut self) -> Extents;
+}
+
+impl<I: Source + Send + 'static, O: Sink + Send + 'static> Cargo for Pair<I, O> {
+    #[inline(always)]
+    fn extents(&mut self) -> Extents {
+        Extents { input: self.0.readable_extents(), output: self.1.writable_extents() }
+    }
+}
+
 pub(super) trait Source {
+    fn readable_extents(&self) -> Vec<Extent>;
+
     /// The contiguous bytes from an offset on.
     fn read_from(&self, at: usize) -> &[u8];
 }
 
 pub(super) trait Sink {
+    fn writable_extents(&mut self) -> Vec<Extent>;
+
     /// The contiguous bytes from an offset on.
     fn write_from(&mut self, at: usize) -> &mut [u8];
 }
 
 impl<B: Buffer> Source for B {
+    #[inline(always)]
+    fn readable_extents(&self) -> Vec<Extent> {
+        self.elements().device().map_or_else(Vec::new, whole::<B>)
+    }
+
     #[inline]
     fn read_from(&self, at: usize) -> &[u8] {
-        &bytes(self)[at..]
+        &self.elements().host_bytes()[at..]
     }
 }
 
 impl<B: BufferMut> Sink for B {
+    #[inline(always)]
+    fn writable_extents(&mut self) -> Vec<Extent> {
+        self.elements_mut().device().map_or_else(Vec::new, whole::<B>)
+    }
+
     #[inline]
     fn write_from(&mut self, at: usize) -> &mut [u8] {
-        &mut bytes_mut(self)[at..]
+        &mut self.elements_mut().host_bytes()[at..]
     }
+}
+
+fn whole<B: Buffer>(elements: OnDevice) -> Vec<Extent> {
+    let bytes = 0..elements.len * size_of::<B::Element>();
+    Vec::from_iter((!bytes.is_empty()).then_some(Extent {
+        bytes,
+        device: elements.device,
+        address: elements.address,
+    }))
 }
 
 /// Several buffers seen as one, with no copy.
@@ -65,14 +102,30 @@ impl<B: Buffer> Joined<B> {
     pub fn new(buffers: Vec<B>, parts: usize) -> Self {
         let (mut pieces, mut at) = (Vec::new(), 0);
         for part in 0..parts {
-            for (buffer, len) in buffers.iter().map(|buffer| bytes(buffer).len() / parts).enumerate() {
-                if len > 0 {
-                    pieces.push(Piece { at, buffer, bytes: part * len..(part + 1) * len });
-                    at += len;
+            for (buffer, bytes) in
+                buffers.iter().map(|buffer| len(buffer) * size_of::<B::Element>() / parts).enumerate()
+            {
+                if bytes > 0 {
+                    pieces.push(Piece { at, buffer, bytes: part * bytes..(part + 1) * bytes });
+                    at += bytes;
                 }
             }
         }
         Self { buffers, pieces }
+    }
+
+    /// `buffers` says where each is. No piece reaches beyond what a buffer shows now, whatever it showed before.
+    fn extents(&self, buffers: &[Option<OnDevice>]) -> Vec<Extent> {
+        let extent = |piece: &Piece| {
+            let OnDevice { device, address, len } = buffers[piece.buffer].clone()?;
+            assert!(piece.bytes.end <= len * size_of::<B::Element>(), "a buffer has shrunk during a call");
+            Some(Extent {
+                bytes: piece.at..piece.at + piece.bytes.len(),
+                device,
+                address: address + piece.bytes.start,
+            })
+        };
+        self.pieces.iter().filter_map(extent).collect()
     }
 
     fn locate(&self, at: usize) -> Option<(usize, Range<usize>)> {
@@ -82,13 +135,23 @@ impl<B: Buffer> Joined<B> {
 }
 
 impl<B: Buffer> Source for Joined<B> {
+    fn readable_extents(&self) -> Vec<Extent> {
+        self.extents(&Vec::from_iter(self.buffers.iter().map(|buffer| buffer.elements().device())))
+    }
+
     fn read_from(&self, at: usize) -> &[u8] {
-        self.locate(at).map_or(&[], |(buffer, range)| &bytes(&self.buffers[buffer])[range])
+        self.locate(at).map_or(&[], |(buffer, range)| &self.buffers[buffer].elements().host_bytes()[range])
     }
 }
 
 impl<B: BufferMut> Sink for Joined<B> {
+    fn writable_extents(&mut self) -> Vec<Extent> {
+        let buffers = Vec::from_iter(self.buffers.iter_mut().map(|buffer| buffer.elements_mut().device()));
+        self.extents(&buffers)
+    }
+
     fn write_from(&mut self, at: usize) -> &mut [u8] {
-        self.locate(at).map_or(&mut [], |(buffer, range)| &mut bytes_mut(&mut self.buffers[buffer])[range])
+        self.locate(at)
+            .map_or(&mut [], |(buffer, range)| &mut self.buffers[buffer].elements_mut().host_bytes()[range])
     }
 }

@@ -29,10 +29,11 @@ use parking_lot::Mutex;
 
 pub use self::blocking::Blocking;
 pub use self::mail::Transfer;
-use self::memory::{NOTHING, Pair};
+use self::memory::{Cargo, NOTHING, Pair};
 use self::shape::Shape;
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
+use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Rank, Request, Submission, lend};
 use crate::{Algorithm, Buffer, BufferMut, Work};
@@ -63,6 +64,7 @@ use crate::{Algorithm, Buffer, BufferMut, Work};
 pub struct Group {
     member: Arc<Member>,
     options: Options,
+    after: Option<Stream>,
 }
 
 struct Member {
@@ -124,6 +126,13 @@ impl Group {
         self.with(Options { reproducible: true, ..self.options })
     }
 
+    /// A clone whose calls on device buffers start after the work that is queued on `stream` when each
+    /// call is made. On its device, that takes the place of the default stream.
+    #[must_use]
+    pub fn after(&self, stream: &Stream) -> Self {
+        Self { after: Some(stream.clone()), ..self.clone() }
+    }
+
     /// Fails every pending and later call on this group, here and on the other members. Each [`Work`]
     /// ends within a fraction of a second, whatever the others do. Other groups are not affected.
     pub fn abort(&self) {
@@ -155,17 +164,18 @@ impl Group {
                 is_shrinking: AtomicBool::new(false),
             }),
             options,
+            after: None,
         }
     }
 
     fn with(&self, options: Options) -> Self {
-        Self { member: Arc::clone(&self.member), options }
+        Self { options, ..self.clone() }
     }
 
     /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
     #[track_caller]
     #[inline(always)]
-    fn start<M: Memory + Send + 'static, T>(
+    fn start<M: Cargo, T>(
         &self,
         request: Result<impl Into<Request>>,
         mut memory: M,
@@ -176,12 +186,15 @@ impl Group {
             Ok(request) => request.into(),
             Err(error) => return Work::ready(conclude(memory, Err(error))),
         };
+        let extents = memory.extents();
+        let stager = if extents.is_empty() { None } else { Some(rank.stager(extents, self.after.as_ref())) };
         let mut caller = rank.call(&submission, &request);
-        if caller.sprint(&mut memory, false) {
+        if stager.is_none() && caller.sprint(&mut memory, false) {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
-        Work::running(rank, memory, conclude, |held| caller.start(held))
+        let desk = stager.as_ref().map(|stager| Arc::clone(stager.desk()));
+        Work::running(rank, desk, memory, conclude, |held| caller.start(held, stager))
     }
 
     /// Runs a call on borrowed memory to its end.
@@ -216,7 +229,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        let call = shape.and_then(|shape| shape.fit(input.elements(), output.elements()));
+        let call = shape.and_then(|shape| shape.fit(&input, &output));
         self.start(call, Pair(input, output), |Pair(input, output), result| {
             hand_back((input, output), result)
         })
@@ -224,8 +237,7 @@ impl Group {
 
     #[track_caller]
     fn allocating<I: Buffer + 'static>(&self, shape: Result<Shape>, input: I) -> Work<Vec<I::Element>> {
-        let (call, output): (Result<Call>, _) = match shape.and_then(|shape| shape.allocate(input.elements()))
-        {
+        let (call, output): (Result<Call>, _) = match shape.and_then(|shape| shape.allocate(&input)) {
             Ok((call, output)) => (Ok(call), output),
             Err(error) => (Err(error), Vec::new()),
         };

@@ -8,8 +8,9 @@ use collectix_core::layout::{Layout, Parts};
 use collectix_core::signature::Method;
 
 use super::Group;
+use crate::buffer::len;
 use crate::error::{Error, Result};
-use crate::{Element, ReduceOp};
+use crate::{Buffer, Element, ReduceOp};
 
 /// A collective whose lengths are yet to be given.
 pub(super) struct Draft<'a> {
@@ -64,8 +65,8 @@ impl Draft<'_> {
 
     /// In place on this buffer.
     #[inline(always)]
-    pub fn on<T: Element>(self, buffer: &[T]) -> Result<Call> {
-        self.call::<T>(Layout::Flat(buffer.len()))
+    pub fn on<B: Buffer>(self, buffer: &B) -> Result<Call> {
+        self.call::<B::Element>(Layout::Flat(len(buffer)))
     }
 
     /// Every rank's part has `len` elements.
@@ -157,15 +158,15 @@ impl Draft<'_> {
 impl Shape {
     /// The call, if the buffers are as long as it needs.
     #[inline(always)]
-    pub fn fit<T>(self, input: &[T], output: &[T]) -> Result<Call> {
-        self.check("input", self.input, input.len())?;
-        self.check("output", self.output, output.len())?;
+    pub fn fit(self, input: &impl Buffer, output: &impl Buffer) -> Result<Call> {
+        self.check("input", self.input, len(input))?;
+        self.check("output", self.output, len(output))?;
         Ok(self.call)
     }
 
     /// The call and an output for it.
-    pub fn allocate<T: Element>(self, input: &[T]) -> Result<(Call, Vec<T>)> {
-        self.check("input", self.input, input.len())?;
+    pub fn allocate<T: Element>(self, input: &impl Buffer<Element = T>) -> Result<(Call, Vec<T>)> {
+        self.check("input", self.input, len(input))?;
         let len = self.output.unwrap_or(0);
         // Asking first makes an absurd length an error, and leaves the zeroing to the allocator.
         match Vec::<T>::new().try_reserve_exact(len) {

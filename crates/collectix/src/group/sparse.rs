@@ -5,9 +5,8 @@ use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
 use collectix_core::signature::Method;
 
 use super::Group;
-use crate::buffer::{bytes, bytes_mut};
 use crate::error::{Error, ErrorKind, Result};
-use crate::{Element, ReduceOp, Work};
+use crate::{BufferMut, Element, ReduceOp, Work};
 
 const METHOD: Method = Method::AllReduceSparse;
 const INDEX_BYTES: usize = size_of::<u64>();
@@ -54,7 +53,8 @@ impl Group {
             Err(error) => return Work::ready(Err(error)),
         };
         let lengths = self.lengths(METHOD, AllGather, None).map(|call| call.describing(T::DTYPE, op, width));
-        let (own, size) = ([bytes(&indices), bytes(&values)].concat(), self.size());
+        let (own, size) =
+            ([bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat(), self.size());
         self.pool(lengths, AllGather, Ok(own), move |parts| merge(&parts, width, size, &reducer))
     }
 }
@@ -102,7 +102,7 @@ pub(super) fn merge<T: Element>(
     let indices: Vec<u64> = alike().map(|rows| rows[0].0).collect();
     let mut values = vec![T::default(); indices.len() * width];
     let mut sum = vec![0; indices.len().min(1) * width * reducer.partial_size()];
-    for (rows, bytes) in alike().zip(bytes_mut(&mut values).chunks_mut(row_bytes)) {
+    for (rows, bytes) in alike().zip(values.elements_mut().host_bytes().chunks_mut(row_bytes)) {
         let element = |bytes| Operand { bytes, form: Form::Element };
         reducer.convert(Target::Partial(&mut sum), Own::At(element(rows[0].1)));
         for (_, row) in &rows[1..] {

@@ -11,9 +11,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Group;
-use super::memory::{Sink, Source};
+use super::memory::{Cargo, Sink, Source};
 use crate::Work;
 use crate::error::{Error, ErrorKind, Result};
+use crate::staging::Extents;
 
 /// The most that all ranks together may contribute, since peers decide how much is allocated.
 const LIMIT: u64 = 4 << 30;
@@ -87,7 +88,10 @@ impl Group {
         let (first, layout) =
             if collective == Broadcast { (Broadcast, Layout::Flat(1)) } else { (AllGather, Layout::Even(1)) };
         let draft = self.draft(first).named(method);
-        root.into_iter().fold(draft, |draft, root| draft.root(root)).call::<u64>(layout).map(Call::staged)
+        root.into_iter()
+            .fold(draft, |draft, root| draft.root(root))
+            .call::<u64>(layout)
+            .map(Call::with_stages)
     }
 
     /// Runs `lengths`, then moves the bytes by `collective`, then gives `conclude` what came here.
@@ -155,6 +159,12 @@ impl Pool {
         };
         let lengths = self.lengths.iter().filter(|_| self.receives());
         Ok(lengths.map_while(|&length| rest.split_off(..length as usize)).collect())
+    }
+}
+
+impl Cargo for Pool {
+    fn extents(&mut self) -> Extents {
+        Extents::default()
     }
 }
 

@@ -16,6 +16,7 @@ use super::spin::{Limits, Spun, spin};
 use super::state::{Guard, Slot, State};
 use super::task::{Held, Task};
 use crate::error::Error;
+use crate::staging::Stager;
 use crate::telemetry;
 
 /// A call's memory, and how the call ended.
@@ -84,8 +85,8 @@ impl Caller<'_> {
     }
 
     /// Queues the call and sends what can be sent at once. Returns the ticket for its result.
-    pub fn start(mut self, held: Held) -> usize {
-        let ticket = self.submit(held);
+    pub fn start(mut self, held: Held, stager: Option<Box<Stager>>) -> usize {
+        let ticket = self.submit(held, stager);
         self.state.pass();
         self.state.leave_for_now();
         ticket
@@ -93,22 +94,23 @@ impl Caller<'_> {
 
     /// Queues the call and sees it through.
     pub fn run(mut self, held: Held) -> Outcome {
-        let ticket = self.submit(held);
+        let ticket = self.submit(held, None);
         wait(&mut self.state, ticket, None);
         self.state.collect(ticket)
     }
 
     #[inline]
-    fn submit(&mut self, held: Held) -> usize {
+    fn submit(&mut self, held: Held, stager: Option<Box<Stager>>) -> usize {
         let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
         let (group, timeout) = (roster.id, options.timeout);
         let ticket = state.slots.insert(Slot::Pending(None));
-        let memory = Task { ticket, held, span: self.span.take() };
+        let memory = Task { ticket, held, stager, _span: self.span.take() };
         state.stalled_since = None;
         match *self.request {
             Request::Collective(ref call) => {
                 if let Err((task, why)) = state.engine.submit(group, call, options, origin, memory) {
-                    state.slots[ticket] = Slot::Done((task.held, Err(Error::invalid(call.signature(), why))));
+                    state.slots[ticket] =
+                        Slot::Done((task.release(), Err(Error::invalid(call.signature(), why))));
                 }
             }
             Request::Mail { signature, peer } => {
@@ -159,6 +161,14 @@ impl Rank {
             state.leave_for_now();
         }
         state.is_done(ticket)
+    }
+
+    /// The error of a call that has failed, without its buffer.
+    pub fn error(&self, ticket: usize) -> Option<Error> {
+        match &self.lock().slots[ticket] {
+            Slot::Done((_, Err(error))) => Some(error.duplicate()),
+            _ => None,
+        }
     }
 
     /// Takes the result of a call that has ended.

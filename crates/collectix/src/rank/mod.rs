@@ -26,9 +26,11 @@ pub(crate) use self::task::{Held, lend, lend_all};
 pub(crate) use self::turn::Turn;
 use crate::actor::Dial;
 use crate::actor::scheduler::Scheduler;
+use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Line, Link};
 use crate::platform::fork;
+use crate::staging::{Budget, Desk, Extents, Stager};
 use crate::telemetry::FlightLog;
 
 pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
@@ -37,12 +39,15 @@ pub(crate) struct Rank {
     id: usize,
     /// Of the process that made it.
     generation: usize,
+    scheduler: Addr<Scheduler>,
+    pinned: Budget,
     state: Mutex<State>,
 }
 
 impl Rank {
     pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
-        Self { id, generation: fork::generation(), state: Mutex::new(State::new(id, scheduler, transport)) }
+        let state = Mutex::new(State::new(id, scheduler.clone(), transport));
+        Self { id, generation: fork::generation(), scheduler, pinned: Budget::default(), state }
     }
 
     /// Its rank in the world.
@@ -59,6 +64,11 @@ impl Rank {
         }
         let why = format!("this process was forked from rank {}, and cannot use its groups", self.id);
         Err(Error::new(ErrorKind::Forked, why))
+    }
+
+    /// Prepares to stage a call's device buffers, after what is now queued on `stream`.
+    pub fn stager(&self, extents: Extents, stream: Option<&Stream>) -> Box<Stager> {
+        Stager::new(extents, stream, &self.pinned, Desk::new(self.id, self.scheduler.clone()))
     }
 
     /// Sets what is known only once the ranks have met.

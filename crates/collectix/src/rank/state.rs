@@ -16,7 +16,7 @@ use slab::Slab;
 
 use super::caller::Outcome;
 use super::stopwatch::Stopwatch;
-use super::task::{Held, Task};
+use super::task::Held;
 use super::{Engine, Patience};
 use crate::actor::scheduler::{Event, Scheduler};
 use crate::actor::{Dial, switchboard};
@@ -165,8 +165,8 @@ impl State {
     #[inline]
     fn report(&mut self) {
         self.read_clock();
-        self.engine.report(|Finished { record, memory: Task { ticket, held, span }, result }, time_ns| {
-            drop(span);
+        self.engine.report(|Finished { record, memory, result }, time_ns| {
+            let (ticket, held) = (memory.ticket, memory.release());
             self.meters.call_ended(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {

@@ -6,8 +6,10 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use collectix_core::call::Call;
-use collectix_core::engine::Memory;
+use collectix_core::engine::{Memory, Staged, Tiles};
 use tracing::Span;
+
+use crate::staging::Stager;
 
 /// Memory that was moved into a call, and can be recognised when it comes back.
 pub(crate) trait Job: Memory + Any + Send {}
@@ -17,6 +19,8 @@ impl<M: Memory + Any + Send> Job for M {}
 pub(crate) enum Held {
     Owned(Box<dyn Job>),
     Lent(Loan),
+    /// Kept from the caller, because a copy that will not end may still touch it.
+    Withheld,
 }
 
 /// Memory on a blocked caller's stack. It comes with a [`Receipt`].
@@ -84,16 +88,32 @@ impl Drop for Receipt {
 pub(crate) struct Task {
     pub(super) ticket: usize,
     pub(super) held: Held,
-    pub(super) span: Option<Box<Span>>,
+    pub(super) stager: Option<Box<Stager>>,
+    pub(super) _span: Option<Box<Span>>,
+}
+
+impl Held {
+    #[inline]
+    fn memory(&mut self) -> &mut dyn Memory {
+        match self {
+            Self::Owned(job) => &mut **job,
+            // SAFETY: the lender is blocked until the loan is returned, and this is its only holder.
+            Self::Lent(Loan(pointer)) => unsafe { pointer.as_mut() },
+            Self::Withheld => unreachable!("only a call that has ended withholds its memory"),
+        }
+    }
 }
 
 impl Task {
+    /// The memory for the caller, of a call that has ended.
     #[inline]
-    fn memory(&mut self) -> &mut dyn Memory {
-        match &mut self.held {
-            Held::Owned(job) => &mut **job,
-            // SAFETY: the lender is blocked until the loan is returned, and this is its only holder.
-            Held::Lent(Loan(pointer)) => unsafe { pointer.as_mut() },
+    pub(super) fn release(self) -> Held {
+        match self.stager {
+            Some(stager) if !stager.desk().cancel() => {
+                stager.desk().adopt(self.held);
+                Held::Withheld
+            }
+            _ => self.held,
         }
     }
 }
@@ -101,11 +121,30 @@ impl Task {
 impl Memory for Task {
     #[inline]
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        self.memory().view(input_at, output_at)
+        match &mut self.stager {
+            Some(stager) => stager.view(input_at, output_at),
+            None => self.held.memory().view(input_at, output_at),
+        }
     }
 
     #[inline]
     fn next_stage(&mut self) -> Option<Call> {
-        self.memory().next_stage()
+        self.held.memory().next_stage()
+    }
+
+    #[inline]
+    fn is_staged(&self) -> bool {
+        self.stager.is_some()
+    }
+
+    #[inline]
+    fn stage(&mut self, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
+        self.stager
+            .as_mut()
+            .map_or(Ok(Staged::IN_REACH), |stager| stager.stage(self.held.memory(), tiles, done))
+    }
+
+    fn quiesce(&mut self) -> bool {
+        self.stager.as_ref().is_none_or(|stager| stager.desk().cancel())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use collectix::ReduceOp::{Max, Sum};
-use collectix::{Buffer, ForeignBuffer};
+use collectix::ForeignBuffer;
 
 use crate::cluster::on_every_link;
 use crate::reference::message;
@@ -36,13 +36,13 @@ fn foreign_memory_is_reduced_in_place_and_its_owner_dropped_with_it() {
         // SAFETY: the owner keeps the vector, which nothing else uses.
         let buffer = unsafe { ForeignBuffer::new(start, memory.len(), (memory, Arc::clone(&alive))) };
         let buffer = group.all_reduce(buffer, Max).wait().unwrap();
-        assert!(buffer.elements() == message(1, 50_000));
-        assert_eq!((buffer.elements().as_ptr(), Arc::strong_count(&alive)), (start.cast_const(), 2));
+        assert!(buffer[..] == message(1, 50_000));
+        assert_eq!((buffer.as_ptr(), Arc::strong_count(&alive)), (start.cast_const(), 2));
         drop(buffer);
         assert_eq!(Arc::strong_count(&alive), 1);
 
         // SAFETY: there are no elements.
         let empty = unsafe { ForeignBuffer::<u32>::new(std::ptr::null_mut(), 0, ()) };
-        assert!(group.all_reduce(empty, Max).wait().unwrap().elements().is_empty());
+        assert!(group.all_reduce(empty, Max).wait().unwrap().is_empty());
     });
 }

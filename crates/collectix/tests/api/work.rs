@@ -78,14 +78,14 @@ struct Reporting(Vec<u32>, mpsc::Sender<Vec<u32>>);
 impl Buffer for Reporting {
     type Element = u32;
 
-    fn elements(&self) -> &[u32] {
-        &self.0
+    fn elements(&self) -> collectix::Elements<'_, u32> {
+        self.0.elements()
     }
 }
 
 impl BufferMut for Reporting {
-    fn elements_mut(&mut self) -> &mut [u32] {
-        &mut self.0
+    fn elements_mut(&mut self) -> collectix::ElementsMut<'_, u32> {
+        self.0.elements_mut()
     }
 }
 

@@ -1,0 +1,27 @@
+//! Collectives on GPU memory.
+//!
+//! A [`DeviceBuffer`] goes into the same calls as a `Vec`, and ranks may differ in which they pass. While
+//! one piece of it is on the network, the next is leaving the device and the last is returning.
+//!
+//! ```
+//! use collectix::ReduceOp;
+//! use collectix::device::{Device, DeviceBuffer};
+//!
+//! let group = collectix::init().wait()?;
+//! match Device::hip(0) {
+//!     Ok(device) => {
+//!         let gradient = DeviceBuffer::from_slice(&device, &[0.5_f32; 1024])?;
+//!         let gradient = group.all_reduce(gradient, ReduceOp::Avg).wait()?;
+//!         assert_eq!(gradient.len(), 1024);
+//!     }
+//!     Err(why) => println!("no GPU: {why}"),
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A call starts after the work that is already queued on the device's default stream, or on the stream
+//! given to [`Group::after`](crate::Group::after). Making it never blocks. When its
+//! [`Work`](crate::Work) has ended, the result is in device memory for every stream to see, and
+//! [`Work::wait_on`](crate::Work::wait_on) lets one stream have it sooner.
+
+pub use collectix_device::{Device, DeviceBuffer, DeviceError, Stream, Unavailable, hip};

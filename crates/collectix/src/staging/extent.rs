@@ -1,0 +1,49 @@
+//! Which bytes of a call's buffers are on a device.
+
+use std::ops::Range;
+
+use collectix_device::Device;
+
+/// Bytes of a call's input or output that lie together on a device.
+pub(crate) struct Extent {
+    pub bytes: Range<usize>,
+    pub device: Device,
+    pub address: usize,
+}
+
+/// Each in ascending order, and none empty.
+#[derive(Default)]
+pub(crate) struct Extents {
+    pub input: Vec<Extent>,
+    pub output: Vec<Extent>,
+}
+
+impl Extent {
+    /// The extents that overlap `bytes`, each with its share of them.
+    pub fn within<'a>(
+        extents: &'a [Self],
+        bytes: &'a Range<usize>,
+    ) -> impl Iterator<Item = (&'a Self, Range<usize>)> {
+        let after_start = &extents[extents.partition_point(|extent| extent.bytes.end <= bytes.start)..];
+        let overlapping = after_start.iter().take_while(|extent| extent.bytes.start < bytes.end);
+        overlapping
+            .map(|extent| (extent, extent.bytes.start.max(bytes.start)..extent.bytes.end.min(bytes.end)))
+    }
+}
+
+impl Extents {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.input.is_empty() && self.output.is_empty()
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        let mut devices = Vec::new();
+        for Extent { device, .. } in self.output.iter().chain(&self.input) {
+            if !devices.contains(device) {
+                devices.push(device.clone());
+            }
+        }
+        devices
+    }
+}

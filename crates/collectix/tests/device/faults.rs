@@ -1,0 +1,131 @@
+//! Errors and hangs of the device. The emulator aborts the process if memory is freed under a copy.
+
+use std::time::{Duration, Instant};
+
+use collectix::ReduceOp::Sum;
+use collectix::device::{Device, DeviceBuffer};
+use collectix::{Error, ErrorKind};
+use collectix_hip_emulator::{Control, Effect, HipError};
+
+use crate::cluster::Link;
+use crate::{emulator, pattern, upload};
+
+const LEN: usize = 1_000_000;
+
+/// The errors of rank 0, on the host, and of rank 1, whose device is struck.
+fn errors(device: &Device, timeout: Duration, strike: impl FnOnce()) -> [Error; 2] {
+    let groups: Vec<_> = Link::Shm.groups(2).iter().map(|group| group.with_timeout(timeout)).collect();
+    let buffer = upload(device, &pattern(1, LEN));
+    strike();
+    let (host, struck) = (groups[0].all_reduce(pattern(0, LEN), Sum), groups[1].all_reduce(buffer, Sum));
+    [host.wait().unwrap_err(), struck.wait().unwrap_err()]
+}
+
+fn wait_until(is_so: impl Fn() -> bool) {
+    let deadline = Instant::now() + crate::cluster::TIMEOUT;
+    while !is_so() {
+        assert!(Instant::now() < deadline);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn an_error_of_any_driver_call_fails_every_rank_by_its_name() {
+    let Some(control) = emulator() else { return };
+    for (function, nth) in [
+        ("hipEventRecord", 1),
+        ("hipHostMalloc", 1),
+        ("hipMemcpyAsync", 2),
+        ("hipEventRecord", 3),
+        ("hipEventQuery", 1),
+    ] {
+        let device = control.claim();
+        let strike = || control.inject_call(&device, function, nth, Effect::Fail(HipError::OutOfMemory));
+        for error in errors(&device, crate::cluster::TIMEOUT, strike) {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Device, &[1][..]), "{error}");
+            assert!(
+                error.to_string().contains(function) && error.to_string().contains("hipErrorOutOfMemory"),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_error_within_a_copy_fails_every_rank() {
+    let Some(control) = emulator() else { return };
+    let device = control.claim();
+    let strike = || control.inject_copy(&device, 2, Effect::Fail(HipError::IllegalAddress));
+    for error in errors(&device, crate::cluster::TIMEOUT, strike) {
+        assert!(
+            error.to_string().contains("the device of rank 1 failed")
+                && error.to_string().contains("hipErrorIllegalAddress"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_hang_is_named_and_its_buffer_is_freed_only_when_it_ends() {
+    let Some(control) = emulator() else { return };
+    let strikes: [fn(&Control, &Device); 2] = [
+        |control, device| control.inject_copy(device, 1, Effect::Hang),
+        |control, device| control.inject_call(device, "hipMemcpyAsync", 1, Effect::Hang),
+    ];
+    for strike in strikes {
+        let device = control.claim();
+        let [host, mut struck] = errors(&device, Duration::from_secs(2), || strike(control, &device));
+        for error in [&host, &struck] {
+            assert!(
+                error.kind() == ErrorKind::Timeout
+                    && error.to_string().contains("rank 1 is waiting for its device"),
+                "{error}"
+            );
+        }
+        assert!(struck.take_buffer::<DeviceBuffer<u32>>().is_none());
+        assert_eq!(control.calls(&device, "hipFree"), 0);
+        control.release(&device);
+        wait_until(|| control.calls(&device, "hipFree") == 1);
+    }
+}
+
+#[test]
+fn an_aborted_call_returns_its_buffer_only_once_its_copies_have_ended() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let buffer = upload(&device, &[0_u32; 1024]);
+    control.inject_copy(&device, 1, Effect::Hang);
+    let (work, _sent) = (groups[0].broadcast(buffer, 1), groups[1].broadcast(vec![1_u32; 1024], 1));
+    wait_until(|| control.usage(&device).hanging == 1);
+    groups[0].abort();
+    assert!(!work.is_completed());
+    control.release(&device);
+    // On a machine so slow that the copy outlasts the wait for it, there is no buffer to look at.
+    let mut error = work.wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Aborted);
+    assert!(error.take_buffer::<DeviceBuffer<u32>>().is_none_or(|buffer| control.peek(&buffer) == [1; 1024]));
+}
+
+#[test]
+fn a_call_that_fails_for_a_peer_gives_its_buffer_back() {
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
+    let work = groups[0].all_reduce(upload(&device, &[1_u32; 4]), Sum);
+    assert!(groups[1].all_reduce(vec![1_u32; 5], Sum).wait().is_err());
+    assert_eq!(
+        work.wait().unwrap_err().take_buffer::<DeviceBuffer<u32>>().unwrap().to_vec().unwrap(),
+        [1; 4]
+    );
+}
+
+#[test]
+fn a_device_error_in_a_receive_fails_the_sender_too() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Tcp.groups(2));
+    let buffer = upload(&device, &[0_u32; 8]);
+    control.inject_call(&device, "hipHostMalloc", 1, Effect::Fail(HipError::OutOfMemory));
+    let (sent, received) = (groups[0].send([1_u32; 8], 1, 0), groups[1].recv(buffer, 0, 0));
+    assert_eq!(
+        [sent.wait().unwrap_err().kind(), received.wait().unwrap_err().kind()],
+        [ErrorKind::Device; 2]
+    );
+}

@@ -1,0 +1,93 @@
+//! Calls and the user's streams.
+
+use std::time::Duration;
+
+use collectix::ReduceOp::Sum;
+use collectix::device::{Device, Stream};
+use collectix_hip_emulator::{Control, Effect};
+
+use crate::cluster::{Link, finish};
+use crate::{emulator, upload};
+
+const KERNEL: Duration = Duration::from_millis(150);
+
+/// Reduces a buffer that a slow kernel on `stream` is still to fill with tens, with a peer's ones.
+fn sum_behind_kernel(control: &Control, stream: &Stream, is_named: bool) -> Vec<u32> {
+    let (groups, buffer) = (Link::Local.groups(2), upload(stream.device(), &[0_u32; 4]));
+    control.fill(stream, &buffer, &[10], KERNEL);
+    let group = if is_named { groups[0].after(stream) } else { groups[0].clone() };
+    let work = group.all_reduce(buffer, Sum);
+    let sum = groups[1].all_reduce(vec![1; 4], Sum).wait().unwrap();
+    let _buffer = work.wait().unwrap();
+    stream.synchronize().unwrap();
+    sum
+}
+
+#[test]
+fn a_call_starts_after_the_work_queued_on_its_stream() {
+    let Some(control) = emulator() else { return };
+    let device = control.claim();
+    assert_eq!(sum_behind_kernel(control, &Stream::new(&device).unwrap(), true), [11; 4]);
+    assert_eq!(sum_behind_kernel(control, &Stream::default_of(&device), false), [11; 4]);
+}
+
+#[test]
+fn a_call_that_waits_for_its_stream_holds_up_no_other() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (others, stream) =
+        (finish(groups.iter().map(|group| group.split(0, 0))), Stream::new(&device).unwrap());
+    let (slow, quick) = (upload(&device, &[0_u32; 4]), [1, 2].map(|value| upload(&device, &[value; 4])));
+    control.fill(&stream, &slow, &[10], Duration::from_secs(3));
+    let held =
+        [groups[0].after(&stream).all_reduce(slow, Sum), groups[1].all_reduce(upload(&device, &[1; 4]), Sum)];
+    let sums = finish(others.iter().zip(quick).map(|(group, buffer)| group.all_reduce(buffer, Sum)));
+    assert!(!held[0].is_completed());
+    assert_eq!(control.peek(&sums[0]), [3_u32; 4]);
+    assert_eq!(control.peek(&finish(held)[0]), [11; 4]);
+}
+
+/// What a kernel that fills sevens after `wait_on` leaves in a buffer whose last copy is held up. If
+/// the stream did not wait, that copy lands on top of it.
+fn kernel_after_wait_on(control: &Control, device: &Device) -> Vec<u32> {
+    let (groups, stream, buffer) =
+        (Link::Local.groups(2), Stream::new(device).unwrap(), upload(device, &[0_u32; 1024]));
+    // SAFETY: only the emulator's kernel uses it, and it is dropped before the buffer is.
+    #[allow(unsafe_code)]
+    let alias = unsafe { collectix::device::DeviceBuffer::from_raw(device, buffer.as_ptr(), 1024, ()) };
+    control.inject_copy(device, 1, Effect::Hang);
+    let (work, sent) = (groups[0].broadcast(buffer, 1), groups[1].broadcast(vec![1_u32; 1024], 1));
+    work.wait_on(&stream).unwrap();
+    assert!(!work.is_completed(), "the host does not wait for the copy");
+    control.fill(&stream, &alias, &[7], Duration::ZERO);
+    let deadline = std::time::Instant::now() + 4 * KERNEL;
+    while control.peek(&alias)[1023] != 7 && std::time::Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    control.release(device);
+    let (buffer, _) = (work.wait().unwrap(), sent.wait().unwrap());
+    stream.synchronize().unwrap();
+    control.peek(&buffer)
+}
+
+#[test]
+fn a_stream_can_be_made_to_wait_for_the_result() {
+    let Some(control) = emulator() else { return };
+    assert_eq!(kernel_after_wait_on(control, &control.claim()), [7; 1024]);
+}
+
+#[test]
+fn without_the_event_wait_that_stream_races_the_copy() {
+    let Some(control) = emulator() else { return };
+    let device = control.claim();
+    control.ignore_waits(&device, true);
+    assert_ne!(kernel_after_wait_on(control, &device), [7; 1024]);
+}
+
+#[test]
+fn wait_on_reports_a_call_that_has_failed() {
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
+    let work = groups[0].all_reduce(upload(&device, &[1_u32; 4]), Sum);
+    groups[1].abort();
+    assert_eq!(work.wait_on(&Stream::new(&device).unwrap()).unwrap_err().ranks(), [1]);
+}
