@@ -25,6 +25,10 @@ pub enum Notice {
     Failed { group: GroupId, fault: Arc<Fault> },
     /// A step in deciding the group's motion of this number.
     Word { group: GroupId, number: u64, word: Word },
+    /// A rank has died. Each rank that learns this passes it on.
+    Died { peer: usize },
+    /// Part of the answer to a probe: "I have yet to make that call, and these ranks are dead already."
+    Outlived { group: GroupId, seq: u32, dead: Vec<usize> },
 }
 
 /// A holdup, and the length of the chain of waits that leads to it.

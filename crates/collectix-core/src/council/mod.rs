@@ -28,6 +28,8 @@ const DELIBERATION: (Duration, Duration) = (Duration::from_secs(3), Duration::fr
 pub struct Decision {
     /// The members that died or did not vote in time, in ascending order.
     pub missing: Vec<usize>,
+    /// Those of them that are known to be dead, likewise.
+    pub dead: Vec<usize>,
     /// Whether all the others voted yes.
     pub approved: bool,
 }
@@ -40,6 +42,8 @@ pub enum Word {
     Hello { vote: Option<bool>, open_for: Duration },
     /// The answer, with the member's vote if it has cast one.
     Here { vote: Option<bool> },
+    /// Beside a `Here`: the member has been in another call, which may be what keeps it from voting.
+    Busy,
     /// From a proposer to an acceptor.
     Request(Request),
     /// From an acceptor to a proposer.
@@ -56,13 +60,14 @@ impl Word {
         let is_sound = |ranks: &[usize]| {
             ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_none_or(|&last| last < size)
         };
+        let suits = |decision: &Decision| is_sound(&decision.missing) && is_sound(&decision.dead);
         match self {
             Self::Request(Request { value, dead, .. }) => {
-                is_sound(dead) && value.iter().all(|value| is_sound(&value.missing))
+                is_sound(dead) && value.iter().all(|value| suits(value))
             }
-            Self::Response(response) => response.accepted.iter().all(|(_, value)| is_sound(&value.missing)),
-            Self::Decided(decision) => is_sound(&decision.missing),
-            Self::Hello { .. } | Self::Here { .. } | Self::Gone => true,
+            Self::Response(response) => response.accepted.iter().all(|(_, value)| suits(value)),
+            Self::Decided(decision) => suits(decision),
+            Self::Hello { .. } | Self::Here { .. } | Self::Busy | Self::Gone => true,
         }
     }
 }
@@ -80,6 +85,7 @@ enum Standing {
 struct Member {
     standing: Standing,
     vote: Option<bool>,
+    was_busy: bool,
     hailed_at: Option<Duration>,
     /// When the first of the unanswered hellos was sent.
     silent_since: Option<Duration>,
@@ -121,6 +127,12 @@ impl Council {
         self.member(self.me).vote.get_or_insert(yes);
         self.members.values_mut().for_each(|member| member.hailed_at = None);
         self.convene(patience);
+    }
+
+    /// Notes that this member is in another call. That may be waiting for the very member that the vote
+    /// waits for, so this one is given some overtime.
+    pub fn note_busy(&mut self) {
+        self.member(self.me).was_busy = true;
     }
 
     /// Stops waiting for a member's vote.
@@ -173,9 +185,11 @@ impl Council {
                 if from > self.me {
                     self.convene(open_for);
                 }
-                let vote = self.member(self.me).vote;
+                let Member { vote, was_busy, .. } = *self.member(self.me);
                 self.outbox.push((from, Word::Here { vote }));
+                self.outbox.extend((was_busy && vote.is_none()).then_some((from, Word::Busy)));
             }
+            Word::Busy => self.member(from).was_busy = true,
             Word::Here { vote } => self.note_vote(from, vote),
             Word::Request(request) => {
                 request.dead.iter().for_each(|&rank| self.bury(rank));
@@ -224,24 +238,30 @@ impl Council {
     }
 
     fn lead(&mut self, sitting: &Sitting, now: Duration) {
-        let mut is_complete = true;
+        let (mut is_complete, mut is_overtime_due) = (true, false);
         for rank in 0..self.size {
-            let Member { standing, vote, .. } = *self.member(rank);
-            is_complete &= vote.is_some() || standing != Standing::Awaited;
+            let Member { standing, vote, was_busy, silent_since, .. } = *self.member(rank);
+            let is_awaited = vote.is_none() && standing == Standing::Awaited;
+            is_complete &= !is_awaited;
+            is_overtime_due |=
+                is_awaited && was_busy && silent_since.is_none_or(|since| now - since < 2 * sitting.interval);
             if rank != self.me && vote.is_none() && standing != Standing::Dead {
                 self.hail(rank, sitting, now);
             }
         }
-        if !is_complete && now < sitting.vote_closes {
+        let overtime =
+            if is_overtime_due { (sitting.gives_up - sitting.vote_closes) / 2 } else { Duration::ZERO };
+        if !is_complete && now < sitting.vote_closes.saturating_add(overtime) {
             return;
         }
 
         let votes =
             || self.members.values().map(|member| member.vote.filter(|_| member.standing != Standing::Dead));
         let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
-        let own = Arc::new(Decision { missing, approved: votes().flatten().all(|yes| yes) });
         let dead = self.members.iter().filter(|(_, member)| member.standing == Standing::Dead);
         let dead: Vec<usize> = dead.map(|(&rank, _)| rank).collect();
+        let own =
+            Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });
         let living = (0..self.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
 
         while let Some(request) = self.proposer.next_request(&own, &dead, now, sitting.interval) {

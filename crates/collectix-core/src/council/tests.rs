@@ -92,7 +92,7 @@ impl Network {
 }
 
 fn without(missing: &[usize]) -> Option<Decision> {
-    Some(Decision { missing: missing.to_vec(), approved: true })
+    Some(Decision { missing: missing.to_vec(), dead: Vec::new(), approved: true })
 }
 
 #[test]
@@ -100,7 +100,10 @@ fn one_no_defeats_the_motion_without_waiting_out_the_vote() {
     let mut network = Network::new(5, 0);
     (0..5).for_each(|rank| network.councils[rank].vote(rank != 3, PATIENCE));
     network.settle();
-    assert_eq!(network.decisions(), vec![Some(Decision { missing: Vec::new(), approved: false }); 5]);
+    assert_eq!(
+        network.decisions(),
+        vec![Some(Decision { missing: Vec::new(), dead: Vec::new(), approved: false }); 5]
+    );
     assert!(network.now < PATIENCE / 4);
 }
 
@@ -110,7 +113,10 @@ fn the_last_member_alive_decides_alone() {
     [0, 1, 3].into_iter().for_each(|rank| network.kill(rank));
     network.vote_yes([2]);
     network.settle();
-    assert_eq!(network.decisions(), [without(&[0, 1, 3])]);
+    assert_eq!(
+        network.decisions(),
+        [Some(Decision { missing: vec![0, 1, 3], dead: vec![0, 1, 3], approved: true })]
+    );
 }
 
 #[test]
@@ -169,7 +175,7 @@ fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
 fn a_decision_that_no_member_could_make_is_ignored() {
     for missing in [vec![3], vec![2, 1], vec![1; 1000]] {
         let mut council = Council::new(0, 3);
-        council.hear(1, Word::Decided(Arc::new(Decision { missing, approved: true })));
+        council.hear(1, Word::Decided(Arc::new(Decision { missing, dead: Vec::new(), approved: true })));
         assert_eq!(council.decision(), None);
     }
 }

@@ -107,6 +107,8 @@ pub struct Engine<L: ?Sized, M> {
     /// The motions that are being decided, by group and number.
     sitting: Vec<(GroupId, u64)>,
     verdicts: VecDeque<Verdict>,
+    /// The first few ranks that were seen or said to have died.
+    deaths: Vec<usize>,
     /// Why no call can run any more.
     collapse: Option<Arc<Fault>>,
     /// While this is set, no call is reported.
@@ -133,6 +135,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             mail_watch: MailWatch::default(),
             sitting: Vec::new(),
             verdicts: VecDeque::new(),
+            deaths: Vec::new(),
             collapse: None,
             untold: None,
             recorder: Recorder::default(),
@@ -293,6 +296,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Notes that a peer is gone. What it sent before is still delivered, and the next tick fails
     /// the calls that need more of it. Returns whether this is news.
     pub fn lose(&mut self, peer: usize, how: Departure) -> bool {
+        if how == Departure::Died {
+            self.note_death(peer);
+        }
         let departure = &mut self.wire.peer(peer).departure;
         let is_news = departure.is_none();
         // That a link broke says less than why.

@@ -90,6 +90,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 && number >= group.agreements
                 && group.sessions.get(&SHRINK).is_some_and(|s| s.call.is_some())
         });
+        let is_busy = group.is_some_and(|group| group.letters > 0 || !group.queue.jobs.is_empty());
+        let is_due = matches!(word, Word::Hello { open_for: Duration::ZERO, .. });
         if is_over {
             let verdict =
                 self.verdicts.iter().find(|verdict| (verdict.group, verdict.number) == (id, number));
@@ -104,7 +106,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             if let (true, Word::Hello { open_for, .. }) = (objects, &word) {
                 session.council.vote(false, *open_for);
             }
+            if is_busy {
+                session.council.note_busy();
+            }
             session.council.hear(from, word);
+            if is_busy && is_due {
+                self.hasten(id);
+            }
             self.sit(id, number);
         }
     }
@@ -170,13 +178,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         };
         let fault = match outcome {
             Ok(decision) => {
-                let missed = decision
-                    .missing
-                    .first()
-                    .filter(|&&rank| rank < roster.size())
-                    .map(|&rank| roster.peer(rank));
+                let missed =
+                    decision.dead.first().or(decision.missing.first()).filter(|&&rank| rank < roster.size());
+                let fault =
+                    missed.map(|&rank| self.absence(roster.peer(rank), !decision.dead.is_empty(), timeout));
                 self.finished.push(Finished { record, memory, result: Ok(Success::Decided(decision)) });
-                missed.map(|peer| Arc::new(self.absence(peer, timeout)))
+                fault.map(Arc::new)
             }
             Err(fault) => {
                 self.finished.push(group.failure(record, memory, &Arc::new(fault)));
@@ -204,9 +211,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         self.verdicts.push_back(Verdict { group, number, decision });
     }
 
-    fn absence(&self, peer: usize, after: Duration) -> Fault {
+    fn absence(&self, peer: usize, is_dead: bool, after: Duration) -> Fault {
         match self.wire.peers.get(&peer).and_then(|state| state.departure.clone()) {
             Some(how) => Fault::Lost { peer, how },
+            None if is_dead => Fault::Lost { peer, how: Departure::Vanished },
             None => Fault::Timeout { holdup: Holdup { peer, state: Stall::Missing }, after },
         }
     }

@@ -21,11 +21,15 @@ pub(in crate::engine) struct Watch {
     pub(super) dispute: Option<Box<Dispute>>,
     /// Members that have closed the group, before which call, and since when a letter has known that.
     pub(super) closed: FxHashMap<usize, (u32, Option<Duration>)>,
+    /// What each peer that a letter waits for last answered.
+    pub(super) mail_answers: FxHashMap<usize, Blame>,
+    /// A silent rank that a letter waits for, directly or through others.
+    pub(super) mail_blame: Option<Blame>,
 }
 
 #[derive(Default)]
 pub(super) struct Stalled {
-    since: Duration,
+    pub since: Duration,
     probed_at: Duration,
     /// What each awaited peer last answered.
     pub answers: FxHashMap<usize, Blame>,
@@ -71,10 +75,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             .stall
             .get_or_insert_with(|| Box::new(Stalled { since: now, probed_at: now, ..Stalled::default() }));
         stall.answers.retain(|peer, _| awaited.contains(peer));
+        // With no answer to go by, suspect sooner: a rank that waits for this one may have less time.
+        let patience = if stall.answers.is_empty() { timeout.min(2 * GRACE) } else { timeout };
         stall.silent = awaited
             .iter()
             .copied()
-            .filter(|peer| self.alarm.is_silent(&self.wire.peers[peer], timeout))
+            .filter(|peer| self.alarm.is_silent(&self.wire.peers[peer], patience))
             .collect();
         let has_expired = self.alarm.has_passed(stall.since, timeout);
         if self.alarm.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {

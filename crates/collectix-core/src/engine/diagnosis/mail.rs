@@ -8,6 +8,7 @@ use crate::engine::memory::Memory;
 use crate::engine::wire::MAIL;
 use crate::fault::{Departure, Fault, Holdup, Stall};
 use crate::link::Link;
+use crate::notice::Blame;
 
 /// When the letters were last looked through, and their peers last probed.
 #[derive(Default)]
@@ -26,6 +27,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         self.mail_watch.examined_at = now;
         gone.retain(|&(peer, _)| self.wire.port(MAIL, peer).is_exhausted());
         let (mut faults, mut probes) = (Vec::new(), Vec::new());
+        self.groups.values_mut().for_each(|group| group.watch.mail_blame = None);
         for pending in self.mail.pending() {
             let (id, other_end, timeout) =
                 (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);
@@ -36,6 +38,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let since = *pending.stalled_since.get_or_insert(now);
             let has_expired = alarm.has_passed(since, timeout);
             let Some(peer) = other_end else {
+                // A member that is said to be dead may have no link here. Dialling it will tell.
+                for &dead in self.deaths.iter().filter(|&&dead| group.queue.roster.rank_of(dead).is_some()) {
+                    self.wire.dial(dead);
+                }
                 // Any other member could still send, so one that has left in good order is not missed.
                 let is_missed = |(peer, how): &&(usize, Departure)| {
                     *how != Departure::Left && group.queue.roster.rank_of(*peer).is_some()
@@ -50,6 +56,22 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 );
                 continue;
             };
+
+            let heard = group.watch.mail_answers.get(&peer).copied().filter(|blame| blame.hops > 0);
+            let is_quiet = self
+                .wire
+                .peers
+                .get(&peer)
+                .is_some_and(|state| alarm.is_silent(state, timeout.min(2 * GRACE)));
+            let suspect = if is_quiet {
+                Some(Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 })
+            } else {
+                heard
+            };
+            // A letter may wait in the background and hold nothing up, so only silence is passed on.
+            let silent = suspect.filter(|blame| blame.holdup.state == Stall::Silent);
+            group.watch.mail_blame =
+                group.watch.mail_blame.into_iter().chain(silent).min_by_key(|blame| blame.hops);
 
             // An acceptance may still be in the link when its sender's close is heard of.
             let closed = group.watch.closed.get_mut(&peer).filter(|_| !pending.matched);
@@ -69,7 +91,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                     _ if pending.matched => Stall::Slow,
                     _ => Stall::Absent,
                 };
-                faults.push((id, Fault::Timeout { holdup: Holdup { peer, state }, after: timeout }));
+                let holdup = heard
+                    .filter(|_| state != Stall::Silent)
+                    .map_or(Holdup { peer, state }, |blame| blame.holdup);
+                faults.push((id, Fault::Timeout { holdup, after: timeout }));
             } else if peer != self.me && alarm.has_passed(since.max(self.mail_watch.probed_at), pause) {
                 alarm.ring_within(probe_pause(now - since, timeout));
                 probes.push((peer, id, group.queue.next_seq()));

@@ -6,6 +6,7 @@
 
 mod collective;
 mod mail;
+mod obituary;
 mod testimony;
 
 use std::sync::Arc;
@@ -30,6 +31,8 @@ const SILENCE: Duration = Duration::from_secs(5);
 const GRACE: Duration = Duration::from_millis(300);
 /// The same for a peer that had a link, and so would have passed on a fault that it knew of.
 const SHORT_GRACE: Duration = Duration::from_millis(20);
+/// How long a hastened call still has, which is enough to learn whom to blame.
+const LAST_CALL: Duration = Duration::from_millis(700);
 /// A tick that is later than this means that the rank was stopped, which is not its peers' fault.
 const LATENESS: Duration = Duration::from_millis(400);
 
@@ -115,6 +118,24 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 self.hear_of_failure(group, fault);
             }
             Notice::Word { group, number, word } => self.hear_word(peer, group, number, word),
+            Notice::Died { peer } => self.note_death(peer),
+            Notice::Outlived { group, seq, dead } => self.hear_of_deaths(group, seq, &dead),
+        }
+    }
+
+    /// Brings the deadlines of a group's stalled calls near, because a vote that needs this rank is due.
+    pub(super) fn hasten(&mut self, id: GroupId) {
+        let now = self.alarm.now();
+        let hasten = |timeout: &mut Duration, since: Duration| {
+            *timeout = (Duration::from_millis((now - since).as_millis() as u64) + LAST_CALL).min(*timeout);
+        };
+        if let Some(group) = self.groups.get_mut(&id)
+            && let (Some(job), Some(stall)) = (group.queue.jobs.front_mut(), &group.watch.stall)
+        {
+            hasten(&mut job.timeout, stall.since);
+        }
+        for pending in self.mail.pending().filter(|pending| pending.letter.record.group == id) {
+            pending.stalled_since.into_iter().for_each(|since| hasten(&mut pending.letter.timeout, since));
         }
     }
 

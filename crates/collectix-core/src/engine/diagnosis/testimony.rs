@@ -65,18 +65,22 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             }
             (None, Some(group), _) => {
                 let is_absent = group.queue.jobs.is_empty() && !precedes(seq, group.queue.next_seq());
-                let passed_on = group.watch.stall.as_mut().and_then(|stall| {
+                let stalled = group.watch.stall.as_mut().and_then(|stall| {
                     stall.askers.insert(peer, seq);
-                    stall.blame.map(|blame| Blame { hops: blame.hops.saturating_add(1), ..blame })
+                    stall.blame
                 });
-                Notice::Status {
-                    group: id,
-                    seq,
-                    call,
-                    blame: if is_absent { Some(absent) } else { passed_on },
-                }
+                let passed_on = stalled
+                    .or(group.watch.mail_blame.filter(|_| group.letters > 0))
+                    .map(|blame| Blame { hops: blame.hops.saturating_add(1), ..blame });
+                Notice::Status { group: id, seq, call, blame: passed_on.or(is_absent.then_some(absent)) }
             }
         };
+        if matches!(notice, Notice::Status { blame: Some(blame), .. } if blame == absent)
+            && !self.deaths.is_empty()
+        {
+            let dead = self.deaths.clone();
+            self.wire.actions.push(Action::Tell(peer, Notice::Outlived { group: id, seq, dead }));
+        }
         self.wire.actions.push(Action::Tell(peer, notice));
     }
 
@@ -100,6 +104,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             }
             return;
         }
+        // The length of the chain is bounded, so that stale blame cannot circle for ever.
+        let is_sound =
+            |blame: &Blame| blame.holdup.peer != self.me && (blame.hops as usize) < group.queue.roster.size();
+        match blame.filter(|blame| group.letters > 0 && is_sound(blame)) {
+            Some(blame) => group.watch.mail_answers.insert(peer, blame),
+            None => group.watch.mail_answers.remove(&peer),
+        };
         let Some(running) = group.queue.jobs.front().filter(|_| group.queue.seq == seq) else { return };
         if let Some(theirs) = call.filter(|call| call.signature != Some(running.record.signature)) {
             let calls = [

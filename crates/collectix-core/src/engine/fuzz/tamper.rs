@@ -58,7 +58,7 @@ fn alter(dice: &mut Dice, mut frame: Frame) -> Option<Frame> {
 
 fn notice(dice: &mut Dice) -> Notice {
     let (group, seq) = (group(dice), dice.pick(&[1, 2, 3, 0, 1 << 31, u32::MAX]));
-    match dice.below(8) {
+    match dice.below(10) {
         0 => Notice::Probe { group, seq },
         1 => {
             let blame = dice.flip().then(|| Blame { holdup: holdup(dice), hops: dice.pick(&[0, u32::MAX]) });
@@ -66,6 +66,8 @@ fn notice(dice: &mut Dice) -> Notice {
         }
         2 => Notice::Closed { group, next_seq: seq },
         3 => Notice::Failed { group, fault: Arc::new(fault(dice)) },
+        4 => Notice::Died { peer: rank(dice) },
+        5 => Notice::Outlived { group, seq, dead: ranks(dice) },
         _ => Notice::Word {
             group,
             number: dice.pick(&[0, 0, 1, 1000, u64::MAX - 1, u64::MAX]),
@@ -85,13 +87,13 @@ fn fault(dice: &mut Dice) -> Fault {
 
 fn word(dice: &mut Dice) -> Word {
     let vote = dice.pick(&[None, Some(false), Some(true)]);
-    let decision = Arc::new(Decision { missing: ranks(dice), approved: dice.flip() });
+    let decision = Arc::new(Decision { missing: ranks(dice), dead: ranks(dice), approved: dice.flip() });
     let mut ballot =
         || serde_json::json!({ "round": dice.pick(&[0, 1, 2, u64::MAX]), "proposer": rank(dice) });
     let (ballot, earlier) = (ballot(), ballot());
     // The parts of Paxos are private, so these are built as a peer's would be: by decoding.
     let decode = |json| serde_json::from_value(json).expect("the shape is a word's");
-    match dice.below(6) {
+    match dice.below(7) {
         0 => Word::Hello { vote, open_for: duration(dice) },
         1 => Word::Here { vote },
         2 => decode(serde_json::json!({
@@ -101,6 +103,7 @@ fn word(dice: &mut Dice) -> Word {
             "Response": { "promised": ballot, "accepted": dice.flip().then_some((earlier, decision)) }
         })),
         4 => Word::Decided(decision),
+        5 => Word::Busy,
         _ => Word::Gone,
     }
 }
