@@ -34,5 +34,6 @@ impl Port {
             .rank(rank, size)
             .master(self.address.ip().to_string(), self.address.port())
             .timeout(TIMEOUT)
+            .dump_dir(None)
     }
 }

@@ -33,6 +33,7 @@ pub fn in_processes(size: usize, transport: Transport, body: impl FnOnce(Group))
                 thread.name().filter(|name| name.contains("::")).expect("called on the test's own thread");
             let copies = Job::new(size, env::current_exe().unwrap())
                 .args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
+                .env("COLLECTIX_DUMP_DIR", "off")
                 .env(JOB, job);
             copies.run().unwrap_or_else(|failure| panic!("{size} processes over {transport}: {failure}"));
         }
