@@ -38,7 +38,9 @@ fn rows<T: Element>(input: &[u8], cut: usize, width: usize, op: ReduceOp) {
     let indices = parts.iter().flat_map(|part| part.as_chunks().0.iter().take(part.len() / row));
     let indices: BTreeSet<u64> = indices.map(|&index| u64::from_le_bytes(index)).collect();
     assert!(sum.indices.iter().eq(&indices) && sum.values.len() == indices.len() * width);
-    assert!(T::DTYPE != DType::Bool || bytemuck::cast_slice::<_, u8>(&sum.values).iter().all(|&byte| byte <= 1));
+    assert!(
+        T::DTYPE != DType::Bool || bytemuck::cast_slice::<_, u8>(&sum.values).iter().all(|&byte| byte <= 1)
+    );
 }
 
 fn value<V: DeserializeOwned>(input: &[u8]) {

@@ -66,13 +66,20 @@ impl<B: Buffer> Source for B {
 impl<B: BufferMut> Sink for B {
     #[inline(always)]
     fn writable_extents(&mut self) -> Vec<Extent> {
-        self.elements_mut().device().map_or_else(Vec::new, whole::<B>)
+        writable_on_device(self).map_or_else(Vec::new, whole::<B>)
     }
 
     #[inline]
     fn write_from(&mut self, at: usize) -> &mut [u8] {
         &mut self.elements_mut().host_bytes()[at..]
     }
+}
+
+/// Host memory is asked for writing only by the engine, where a panic fails the call and not the caller.
+#[inline(always)]
+fn writable_on_device(buffer: &mut impl BufferMut) -> Option<OnDevice> {
+    buffer.elements().device()?;
+    buffer.elements_mut().device()
 }
 
 fn whole<B: Buffer>(elements: OnDevice) -> Vec<Extent> {
@@ -146,7 +153,7 @@ impl<B: Buffer> Source for Joined<B> {
 
 impl<B: BufferMut> Sink for Joined<B> {
     fn writable_extents(&mut self) -> Vec<Extent> {
-        let buffers = Vec::from_iter(self.buffers.iter_mut().map(|buffer| buffer.elements_mut().device()));
+        let buffers = Vec::from_iter(self.buffers.iter_mut().map(writable_on_device));
         self.extents(&buffers)
     }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use collectix::ReduceOp::{Max, Sum};
 use collectix::ForeignBuffer;
+use collectix::ReduceOp::{Max, Sum};
 
 use crate::cluster::on_every_link;
 use crate::reference::message;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use collectix::{Buffer, BufferMut, ErrorKind, ReduceOp};
+use collectix::{Buffer, BufferMut, Elements, ElementsMut, ErrorKind, ReduceOp};
 
 use crate::check::{LARGE, SMALL, assert_blames, assert_healthy, assert_prompt};
 use crate::stage::{self, board};
@@ -86,15 +86,15 @@ struct Brittle(Vec<u64>, bool);
 impl Buffer for Brittle {
     type Element = u64;
 
-    fn elements(&self) -> &[u64] {
-        &self.0
+    fn elements(&self) -> Elements<'_, u64> {
+        self.0.elements()
     }
 }
 
 impl BufferMut for Brittle {
-    fn elements_mut(&mut self) -> &mut [u64] {
+    fn elements_mut(&mut self) -> ElementsMut<'_, u64> {
         assert!(!self.1, "the buffer broke");
-        &mut self.0
+        self.0.elements_mut()
     }
 }
 
@@ -111,4 +111,33 @@ fn a_panic_in_a_buffer_is_an_error_on_every_rank() {
             assert!(error.take_buffer::<Brittle>().is_some());
         });
     }
+}
+
+/// The scheduler drops the buffer of a call that nobody waits for, so this kills that actor.
+struct Explosive;
+
+impl Drop for Explosive {
+    fn drop(&mut self) {
+        panic!("the destructor broke");
+    }
+}
+
+#[test]
+fn a_panic_in_an_actor_is_an_error_on_every_rank() {
+    stage::run(3, |group| {
+        if group.rank() == 1 {
+            #[allow(unsafe_code)]
+            // SAFETY: it has no elements.
+            let buffer = unsafe { collectix::ForeignBuffer::<u8>::new(std::ptr::null_mut(), 0, Explosive) };
+            drop(group.all_reduce(buffer, ReduceOp::Sum));
+        }
+        // Nobody sends, so only the failure can end this.
+        let pending = group.recv([0_u8], (group.rank() + 1) % 3, 0);
+        board::meet("posted");
+        if group.rank() != 1 {
+            drop(group.all_reduce([0_u8; 0], ReduceOp::Sum));
+        }
+        assert_blames(&pending.wait().unwrap_err(), ErrorKind::Panic, 1, "its scheduler stopped");
+        assert_blames(&group.barrier().wait().unwrap_err(), ErrorKind::Panic, 1, "its scheduler stopped");
+    });
 }
