@@ -1,4 +1,4 @@
-//! The part of HIP's C interface that we call. All of it is in every release from ROCm 5.0 on.
+//! The part of HIP's C interface that we call. It is the same from ROCm 5.2 to 7.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
