@@ -137,7 +137,12 @@ fn a_panic_in_an_actor_is_an_error_on_every_rank() {
         if group.rank() != 1 {
             drop(group.all_reduce([0_u8; 0], ReduceOp::Sum));
         }
-        assert_blames(&pending.wait().unwrap_err(), ErrorKind::Panic, 1, "its scheduler stopped");
-        assert_blames(&group.barrier().wait().unwrap_err(), ErrorKind::Panic, 1, "its scheduler stopped");
+        assert_blames(&pending.wait().unwrap_err(), ErrorKind::Panic, 1, "panicked: its scheduler stopped");
+        assert_blames(
+            &group.barrier().wait().unwrap_err(),
+            ErrorKind::Panic,
+            1,
+            "panicked: its scheduler stopped",
+        );
     });
 }
