@@ -86,7 +86,8 @@ impl<T> Work<T> {
     /// Makes what is queued on `stream` from now on wait for the result, or returns the call's error.
     ///
     /// The host blocks until the network's part is over and the last copy to the device is queued, but
-    /// not for that copy. If the buffers are on several devices, it blocks until the call has ended.
+    /// not for that copy. For a batch, or buffers that are not all on one device, it may block until the
+    /// call has ended.
     pub fn wait_on(&self, stream: &Stream) -> Result<()> {
         if let Some(State::Running { rank, desk: Some(desk), .. }) = &self.state {
             rank.check_process()?;

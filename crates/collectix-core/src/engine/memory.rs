@@ -177,6 +177,6 @@ pub(super) fn elements(bytes: usize, unit: usize) -> usize {
 }
 
 /// Whatever a peer sent, a `bool` must be 0 or 1 before the caller sees it.
-pub(super) fn sanitize_bools(bytes: &mut [u8]) {
+pub fn sanitize_bools(bytes: &mut [u8]) {
     bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
 }

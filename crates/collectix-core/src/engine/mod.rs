@@ -31,7 +31,7 @@ use rustc_hash::FxHashMap;
 use self::diagnosis::{Alarm, MailWatch};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
-pub use self::memory::Memory;
+pub use self::memory::{Memory, sanitize_bools};
 pub use self::motion::Motion;
 use self::motion::Verdict;
 pub use self::planner::Refusal;

@@ -81,7 +81,7 @@ impl<M: Memory> Queue<M> {
         let space = Space { memory, scratch: &mut self.scratch };
         let mut context = Context { roster, seq: self.seq, ready: staged.ready, program, space, wire };
         let moved = self.run.advance(&mut context)? | staged.moved;
-        self.awaits_device = !staged.is_complete && self.run.awaits_memory(program, staged.ready);
+        self.awaits_device = !staged.is_complete && self.run.rounds_done() >= staged.ready;
         wire.pay_debts(roster.id);
         wire.flush();
         if !(self.run.is_finished(program) && wire.settle(roster.id) && staged.is_complete) {

@@ -125,12 +125,6 @@ impl Run {
         self.sending.round.min(self.writing.round)
     }
 
-    /// Whether a lane has come to a round whose memory is not within reach, or all that is left is copying.
-    pub fn awaits_memory(&self, program: &Program, ready: usize) -> bool {
-        let (rounds, lanes) = (program.geometry.rounds.count(), [self.sending.round, self.writing.round]);
-        self.is_finished(program) || lanes.iter().any(|round| (ready..rounds).contains(round))
-    }
-
     /// Gives each lane one burst. Returns whether either moved.
     #[inline]
     pub fn advance<L: Link + ?Sized>(&mut self, cx: &mut Context<L>) -> Result<bool, Box<Halt>> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::memory::Memory;
 use super::planner::Program;
 use super::{Engine, Finished};
+use crate::dtype::DType;
 use crate::link::Link;
 use crate::plan::Chunks;
 
@@ -31,6 +32,8 @@ pub struct Tile {
     /// The input ranges are really replicas of the output, further on in the output's buffers. Each gets
     /// the new content too.
     pub is_replicated: bool,
+    /// The elements are `bool`s, which the input must show as 0 or 1.
+    pub holds_bools: bool,
 }
 
 /// The tiles of one call.
@@ -80,6 +83,7 @@ impl Tiles for Program {
                 input: bytes(&buffers.input),
                 output: bytes(&buffers.output),
                 writes_output: true,
+                holds_bools: self.dtype == DType::Bool,
                 ..Tile::default()
             };
         }
@@ -93,6 +97,7 @@ impl Tiles for Program {
             writes_output: !buffers.output.is_empty(),
             is_replicated: self.replicas > 1,
             output,
+            ..Tile::default()
         }
     }
 }

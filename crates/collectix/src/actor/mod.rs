@@ -41,6 +41,7 @@ struct Threads {
     transport: Option<ArbiterHandle>,
     schedulers: Vec<ArbiterHandle>,
     turn: usize,
+    disposal: Option<ArbiterHandle>,
     streams: FxHashMap<Device, Addr<StreamActor>>,
 }
 
@@ -76,6 +77,18 @@ fn scheduler_thread() -> Result<ArbiterHandle, Error> {
     }
     threads.turn = index + 1;
     Ok(threads.schedulers[index].clone())
+}
+
+/// Drops something on a thread that nothing waits for, because freeing device memory waits for the
+/// whole device, and for ever if that has hung.
+pub(crate) fn dispose(garbage: impl Send + 'static) {
+    let mut threads = threads();
+    threads.disposal = threads.disposal.take().or_else(|| start_thread("collectix-disposal").ok());
+    let thread = threads.disposal.clone();
+    drop(threads);
+    if let Some(thread) = thread {
+        thread.spawn_fn(move || drop(garbage));
+    }
 }
 
 /// A device's actor, which is started anew if it has died.

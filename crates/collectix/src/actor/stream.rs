@@ -24,6 +24,8 @@ const NAP: Duration = Duration::from_micros(50);
 const DROWSY: Duration = Duration::from_millis(5);
 /// The pool is trimmed after this long at rest.
 const REST: Duration = Duration::from_secs(1);
+/// The errors after which a device runs nothing more.
+const FATAL: [&str; 3] = ["hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorECCNotCorrectable"];
 
 /// Sends a transfer to the actor of its next leg.
 pub(crate) fn submit(transfer: Transfer) {
@@ -66,7 +68,7 @@ impl StreamActor {
     fn poll(&mut self, context: &mut Context<Self>) {
         for mut transfer in std::mem::take(&mut self.gated) {
             match transfer.is_gated() {
-                _ if transfer.desk.is_cancelled() => transfer.end(),
+                _ if transfer.desk.is_doomed() => transfer.end(),
                 Ok(true) => self.gated.push(transfer),
                 Ok(false) => self.launch(transfer),
                 Err(error) => transfer.fail(&error),
@@ -173,9 +175,11 @@ impl Lane {
     fn abort(&self, transfer: Transfer, error: &DeviceError) {
         // The call and its peers hear first, in case the stream never drains.
         transfer.desk.fail(error.to_string());
-        // An error here means that the device has stopped, which ends its copies too.
-        let _ = self.stream.as_ref().map(Stream::synchronize);
-        transfer.end();
+        match self.stream.as_ref().map_or(Ok(()), Stream::synchronize) {
+            // Nobody knows whether its copies go on, so its window and buffers are never used again.
+            Err(error) if !FATAL.contains(&error.name()) => std::mem::forget(transfer),
+            _ => transfer.end(),
+        }
     }
 }
 

@@ -102,7 +102,7 @@ impl Group {
                 Ok((parcel.0.into_buffer(), result.err()))
             }));
         }
-        Work::pending(Batch { works, buffers: Vec::new(), error: None })
+        Work::pending(Batch { works, collected: 0, buffers: Vec::new(), error: None })
     }
 
     #[track_caller]
@@ -181,7 +181,8 @@ impl<B: BufferMut + 'static> Cargo for Parcel<B, B> {
 
 struct Batch<B> {
     works: Vec<Work<(B, Option<Error>)>>,
-    /// Of the works that have been collected, which are the first ones.
+    /// How many of the works have been collected, and the buffers that they gave back.
+    collected: usize,
     buffers: Vec<B>,
     error: Option<Error>,
 }
@@ -200,9 +201,13 @@ impl<B: Send + 'static> Pending<Vec<B>> for Batch<B> {
     }
 
     fn poll(&mut self, context: &mut Context) -> Poll<Result<Vec<B>>> {
-        while let Some(work) = self.works.get_mut(self.buffers.len()) {
-            let (buffer, error) = ready!(Pin::new(work).poll(context))?;
-            self.buffers.push(buffer);
+        while let Some(work) = self.works.get_mut(self.collected) {
+            let (buffer, error) = match ready!(Pin::new(work).poll(context)) {
+                Ok((buffer, error)) => (Some(buffer), error),
+                Err(error) => (None, Some(error)),
+            };
+            self.collected += 1;
+            self.buffers.extend(buffer);
             self.error = self.error.take().or(error);
         }
         Poll::Ready(hand_back(std::mem::take(&mut self.buffers), self.error.take().map_or(Ok(()), Err)))

@@ -82,13 +82,10 @@ fn writable_on_device(buffer: &mut impl BufferMut) -> Option<OnDevice> {
     buffer.elements_mut().device()
 }
 
-fn whole<B: Buffer>(elements: OnDevice) -> Vec<Extent> {
-    let bytes = 0..elements.len * size_of::<B::Element>();
-    Vec::from_iter((!bytes.is_empty()).then_some(Extent {
-        bytes,
-        device: elements.device,
-        address: elements.address,
-    }))
+/// The extent has no end, so that the buffer is never asked for elements again, whatever it has claimed.
+fn whole<B: Buffer>(OnDevice { device, address, len }: OnDevice) -> Vec<Extent> {
+    let allocated = len * size_of::<B::Element>();
+    Vec::from_iter((len > 0).then_some(Extent { bytes: 0..usize::MAX, device, address, allocated }))
 }
 
 /// Several buffers seen as one, with no copy.
@@ -121,15 +118,16 @@ impl<B: Buffer> Joined<B> {
         Self { buffers, pieces }
     }
 
-    /// `buffers` says where each is. No piece reaches beyond what a buffer shows now, whatever it showed before.
+    /// `buffers` says where each is.
     fn extents(&self, buffers: &[Option<OnDevice>]) -> Vec<Extent> {
         let extent = |piece: &Piece| {
             let OnDevice { device, address, len } = buffers[piece.buffer].clone()?;
-            assert!(piece.bytes.end <= len * size_of::<B::Element>(), "a buffer has shrunk during a call");
+            let allocated = (len * size_of::<B::Element>()).saturating_sub(piece.bytes.start);
             Some(Extent {
                 bytes: piece.at..piece.at + piece.bytes.len(),
                 device,
                 address: address + piece.bytes.start,
+                allocated,
             })
         };
         self.pieces.iter().filter_map(extent).collect()

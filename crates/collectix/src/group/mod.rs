@@ -33,6 +33,7 @@ use self::memory::{Cargo, NOTHING, Pair};
 use self::shape::Shape;
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
+use crate::actor::dispose;
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Rank, Request, Submission, lend};
@@ -168,6 +169,14 @@ impl Group {
         }
     }
 
+    /// Another group of this rank, with this clone's settings but for a forced algorithm.
+    fn derive(&self, roster: Roster) -> Self {
+        Self {
+            after: self.after.clone(),
+            ..Self::open(Arc::clone(&self.member.rank), roster, self.automatic().options)
+        }
+    }
+
     fn with(&self, options: Options) -> Self {
         Self { options, ..self.clone() }
     }
@@ -242,7 +251,11 @@ impl Group {
             Err(error) => (Err(error), Vec::new()),
         };
         self.start(call, Pair(input, output), |Pair(input, output), result| {
-            hand_back(input, result).map(|_| output)
+            let input = hand_back(input, result)?;
+            if input.elements().device().is_some() {
+                dispose(input);
+            }
+            Ok(output)
         })
     }
 }

@@ -79,7 +79,7 @@ impl Group {
             let id = GroupId { epoch: roster.id.epoch + 1, ..roster.id };
             let roster =
                 roster.subgroup(id, Arc::clone(&roster.name), &survivors).expect("this rank is not missing");
-            Ok(Self::open(Arc::clone(&old.member.rank), roster, old.options))
+            Ok(old.derive(roster))
         })
     }
 }

@@ -1,7 +1,5 @@
 //! Groups made from groups. They share their rank's actors and links, so making one opens nothing.
 
-use std::sync::Arc;
-
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
 use collectix_core::frame::GroupId;
@@ -25,7 +23,7 @@ pub(super) struct Offspring {
 /// # Subgroups
 ///
 /// A subgroup has its own order of calls and fails on its own. Its calls advance side by side with
-/// those of other groups. It inherits the timeout and the reproducibility of the clone that made it,
+/// those of other groups. It inherits the timeout, the reproducibility and the stream of the clone that made it,
 /// and may outlive its parent.
 impl Group {
     /// Divides the group by `color`, and ranks each new group by `key` and then by the old rank. This is
@@ -104,6 +102,6 @@ impl Group {
                     format!("rank {} is not listed, and only members call it", self.rank()),
                 )
             })?;
-        Ok(Self::open(Arc::clone(&self.member.rank), roster, self.automatic().options))
+        Ok(self.derive(roster))
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use actix::{Addr, Recipient};
-use collectix_core::engine::{Action, Finished};
+use collectix_core::engine::{Action, Finished, Memory};
 use collectix_core::notice::Notice;
 use parking_lot::MutexGuard;
 use rustc_hash::FxHashMap;
@@ -19,7 +19,7 @@ use super::stopwatch::Stopwatch;
 use super::task::Held;
 use super::{Engine, Patience};
 use crate::actor::scheduler::{Event, Scheduler};
-use crate::actor::{Dial, switchboard};
+use crate::actor::{Dial, dispose, switchboard};
 use crate::error::Error;
 use crate::link::Line;
 use crate::telemetry::{FlightLog, Meters};
@@ -166,7 +166,7 @@ impl State {
     fn report(&mut self) {
         self.read_clock();
         self.engine.report(|Finished { record, memory, result }, time_ns| {
-            let (ticket, held) = (memory.ticket, memory.release());
+            let (ticket, is_staged, held) = (memory.ticket, memory.is_staged(), memory.release());
             self.meters.call_ended(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
@@ -176,7 +176,7 @@ impl State {
                 *slot = Slot::Done((held, result.map_err(explain)));
             } else {
                 self.slots.remove(ticket);
-                self.litter.push(held);
+                if is_staged { dispose(held) } else { self.litter.push(held) }
             }
         });
         if !self.litter.is_empty() {

@@ -7,6 +7,7 @@ use collectix_device::Event;
 use parking_lot::{Condvar, Mutex};
 
 use super::Window;
+use crate::actor::dispose;
 use crate::actor::scheduler::{self, Scheduler};
 use crate::rank::Held;
 
@@ -28,8 +29,20 @@ struct Papers {
     is_closed: bool,
     /// Follows the call's last copy, once that is queued.
     last_copy: Option<Arc<Event>>,
-    /// The buffers of a call that was given up before its copies ended. The last transfer frees them.
+    /// The buffers of a call that was given up before its copies ended. They go with the last transfer.
     orphan: Option<Held>,
+}
+
+impl Papers {
+    fn is_doomed(&self) -> bool {
+        self.is_cancelled || self.error.is_some()
+    }
+}
+
+impl Drop for Papers {
+    fn drop(&mut self) {
+        self.orphan.take().into_iter().for_each(dispose);
+    }
 }
 
 impl Desk {
@@ -73,8 +86,9 @@ impl Desk {
         papers.under_way == 0
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.papers.lock().is_cancelled
+    /// Whether the call has failed, or is about to.
+    pub fn is_doomed(&self) -> bool {
+        self.papers.lock().is_doomed()
     }
 
     pub fn adopt(&self, buffers: Held) {
@@ -96,6 +110,6 @@ impl Desk {
     pub fn wait_for_last_copy(&self) -> Option<Arc<Event>> {
         let mut papers = self.papers.lock();
         self.changed.wait_while(&mut papers, |papers| papers.last_copy.is_none() && !papers.is_closed);
-        papers.last_copy.clone().filter(|_| !papers.is_closed)
+        papers.last_copy.clone().filter(|_| !papers.is_closed && !papers.is_doomed())
     }
 }

@@ -9,6 +9,8 @@ pub(crate) struct Extent {
     pub bytes: Range<usize>,
     pub device: Device,
     pub address: usize,
+    /// How many of the bytes the buffer really has.
+    pub allocated: usize,
 }
 
 /// Each in ascending order, and none empty.

@@ -2,7 +2,8 @@
 //!
 //! Invariants:
 //!
-//! - The engine's thread makes no driver call. The [stream actor](crate::actor::stream) makes them all.
+//! - Whoever drives the engine makes no driver call. The caller records an event as it makes its call, and
+//!   the [stream actor](crate::actor::stream) does the rest.
 //! - A call always gets a window for the tile that it is at, so calls cannot starve each other. Only
 //!   working ahead counts against the rank's budget.
 //! - While a copy is under way, its window and the caller's buffers belong to the [`Desk`].
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collectix_core::engine::{Memory, Staged, Tile, Tiles};
+use collectix_core::engine::{Memory, Staged, Tile, Tiles, sanitize_bools};
 use collectix_device::{Device, Direction, Event, Stream};
 
 pub(crate) use self::desk::Desk;
@@ -26,7 +27,7 @@ pub(crate) use self::extent::{Extent, Extents};
 pub(crate) use self::pool::{Pool, Window};
 use self::transfer::Leg;
 pub(crate) use self::transfer::{Copy, Transfer};
-use crate::actor::stream;
+use crate::actor::{dispose, stream};
 
 /// What a rank's calls may hold of pinned memory, beyond each one's current tile.
 const BUDGET: usize = 32 << 20;
@@ -102,6 +103,10 @@ impl Stager {
     pub fn stage(&mut self, host: &mut dyn Memory, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
         let arrivals = self.desk.collect()?;
         let moved = !arrivals.is_empty();
+        if moved {
+            // They have passed.
+            self.gates.clear();
+        }
         for (index, window) in arrivals {
             self.berths[index - self.retired].window = Some(window);
         }
@@ -201,6 +206,9 @@ impl Stager {
 impl Drop for Stager {
     fn drop(&mut self) {
         self.desk.close();
+        if !self.gates.is_empty() {
+            dispose(std::mem::take(&mut self.gates));
+        }
     }
 }
 
@@ -212,6 +220,10 @@ impl Berth {
         }
         for piece in self.output.iter().filter(|_| self.tile.reads_output) {
             piece.on_host(&extents.output, |at, room| copy(host.view(None, Some(at)).1, &mut window[room]));
+        }
+        if self.tile.holds_bools {
+            // A kernel may have left any byte, and this rank's own part goes to its output unchecked.
+            sanitize_bools(&mut window[..self.input_bytes]);
         }
     }
 
@@ -258,6 +270,7 @@ fn lay_out(ranges: &[Range<usize>], start: usize) -> (Vec<Piece>, usize) {
 /// Adds the copies between the device parts of `bytes` and the window from `at` on.
 fn route(legs: &mut Vec<Leg>, extents: &[Extent], bytes: &Range<usize>, at: usize) {
     for (extent, part) in Extent::within(extents, bytes) {
+        assert!(part.end - extent.bytes.start <= extent.allocated, "a buffer has shrunk during a call");
         let address = extent.address + (part.start - extent.bytes.start);
         let copy = Copy { address, in_window: at + (part.start - bytes.start), len: part.len() };
         match legs.iter_mut().find(|leg| leg.device == extent.device) {

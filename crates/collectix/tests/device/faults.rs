@@ -129,3 +129,49 @@ fn a_device_error_in_a_receive_fails_the_sender_too() {
         [ErrorKind::Device; 2]
     );
 }
+
+#[test]
+fn an_absent_rank_is_blamed_and_not_the_devices_that_ran_ahead() {
+    let (device, groups) = (crate::device(), Link::Local.groups(3));
+    let buffer = || DeviceBuffer::<u32>::zeroed(&device, 3 * LEN).unwrap();
+    let works = [0, 1]
+        .map(|rank| groups[rank].with_timeout(Duration::from_secs(1)).all_to_all_into(buffer(), buffer()));
+    for error in works.map(|work| work.wait().unwrap_err()) {
+        assert!(error.to_string().contains("rank 2 is alive but has not made the call"), "{error}");
+    }
+}
+
+#[test]
+fn a_message_that_has_arrived_outlives_its_sender() {
+    let Some(control) = emulator() else { return };
+    let (device, mut groups) = (control.claim(), Link::Local.groups(2));
+    let buffer = upload(&device, &[0_u32; 1024]);
+    control.inject_copy(&device, 1, Effect::Hang);
+    let received = groups[0].recv(buffer, 1, 0);
+    groups.remove(1).send([3_u32; 1024], 0, 0).wait().unwrap();
+    assert!(!received.wait_timeout(Duration::from_millis(200)));
+    control.release(&device);
+    assert_eq!(control.peek(&received.wait().unwrap()), [3; 1024]);
+}
+
+#[test]
+fn a_hung_device_stops_neither_a_batch_from_failing_nor_the_scheduler() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (group, other) =
+        (groups[0].with_timeout(Duration::from_millis(500)), groups[0].new_group(&[0, 1]).wait().unwrap());
+    let [hung, idle, abandoned] = [0; 3].map(|_| upload(&device, &[0_u32; 1024]));
+    control.inject_copy(&device, 1, Effect::Hang);
+    drop(group.send(abandoned, 1, 9));
+    let _sent = groups[1].send([1_u32; 1024], 0, 0);
+    let receives =
+        [(hung, 0), (idle, 1)].map(|(buffer, tag)| collectix::Transfer::Recv { buffer, from: 1, tag });
+    let mut error = group.batch(receives).wait().unwrap_err();
+    let returned = error.take_buffer::<Vec<DeviceBuffer<u32>>>().unwrap();
+    assert_eq!((error.kind(), returned.len()), (ErrorKind::Timeout, 1));
+    assert_eq!(
+        other.with_timeout(Duration::from_millis(100)).barrier().wait().unwrap_err().kind(),
+        ErrorKind::Timeout
+    );
+    control.release(&device);
+}

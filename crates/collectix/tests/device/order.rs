@@ -91,3 +91,34 @@ fn wait_on_reports_a_call_that_has_failed() {
     groups[1].abort();
     assert_eq!(work.wait_on(&Stream::new(&device).unwrap()).unwrap_err().ranks(), [1]);
 }
+
+#[test]
+fn derived_groups_keep_the_stream() {
+    let Some(control) = emulator() else { return };
+    let (device, alone) = (control.claim(), Link::Local.groups(1).remove(0));
+    let stream = Stream::new(&device).unwrap();
+    let parent = alone.after(&stream);
+    for group in
+        finish([parent.split(0, 0), parent.new_group(&[0])]).into_iter().chain(finish([parent.shrink()]))
+    {
+        let buffer = upload(&device, &[0_u32; 4]);
+        control.fill(&stream, &buffer, &[10], KERNEL);
+        assert_eq!(group.all_gather(buffer).wait().unwrap(), [10; 4]);
+    }
+}
+
+#[test]
+fn messages_that_wait_for_their_stream_hold_up_none_in_host_memory() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (stream, [sent, received]) =
+        (Stream::new(&device).unwrap(), [0, 0].map(|_| upload(&device, &[0_u32; 4])));
+    control.fill(&stream, &sent, &[10], Duration::from_secs(3));
+    let slow =
+        [groups[0].after(&stream).send(sent, 1, 0), groups[1].recv(upload(&device, &[0_u32; 4]), 0, 0)];
+    let (early, held) = (groups[0].send([5_u32; 4], 1, 1), groups[1].after(&stream).recv(received, 0, 1));
+    let quick = finish([groups[0].send(vec![7_u32; 50_000], 1, 2), groups[1].recv(vec![0; 50_000], 0, 2)]);
+    assert!(quick[1] == [7; 50_000] && !slow[1].is_completed() && !held.is_completed());
+    assert_eq!([control.peek(&finish(slow)[1]), control.peek(&held.wait().unwrap())], [[10; 4], [5; 4]]);
+    early.wait().unwrap();
+}

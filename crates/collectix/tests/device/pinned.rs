@@ -28,3 +28,16 @@ fn pinned_memory_is_bounded_and_reused_whatever_the_size() {
     assert!(control.calls(&device, "hipHostMalloc") <= 16, "for some sixty tiles");
     assert_eq!((control.calls(&device, "hipHostFree"), usage.device_waits), (0, 0));
 }
+
+#[test]
+fn many_receives_into_a_slow_device_pin_little() {
+    let Some(control) = emulator() else { return };
+    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let buffers: Vec<_> = (0..100).map(|_| DeviceBuffer::<u8>::zeroed(&device, 1 << 20).unwrap()).collect();
+    control.set_rates(&device, 0.0, 2e8);
+    let message: std::sync::Arc<[u8]> = vec![1; 1 << 20].into();
+    let sends: Vec<_> = buffers.iter().map(|_| groups[0].send(message.clone(), 1, 0)).collect();
+    let _received = finish(buffers.into_iter().map(|buffer| groups[1].recv(buffer, 0, 0)));
+    finish(sends);
+    assert!(control.usage(&device).pinned_peak <= 8 << 20);
+}

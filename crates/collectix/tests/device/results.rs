@@ -205,3 +205,14 @@ fn a_dropped_work_still_finishes_for_its_peer() {
     assert!(groups[1].all_reduce(pattern(1, len), Sum).wait().unwrap() == sum_of_patterns(2, len));
     assert!(emulator().is_none_or(|control| control.calls(&device, "hipDeviceSynchronize") == 0));
 }
+
+#[test]
+fn any_byte_that_a_kernel_left_reaches_the_host_as_a_valid_bool() {
+    let device = device();
+    let bytes = upload(&device, &[0_u8, 1, 2, 255]);
+    #[allow(unsafe_code)]
+    // SAFETY: the bytes are a device allocation that the new buffer owns.
+    let flags = unsafe { DeviceBuffer::<bool>::from_raw(&device, bytes.as_ptr().cast(), 4, bytes) };
+    let gathered = Link::Local.groups(1)[0].all_gather(flags).wait().unwrap();
+    assert_eq!(bytemuck::cast_slice::<bool, u8>(&gathered), [0, 1, 1, 1]);
+}

@@ -78,7 +78,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let has_left = closed.is_some_and(|(_, since)| alarm.has_lasted(since, GRACE));
             let departure = gone.iter().find(|(gone, _)| *gone == peer).map(|(_, how)| how.clone());
             let pause = probe_pause(self.mail_watch.probed_at.saturating_sub(since), timeout);
-            if let Some(how) = departure.or(has_left.then_some(Departure::Left)) {
+            if let Some(how) =
+                departure.or(has_left.then_some(Departure::Left)).filter(|_| !pending.is_only_landing())
+            {
                 faults.push((id, Fault::Lost { peer, how }));
             } else if has_expired && pending.awaits_device {
                 faults.push((

@@ -18,8 +18,8 @@ const EAGER_MESSAGE_BYTES: usize = 16 << 10;
 const EAGER_TOTAL_BYTES: usize = 1 << 20;
 /// How many offers may be unmatched. Later sends wait for their turn.
 const OFFER_LIMIT: usize = 1 << 16;
-/// How many receives into staged memory are accepted at a time. Each ties up host memory.
-const STAGED_LIMIT: usize = 2;
+/// How many receives into staged memory are under way at a time. Each ties up host memory.
+const STAGED_LIMIT: usize = 4;
 
 /// An offer that has come in.
 struct Offer<M> {
@@ -78,8 +78,14 @@ impl<M: Memory> Correspondence<M> {
 
     /// Sends acceptances, then offers, then one segment of content.
     pub fn write<L: Link + ?Sized>(&mut self, port: &mut Port<L>) {
-        while self.to_accept.front().copied().is_some_and(|id| self.accept(port, id)) {
-            self.to_accept.pop_front();
+        // Letters in staged memory keep their order, and the others may pass them while they wait.
+        let mut waiting = 0;
+        while let Some(&id) = self.to_accept.get(waiting).filter(|_| port.room(0).is_some()) {
+            if self.accept(port, id, waiting == 0) {
+                self.to_accept.remove(waiting);
+            } else {
+                waiting += 1;
+            }
         }
         while self.offered.len() < OFFER_LIMIT
             && let Some(&Pending { bytes, ref letter, .. }) = self.unoffered.front()
@@ -94,37 +100,52 @@ impl<M: Memory> Correspondence<M> {
             self.offered.insert(self.next_id, pending);
             self.next_id = self.next_id.wrapping_add(1);
         }
-        if let Some((id, pending)) = self.streaming.front_mut()
-            && let Some(room) = pending.reach().and_then(|len| port.room(len))
+        let is_ready = |(index, (_, pending)): (usize, &mut (u32, Pending<M>))| {
+            (index == 0 || !pending.letter.memory.is_staged()).then(|| Some((index, pending.reach()?)))?
+        };
+        if let Some((index, len)) = self.streaming.iter_mut().enumerate().find_map(is_ready)
+            && let Some(room) = port.room(len)
         {
+            let (id, pending) = &mut self.streaming[index];
             pending.emit(port, Kind::Content, *id, room);
             if pending.done == pending.bytes {
-                self.flushing.extend(self.streaming.pop_front().map(|(_, pending)| pending));
+                self.streaming.remove(index).into_iter().for_each(|(_, pending)| self.flush(pending));
             }
         }
     }
 
-    /// Returns false if the acceptance has to wait, for room in the link or for the receive's memory.
-    fn accept<L: Link + ?Sized>(&mut self, port: &mut Port<L>, id: u32) -> bool {
-        self.staged.retain(|id| self.offers.contains_key(id));
+    /// There must be room in the link. Returns false if the receive's memory is not ready.
+    fn accept<L: Link + ?Sized>(&mut self, port: &mut Port<L>, id: u32, is_first: bool) -> bool {
+        let is_staged = |receive: &Pending<M>| receive.letter.memory.is_staged();
+        if self.offers.get(&id).and_then(|offer| offer.receive.as_ref()).is_some_and(is_staged) {
+            self.staged.retain(|id| self.offers.contains_key(id));
+            if !is_first
+                || self.staged.len() + self.flushing.iter().filter(|letter| is_staged(letter)).count()
+                    >= STAGED_LIMIT
+            {
+                return false;
+            }
+        }
         let Some(Offer { group, early, receive: Some(receive), is_accepted, .. }) = self.offers.get_mut(&id)
         else {
             return true;
         };
-        let is_staged = receive.letter.memory.is_staged();
-        if is_staged && self.staged.len() == STAGED_LIMIT
-            || receive.reach().is_none()
-            || port.room(0).is_none()
-        {
+        if receive.reach().is_none() {
             return false;
         }
-        self.staged.extend(is_staged.then_some(id));
+        self.staged.extend(is_staged(receive).then_some(id));
         self.early_bytes -= early.len();
         receive.fill(early.len(), |target| Some(copy_units(&std::mem::take(early), target, 1)));
         receive.mark = port.send(Header::new(Kind::Accept, *group, id, Signature::zeroed()), &[]);
         *is_accepted = true;
         self.close_if_complete(id);
         true
+    }
+
+    /// Takes a letter whose bytes are all done, and lets its last tile go.
+    fn flush(&mut self, mut pending: Pending<M>) {
+        pending.reach();
+        self.flushing.push_back(pending);
     }
 
     pub fn on_accepted(&mut self, id: u32) {
@@ -201,8 +222,8 @@ impl<M: Memory> Correspondence<M> {
     }
 
     pub fn pop_flushed<L: Link + ?Sized>(&mut self, port: &mut Port<L>) -> Option<Pending<M>> {
-        let front = self.flushing.front_mut()?;
-        (front.reach().is_some() && port.has_flushed(front.mark)).then(|| self.flushing.pop_front())?
+        let index = self.flushing.iter_mut().position(|pending| pending.reach().is_some())?;
+        port.has_flushed(self.flushing[index].mark).then(|| self.flushing.remove(index))?
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
@@ -237,7 +258,11 @@ impl<M: Memory> Correspondence<M> {
         if let Some(Offer { receive: Some(receive), is_accepted: true, .. }) = self.offers.get(&id)
             && receive.done == receive.bytes
         {
-            self.flushing.extend(self.offers.remove(&id).and_then(|offer| offer.receive));
+            self.offers
+                .remove(&id)
+                .and_then(|offer| offer.receive)
+                .into_iter()
+                .for_each(|receive| self.flush(receive));
         }
     }
 }

@@ -58,6 +58,11 @@ impl<M: Memory> Pending<M> {
         (!self.awaits_device).then_some(left.min(LETTER_TILE - self.done % LETTER_TILE))
     }
 
+    /// Whether it needs nothing more of its peer, and waits only for its own memory.
+    pub fn is_only_landing(&self) -> bool {
+        self.awaits_device && self.done == self.bytes
+    }
+
     /// Sends the next `len` bytes, which are within reach.
     pub fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) {
         let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
