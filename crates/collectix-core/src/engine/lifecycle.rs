@@ -106,6 +106,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             self.fail(id, fault);
         } else if !has_ended(&self.groups, &self.retired, id) {
             self.retire(Retired { id, next_seq: 1, fault: Some(fault) });
+            self.mail.withdraw(id);
         }
     }
 

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::memory::Geometry;
 use super::sprint::{self, Stride};
+use crate::algorithm::Collective::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter};
 use crate::algorithm::{Algorithm, Collective, Problem};
 use crate::call::{Call, Options};
 use crate::cost;
@@ -40,6 +41,8 @@ pub(super) struct Program {
     /// Only the two ends of each message know its length.
     pub has_private_lengths: bool,
     pub is_reproducible: bool,
+    /// It can end on no rank before all have begun it.
+    pub synchronises: bool,
     /// How many contributions each rank makes.
     pub replicas: usize,
     pub schedule: Arc<Schedule>,
@@ -153,6 +156,7 @@ impl Planner {
             reducer,
             has_private_lengths: call.has_private_lengths(),
             is_reproducible: reproducible,
+            synchronises: matches!(collective, AllGather | AllReduce | AllToAll | Barrier | ReduceScatter),
             replicas,
             geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes() / replicas),
             schedule: Arc::clone(schedule),

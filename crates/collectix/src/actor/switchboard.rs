@@ -45,25 +45,28 @@ impl Handler<Dial> for Switchboard {
         };
         let shape = Shape::among(self.schedulers.len());
         let region = Region::private(shape.bytes());
-        acceptor.do_send(linked(
-            region.clone(),
-            shape,
-            Side::Acceptor,
-            LocalLine { from: to, to: dialler.clone() },
-            from,
-        ));
-        dialler.do_send(linked(region, shape, Side::Dialler, LocalLine { from, to: acceptor }, to));
+        // Held until both ends are sent, or the first could end, and say so, before the second has its link.
+        let to_dialler = Arc::new(LocalLine { from: to, to: dialler.clone() });
+        let to_acceptor = Arc::new(LocalLine { from, to: acceptor.clone() });
+        acceptor.do_send(linked(region.clone(), shape, Side::Acceptor, &to_dialler, from));
+        dialler.do_send(linked(region, shape, Side::Dialler, &to_acceptor, to));
     }
 }
 
 /// The link of a rank to itself, for the mail that it sends itself.
 pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
     let shape = Shape::among(usize::MAX / 4);
-    linked(Region::private(shape.bytes()), shape, Side::Both, LocalLine { from: rank, to: scheduler }, rank)
+    linked(
+        Region::private(shape.bytes()),
+        shape,
+        Side::Both,
+        &Arc::new(LocalLine { from: rank, to: scheduler }),
+        rank,
+    )
 }
 
-fn linked(region: Region, shape: Shape, side: Side, line: LocalLine, peer: usize) -> Event {
-    let (rank, line): (_, Arc<dyn Line>) = (line.from, Arc::new(line));
+fn linked(region: Region, shape: Shape, side: Side, line: &Arc<LocalLine>, peer: usize) -> Event {
+    let (rank, line): (_, Arc<dyn Line>) = (line.from, Arc::clone(line) as _);
     let link = Metered::boxed(RingLink::new(region, shape, side, Arc::clone(&line)), "local", rank, peer);
     Event::Linked { peer, link, line }
 }

@@ -12,8 +12,9 @@ use collectix_core::signature::Signature;
 use tracing::Span;
 
 use super::Rank;
+use super::guard::Guard;
 use super::spin::{Limits, Spun, spin};
-use super::state::{Guard, Slot, State};
+use super::state::{Slot, State};
 use super::task::{Held, Task};
 use crate::error::Error;
 use crate::staging::Stager;
@@ -148,8 +149,11 @@ impl Rank {
         let limits = state.patience.of_future();
         match drive(&mut state, ticket, limits) {
             Spun::Reached => return Poll::Ready(state.collect(ticket)),
-            Spun::OutOfTime => context.waker().wake_by_ref(),
-            Spun::Stalled => state.slots[ticket] = Slot::Pending(Some(context.waker().clone())),
+            Spun::OutOfTime => {
+                drop(state);
+                context.waker().wake_by_ref();
+            }
+            Spun::Stalled => state.set_waker(ticket, context.waker()),
         }
         Poll::Pending
     }
@@ -190,6 +194,15 @@ impl Rank {
 }
 
 impl State {
+    /// One that is replaced is woken, which is harmless and drops it outside the lock.
+    fn set_waker(&mut self, ticket: usize, waker: &Waker) {
+        if let Slot::Pending(held) = &mut self.slots[ticket]
+            && held.as_ref().is_none_or(|held| !held.will_wake(waker))
+        {
+            self.wakers.extend(held.replace(waker.clone()));
+        }
+    }
+
     #[inline]
     fn is_done(&self, ticket: usize) -> bool {
         matches!(self.slots[ticket], Slot::Done(_))
@@ -227,9 +240,9 @@ fn wait(state: &mut Guard, ticket: usize, deadline: Option<Instant>) -> bool {
         || deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
     let limits = state.patience.of_blocked_caller(left());
     if drive(state, ticket, limits) == Spun::Stalled {
-        state.slots[ticket] = Slot::Pending(Some(Waker::from(Arc::new(Unpark(thread::current())))));
+        state.set_waker(ticket, &Waker::from(Arc::new(Unpark(thread::current()))));
         while !state.is_done(ticket) && !left().is_zero() {
-            Guard::unlocked(state, || thread::park_timeout(left()));
+            state.unlocked(|| thread::park_timeout(left()));
         }
     }
     state.is_done(ticket)

@@ -5,6 +5,7 @@
 //! and yet a call that its caller sees through to the end wakes no thread.
 
 mod caller;
+mod guard;
 mod spin;
 mod state;
 mod stopwatch;
@@ -20,8 +21,9 @@ use collectix_core::frame::GroupId;
 use parking_lot::Mutex;
 
 pub(crate) use self::caller::{Outcome, Request, Submission};
+use self::guard::Guard;
 pub(crate) use self::spin::Patience;
-use self::state::{Guard, State};
+use self::state::State;
 pub(crate) use self::task::{Held, lend, lend_all};
 pub(crate) use self::turn::Turn;
 use crate::actor::Dial;
@@ -126,6 +128,6 @@ impl Rank {
 
     #[inline]
     fn lock(&self) -> Guard<'_> {
-        self.state.lock()
+        Guard(self.state.lock())
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::state::{Guard, State};
+use super::guard::Guard;
+use super::state::State;
 
 /// After this long with no progress a spinner offers its core to others, crowded or not.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
@@ -103,9 +104,9 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
             }
         }
         if must_yield && !moved {
-            Guard::unlocked(state, std::thread::yield_now);
+            state.unlocked(std::thread::yield_now);
         } else {
-            Guard::bump(state);
+            state.bump();
         }
     }
 }

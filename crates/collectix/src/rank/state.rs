@@ -10,7 +10,6 @@ use std::task::Waker;
 use actix::{Addr, Recipient};
 use collectix_core::engine::{Action, Finished, Memory};
 use collectix_core::notice::Notice;
-use parking_lot::MutexGuard;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -26,8 +25,6 @@ use crate::telemetry::{FlightLog, Meters};
 
 /// How many notices are kept for a peer whose line is not open yet. The latest matter most.
 const UNSENT_LIMIT: usize = 64;
-
-pub(super) type Guard<'a> = MutexGuard<'a, State>;
 
 /// Where a call's result goes.
 pub(super) enum Slot {
@@ -48,6 +45,8 @@ pub(super) struct State {
     pub slots: Slab<Slot>,
     /// The memory of abandoned calls. Its destructor is the user's, so it runs outside the lock.
     pub litter: Vec<Held>,
+    /// To be woken once the lock is let go.
+    pub wakers: Vec<Waker>,
     contacts: FxHashMap<usize, Contact>,
     scheduler: Addr<Scheduler>,
     transport: Option<Recipient<Dial>>,
@@ -80,6 +79,7 @@ impl State {
             engine: Engine::new(id),
             slots: Slab::new(),
             litter: Vec::new(),
+            wakers: Vec::new(),
             contacts: FxHashMap::default(),
             scheduler,
             transport: Some(transport),
@@ -170,7 +170,7 @@ impl State {
             self.meters.call_ended(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
-                waker.take().into_iter().for_each(Waker::wake);
+                self.wakers.extend(waker.take());
                 let explain =
                     |failure: Box<_>| Error::from_failure(&record, &failure, self.flight_record.as_deref());
                 *slot = Slot::Done((held, result.map_err(explain)));
@@ -179,7 +179,7 @@ impl State {
                 if is_staged { dispose(held) } else { self.litter.push(held) }
             }
         });
-        if !self.litter.is_empty() {
+        if self.take_leave_if_deserted() || !self.litter.is_empty() {
             self.summon();
         }
     }

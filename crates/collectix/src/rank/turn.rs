@@ -6,8 +6,9 @@ use std::time::Duration;
 use collectix_core::fault::Departure;
 use tokio::io::Interest;
 
+use super::guard::Guard;
 use super::spin::{Spun, spin};
-use super::state::{Guard, State};
+use super::state::State;
 use super::{Engine, Rank};
 use crate::link::Wake;
 use crate::platform::fork;

@@ -1,11 +1,12 @@
 //! Sends and receives.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use collectix::ReduceOp::Max;
 use collectix::{ErrorKind, Group, Transfer, Transport};
 
-use crate::cluster::{SHM, finish, in_processes, on_every_link, with_every_link};
+use crate::cluster::{Link, SHM, finish, in_processes, on_every_link, with_every_link};
 use crate::reference::{BEYOND_WINDOW, Random, assert_error, message};
 
 /// On both sides of what travels with its offer, of a segment and of the credit window.
@@ -162,4 +163,33 @@ fn a_send_that_nobody_receives_times_out_naming_the_receiver() {
         assert_error(&error, ErrorKind::Timeout, &["rank 1"]);
         assert_eq!(error.take_buffer(), Some(vec![7]));
     });
+}
+
+#[test]
+fn a_short_message_passes_a_long_one() {
+    let groups = Link::Local.groups(2);
+    let long = [groups[0].send(vec![0_u8; 1 << 30], 1, 0), groups[1].recv(vec![0; 1 << 30], 0, 0)];
+    let short = finish([groups[0].send(vec![2_u8; 100_000], 1, 1), groups[1].recv(vec![0; 100_000], 0, 1)]);
+    assert!(short[1] == [2; 100_000] && !long[1].is_completed());
+    groups[0].abort();
+}
+
+#[test]
+fn a_buffer_that_panics_while_it_is_offered_fails_the_send() {
+    /// It answers the two questions that come before the call is queued.
+    struct Tiring(AtomicUsize);
+
+    impl collectix::Buffer for Tiring {
+        type Element = u8;
+
+        fn elements(&self) -> collectix::Elements<'_, u8> {
+            assert!(self.0.fetch_add(1, Relaxed) < 2, "the buffer tired");
+            b"data"[..].into()
+        }
+    }
+
+    let groups = Link::Local.groups(2);
+    let mut error = groups[0].send(Tiring(AtomicUsize::new(0)), 1, 0).wait().err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Panic);
+    assert!(error.take_buffer::<Tiring>().is_some());
 }

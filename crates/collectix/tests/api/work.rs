@@ -1,14 +1,14 @@
 //! A `Work` under any executor or none, and whatever is done to it.
 
 use std::pin::Pin;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
 use collectix::ReduceOp::Max;
 use collectix::{Buffer, BufferMut, Error, Group, Transport, Work};
 
-use crate::cluster::{Port, SHM, TIMEOUT, finish, in_processes, on_every_link, with_every_link};
+use crate::cluster::{Link, Port, SHM, TIMEOUT, finish, in_processes, on_every_link, with_every_link};
 use crate::reference::{BEYOND_WINDOW, assert_healthy, message};
 
 fn greatest(group: &Group, len: usize) -> Work<Vec<u32>> {
@@ -187,4 +187,27 @@ fn an_expired_wait_leaves_the_work_running_and_the_group_healthy() {
         assert!(finish([early, late]).iter().all(|result| *result == message(1, 300_000)));
         finish(groups.iter().map(Group::barrier));
     });
+}
+
+#[test]
+fn a_waker_may_use_the_group() {
+    struct Reentrant(Group, mpsc::Sender<()>);
+
+    impl std::task::Wake for Reentrant {
+        fn wake(self: Arc<Self>) {
+            self.0.new_group(&[0]).wait().unwrap();
+            let _ = self.1.send(());
+        }
+    }
+
+    let (groups, (sender, woken)) = (Link::Local.groups(2), mpsc::channel());
+    let waker = Waker::from(Arc::new(Reentrant(groups[0].clone(), sender)));
+    let mut work = groups[0].barrier();
+    // It wakes itself for as long as it spins, and then leaves the waker with its rank.
+    while Pin::new(&mut work).poll(&mut Context::from_waker(&waker)).is_pending() && woken.try_recv().is_ok()
+    {
+    }
+    groups[1].barrier().wait().unwrap();
+    woken.recv_timeout(TIMEOUT).unwrap();
+    work.wait().unwrap();
 }

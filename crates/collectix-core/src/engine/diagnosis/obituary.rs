@@ -10,7 +10,6 @@ use crate::fault::{Departure, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
-use crate::signature::Method;
 
 /// How many deaths a rank passes on, so that a large job that exits with no farewells makes little noise.
 const OBITUARY_LIMIT: usize = 16;
@@ -32,11 +31,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Takes a member's word that these ranks died before it made a call. If that call cannot end
     /// anywhere before all have made it, they never finished it.
     pub(super) fn hear_of_deaths(&mut self, id: GroupId, seq: u32, dead: &[usize]) {
-        use Method::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter};
         let Some(queue) = self.groups.get(&id).map(|group| &group.queue) else { return };
-        let method = queue.jobs.front().and_then(|job| job.record.signature.method());
         if queue.seq == seq
-            && matches!(method, Some(AllGather | AllReduce | AllToAll | Barrier | ReduceScatter))
+            && queue.jobs.front().is_some_and(|job| job.program.synchronises)
             && let Some(&peer) = dead.iter().find(|&&peer| queue.roster.rank_of(peer).is_some())
         {
             self.fail(id, Arc::new(Fault::Lost { peer, how: Departure::Died }));

@@ -20,6 +20,13 @@ const EAGER_TOTAL_BYTES: usize = 1 << 20;
 const OFFER_LIMIT: usize = 1 << 16;
 /// How many receives into staged memory are under way at a time. Each ties up host memory.
 const STAGED_LIMIT: usize = 4;
+/// A sender reuses its allowance as soon as a group fails, which its peer hears of a little later.
+const LENIENCE: usize = 4;
+
+// Accepted sends stream in two lanes. Those in host memory take turns, so that a short one is not stuck
+// behind a long one. Staged ones go one by one, since each ties up windows.
+const IN_TURN: usize = 0;
+const IN_ORDER: usize = 1;
 
 /// An offer that has come in.
 struct Offer<M> {
@@ -37,7 +44,7 @@ pub(super) struct Correspondence<M> {
     offered: FxHashMap<u32, Pending<M>>,
     /// The content that went with those offers.
     eager_bytes: usize,
-    streaming: VecDeque<(u32, Pending<M>)>,
+    streaming: [VecDeque<(u32, Pending<M>)>; 2],
 
     offers: FxHashMap<u32, Offer<M>>,
     /// The content that came with those offers and has no receive.
@@ -93,23 +100,22 @@ impl<M: Memory> Correspondence<M> {
             let is_short = bytes <= EAGER_MESSAGE_BYTES
                 && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES
                 && !letter.memory.is_staged();
-            let Some(room) = port.room(if is_short { bytes } else { 0 }) else { return };
-            let Some(mut pending) = self.unoffered.pop_front() else { return };
-            pending.emit(port, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
+            let Some(room) = port.room(if is_short { bytes } else { 0 }) else { break };
+            // It stays in the queue meanwhile, to be found if the user's buffer panics.
+            self.unoffered[0].emit(port, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
+            let Some(pending) = self.unoffered.pop_front() else { return };
             self.eager_bytes += pending.done;
             self.offered.insert(self.next_id, pending);
             self.next_id = self.next_id.wrapping_add(1);
         }
-        let is_ready = |(index, (_, pending)): (usize, &mut (u32, Pending<M>))| {
-            (index == 0 || !pending.letter.memory.is_staged()).then(|| Some((index, pending.reach()?)))?
-        };
-        if let Some((index, len)) = self.streaming.iter_mut().enumerate().find_map(is_ready)
-            && let Some(room) = port.room(len)
-        {
-            let (id, pending) = &mut self.streaming[index];
+        for lane in [IN_TURN, IN_ORDER] {
+            let Some((id, pending)) = self.streaming[lane].front_mut() else { continue };
+            let Some(room) = pending.reach().and_then(|len| port.room(len)) else { continue };
             pending.emit(port, Kind::Content, *id, room);
             if pending.done == pending.bytes {
-                self.streaming.remove(index).into_iter().for_each(|(_, pending)| self.flush(pending));
+                self.streaming[lane].pop_front().into_iter().for_each(|(_, pending)| self.flush(pending));
+            } else if lane == IN_TURN {
+                self.streaming[lane].rotate_left(1);
             }
         }
     }
@@ -155,7 +161,8 @@ impl<M: Memory> Correspondence<M> {
         if pending.done == pending.bytes {
             self.flushing.push_back(pending);
         } else {
-            self.streaming.push_back((id, pending));
+            self.streaming[if pending.letter.memory.is_staged() { IN_ORDER } else { IN_TURN }]
+                .push_back((id, pending));
         }
     }
 
@@ -164,7 +171,7 @@ impl<M: Memory> Correspondence<M> {
     }
 
     pub fn on_offer(&mut self, Arrival { header, .. }: &Arrival) -> Result<(), Corrupt> {
-        if self.unmatched >= OFFER_LIMIT {
+        if self.unmatched >= LENIENCE * OFFER_LIMIT {
             return Err(Corrupt("too many unmatched messages"));
         }
         self.unmatched += 1;
@@ -212,7 +219,9 @@ impl<M: Memory> Correspondence<M> {
         let payload = port.payload();
         let len = payload.len();
         if let Some(early) = kept {
-            if self.early_bytes + len > EAGER_TOTAL_BYTES || early.len() + len > EAGER_MESSAGE_BYTES {
+            if self.early_bytes + len > LENIENCE * EAGER_TOTAL_BYTES
+                || early.len() + len > EAGER_MESSAGE_BYTES
+            {
                 return Err(Corrupt("too much unmatched content"));
             }
             self.early_bytes += len;
@@ -227,7 +236,7 @@ impl<M: Memory> Correspondence<M> {
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
-        let streaming = self.streaming.iter_mut().map(|(_, pending)| pending);
+        let streaming = self.streaming.iter_mut().flatten().map(|(_, pending)| pending);
         let receiving = self.offers.values_mut().filter_map(|offer| offer.receive.as_mut());
         self.unoffered
             .iter_mut()
@@ -241,7 +250,9 @@ impl<M: Memory> Correspondence<M> {
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Pending<M>>) {
         let belongs = |pending: &Pending<M>| pending.letter.record.group == group;
         withdrawn.extend(extract(&mut self.unoffered, belongs));
-        withdrawn.extend(extract(&mut self.streaming, |(_, p)| belongs(p)).map(|(_, pending)| pending));
+        for lane in &mut self.streaming {
+            withdrawn.extend(extract(lane, |(_, p)| belongs(p)).map(|(_, pending)| pending));
+        }
         withdrawn.extend(extract(&mut self.flushing, belongs));
         for (_, pending) in self.offered.extract_if(|_, pending| belongs(pending)) {
             self.eager_bytes -= pending.done;
