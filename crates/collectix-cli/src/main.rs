@@ -1,6 +1,7 @@
 //! The `collectix` command.
 
 mod bench;
+mod doctor;
 mod inspect;
 mod run;
 mod verify;
@@ -28,6 +29,8 @@ enum Command {
     Bench(bench::Args),
     /// Prove every algorithm by running its plans symbolically
     Verify(verify::Args),
+    /// Say what this machine offers, and why anything is off
+    Doctor,
     /// Merge flight records, and say who was waiting for whom
     Inspect(inspect::Args),
 }
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
         Command::Verify(args) => conclude(verify::main(&args)),
+        Command::Doctor => conclude(doctor::main()),
         Command::Inspect(args) => conclude(inspect::main(&args)),
     }
 }

@@ -1,5 +1,6 @@
 //! `collectix bench`, which checks the results of what it times and fails if they are wrong.
 
+use std::collections::BTreeSet;
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -20,9 +21,15 @@ const OPERATIONS: [(&str, f64); 12] = [
     ("send_recv", 1.0),
 ];
 
-fn bench(arguments: &str) -> Output {
+fn command(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_collectix"));
-    command.arg("bench").args(arguments.split(' ')).env("COLLECTIX_TIMEOUT", "30").output().unwrap()
+    command.arg("bench").args(arguments.split(' ')).env("COLLECTIX_TIMEOUT", "30");
+    command.env("COLLECTIX_HIP_LIBRARY", collectix_hip_emulator::library_path());
+    command
+}
+
+fn bench(arguments: &str) -> Output {
+    command(arguments).output().unwrap()
 }
 
 fn printed(arguments: &str) -> String {
@@ -36,14 +43,16 @@ fn rows(arguments: &str) -> Vec<Value> {
 }
 
 /// `apis` are used in turn.
-fn run_every_operation(transport: &str, apis: [&str; 2]) {
+fn run_every_operation(transport: &str, device: &str, apis: [&str; 2]) {
     for ((op, bus_share), api) in OPERATIONS.into_iter().zip(apis.into_iter().cycle()) {
-        let [row] = &rows(&format!("{op} -n 3 --transport {transport} --api {api} --sizes 96K"))[..] else {
+        let arguments =
+            format!("{op} -n 3 --transport {transport} --device {device} --api {api} --sizes 96K");
+        let [row] = &rows(&arguments)[..] else {
             panic!("{op} did not print one row");
         };
         let number = |field: &str| row[field].as_f64().unwrap();
         let bytes = if op == "barrier" { 0.0 } else { 96.0 * 1024.0 };
-        assert_eq!([&row["op"], &row["api"], &row["dtype"]], [op, api, "f32"]);
+        assert_eq!([&row["op"], &row["api"], &row["device"], &row["dtype"]], [op, api, device, "f32"]);
         assert_eq!((number("ranks"), number("bytes")), (3.0, bytes));
         assert!(number("time_us") > 0.0);
         let bandwidth = bytes / number("time_us") / 1e3;
@@ -54,17 +63,46 @@ fn run_every_operation(transport: &str, apis: [&str; 2]) {
 
 #[test]
 fn every_operation_runs_on_threads() {
-    run_every_operation("local", ["blocking", "async"]);
+    run_every_operation("local", "cpu", ["blocking", "async"]);
 }
 
 #[test]
 fn every_operation_runs_over_shared_memory() {
-    run_every_operation(if cfg!(target_os = "linux") { "shm" } else { "auto" }, ["async", "blocking"]);
+    run_every_operation(if cfg!(target_os = "linux") { "shm" } else { "auto" }, "cpu", ["async", "blocking"]);
 }
 
 #[test]
 fn every_operation_runs_over_tcp() {
-    run_every_operation("tcp", ["blocking", "async"]);
+    run_every_operation("tcp", "cpu", ["blocking", "async"]);
+}
+
+#[test]
+fn every_operation_runs_on_devices() {
+    run_every_operation("auto", "hip", ["blocking", "async"]);
+    run_every_operation("local", "hip", ["async", "blocking"]);
+}
+
+#[test]
+fn the_ranks_take_the_devices_in_turn() {
+    let trace = format!("{}/copies-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let mut command = command("all_reduce -n 3 --device hip --sizes 0,1K");
+    let output = command.env("HIP_EMULATOR_DEVICES", "2").env("HIP_EMULATOR_TRACE", &trace).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    let copies = std::fs::read_to_string(&trace).unwrap();
+    std::fs::remove_file(&trace).unwrap();
+    let copies = copies.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let users: BTreeSet<_> =
+        copies.map(|copy| ["device", "pid"].map(|key| copy[key].as_u64().unwrap())).collect();
+    assert_eq!(users.iter().map(|[device, _]| *device).collect::<Vec<_>>(), [0, 0, 1]);
+}
+
+#[test]
+fn a_missing_gpu_is_reported_once() {
+    let output = command("all_reduce -n 3 --device hip").env("HIP_EMULATOR_DEVICES", "0").output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && output.stdout.is_empty());
+    assert_eq!(errors.matches("found no device").count(), 1, "{errors}");
 }
 
 #[test]

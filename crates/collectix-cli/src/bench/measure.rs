@@ -3,11 +3,12 @@
 
 use std::time::Instant;
 
+use collectix::device::Device;
 use collectix::{Group, ReduceOp};
-use futures::executor::block_on;
 
-use super::operation::{Number, Trial};
-use super::{Api, Args};
+use super::Args;
+use super::operation::Number;
+use super::trial::Trial;
 use crate::Outcome;
 
 const BATCHES: usize = 7;
@@ -19,13 +20,18 @@ pub struct Figure {
     pub seconds: f64,
 }
 
-pub fn measure<T: Number>(args: &Args, group: &Group, count: usize) -> Outcome<Figure> {
+pub fn measure<T: Number>(
+    args: &Args,
+    group: &Group,
+    device: Option<&Device>,
+    count: usize,
+) -> Outcome<Figure> {
     let timed = args.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
-    let mut trial = Trial::<T>::new(args.op, timed, count);
+    let mut trial = Trial::<T>::new(args.op, timed, device.cloned(), count)?;
     let mut batch = |calls: usize| -> collectix::Result<f64> {
         group.blocking().barrier()?;
         let start = Instant::now();
-        repeat(&mut trial, args.api, calls)?;
+        trial.repeat(args.api, calls)?;
         let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
         group.blocking().all_reduce(&mut seconds, ReduceOp::Max)?;
         Ok(seconds[0])
@@ -38,22 +44,10 @@ pub fn measure<T: Number>(args: &Args, group: &Group, count: usize) -> Outcome<F
     let mut batches = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<_>, _>>()?;
     batches.sort_by(f64::total_cmp);
 
-    trial.refill();
-    repeat(&mut trial, args.api, 1)?;
+    trial.refill()?;
+    trial.repeat(args.api, 1)?;
     trial.check()?;
     // No figure is printed unless every rank's check has passed.
     group.blocking().barrier()?;
     Ok(Figure { bytes: trial.bytes(), seconds: batches[BATCHES / 2] })
-}
-
-fn repeat<T: Number>(trial: &mut Trial<T>, api: Api, calls: usize) -> collectix::Result<()> {
-    match api {
-        Api::Blocking => (0..calls).try_for_each(|_| trial.call()),
-        Api::Async => block_on(async {
-            for _ in 0..calls {
-                trial.call_async().await?;
-            }
-            Ok(())
-        }),
-    }
 }

@@ -1,14 +1,17 @@
 //! `collectix bench`: times a collective at several sizes, and checks its results.
 
+mod device;
 mod measure;
 mod operation;
 mod report;
 mod size;
+mod trial;
 
 use std::process::ExitCode;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use collectix::device::hip;
 use collectix::launch::{self, Job};
 use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 
@@ -26,7 +29,10 @@ pub struct Args {
     /// How the ranks talk; `local` makes them threads of this process [default: auto]
     #[arg(long, ignore_case = true)]
     transport: Option<Medium>,
-    /// Which form of the call to time
+    /// Where the buffers are
+    #[arg(long, default_value = "cpu", ignore_case = true)]
+    device: Place,
+    /// Which form of the call to time. On a device, `blocking` means `Work::wait`
     #[arg(long, default_value = "blocking", ignore_case = true)]
     api: Api,
     /// Bytes of the whole buffer, with K, M or G for powers of 1024
@@ -51,6 +57,14 @@ enum Medium {
     Local,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Place {
+    /// Host memory
+    Cpu,
+    /// The AMD GPU numbered LOCAL_RANK, or else the rank, modulo the number of GPUs
+    Hip,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Api {
     Blocking,
@@ -72,6 +86,12 @@ fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
 }
 
 pub fn main(args: &Args) -> ExitCode {
+    // Said once here, rather than by every rank.
+    if args.device == Place::Hip
+        && let Err(why) = hip::probe()
+    {
+        return crate::fail(&why, 1);
+    }
     let outcome = match (args.ranks, args.transport) {
         (Some(ranks), Some(Medium::Local)) => on_threads(args, ranks),
         (_, transport) if launch::is_rank() && transport != Some(Medium::Local) => as_rank(args),
@@ -117,9 +137,10 @@ fn sweep(args: &Args, group: &Group) -> Outcome {
 }
 
 fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
+    let device = device::choose(args, group.rank())?;
     let mut report = Report::new(args, group.size(), T::DTYPE);
     for &bytes in if args.op == Operation::Barrier { &[0] } else { &args.sizes[..] } {
-        let figure = measure::measure::<T>(args, group, bytes / size_of::<T>())?;
+        let figure = measure::measure::<T>(args, group, device.as_ref(), bytes / size_of::<T>())?;
         if group.rank() == 0 {
             report.row(bytes, &figure)?;
         }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use collectix::DType;
 
 use super::measure::Figure;
-use super::{Args, size, spelling};
+use super::{Args, Place, size, spelling};
 
 pub struct Report<'a> {
     args: &'a Args,
@@ -33,6 +33,7 @@ impl<'a> Report<'a> {
                 "ranks": ranks,
                 "bytes": bytes,
                 "dtype": dtype.to_string(),
+                "device": spelling(&args.device),
                 "api": api,
                 "time_us": time_us,
                 "algbw_gbs": algorithm_bandwidth,
@@ -41,7 +42,9 @@ impl<'a> Report<'a> {
             return writeln!(out, "{row}");
         }
         if !std::mem::replace(&mut self.has_heading, true) {
-            writeln!(out, "{op} of {dtype} on {ranks} {}, {api}", if ranks == 1 { "rank" } else { "ranks" })?;
+            let noun = if ranks == 1 { "rank" } else { "ranks" };
+            let place = if args.device == Place::Hip { ", in GPU memory" } else { "" };
+            writeln!(out, "{op} of {dtype} on {ranks} {noun}, {api}{place}")?;
             writeln!(
                 out,
                 "{:>12} {:>12} {:>14} {:>14}",

@@ -1,0 +1,201 @@
+//! One rank's side of a benchmark: its buffers, its calls, and what they must compute.
+
+use std::mem::take;
+
+use collectix::ReduceOp::Sum;
+use collectix::device::{Device, DeviceBuffer, DeviceError};
+use collectix::{BufferMut, Group, Result, Transfer};
+use futures::executor::block_on;
+
+use super::Api;
+use super::operation::Number;
+use super::operation::Operation::{self, *};
+use crate::Outcome;
+
+const ROOT: usize = 0;
+const TAG: u32 = 0;
+
+/// What a rank contributes at an index. It is never zero, and is exact in every type.
+fn contribution(rank: usize, index: usize) -> usize {
+    rank % 61 + index % 7 + 1
+}
+
+/// One rank's buffers for one operation at one size.
+pub struct Trial<T: Number> {
+    op: Operation,
+    group: Group,
+    /// Empty if the call is in place.
+    input: Vec<T>,
+    output: Vec<T>,
+    part: usize,
+    device: Option<Device>,
+    /// The copies of `input` and `output` that the calls use instead, if there is a device.
+    on_device: Option<(DeviceBuffer<T>, DeviceBuffer<T>)>,
+}
+
+impl<T: Number> Trial<T> {
+    /// `count` is rounded down to a multiple of the ranks if the call divides it.
+    pub fn new(
+        op: Operation,
+        group: Group,
+        device: Option<Device>,
+        count: usize,
+    ) -> Result<Self, DeviceError> {
+        let part = count / group.size();
+        let whole = part * group.size();
+        let (input, output) = match op {
+            AllGather | Gather => (part, whole),
+            Scatter | ReduceScatter => (whole, part),
+            AllToAll => (whole, whole),
+            SendRecv => (count, count),
+            AllReduce | Reduce | Broadcast | Scan | ExclusiveScan | Barrier => (0, count),
+        };
+        let (input, output) = (vec![T::default(); input], vec![T::default(); output]);
+        let mut trial = Self { op, group, input, output, part, device, on_device: None };
+        trial.refill()?;
+        Ok(trial)
+    }
+
+    /// The size of the whole buffer.
+    pub fn bytes(&self) -> usize {
+        self.input.len().max(self.output.len()) * size_of::<T>()
+    }
+
+    pub fn refill(&mut self) -> Result<(), DeviceError> {
+        for (index, element) in self.input.iter_mut().enumerate().chain(self.output.iter_mut().enumerate()) {
+            *element = T::of(contribution(self.group.rank(), index));
+        }
+        if let Some(device) = &self.device {
+            // The old ones go first, because the device may have no room for both.
+            self.on_device = None;
+            let upload = |elements| DeviceBuffer::from_slice(device, elements);
+            self.on_device = Some((upload(&self.input)?, upload(&self.output)?));
+        }
+        Ok(())
+    }
+
+    /// Makes calls back to back. Their form is chosen here, outside the loops.
+    pub fn repeat(&mut self, api: Api, calls: usize) -> Result<()> {
+        match (self.on_device.take(), api) {
+            (None, Api::Blocking) => (0..calls).try_for_each(|_| self.call())?,
+            (None, Api::Async) => {
+                let buffers = (take(&mut self.input), take(&mut self.output));
+                (self.input, self.output) = self.repeat_owned::<_, false>(buffers, calls)?;
+            }
+            (Some(buffers), Api::Blocking) => {
+                self.on_device = Some(self.repeat_owned::<_, true>(buffers, calls)?)
+            }
+            (Some(buffers), Api::Async) => {
+                self.on_device = Some(self.repeat_owned::<_, false>(buffers, calls)?)
+            }
+        }
+        Ok(())
+    }
+
+    fn repeat_owned<B, const BLOCKS: bool>(&self, mut buffers: (B, B), calls: usize) -> Result<(B, B)>
+    where
+        B: BufferMut<Element = T> + 'static,
+    {
+        block_on(async {
+            for _ in 0..calls {
+                buffers = self.call_owned::<B, BLOCKS>(buffers).await?;
+            }
+            Ok(buffers)
+        })
+    }
+
+    #[inline]
+    fn call(&mut self) -> Result<()> {
+        let (next, previous) = self.neighbours();
+        let (group, input, output) = (self.group.blocking(), &self.input[..], &mut self.output[..]);
+        match self.op {
+            AllReduce => group.all_reduce(output, Sum),
+            Reduce => group.reduce(output, Sum, ROOT),
+            Broadcast => group.broadcast(output, ROOT),
+            AllGather => group.all_gather(input, output),
+            Gather => group.gather(input, output, ROOT),
+            Scatter => group.scatter(input, output, ROOT),
+            ReduceScatter => group.reduce_scatter(input, output, Sum),
+            AllToAll => group.all_to_all(input, output),
+            Scan => group.scan(output, Sum),
+            ExclusiveScan => group.exclusive_scan(output, Sum),
+            Barrier => group.barrier(),
+            SendRecv => group.batch([
+                Transfer::Send { buffer: input, to: next, tag: TAG },
+                Transfer::Recv { buffer: output, from: previous, tag: TAG },
+            ]),
+        }
+    }
+
+    /// A call that takes its buffers and gives them back. It is awaited, or if `BLOCKS` waited for.
+    async fn call_owned<B, const BLOCKS: bool>(&self, (input, output): (B, B)) -> Result<(B, B)>
+    where
+        B: BufferMut<Element = T> + 'static,
+    {
+        macro_rules! finish {
+            ($work:expr) => {
+                if BLOCKS { $work.wait()? } else { $work.await? }
+            };
+        }
+        let (group, (next, previous)) = (&self.group, self.neighbours());
+        Ok(match self.op {
+            AllReduce => (input, finish!(group.all_reduce(output, Sum))),
+            Reduce => (input, finish!(group.reduce(output, Sum, ROOT))),
+            Broadcast => (input, finish!(group.broadcast(output, ROOT))),
+            AllGather => finish!(group.all_gather_into(input, output)),
+            Gather => finish!(group.gather_into(input, output, ROOT)),
+            Scatter => finish!(group.scatter_into(input, output, ROOT)),
+            ReduceScatter => finish!(group.reduce_scatter_into(input, output, Sum)),
+            AllToAll => finish!(group.all_to_all_into(input, output)),
+            Scan => (input, finish!(group.scan(output, Sum))),
+            ExclusiveScan => (input, finish!(group.exclusive_scan(output, Sum))),
+            Barrier => {
+                finish!(group.barrier());
+                (input, output)
+            }
+            SendRecv => {
+                let (sent, received) = (group.send(input, next, TAG), group.recv(output, previous, TAG));
+                (finish!(sent), finish!(received))
+            }
+        })
+    }
+
+    /// Compares the output of one call on refilled buffers with what it should be.
+    pub fn check(&mut self) -> Outcome {
+        if let Some((_, output)) = &self.on_device {
+            self.output = output.to_vec()?;
+        }
+        let (me, ranks, part) = (self.group.rank(), self.group.size(), self.part);
+        let sums = |ranks| -> [usize; 7] {
+            std::array::from_fn(|at| (0..ranks).map(|rank| contribution(rank, at)).sum())
+        };
+        let sums = sums(match self.op {
+            Scan => me + 1,
+            ExclusiveScan => me,
+            _ => ranks,
+        });
+        let expected = |index: usize| match self.op {
+            Reduce | Gather if me != ROOT => contribution(me, index),
+            ExclusiveScan if me == 0 => contribution(me, index),
+            AllReduce | Reduce | Scan | ExclusiveScan => sums[index % 7],
+            ReduceScatter => sums[(me * part + index) % 7],
+            Broadcast | Barrier => contribution(ROOT, index),
+            AllGather | Gather => contribution(index / part, index % part),
+            Scatter => contribution(ROOT, me * part + index),
+            AllToAll => contribution(index / part, me * part + index % part),
+            SendRecv => contribution(self.neighbours().1, index),
+        };
+        match self.output.iter().enumerate().find(|&(index, found)| *found != T::of(expected(index))) {
+            Some((index, found)) => {
+                Err(format!("wrong result on rank {me}: element {index} is {found}, not {}", expected(index))
+                    .into())
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn neighbours(&self) -> (usize, usize) {
+        let (me, last) = (self.group.rank(), self.group.size() - 1);
+        (if me == last { 0 } else { me + 1 }, me.checked_sub(1).unwrap_or(last))
+    }
+}

@@ -1,0 +1,34 @@
+//! Tries a kind of link between two ranks in this process.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::Duration;
+
+use collectix::{Builder, ReduceOp, Transport};
+
+use crate::Outcome;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub fn try_out(transport: Transport) -> Outcome {
+    let master = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+        .and_then(|listener| listener.local_addr())
+        .map_err(|error| format!("cannot listen on loopback, where ranks meet: {error}"))?;
+    // Everything is set here, so that no variable can spoil the trial or lead it into a real job.
+    let builder = Builder::new()
+        .master(master.ip().to_string(), master.port())
+        .transport(transport)
+        .timeout(TIMEOUT)
+        .reproducible(false)
+        .dump_dir(None);
+    let play = |rank: usize| -> Outcome {
+        let group = builder.clone().rank(rank, 2).init().wait()?;
+        match group.all_reduce([rank + 1], ReduceOp::Sum).wait()? {
+            [3] => Ok(()),
+            [sum] => Err(format!("1 + 2 came to {sum} on rank {rank}").into()),
+        }
+    };
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| play(1));
+        play(0).and(second.join().map_err(|_| "a rank panicked")?)
+    })
+}
