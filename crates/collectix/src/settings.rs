@@ -132,6 +132,14 @@ impl Builder {
         join::threads(ranks, self.options(&PROCESS)?, self.dumps(DumpDir::Nowhere)?)
     }
 
+    /// Reads every setting as `init` would, and joins nobody. For `collectix doctor` only.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        self.meeting(&PROCESS)?;
+        self.options(&PROCESS)?;
+        self.dumps(DumpDir::Nowhere).map(drop)
+    }
+
     fn dumps(&self, default: DumpDir) -> Result<DumpDir> {
         let read = |text: &str| {
             Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })

@@ -2,12 +2,10 @@
 
 use std::env;
 use std::io;
-use std::time::Duration;
 
-use collectix::{Builder, Transport};
+use collectix::Builder;
 
 use super::report::Report;
-use crate::Outcome;
 
 /// Each with what holds when it is unset.
 const VARIABLES: [(&str, Option<&str>); 10] = [
@@ -37,20 +35,8 @@ pub fn examine(report: &mut Report) -> io::Result<()> {
             report.fact(&name, "ignored: there is no such setting")?;
         }
     }
-    report.check("settings", dry_run().map(|()| "valid; no rank was contacted"))
-}
-
-/// Has `init` read every variable, and join nobody.
-fn dry_run() -> Outcome {
-    // A group of one reads all but the launcher's, and opens no socket.
-    Builder::new().rank(0, 1).init().wait()?;
-
-    // A zero timeout is refused after those are read, and before anything is opened.
-    let refusal =
-        |builder: Builder| builder.timeout(Duration::ZERO).init().wait().err().map(|why| why.to_string());
-    let of_the_timeout_alone = refusal(Builder::new().rank(0, 1).transport(Transport::Auto));
-    match refusal(Builder::new()) {
-        Some(why) if Some(&why) != of_the_timeout_alone.as_ref() => Err(why.into()),
-        _ => Ok(()),
-    }
+    report.check(
+        "settings",
+        Builder::new().check().map(|()| "valid; no rank was contacted").map_err(Into::into),
+    )
 }
