@@ -133,3 +133,8 @@ pub struct Options {
 
 /// The line of the user's program that made a call.
 pub type Origin = &'static Location<'static>;
+
+/// An origin as errors and flight records show it: `src/train.rs:88`.
+pub(crate) fn source_line(origin: Origin) -> String {
+    format!("{}:{}", origin.file(), origin.line())
+}
