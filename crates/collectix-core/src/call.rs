@@ -1,5 +1,6 @@
 //! A collective call, as the engine takes it.
 
+use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
 
@@ -132,9 +133,33 @@ pub struct Options {
 }
 
 /// The line of the user's program that made a call.
-pub type Origin = &'static Location<'static>;
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    /// In Rust.
+    Native(&'static Location<'static>),
+    /// In a language that has a binding.
+    Foreign(&'static SourceLine),
+}
 
-/// An origin as errors and flight records show it: `src/train.rs:88`.
-pub(crate) fn source_line(origin: Origin) -> String {
-    format!("{}:{}", origin.file(), origin.line())
+/// A file and a line in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SourceLine(pub String, pub u32);
+
+impl Origin {
+    /// The nearest caller that does not track its own.
+    #[track_caller]
+    #[inline]
+    pub fn caller() -> Self {
+        Self::Native(Location::caller())
+    }
+}
+
+/// As errors and flight records show it: `src/train.rs:88`.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Native(location) => write!(f, "{}:{}", location.file(), location.line()),
+            Self::Foreign(SourceLine(file, line)) => write!(f, "{file}:{line}"),
+        }
+    }
 }

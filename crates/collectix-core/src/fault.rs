@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Origin, source_line};
+use crate::call::Origin;
 use crate::signature::Signature;
 
 /// How many bytes of a text, or ranks of a list, are kept of what a peer reports.
@@ -188,7 +188,7 @@ pub fn name_ranks(ranks: &[usize]) -> String {
 impl Testimony {
     /// A rank's account of its own call.
     pub fn of(peer: usize, signature: Signature, origin: Origin) -> Self {
-        Self { peer, signature: Some(signature), origin: Some(source_line(origin)) }
+        Self { peer, signature: Some(signature), origin: Some(origin.to_string()) }
     }
 
     pub(crate) fn abridge(&mut self) {

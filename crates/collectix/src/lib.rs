@@ -55,6 +55,8 @@ pub use collectix_core::reduce::{CustomOp, ReduceOp};
 
 pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
 pub use self::error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use self::group::untyped;
 pub use self::group::{Blocking, Group, Sparse, Transfer};
 pub use self::settings::{Builder, Transport};
 pub use self::work::Work;

@@ -3,7 +3,6 @@
 use super::memory::Memory;
 use super::{Engine, Failure};
 use crate::algorithm::Algorithm;
-use crate::call::source_line;
 use crate::dump::{CallRecord, CallState, Dump, FaultRecord, GroupRecord, PeerRecord};
 use crate::fault::Fault;
 use crate::link::Link;
@@ -21,7 +20,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             algorithm: Algorithm::from_code(record.signature.algorithm)
                 .map(|algorithm| algorithm.to_string()),
             peer: record.peer.map(|peer| peer as usize),
-            origin: source_line(record.origin),
+            origin: record.origin.to_string(),
             made_ns: unix(record.made_ns),
             ended_ns: None,
             state: CallState::Pending,

@@ -77,37 +77,41 @@ impl<'a> Blocking<'a> {
     /// See [`Group::all_gather_into`].
     #[track_caller]
     pub fn all_gather<T: Element>(self, part: &[T], whole: &mut [T]) -> Result<()> {
-        self.filling(self.0.draft(AllGather).parts_of::<T>(part.len())?, part, whole)
+        self.filling(self.0.draft(AllGather).parts_of(T::DTYPE, part.len())?, part, whole)
     }
 
     /// See [`Group::gather_into`].
     #[track_caller]
     pub fn gather<T: Element>(self, part: &[T], whole: &mut [T], root: usize) -> Result<()> {
-        self.filling(self.0.draft(Gather).root(root).parts_of::<T>(part.len())?, part, whole)
+        self.filling(self.0.draft(Gather).root(root).parts_of(T::DTYPE, part.len())?, part, whole)
     }
 
     /// See [`Group::scatter_into`].
     #[track_caller]
     pub fn scatter<T: Element>(self, whole: &[T], part: &mut [T], root: usize) -> Result<()> {
-        self.filling(self.0.draft(Scatter).root(root).parts_of::<T>(part.len())?, whole, part)
+        self.filling(self.0.draft(Scatter).root(root).parts_of(T::DTYPE, part.len())?, whole, part)
     }
 
     /// See [`Group::reduce_scatter_into`].
     #[track_caller]
     pub fn reduce_scatter<T: Element>(self, whole: &[T], part: &mut [T], op: ReduceOp) -> Result<()> {
-        self.filling(self.0.draft(ReduceScatter).op(op).split_of::<T>(whole.len())?, whole, part)
+        self.filling(self.0.draft(ReduceScatter).op(op).split_of(T::DTYPE, whole.len())?, whole, part)
     }
 
     /// See [`Group::all_to_all_into`].
     #[track_caller]
     pub fn all_to_all<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.filling(self.0.draft(AllToAll).split_of::<T>(input.len())?, input, output)
+        self.filling(self.0.draft(AllToAll).split_of(T::DTYPE, input.len())?, input, output)
     }
 
     /// See [`Group::all_gather_uneven_into`].
     #[track_caller]
     pub fn all_gather_uneven<T: Element>(self, part: &[T], whole: &mut [T], lengths: &[usize]) -> Result<()> {
-        self.filling(self.0.draft(AllGather).named(Method::AllGatherUneven).parts::<T>(lengths)?, part, whole)
+        self.filling(
+            self.0.draft(AllGather).named(Method::AllGatherUneven).parts(T::DTYPE, lengths)?,
+            part,
+            whole,
+        )
     }
 
     /// See [`Group::gather_uneven_into`].
@@ -120,7 +124,7 @@ impl<'a> Blocking<'a> {
         root: usize,
     ) -> Result<()> {
         self.filling(
-            self.0.draft(Gather).named(Method::GatherUneven).root(root).parts::<T>(lengths)?,
+            self.0.draft(Gather).named(Method::GatherUneven).root(root).parts(T::DTYPE, lengths)?,
             part,
             whole,
         )
@@ -136,7 +140,7 @@ impl<'a> Blocking<'a> {
         root: usize,
     ) -> Result<()> {
         self.filling(
-            self.0.draft(Scatter).named(Method::ScatterUneven).root(root).parts::<T>(lengths)?,
+            self.0.draft(Scatter).named(Method::ScatterUneven).root(root).parts(T::DTYPE, lengths)?,
             whole,
             part,
         )
@@ -152,7 +156,7 @@ impl<'a> Blocking<'a> {
         op: ReduceOp,
     ) -> Result<()> {
         self.filling(
-            self.0.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts::<T>(lengths)?,
+            self.0.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts(T::DTYPE, lengths)?,
             whole,
             part,
         )
@@ -168,7 +172,7 @@ impl<'a> Blocking<'a> {
         received: &[usize],
     ) -> Result<()> {
         self.filling(
-            self.0.draft(AllToAll).named(Method::AllToAllUneven).exchange::<T>(sent, received)?,
+            self.0.draft(AllToAll).named(Method::AllToAllUneven).exchange(T::DTYPE, sent, received)?,
             input,
             output,
         )

@@ -10,7 +10,7 @@ use super::shape::Draft;
 use super::{Group, hand_back};
 use crate::buffer::len;
 use crate::error::Result;
-use crate::{Buffer, BufferMut, ReduceOp, Work};
+use crate::{Buffer, BufferMut, DType, Element, ReduceOp, Work};
 
 /// # Coalesced collectives
 ///
@@ -123,30 +123,39 @@ impl Group {
 impl Draft<'_> {
     /// In place on all these buffers.
     pub fn on_all<B: Buffer>(self, buffers: &[B]) -> Result<Call> {
-        self.over(buffers, Layout::Flat)
+        self.over(B::Element::DTYPE, lengths(buffers), Layout::Flat)
     }
 
     /// Between each part and the whole of the same index.
     pub fn between<P: Buffer, W: Buffer>(self, parts: &[P], wholes: &[W]) -> Result<Call> {
+        self.between_lengths(P::Element::DTYPE, lengths(parts), lengths(wholes))
+    }
+
+    pub fn between_lengths(self, dtype: DType, parts: impl Lengths, wholes: impl Lengths) -> Result<Call> {
         if parts.len() != wholes.len() {
             return Err(self.refuse(format!("there are {} parts for {} wholes", parts.len(), wholes.len())));
         }
-        for (index, (part, whole)) in lengths(parts).zip(lengths(wholes)).enumerate() {
+        for (index, (part, whole)) in parts.clone().zip(wholes).enumerate() {
             let needed = self.divide(whole)?;
             if part != needed {
                 return Err(self
                     .refuse(format!("part {index} has {part} elements, but its whole calls for {needed}")));
             }
         }
-        self.over(parts, Layout::Even)
+        self.over(dtype, parts, Layout::Even)
     }
 
-    fn over<B: Buffer>(self, buffers: &[B], layout: fn(usize) -> Layout) -> Result<Call> {
-        let call = self.call::<B::Element>(layout(lengths(buffers).sum()))?;
-        Ok(call.agreeing_on(lengths(buffers).map(|len| len as u64)))
+    pub fn over(self, dtype: DType, lengths: impl Lengths, layout: fn(usize) -> Layout) -> Result<Call> {
+        let call = self.call(dtype, layout(lengths.clone().sum()))?;
+        Ok(call.agreeing_on(lengths.map(|len| len as u64)))
     }
 }
 
-fn lengths<B: Buffer>(buffers: &[B]) -> impl Iterator<Item = usize> {
+/// The number of elements in each of some buffers.
+pub(super) trait Lengths: ExactSizeIterator<Item = usize> + Clone {}
+
+impl<I: ExactSizeIterator<Item = usize> + Clone> Lengths for I {}
+
+fn lengths<B: Buffer>(buffers: &[B]) -> impl Lengths {
     buffers.iter().map(len)
 }

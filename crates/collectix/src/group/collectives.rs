@@ -5,7 +5,7 @@ use collectix_core::algorithm::Collective::*;
 use super::Group;
 use super::memory::{NOTHING, Pair};
 use crate::buffer::len;
-use crate::{Buffer, BufferMut, ReduceOp, Work};
+use crate::{Buffer, BufferMut, Element, ReduceOp, Work};
 
 /// # Collectives
 ///
@@ -62,7 +62,7 @@ impl Group {
     /// ```
     #[track_caller]
     pub fn all_gather<I: Buffer + 'static>(&self, part: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllGather).parts_of::<I::Element>(len(&part)), part)
+        self.allocating(self.draft(AllGather).parts_of(I::Element::DTYPE, len(&part)), part)
     }
 
     /// [`all_gather`](Self::all_gather) into `whole`.
@@ -72,13 +72,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllGather).parts_of::<I::Element>(len(&part)), part, whole)
+        self.filling(self.draft(AllGather).parts_of(I::Element::DTYPE, len(&part)), part, whole)
     }
 
     /// Gives the root the whole, and the others an empty vector.
     #[track_caller]
     pub fn gather<I: Buffer + 'static>(&self, part: I, root: usize) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(Gather).root(root).parts_of::<I::Element>(len(&part)), part)
+        self.allocating(self.draft(Gather).root(root).parts_of(I::Element::DTYPE, len(&part)), part)
     }
 
     /// [`gather`](Self::gather) into `whole`, which is ignored except at the root.
@@ -88,7 +88,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(Gather).root(root).parts_of::<I::Element>(len(&part)), part, whole)
+        self.filling(self.draft(Gather).root(root).parts_of(I::Element::DTYPE, len(&part)), part, whole)
     }
 
     /// Gives each rank its part, of `part_len` elements, of the root's `whole`. The others' is ignored.
@@ -99,7 +99,7 @@ impl Group {
         part_len: usize,
         root: usize,
     ) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(Scatter).root(root).parts_of::<I::Element>(part_len), whole)
+        self.allocating(self.draft(Scatter).root(root).parts_of(I::Element::DTYPE, part_len), whole)
     }
 
     /// [`scatter`](Self::scatter) into `part`.
@@ -109,14 +109,14 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(Scatter).root(root).parts_of::<I::Element>(len(&part)), whole, part)
+        self.filling(self.draft(Scatter).root(root).parts_of(I::Element::DTYPE, len(&part)), whole, part)
     }
 
     /// Reduces the wholes element by element, and gives each rank its part of the result. For a length
     /// that the ranks do not divide, there is [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
     #[track_caller]
     pub fn reduce_scatter<I: Buffer + 'static>(&self, whole: I, op: ReduceOp) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(ReduceScatter).op(op).split_of::<I::Element>(len(&whole)), whole)
+        self.allocating(self.draft(ReduceScatter).op(op).split_of(I::Element::DTYPE, len(&whole)), whole)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) into `part`. The whole is left as it was.
@@ -126,13 +126,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(ReduceScatter).op(op).split_of::<I::Element>(len(&whole)), whole, part)
+        self.filling(self.draft(ReduceScatter).op(op).split_of(I::Element::DTYPE, len(&whole)), whole, part)
     }
 
     /// Sends part `r` of `input` to rank `r`. Part `r` of the result is what rank `r` sent here.
     #[track_caller]
     pub fn all_to_all<I: Buffer + 'static>(&self, input: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllToAll).split_of::<I::Element>(len(&input)), input)
+        self.allocating(self.draft(AllToAll).split_of(I::Element::DTYPE, len(&input)), input)
     }
 
     /// [`all_to_all`](Self::all_to_all) into `output`.
@@ -142,6 +142,6 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllToAll).split_of::<I::Element>(len(&input)), input, output)
+        self.filling(self.draft(AllToAll).split_of(I::Element::DTYPE, len(&input)), input, output)
     }
 }

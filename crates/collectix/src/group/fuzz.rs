@@ -30,11 +30,11 @@ fn rows<T: Element>(input: &[u8], cut: usize, width: usize, op: ReduceOp) {
     let row = 8 + width * size_of::<T>();
     let (first, second) = input.split_at(cut.min(input.len()));
     let is_whole = first.len().is_multiple_of(row) && second.len().is_multiple_of(row);
-    assert_eq!(merge::<T>(&[first, second], width, 2, &reducer).is_ok(), is_whole);
+    assert_eq!(merge::<T>(&[first, second], T::DTYPE, width, 2, &reducer).is_ok(), is_whole);
 
     // The same part twice, so that rows meet.
     let parts = [first, second, first].map(|part| &part[..part.len() / row * row]);
-    let sum = merge::<T>(&parts, width, 3, &reducer).unwrap();
+    let sum = merge::<T>(&parts, T::DTYPE, width, 3, &reducer).unwrap();
     let indices = parts.iter().flat_map(|part| part.as_chunks().0.iter().take(part.len() / row));
     let indices: BTreeSet<u64> = indices.map(|&index| u64::from_le_bytes(index)).collect();
     assert!(sum.indices.iter().eq(&indices) && sum.values.len() == indices.len() * width);

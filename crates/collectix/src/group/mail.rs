@@ -129,8 +129,13 @@ impl Group {
         rank: Option<usize>,
         tag: u32,
     ) -> Result<Request> {
+        self.address(Signature::new(method, B::Element::DTYPE, len(buffer)), rank, tag)
+    }
+
+    pub(super) fn address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
+        let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
-        let signature = Signature { root: tag, ..Signature::new(method, B::Element::DTYPE, len(buffer)) };
+        let signature = Signature { root: tag, ..message };
         Ok(Request::Mail { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
     }
 

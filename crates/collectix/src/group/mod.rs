@@ -12,16 +12,16 @@ mod shape;
 mod sparse;
 mod subgroup;
 mod uneven;
+pub mod untyped;
 mod values;
 
 use std::fmt;
-use std::panic::Location;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use collectix_core::call::{Call, Options};
+use collectix_core::call::{Call, Options, Origin};
 use collectix_core::engine::{Memory, Success};
 use collectix_core::fault::Fault;
 use collectix_core::roster::Roster;
@@ -66,6 +66,8 @@ pub struct Group {
     member: Arc<Member>,
     options: Options,
     after: Option<Stream>,
+    /// Stands for the Rust caller's line.
+    origin: Option<Origin>,
 }
 
 struct Member {
@@ -166,6 +168,7 @@ impl Group {
             }),
             options,
             after: None,
+            origin: None,
         }
     }
 
@@ -223,7 +226,8 @@ impl Group {
     #[track_caller]
     #[inline]
     fn submission(&self) -> Submission<'_> {
-        Submission { roster: &self.member.roster, options: &self.options, origin: Location::caller() }
+        let origin = self.origin.unwrap_or(Origin::caller());
+        Submission { roster: &self.member.roster, options: &self.options, origin }
     }
 
     #[track_caller]

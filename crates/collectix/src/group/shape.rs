@@ -10,7 +10,7 @@ use collectix_core::signature::Method;
 use super::Group;
 use crate::buffer::len;
 use crate::error::{Error, Result};
-use crate::{Buffer, Element, ReduceOp};
+use crate::{Buffer, DType, Element, ReduceOp};
 
 /// A collective whose lengths are yet to be given.
 pub(super) struct Draft<'a> {
@@ -66,34 +66,34 @@ impl Draft<'_> {
     /// In place on this buffer.
     #[inline(always)]
     pub fn on<B: Buffer>(self, buffer: &B) -> Result<Call> {
-        self.call::<B::Element>(Layout::Flat(len(buffer)))
+        self.call(B::Element::DTYPE, Layout::Flat(len(buffer)))
     }
 
     /// Every rank's part has `len` elements.
     #[inline(always)]
-    pub fn parts_of<T: Element>(self, len: usize) -> Result<Shape> {
+    pub fn parts_of(self, dtype: DType, len: usize) -> Result<Shape> {
         let total =
             len.checked_mul(self.group.size()).ok_or_else(|| self.refuse("the parts are too long"))?;
-        Ok(self.shape(self.call::<T>(Layout::Even(len))?, len, total))
+        Ok(self.shape(self.call(dtype, Layout::Even(len))?, len, total))
     }
 
     /// The ranks' equal parts have `total` elements in all.
     #[inline(always)]
-    pub fn split_of<T: Element>(self, total: usize) -> Result<Shape> {
+    pub fn split_of(self, dtype: DType, total: usize) -> Result<Shape> {
         let part = self.divide(total)?;
-        Ok(self.shape(self.call::<T>(Layout::Even(part))?.counting(total), part, total))
+        Ok(self.shape(self.call(dtype, Layout::Even(part))?.counting(total), part, total))
     }
 
     /// The ranks' parts have these lengths.
-    pub fn parts<T: Element>(self, lengths: &[usize]) -> Result<Shape> {
+    pub fn parts(self, dtype: DType, lengths: &[usize]) -> Result<Shape> {
         let parts = self.lay_out(&[lengths])?;
         let (own, total) = (lengths[self.group.rank()], parts.total());
-        Ok(self.shape(self.call::<T>(Layout::Uneven(parts))?, own, total))
+        Ok(self.shape(self.call(dtype, Layout::Uneven(parts))?, own, total))
     }
 
     /// An all-to-all of parts with these lengths.
-    pub fn exchange<T: Element>(self, sent: &[usize], received: &[usize]) -> Result<Shape> {
-        let call = self.call::<T>(Layout::Uneven(self.lay_out(&[sent, received])?))?;
+    pub fn exchange(self, dtype: DType, sent: &[usize], received: &[usize]) -> Result<Shape> {
+        let call = self.call(dtype, Layout::Uneven(self.lay_out(&[sent, received])?))?;
         let (to_self, from_self) = (sent[self.group.rank()], received[self.group.rank()]);
         if to_self != from_self {
             return Err(self
@@ -117,8 +117,8 @@ impl Draft<'_> {
     }
 
     #[inline(always)]
-    pub fn call<T: Element>(&self, layout: Layout) -> Result<Call> {
-        let mut call = Call::new(self.collective, T::DTYPE, layout).named(self.method);
+    pub fn call(&self, dtype: DType, layout: Layout) -> Result<Call> {
+        let mut call = Call::new(self.collective, dtype, layout).named(self.method);
         if let Some(root) = self.root {
             call = call.rooted(self.group.check_rank(self.method, "the root", root)?);
         }
@@ -159,8 +159,13 @@ impl Shape {
     /// The call, if the buffers are as long as it needs.
     #[inline(always)]
     pub fn fit(self, input: &impl Buffer, output: &impl Buffer) -> Result<Call> {
-        self.check("input", self.input, len(input))?;
-        self.check("output", self.output, len(output))?;
+        self.fit_lengths(len(input), len(output))
+    }
+
+    #[inline(always)]
+    pub fn fit_lengths(self, input: usize, output: usize) -> Result<Call> {
+        self.check("input", self.input, input)?;
+        self.check("output", self.output, output)?;
         Ok(self.call)
     }
 

@@ -6,7 +6,7 @@ use collectix_core::signature::Method;
 
 use super::Group;
 use crate::error::{Error, ErrorKind, Result};
-use crate::{BufferMut, Element, ReduceOp, Work};
+use crate::{BufferMut, DType, Element, ReduceOp, Work};
 
 const METHOD: Method = Method::AllReduceSparse;
 const INDEX_BYTES: usize = size_of::<u64>();
@@ -48,39 +48,57 @@ impl Group {
         width: usize,
         op: ReduceOp,
     ) -> Work<Sparse<T>> {
-        let reducer = match check(indices, values, width, op) {
+        self.pool_rows(T::DTYPE, indices, values, &[], width, op, |rows| rows)
+    }
+
+    /// `values` holds elements of `dtype`, as themselves or as bytes. The ranks also compare `shape`.
+    #[track_caller]
+    #[expect(clippy::too_many_arguments, reason = "those of the public call, and what an untyped one adds")]
+    pub(super) fn pool_rows<T: Element, R: 'static>(
+        &self,
+        dtype: DType,
+        indices: &[u64],
+        values: &[T],
+        shape: &[u64],
+        width: usize,
+        op: ReduceOp,
+        conclude: fn(Sparse<T>) -> R,
+    ) -> Work<R> {
+        let reducer = match check(dtype, indices.len(), size_of_val(values) / dtype.size(), width, op) {
             Ok(reducer) => reducer,
             Err(error) => return Work::ready(Err(error)),
         };
-        let lengths = self.lengths(METHOD, AllGather, None).map(|call| call.describing(T::DTYPE, op, width));
+        let lengths = self
+            .lengths(METHOD, AllGather, None)
+            .map(|call| call.describing(dtype, op, width).agreeing_on(shape.iter().copied()));
         let (own, size) =
             ([bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat(), self.size());
-        self.pool(lengths, AllGather, Ok(own), move |parts| merge(&parts, width, size, &reducer))
+        self.pool(lengths, AllGather, Ok(own), move |parts| {
+            merge(&parts, dtype, width, size, &reducer).map(conclude)
+        })
     }
 }
 
-fn check<T: Element>(indices: &[u64], values: &[T], width: usize, op: ReduceOp) -> Result<Reducer> {
+fn check(dtype: DType, rows: usize, values: usize, width: usize, op: ReduceOp) -> Result<Reducer> {
     if !matches!(op, ReduceOp::Sum | ReduceOp::Avg) {
         return Err(Error::invalid(METHOD, "missing rows count as zero, which suits only sum and avg"));
     }
-    if width == 0
-        || width > isize::MAX as usize / 64
-        || indices.len().checked_mul(width) != Some(values.len())
-    {
-        let why = format!("{} values are not {} rows of width {width}", values.len(), indices.len());
+    if width == 0 || width > isize::MAX as usize / 64 || rows.checked_mul(width) != Some(values) {
+        let why = format!("{values} values are not {rows} rows of width {width}");
         return Err(Error::invalid(METHOD, why));
     }
     // An index may repeat, so more rows than ranks may meet in one accumulator.
-    Reducer::new(T::DTYPE, op, 1 << 16).map_err(|why| Error::invalid(METHOD, why))
+    Reducer::new(dtype, op, 1 << 16).map_err(|why| Error::invalid(METHOD, why))
 }
 
 pub(super) fn merge<T: Element>(
     parts: &[&[u8]],
+    dtype: DType,
     width: usize,
     size: usize,
     reducer: &Reducer,
 ) -> Result<Sparse<T>> {
-    let row_bytes = width * size_of::<T>();
+    let row_bytes = width * dtype.size();
     let mut rows: Vec<(u64, &[u8])> = Vec::new();
     for part in parts {
         if !part.len().is_multiple_of(INDEX_BYTES + row_bytes) {
@@ -100,7 +118,7 @@ pub(super) fn merge<T: Element>(
 
     let alike = || rows.chunk_by(|a, b| a.0 == b.0);
     let indices: Vec<u64> = alike().map(|rows| rows[0].0).collect();
-    let mut values = vec![T::default(); indices.len() * width];
+    let mut values = vec![T::default(); indices.len() * row_bytes / size_of::<T>()];
     let mut sum = vec![0; indices.len().min(1) * width * reducer.partial_size()];
     for (rows, bytes) in alike().zip(values.elements_mut().host_bytes().chunks_mut(row_bytes)) {
         let element = |bytes| Operand { bytes, form: Form::Element };

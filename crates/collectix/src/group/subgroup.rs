@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::Group;
 use super::memory::Pair;
-use crate::Work;
 use crate::error::{Error, Result};
+use crate::{DType, Work};
 
 /// How many subgroups a member has made, from which all members derive the same identity for the next.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Group {
             offspring.splits
         };
         let wish = [color as u64, key as u64, serial];
-        let call = self.draft(AllGather).named(Method::Split).call::<u64>(Layout::Even(wish.len()));
+        let call = self.draft(AllGather).named(Method::Split).call(DType::U64, Layout::Even(wish.len()));
         parent.clone().start(
             call,
             Pair(wish, vec![0_u64; wish.len() * self.size()]),

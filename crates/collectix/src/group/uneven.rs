@@ -4,7 +4,7 @@ use collectix_core::algorithm::Collective::*;
 use collectix_core::signature::Method;
 
 use super::Group;
-use crate::{Buffer, BufferMut, ReduceOp, Work};
+use crate::{Buffer, BufferMut, Element, ReduceOp, Work};
 
 /// # Uneven collectives
 ///
@@ -28,7 +28,7 @@ impl Group {
         lengths: &[usize],
     ) -> Work<Vec<I::Element>> {
         self.allocating(
-            self.draft(AllGather).named(Method::AllGatherUneven).parts::<I::Element>(lengths),
+            self.draft(AllGather).named(Method::AllGatherUneven).parts(I::Element::DTYPE, lengths),
             part,
         )
     }
@@ -41,7 +41,7 @@ impl Group {
         O: BufferMut<Element = I::Element> + 'static,
     {
         self.filling(
-            self.draft(AllGather).named(Method::AllGatherUneven).parts::<I::Element>(lengths),
+            self.draft(AllGather).named(Method::AllGatherUneven).parts(I::Element::DTYPE, lengths),
             part,
             whole,
         )
@@ -56,7 +56,7 @@ impl Group {
         root: usize,
     ) -> Work<Vec<I::Element>> {
         self.allocating(
-            self.draft(Gather).named(Method::GatherUneven).root(root).parts::<I::Element>(lengths),
+            self.draft(Gather).named(Method::GatherUneven).root(root).parts(I::Element::DTYPE, lengths),
             part,
         )
     }
@@ -69,7 +69,7 @@ impl Group {
         O: BufferMut<Element = I::Element> + 'static,
     {
         self.filling(
-            self.draft(Gather).named(Method::GatherUneven).root(root).parts::<I::Element>(lengths),
+            self.draft(Gather).named(Method::GatherUneven).root(root).parts(I::Element::DTYPE, lengths),
             part,
             whole,
         )
@@ -84,7 +84,7 @@ impl Group {
         root: usize,
     ) -> Work<Vec<I::Element>> {
         self.allocating(
-            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts::<I::Element>(lengths),
+            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts(I::Element::DTYPE, lengths),
             whole,
         )
     }
@@ -97,7 +97,7 @@ impl Group {
         O: BufferMut<Element = I::Element> + 'static,
     {
         self.filling(
-            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts::<I::Element>(lengths),
+            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts(I::Element::DTYPE, lengths),
             whole,
             part,
         )
@@ -112,7 +112,10 @@ impl Group {
         op: ReduceOp,
     ) -> Work<Vec<I::Element>> {
         self.allocating(
-            self.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts::<I::Element>(lengths),
+            self.draft(ReduceScatter)
+                .named(Method::ReduceScatterUneven)
+                .op(op)
+                .parts(I::Element::DTYPE, lengths),
             whole,
         )
     }
@@ -131,7 +134,10 @@ impl Group {
         O: BufferMut<Element = I::Element> + 'static,
     {
         self.filling(
-            self.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts::<I::Element>(lengths),
+            self.draft(ReduceScatter)
+                .named(Method::ReduceScatterUneven)
+                .op(op)
+                .parts(I::Element::DTYPE, lengths),
             whole,
             part,
         )
@@ -147,7 +153,7 @@ impl Group {
         received: &[usize],
     ) -> Work<Vec<I::Element>> {
         self.allocating(
-            self.draft(AllToAll).named(Method::AllToAllUneven).exchange::<I::Element>(sent, received),
+            self.draft(AllToAll).named(Method::AllToAllUneven).exchange(I::Element::DTYPE, sent, received),
             input,
         )
     }
@@ -166,7 +172,7 @@ impl Group {
         O: BufferMut<Element = I::Element> + 'static,
     {
         self.filling(
-            self.draft(AllToAll).named(Method::AllToAllUneven).exchange::<I::Element>(sent, received),
+            self.draft(AllToAll).named(Method::AllToAllUneven).exchange(I::Element::DTYPE, sent, received),
             input,
             output,
         )

@@ -90,7 +90,7 @@ impl Group {
         let draft = self.draft(first).named(method);
         root.into_iter()
             .fold(draft, |draft, root| draft.root(root))
-            .call::<u64>(layout)
+            .call(DType::U64, layout)
             .map(Call::with_stages)
     }
 

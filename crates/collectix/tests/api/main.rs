@@ -20,5 +20,6 @@ mod reproducible;
 mod resources;
 mod sparse;
 mod subgroups;
+mod untyped;
 mod values;
 mod work;

@@ -1,7 +1,6 @@
 //! Drives the engines as their schedulers would, and checks what they report.
 
 use std::collections::VecDeque;
-use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,7 +64,7 @@ impl World {
 
     pub fn start_next(&mut self, rank: usize) {
         let Some(Part { group, request, mut buffers, .. }) = self.unmade[rank].pop_front() else { return };
-        let (engine, origin) = (&mut self.engines[rank], Location::caller());
+        let (engine, origin) = (&mut self.engines[rank], Origin::caller());
         match request {
             Request::Collective(call, algorithm) => {
                 let mut options = Options { timeout: TIMEOUT, algorithm, reproducible: false };
