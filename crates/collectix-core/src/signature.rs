@@ -67,6 +67,11 @@ impl Method {
         }
     }
 
+    /// Whether the library itself reads what the call moves.
+    pub fn reads_its_payload(self) -> bool {
+        !self.has_elements() || self == Self::AllReduceSparse
+    }
+
     /// Whether the call's element type and count are the user's own, and so worth reporting.
     fn has_elements(self) -> bool {
         !matches!(

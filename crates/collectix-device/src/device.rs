@@ -1,6 +1,7 @@
 //! A GPU's name, and the one way into its runtime.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use crate::error::{DeviceError, Reason, Unavailable};
 use crate::hip;
@@ -16,12 +17,16 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Vendor {
     Hip,
+    Simulated,
 }
+
+static SIMULATOR: OnceLock<&dyn Runtime> = OnceLock::new();
 
 impl Vendor {
     fn runtime(self) -> Outcome<&'static dyn Runtime> {
         match self {
             Self::Hip => Ok(hip::started()?),
+            Self::Simulated => Ok(*SIMULATOR.get().expect("a simulated device is made with its runtime")),
         }
     }
 }
@@ -34,6 +39,18 @@ impl Device {
             return Err(Reason::NoSuchDevice { ordinal, devices }.into());
         }
         Ok(Self::known_hip(ordinal))
+    }
+
+    /// A device of the simulator. A process has one such runtime, which is the first that was given.
+    ///
+    /// # Safety
+    ///
+    /// The runtime must do what its methods say.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub unsafe fn simulated(ordinal: usize, runtime: &'static dyn Runtime) -> Self {
+        SIMULATOR.get_or_init(|| runtime);
+        Self { vendor: Vendor::Simulated, ordinal }
     }
 
     /// For an ordinal that came from the runtime.
@@ -71,6 +88,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.vendor {
             Vendor::Hip => f.pad(&format!("hip:{}", self.ordinal)),
+            Vendor::Simulated => f.pad(&format!("sim:{}", self.ordinal)),
         }
     }
 }

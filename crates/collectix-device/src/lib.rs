@@ -21,7 +21,8 @@ mod error;
 mod event;
 pub mod hip;
 mod pinned;
-mod runtime;
+#[doc(hidden)]
+pub mod runtime;
 mod stream;
 
 pub use buffer::DeviceBuffer;

@@ -14,7 +14,7 @@ pub enum Direction {
 
 /// A stream, an event or an address, which only the runtime can look behind.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Handle(pub *mut c_void);
+pub struct Handle(pub *mut c_void);
 
 // SAFETY: a handle is only a name, and the runtimes accept theirs from any thread.
 unsafe impl Send for Handle {}
@@ -28,16 +28,16 @@ impl Handle {
 
 /// A failed call and its error, both as the vendor names them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Failure {
+pub struct Failure {
     pub call: &'static str,
     pub name: Box<str>,
 }
 
-pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+pub type Outcome<T = ()> = Result<T, Failure>;
 
 /// The unsafe methods need live handles of the current device, and addresses that are valid, on the side
 /// that the direction implies, until the work is done. Freeing or destroying a handle ends its life.
-pub(crate) trait Runtime: Sync {
+pub trait Runtime: Sync {
     fn current_device(&self) -> Outcome<usize>;
     fn set_device(&self, ordinal: usize) -> Outcome;
 

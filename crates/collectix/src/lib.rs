@@ -38,6 +38,8 @@ mod error;
 #[doc(hidden)]
 pub mod fuzz;
 mod group;
+#[doc(hidden)]
+pub mod host;
 mod join;
 pub mod launch;
 mod link;

@@ -50,8 +50,8 @@ enum State<T> {
 /// Something that takes time and is not a single call of the engine.
 pub(crate) trait Pending<T>: Send {
     fn is_completed(&self) -> bool;
-    /// Returns whether it has completed by the deadline.
-    fn wait_until(&self, deadline: Option<Instant>) -> bool;
+    /// Returns whether it has completed within the budget, which is reduced by the time spent.
+    fn wait_within(&self, budget: &mut Duration) -> bool;
     /// A copy of the error, if it has failed.
     fn error(&self) -> Option<Error>;
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>>;
@@ -60,7 +60,7 @@ pub(crate) trait Pending<T>: Send {
 impl<T> Work<T> {
     /// Blocks until the call has ended. The calling thread does the work meanwhile.
     pub fn wait(mut self) -> Result<T> {
-        self.wait_until(None);
+        self.wait_within(&mut { Duration::MAX });
         match Pin::new(&mut self).poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => result,
             Poll::Pending => unreachable!("a wait with no deadline ends with the call"),
@@ -70,8 +70,8 @@ impl<T> Work<T> {
     /// Blocks until the call has ended or `timeout` has passed, and returns whether it has ended, in
     /// success or failure. If not, it goes on, and the group is unharmed.
     #[must_use]
-    pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.wait_until(Instant::now().checked_add(timeout))
+    pub fn wait_timeout(&self, mut timeout: Duration) -> bool {
+        self.wait_within(&mut timeout)
     }
 
     /// Whether the call has ended, in success or failure, so that waiting would not block.
@@ -99,7 +99,7 @@ impl<T> Work<T> {
                 return self.error().map_or(Ok(()), Err);
             }
         }
-        self.wait_until(None);
+        self.wait_within(&mut { Duration::MAX });
         self.error().map_or(Ok(()), Err)
     }
 
@@ -111,12 +111,14 @@ impl<T> Work<T> {
         }
     }
 
-    pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> bool {
+    pub(crate) fn wait_within(&self, budget: &mut Duration) -> bool {
         match &self.state {
             Some(State::Running { rank, ticket, .. }) => {
-                rank.check_process().is_err() || rank.wait(*ticket, deadline)
+                let has_ended = rank.check_process().is_err() || rank.wait(*ticket, budget);
+                rank.host().resume();
+                has_ended
             }
-            Some(State::Other(pending)) => pending.wait_until(deadline),
+            Some(State::Other(pending)) => pending.wait_within(budget),
             Some(State::Ready(_)) | None => true,
         }
     }
@@ -254,11 +256,12 @@ impl<T: Send> Pending<T> for Arc<Handover<T>> {
         self.cell.lock().0.is_some()
     }
 
-    fn wait_until(&self, deadline: Option<Instant>) -> bool {
+    fn wait_within(&self, budget: &mut Duration) -> bool {
         let mut cell = self.cell.lock();
-        match deadline {
+        match Instant::now().checked_add(*budget) {
             Some(deadline) => {
                 self.filled.wait_while_until(&mut cell, |cell| cell.0.is_none(), deadline);
+                *budget = deadline.saturating_duration_since(Instant::now());
             }
             None => self.filled.wait_while(&mut cell, |cell| cell.0.is_none()),
         }

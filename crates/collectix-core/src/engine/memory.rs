@@ -18,6 +18,11 @@ pub trait Memory {
         None
     }
 
+    /// Whether the call is only being timed. Then [`view`](Self::view) is never asked, and its frames are blank.
+    fn is_hollow(&self) -> bool {
+        false
+    }
+
     /// Whether [`view`](Self::view) shows only the tiles that [`stage`](Self::stage) has brought in.
     fn is_staged(&self) -> bool {
         false

@@ -10,6 +10,7 @@ mod account;
 mod diagnosis;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod hollow;
 mod lifecycle;
 mod mail;
 mod memory;
@@ -29,6 +30,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::diagnosis::{Alarm, MailWatch};
+pub use self::hollow::{blank, is_blank};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
 pub use self::memory::{Memory, sanitize_bools};

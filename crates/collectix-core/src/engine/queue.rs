@@ -72,14 +72,15 @@ impl<M: Memory> Queue<M> {
     ) -> Result<bool, Box<Halt>> {
         let roster = &*self.roster;
         let Some(Job { program, memory, .. }) = self.jobs.front_mut() else { return Ok(false) };
-        let scratch_bytes = program.geometry.scratch_bytes;
-        if self.scratch.len() < scratch_bytes {
+        let (scratch_bytes, is_hollow) = (program.geometry.scratch_bytes, memory.is_hollow());
+        if self.scratch.len() < scratch_bytes && !is_hollow {
             self.scratch =
                 if spare.len() >= scratch_bytes { std::mem::take(spare) } else { vec![0; scratch_bytes] };
         }
         let staged = memory.stage(&**program, self.run.rounds_done()).map_err(Halt::Device)?;
         let space = Space { memory, scratch: &mut self.scratch };
-        let mut context = Context { roster, seq: self.seq, ready: staged.ready, program, space, wire };
+        let mut context =
+            Context { roster, seq: self.seq, ready: staged.ready, is_hollow, program, space, wire };
         let moved = self.run.advance(&mut context)? | staged.moved;
         self.awaits_device = !staged.is_complete && self.run.rounds_done() >= staged.ready;
         wire.pay_debts(roster.id);

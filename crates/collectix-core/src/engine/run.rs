@@ -5,8 +5,8 @@
 
 use super::memory::Space;
 use super::planner::Program;
-use super::segment;
 use super::wire::Wire;
+use super::{hollow, segment};
 use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::plan::{Dependency, Region, Send, Write};
@@ -91,6 +91,7 @@ pub(super) struct Context<'a, L: ?Sized> {
     pub seq: u32,
     /// The rounds below this have their memory within reach.
     pub ready: usize,
+    pub is_hollow: bool,
     pub program: &'a Program,
     pub space: Space<'a>,
     pub wire: &'a mut Wire<L>,
@@ -184,7 +185,11 @@ impl Run {
         let (id, site) =
             (cx.roster.id, cx.program.geometry.site(&send.from, self.sending.round, self.sending.offset));
         let mut port = cx.wire.port(id, cx.roster.peer(send.to.peer));
-        segment::send(&mut port, &mut cx.space, site, limit, || cx.program.header(id, cx.seq, send, site))
+        let header = || cx.program.header(id, cx.seq, send, site);
+        if cx.is_hollow {
+            return hollow::send(&mut port, site, limit, header());
+        }
+        segment::send(&mut port, &mut cx.space, site, limit, header)
     }
 
     /// Does one piece of a write, and returns its length in elements.
@@ -203,9 +208,11 @@ impl Run {
             self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
         };
         let Some(message) = write.message() else {
-            return Ok(allowance()
-                .map(|limit| program.transform(&mut cx.space, write, &sites(), limit))
-                .transpose()?);
+            let Some(limit) = allowance() else { return Ok(None) };
+            if cx.is_hollow {
+                return Ok(Some(hollow::transform(&sites(), limit)));
+            }
+            return Ok(Some(program.transform(&mut cx.space, write, &sites(), limit)?));
         };
 
         // Looking comes before the allowance, because it clears other groups' frames out of the link.
@@ -225,6 +232,9 @@ impl Run {
             return Ok(None);
         };
         let Some(limit) = allowance() else { return Ok(None) };
+        if cx.is_hollow {
+            return Ok(hollow::receive(&mut port, &sites(), incoming, limit));
+        }
         Ok(program.receive(&mut port, &mut cx.space, (write, &sites()), incoming, limit)?)
     }
 }

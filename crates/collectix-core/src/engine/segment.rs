@@ -23,9 +23,9 @@ pub(super) struct Sites {
 
 /// A frame that fits the step that is to take it.
 pub(super) struct Incoming<'a> {
-    arrival: &'a Arrival,
+    pub arrival: &'a Arrival,
     form: Form,
-    unit: usize,
+    pub unit: usize,
 }
 
 impl Program {

@@ -3,8 +3,9 @@
 //! Threads start on first use and are shared by every rank of the process. Transports have a thread
 //! of their own, so that a long reduction never delays a heartbeat.
 
+mod crew;
 pub(crate) mod scheduler;
-pub(crate) mod stream;
+mod stream;
 pub(crate) mod switchboard;
 pub(crate) mod transport;
 #[cfg(test)]

@@ -17,6 +17,7 @@ use futures::FutureExt;
 use futures::future::select_all;
 use tokio::io::Interest;
 
+use super::crew::Crew;
 use super::{Dial, Vacancy, scheduler_thread};
 use crate::error::Error;
 use crate::link::{Line, Link};
@@ -25,7 +26,8 @@ use crate::rank::{Rank, Turn};
 /// What a scheduler is told.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) enum Event {
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Event {
     /// A caller has left work pending, or a link is ready.
     Wake,
     Linked {
@@ -55,14 +57,10 @@ impl Scheduler {
     /// Starts the scheduler of world rank `me`. It stops once the rank's groups have all ended.
     pub fn start(vacancy: Vacancy<Self>, me: usize, transport: Recipient<Dial>) -> Result<Arc<Rank>, Error> {
         let thread = scheduler_thread()?;
-        let rank = Arc::new(Rank::new(me, vacancy.address.clone(), transport));
+        let rank = Arc::new(Rank::new(me, Arc::new(Crew::new(me, vacancy.address.clone(), transport))));
         let scheduler = Self { rank: Arc::clone(&rank), alarm: None };
         vacancy.fill(&thread, || scheduler);
         Ok(rank)
-    }
-
-    fn fail(&self, why: &str) {
-        self.rank.tend(|engine| engine.collapse(why.to_owned()));
     }
 
     fn take_turn(&mut self, context: &mut Context<Self>) {
@@ -103,13 +101,7 @@ impl Handler<Event> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, event: Event, context: &mut Context<Self>) {
-        match event {
-            Event::Wake => {}
-            Event::Linked { peer, link, line } => self.rank.attach(peer, link, line),
-            Event::Heard { peer, notice } => self.rank.tend(|engine| engine.notice(peer, notice)),
-            Event::Lost { peer, how } => self.rank.tend(|engine| _ = engine.lose(peer, how)),
-            Event::TransportDied => self.fail("its transport stopped"),
-        }
+        self.rank.hear(event);
         self.take_turn(context);
     }
 }
@@ -117,7 +109,6 @@ impl Handler<Event> for Scheduler {
 impl Drop for Scheduler {
     /// A mailbox that has closed drops messages in silence, so no call may be left to rely on it.
     fn drop(&mut self) {
-        self.fail("its scheduler stopped");
-        self.rank.disconnect();
+        self.rank.stop("its scheduler stopped");
     }
 }

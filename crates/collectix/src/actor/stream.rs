@@ -1,21 +1,12 @@
-//! The stream actor of a device: it owns a copy stream for each direction, and the pinned pool.
-//!
-//! It has a thread of its own because a driver call can block. It learns that a copy has ended by
-//! querying an event, and never waits for the device. Nor does it make a copy stream wait for the user's
-//! work, which would hold up the copies of other calls: it holds the transfer back instead.
+//! The stream actor of a device polls its [`Copier`], on a thread of its own because a driver call can block.
 
-#![allow(unsafe_code)]
-
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
-use collectix_device::{Device, DeviceError, Direction, Event, Stream};
+use collectix_device::Device;
 use futures::FutureExt;
-use tracing::Span;
 
-use crate::staging::{Copy, Pool, Transfer, Window};
+use crate::staging::{Copier, Transfer};
 
 /// Events are queried without a pause for this long after the last news, and then between naps.
 const EAGER: Duration = Duration::from_micros(50);
@@ -24,65 +15,35 @@ const NAP: Duration = Duration::from_micros(50);
 const DROWSY: Duration = Duration::from_millis(5);
 /// The pool is trimmed after this long at rest.
 const REST: Duration = Duration::from_secs(1);
-/// The errors after which a device runs nothing more.
-const FATAL: [&str; 3] = ["hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorECCNotCorrectable"];
 
 /// Sends a transfer to the actor of its next leg.
-pub(crate) fn submit(transfer: Transfer) {
-    match transfer.legs.front().map(|leg| super::stream_actor(&leg.device)) {
-        Some(Ok(actor)) => actor.do_send(transfer),
-        Some(Err(error)) => transfer.fail(&error),
-        None => transfer.end(),
+pub(super) fn submit(transfer: Transfer) {
+    match super::stream_actor(transfer.device()) {
+        Ok(actor) => actor.do_send(transfer),
+        Err(error) => transfer.fail(&error),
     }
 }
 
-struct Flight {
-    transfer: Transfer,
-    event: Arc<Event>,
-    _span: Span,
-}
-
-#[derive(Default)]
-struct Lane {
-    /// Made on first use.
-    stream: Option<Stream>,
-    flights: VecDeque<Flight>,
-}
-
-pub(crate) struct StreamActor {
-    device: Device,
-    pool: Pool,
-    gated: Vec<Transfer>,
-    to_host: Lane,
-    to_device: Lane,
+pub(super) struct StreamActor {
+    copier: Copier,
     last_news: Instant,
     alarm: Option<SpawnHandle>,
 }
 
 impl StreamActor {
     pub fn new(device: Device) -> Self {
-        let (pool, gated, to_host, to_device) = Default::default();
-        Self { device, pool, gated, to_host, to_device, last_news: Instant::now(), alarm: None }
+        Self { copier: Copier::new(device), last_news: Instant::now(), alarm: None }
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        for mut transfer in std::mem::take(&mut self.gated) {
-            match transfer.is_gated() {
-                _ if transfer.desk.is_doomed() => transfer.end(),
-                Ok(true) => self.gated.push(transfer),
-                Ok(false) => self.launch(transfer),
-                Err(error) => transfer.fail(&error),
-            }
-        }
-        if self.to_host.land() | self.to_device.land() {
+        if self.copier.poll() {
             self.last_news = Instant::now();
         }
-
         if let Some(alarm) = self.alarm.take() {
             context.cancel_future(alarm);
         }
-        if self.gated.is_empty() && self.to_host.flights.is_empty() && self.to_device.flights.is_empty() {
-            self.alarm = Some(context.run_later(REST, |actor, _| actor.pool.trim()));
+        if self.copier.is_idle() {
+            self.alarm = Some(context.run_later(REST, |actor, _| actor.copier.trim()));
             return;
         }
         let quiet = self.last_news.elapsed();
@@ -100,87 +61,6 @@ impl StreamActor {
             actor.poll(context);
         })));
     }
-
-    fn launch(&mut self, mut transfer: Transfer) {
-        self.last_news = Instant::now();
-        let window = transfer.window.take().map_or_else(|| self.pool.lend(&self.device, transfer.size), Ok);
-        let window = match window {
-            Ok(window) => transfer.window.insert(window),
-            Err(error) => return transfer.fail(&error),
-        };
-        let copies = transfer.legs.pop_front().map(|leg| leg.copies).unwrap_or_default();
-        if copies.is_empty() {
-            return submit(transfer);
-        }
-        let (lane, direction) = match transfer.direction {
-            Direction::ToHost => (&mut self.to_host, "to_host"),
-            Direction::ToDevice => (&mut self.to_device, "to_device"),
-        };
-        let (rank, tile) = (transfer.desk.rank(), transfer.tile);
-        let _span = tracing::trace_span!(target: "collectix", "copy", rank, tile, direction);
-        match lane.enqueue(&self.device, window, &copies, transfer.direction) {
-            Ok(event) => {
-                if transfer.ends_call {
-                    transfer.desk.note_last_copy(&event);
-                }
-                lane.flights.push_back(Flight { transfer, event, _span });
-            }
-            Err(error) => lane.abort(transfer, &error),
-        }
-    }
-}
-
-impl Lane {
-    fn enqueue(
-        &mut self,
-        device: &Device,
-        window: &mut Window,
-        copies: &[Copy],
-        direction: Direction,
-    ) -> Result<Arc<Event>, DeviceError> {
-        let stream = self.stream.take().map_or_else(|| Stream::new(device), Ok)?;
-        let (stream, pinned) = (self.stream.insert(stream), window.pinned());
-        for &Copy { address, in_window, len } in copies {
-            assert!(in_window + len <= pinned.len(), "a tile fits its window");
-            let (host, device) =
-                (pinned.as_mut_ptr().wrapping_add(in_window), std::ptr::with_exposed_provenance_mut(address));
-            let (target, source) =
-                if matches!(direction, Direction::ToHost) { (host, device) } else { (device, host) };
-            // SAFETY: the transfer owns the window, and its desk keeps the device buffer from being freed or
-            // returned, until the transfer ends. It ends only after its event or its stream has.
-            unsafe { stream.copy(target, source, len, direction)? };
-        }
-        Event::after(stream).map(Arc::new)
-    }
-
-    /// Passes on the transfers whose copies have ended, and returns whether there were any.
-    fn land(&mut self) -> bool {
-        let before = self.flights.len();
-        while let Some(status) = self
-            .flights
-            .front()
-            .map(|flight| flight.event.is_done())
-            .filter(|status| !matches!(status, Ok(false)))
-        {
-            let Some(Flight { transfer, .. }) = self.flights.pop_front() else { break };
-            match status {
-                Ok(_) => submit(transfer),
-                Err(error) => self.abort(transfer, &error),
-            }
-        }
-        self.flights.len() < before
-    }
-
-    /// Fails a transfer some of whose copies may have been queued.
-    fn abort(&self, transfer: Transfer, error: &DeviceError) {
-        // The call and its peers hear first, in case the stream never drains.
-        transfer.desk.fail(error.to_string());
-        match self.stream.as_ref().map_or(Ok(()), Stream::synchronize) {
-            // Nobody knows whether its copies go on, so its window and buffers are never used again.
-            Err(error) if !FATAL.contains(&error.name()) => std::mem::forget(transfer),
-            _ => transfer.end(),
-        }
-    }
 }
 
 impl Actor for StreamActor {
@@ -191,7 +71,7 @@ impl Handler<Transfer> for StreamActor {
     type Result = ();
 
     fn handle(&mut self, transfer: Transfer, context: &mut Context<Self>) {
-        self.gated.push(transfer);
+        self.copier.accept(transfer);
         self.last_news = Instant::now();
         self.poll(context);
     }

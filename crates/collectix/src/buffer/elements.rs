@@ -17,6 +17,8 @@ pub struct ElementsMut<'a, T>(Location<&'a mut [T]>);
 enum Location<S> {
     Host(S),
     Device(OnDevice, PhantomData<S>),
+    /// So many elements, of a call that is only being timed.
+    Nowhere(usize),
 }
 
 /// Elements that the host cannot touch.
@@ -38,6 +40,12 @@ impl OnDevice {
 }
 
 impl<'a, T: Element> Elements<'a, T> {
+    /// For a timing-only simulation, in which no call looks at its elements.
+    #[doc(hidden)]
+    pub fn nowhere(len: usize) -> Self {
+        Self(Location::Nowhere(len))
+    }
+
     /// The elements must be allocated, and not written, for as long as `'a`.
     pub(super) fn on_device(elements: OnDevice) -> Self {
         Self(Location::Device(elements, PhantomData))
@@ -48,6 +56,7 @@ impl<'a, T: Element> Elements<'a, T> {
         match &self.0 {
             Location::Host(slice) => slice.len(),
             Location::Device(elements, _) => elements.len,
+            Location::Nowhere(len) => *len,
         }
     }
 
@@ -56,7 +65,7 @@ impl<'a, T: Element> Elements<'a, T> {
     pub(crate) fn host_bytes(self) -> &'a [u8] {
         match self.0 {
             Location::Host(slice) => bytemuck::cast_slice(slice),
-            Location::Device(..) => &[],
+            Location::Device(..) | Location::Nowhere(_) => &[],
         }
     }
 
@@ -67,6 +76,12 @@ impl<'a, T: Element> Elements<'a, T> {
 }
 
 impl<'a, T: Element> ElementsMut<'a, T> {
+    /// For a timing-only simulation, in which no call looks at its elements.
+    #[doc(hidden)]
+    pub fn nowhere(len: usize) -> Self {
+        Self(Location::Nowhere(len))
+    }
+
     /// The elements must be allocated, and not otherwise used, for as long as `'a`.
     pub(super) fn on_device(elements: OnDevice) -> Self {
         Self(Location::Device(elements, PhantomData))
@@ -91,7 +106,7 @@ impl<S> Location<S> {
     #[inline]
     fn device(self) -> Option<OnDevice> {
         match self {
-            Self::Host(_) => None,
+            Self::Host(_) | Self::Nowhere(_) => None,
             Self::Device(elements, _) => Some(elements),
         }
     }

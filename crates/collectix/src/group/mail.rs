@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::Duration;
 
 use collectix_core::engine::{Memory, Success};
 use collectix_core::signature::{Method, Signature};
@@ -110,16 +110,18 @@ impl Group {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
         let letters = self.letters(&transfers)?;
-        lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
+        let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
             let start = |(letter, held)| rank.call(&submission, &letter).start(held, None);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
-                rank.wait(ticket, None);
+                rank.wait(ticket, &mut { Duration::MAX });
                 rank.collect(ticket)
             };
             let (loans, results): (_, Vec<_>) = tickets.into_iter().map(finish).unzip();
             (loans, results.into_iter().try_for_each(|result| result.map(drop)))
-        })
+        });
+        rank.host().resume();
+        result
     }
 
     pub(super) fn letter<B: Buffer>(
@@ -197,8 +199,8 @@ impl<B: Send + 'static> Pending<Vec<B>> for Batch<B> {
         self.works.iter().all(Work::is_completed)
     }
 
-    fn wait_until(&self, deadline: Option<Instant>) -> bool {
-        self.works.iter().all(|work| work.wait_until(deadline))
+    fn wait_within(&self, budget: &mut Duration) -> bool {
+        self.works.iter().all(|work| work.wait_within(budget))
     }
 
     fn error(&self) -> Option<Error> {

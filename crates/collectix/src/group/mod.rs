@@ -220,7 +220,9 @@ impl Group {
         if caller.sprint(&mut memory, true) {
             return Ok(Success::Collective);
         }
-        lend(&mut memory, |held| caller.run(held))
+        let result = lend(&mut memory, |held| caller.run(held));
+        rank.host().resume();
+        result
     }
 
     #[track_caller]

@@ -15,14 +15,14 @@ use std::net::TcpStream;
 use collectix_core::notice::Notice;
 
 /// A link that can wake its rank.
-pub(crate) trait Link: collectix_core::link::Link + Send {
+pub trait Link: collectix_core::link::Link + Send {
     /// Asks to be woken when there is something to read, or else room to send. What happened before
     /// this call may wake nobody, so the caller must look once more before it sleeps.
     fn watch(&mut self, for_room: bool) -> Wake<'_>;
 }
 
 /// How the waking will happen.
-pub(crate) enum Wake<'a> {
+pub enum Wake<'a> {
     /// The peer will ring this rank's line.
     Bell,
     /// This socket will become ready.
@@ -32,7 +32,7 @@ pub(crate) enum Wake<'a> {
 }
 
 /// The way to a peer's scheduler. No method blocks, and messages arrive in order.
-pub(crate) trait Line: Send + Sync {
+pub trait Line: Send + Sync {
     /// Passes a notice to the peer's engine.
     fn tell(&self, notice: Notice);
     /// Wakes the peer to look at its links.

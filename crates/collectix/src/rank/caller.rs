@@ -1,9 +1,7 @@
 //! A caller's dealings with its rank: submitting, driving, waiting and collecting.
 
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use collectix_core::call::{Call, Options, Origin};
 use collectix_core::engine::{Memory, Motion, Success};
@@ -13,10 +11,11 @@ use tracing::Span;
 
 use super::Rank;
 use super::guard::Guard;
-use super::spin::{Limits, Spun, spin};
+use super::spin::{Limits, Spun, countdown, spin};
 use super::state::{Slot, State};
 use super::task::{Held, Task};
 use crate::error::Error;
+use crate::host::Host;
 use crate::staging::Stager;
 use crate::telemetry;
 
@@ -63,6 +62,7 @@ impl From<Call> for Request {
 /// A caller that has its rank's lock, in order to make one call.
 pub(crate) struct Caller<'a> {
     state: Guard<'a>,
+    host: &'a dyn Host,
     submission: &'a Submission<'a>,
     request: &'a Request,
     span: Option<Box<Span>>,
@@ -73,15 +73,17 @@ impl Caller<'_> {
     #[inline(never)]
     pub fn sprint(&mut self, memory: &mut dyn Memory, will_block: bool) -> bool {
         let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
-        let Request::Collective(call) = self.request else { return false };
-        let is_patient = state.stopwatch.countdown(state.patience.of_sprint(will_block));
+        let (Request::Collective(call), false) = (self.request, state.is_timing_only) else { return false };
+        let is_patient = countdown(self.host, state.patience.of_sprint(will_block));
         let Some(record) =
             state.shielded(|engine| engine.sprint(roster.id, (call, options, origin), memory, is_patient))
         else {
             return false;
         };
         state.read_clock();
-        state.meters.call_ended(&record, true, state.engine.note_sprint(record));
+        let time_ns = state.engine.note_sprint(record);
+        state.meters.call_ended(&record, true, time_ns);
+        self.host.note_call(&record, true, time_ns);
         true
     }
 
@@ -96,7 +98,7 @@ impl Caller<'_> {
     /// Queues the call and sees it through.
     pub fn run(mut self, held: Held) -> Outcome {
         let ticket = self.submit(held, None);
-        wait(&mut self.state, ticket, None);
+        wait(&mut self.state, self.host, ticket, &mut { Duration::MAX });
         self.state.collect(ticket)
     }
 
@@ -105,7 +107,9 @@ impl Caller<'_> {
         let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
         let (group, timeout) = (roster.id, options.timeout);
         let ticket = state.slots.insert(Slot::Pending(None));
-        let memory = Task { ticket, held, stager, _span: self.span.take() };
+        let is_hollow = state.is_timing_only
+            && self.request.signature().method().is_some_and(|method| !method.reads_its_payload());
+        let memory = Task { ticket, held, stager, is_hollow, _span: self.span.take() };
         state.stalled_since = None;
         match *self.request {
             Request::Collective(ref call) => {
@@ -135,12 +139,12 @@ impl Rank {
         let mut state = self.lock();
         state.meters.call_made(state.slots.len() + 1);
         state.read_clock();
-        Caller { state, submission, request, span }
+        Caller { state, host: self.host(), submission, request, span }
     }
 
-    /// Returns whether the call has ended by the deadline.
-    pub fn wait(&self, ticket: usize, deadline: Option<Instant>) -> bool {
-        wait(&mut self.lock(), ticket, deadline)
+    /// Returns whether the call has ended within the budget, which is reduced by the time spent.
+    pub fn wait(&self, ticket: usize, budget: &mut Duration) -> bool {
+        wait(&mut self.lock(), self.host(), ticket, budget)
     }
 
     #[inline]
@@ -164,7 +168,11 @@ impl Rank {
         if !state.is_done(ticket) && state.pass() {
             state.leave_for_now();
         }
-        state.is_done(ticket)
+        state.is_done(ticket) || {
+            drop(state);
+            self.host.dawdle();
+            false
+        }
     }
 
     /// The error of a call that has failed, without its buffer.
@@ -235,23 +243,18 @@ fn drive(state: &mut Guard, ticket: usize, limits: Limits) -> Spun {
 }
 
 #[inline]
-fn wait(state: &mut Guard, ticket: usize, deadline: Option<Instant>) -> bool {
-    let left =
-        || deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-    let limits = state.patience.of_blocked_caller(left());
+fn wait(state: &mut Guard, host: &dyn Host, ticket: usize, budget: &mut Duration) -> bool {
+    // A wait with no limit need not read the clock.
+    let (allowed, started) = (*budget, (*budget != Duration::MAX).then(|| host.now_ns()));
+    let spent = || started.map_or(0, |started| host.now_ns().saturating_sub(started));
+    let left = || allowed.saturating_sub(Duration::from_nanos(spent()));
+    let limits = state.patience.of_blocked_caller(allowed);
     if drive(state, ticket, limits) == Spun::Stalled {
-        state.set_waker(ticket, &Waker::from(Arc::new(Unpark(thread::current()))));
+        state.set_waker(ticket, &host.unparker());
         while !state.is_done(ticket) && !left().is_zero() {
-            state.unlocked(|| thread::park_timeout(left()));
+            state.unlocked(|| host.park(left()));
         }
     }
+    *budget = left();
     state.is_done(ticket)
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
 }

@@ -8,7 +8,6 @@ mod caller;
 mod guard;
 mod spin;
 mod state;
-mod stopwatch;
 mod task;
 mod turn;
 
@@ -16,7 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use actix::{Addr, Recipient};
+use collectix_core::dump::Dump;
 use collectix_core::frame::GroupId;
 use parking_lot::Mutex;
 
@@ -25,12 +24,12 @@ use self::guard::Guard;
 pub(crate) use self::spin::Patience;
 use self::state::State;
 pub(crate) use self::task::{Held, lend, lend_all};
-pub(crate) use self::turn::Turn;
-use crate::actor::Dial;
-use crate::actor::scheduler::Scheduler;
+pub use self::turn::Turn;
+use crate::actor::scheduler::Event;
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Line, Link};
+use crate::host::Host;
+use crate::link::Link;
 use crate::platform::fork;
 use crate::staging::{Budget, Desk, Extents, Stager};
 use crate::telemetry::FlightLog;
@@ -41,21 +40,26 @@ pub(crate) struct Rank {
     id: usize,
     /// Of the process that made it.
     generation: usize,
-    scheduler: Addr<Scheduler>,
+    host: Arc<dyn Host>,
     pinned: Budget,
     state: Mutex<State>,
 }
 
 impl Rank {
-    pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
-        let state = Mutex::new(State::new(id, scheduler.clone(), transport));
-        Self { id, generation: fork::generation(), scheduler, pinned: Budget::default(), state }
+    pub fn new(id: usize, host: Arc<dyn Host>) -> Self {
+        let state = Mutex::new(State::new(id, Arc::clone(&host)));
+        Self { id, generation: fork::generation(), host, pinned: Budget::default(), state }
     }
 
     /// Its rank in the world.
     #[inline]
     pub fn id(&self) -> usize {
         self.id
+    }
+
+    #[inline]
+    pub fn host(&self) -> &dyn Host {
+        &*self.host
     }
 
     /// Refuses a forked child. Only the methods that say so may be called without this check.
@@ -70,7 +74,7 @@ impl Rank {
 
     /// Prepares to stage a call's device buffers, after what is now queued on `stream`.
     pub fn stager(&self, extents: Extents, stream: Option<&Stream>) -> Box<Stager> {
-        Stager::new(extents, stream, &self.pinned, Desk::new(self.id, self.scheduler.clone()))
+        Stager::new(extents, stream, &self.pinned, Desk::new(self.id, Arc::clone(&self.host)))
     }
 
     /// Sets what is known only once the ranks have met.
@@ -79,11 +83,19 @@ impl Rank {
         (state.patience, state.flight) = (patience, flight);
     }
 
-    /// Changes the engine for the scheduler, which takes a turn next.
-    pub fn tend(&self, change: impl FnOnce(&mut Engine)) {
-        let mut state = self.lock();
-        state.shielded(change);
-        state.publish();
+    /// Takes what the scheduler has been told. It takes a turn next.
+    pub fn hear(&self, event: Event) {
+        match event {
+            Event::Wake => {}
+            Event::Linked { peer, link, line } => {
+                let mut state = self.lock();
+                state.engine.attach(peer, link);
+                state.connect(peer, line);
+            }
+            Event::Heard { peer, notice } => self.tend(|engine| engine.notice(peer, notice)),
+            Event::Lost { peer, how } => self.tend(|engine| _ = engine.lose(peer, how)),
+            Event::TransportDied => self.tend(|engine| engine.collapse("its transport stopped".to_owned())),
+        }
     }
 
     /// Changes the engine other than by making a call or driving it. Does nothing in a forked child.
@@ -109,21 +121,28 @@ impl Rank {
         }
     }
 
-    pub fn attach(&self, peer: usize, link: Box<dyn Link>, line: Arc<dyn Line>) {
-        let mut state = self.lock();
-        state.engine.attach(peer, link);
-        state.connect(peer, line);
+    /// Fails every call, and lets go of the links and the transport. Results that have not been collected remain.
+    pub fn stop(&self, why: &str) {
+        self.tend(|engine| engine.collapse(why.to_owned()));
+        self.lock().disconnect();
     }
 
-    /// Lets go of the links and the transport. Results that have not been collected remain.
-    pub fn disconnect(&self) {
-        self.lock().disconnect();
+    pub fn dump(&self) -> Dump {
+        let state = &mut *self.lock();
+        let now_ns = state.read_clock();
+        state.flight.dump(&mut state.engine, now_ns)
     }
 
     pub fn write_flight_record(&self, dir: &Path) -> io::Result<PathBuf> {
         let state = &mut *self.lock();
         state.read_clock();
         state.flight.write(&mut state.engine, dir)
+    }
+
+    fn tend(&self, change: impl FnOnce(&mut Engine)) {
+        let mut state = self.lock();
+        state.shielded(change);
+        state.publish();
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::guard::Guard;
 use super::state::State;
+use crate::host::Host;
 
 /// After this long with no progress a spinner offers its core to others, crowded or not.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
@@ -11,6 +12,8 @@ const YIELD_AFTER: Duration = Duration::from_micros(30);
 const PASSES_PER_READING: u32 = 64;
 /// Nor is it read for the first passes that make progress.
 const FREE_PASSES: u32 = 8;
+/// A countdown is asked this many times for each reading of the clock.
+const ASKS_PER_READING: u32 = 8;
 
 /// Whether spinning can help a rank, which depends on who else needs the core.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +22,8 @@ pub(crate) struct Patience {
     pub crowded: bool,
     /// The peers may be tasks on the very thread that is polling.
     pub in_process: bool,
+    /// Neither time nor the peers move until this rank lets them.
+    pub is_simulated: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +35,9 @@ pub(super) struct Limits {
 }
 
 impl Patience {
+    /// Of a simulated rank, which never spins.
+    pub const NONE: Self = Self { crowded: true, in_process: true, is_simulated: true };
+
     /// Outlasts a sleeping peer's waking, or two ranks would keep putting each other to sleep.
     const CALLER_STALL: Duration = Duration::from_millis(1);
 
@@ -44,7 +52,7 @@ impl Patience {
     }
 
     pub(super) fn of_blocked_caller(self, timeout: Duration) -> Limits {
-        Limits { slice: timeout, stall: Self::CALLER_STALL }
+        Limits { slice: timeout, stall: if self.is_simulated { Duration::ZERO } else { Self::CALLER_STALL } }
     }
 
     /// A future spins in short slices, between which its executor runs other tasks.
@@ -108,5 +116,19 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
         } else {
             state.bump();
         }
+    }
+}
+
+/// A function that is true until it has been asked for about so many nanoseconds.
+#[inline]
+pub(super) fn countdown(host: &dyn Host, nanos: u64) -> impl FnMut() -> bool {
+    let (mut asks, mut end) = (0_u32, None);
+    move || {
+        asks += 1;
+        nanos > 0
+            && (!asks.is_multiple_of(ASKS_PER_READING) || {
+                let now = host.now_ns();
+                now < *end.get_or_insert(now + nanos)
+            })
     }
 }

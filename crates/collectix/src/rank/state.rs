@@ -7,19 +7,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::Waker;
 
-use actix::{Addr, Recipient};
 use collectix_core::engine::{Action, Finished, Memory};
 use collectix_core::notice::Notice;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::caller::Outcome;
-use super::stopwatch::Stopwatch;
 use super::task::Held;
 use super::{Engine, Patience};
-use crate::actor::scheduler::{Event, Scheduler};
-use crate::actor::{Dial, dispose, switchboard};
+use crate::actor::dispose;
 use crate::error::Error;
+use crate::host::Host;
 use crate::link::Line;
 use crate::telemetry::{FlightLog, Meters};
 
@@ -48,10 +46,9 @@ pub(super) struct State {
     /// To be woken once the lock is let go.
     pub wakers: Vec<Waker>,
     contacts: FxHashMap<usize, Contact>,
-    scheduler: Addr<Scheduler>,
-    transport: Option<Recipient<Dial>>,
+    pub host: Arc<dyn Host>,
+    pub is_timing_only: bool,
 
-    pub stopwatch: Stopwatch,
     pub meters: Meters,
     pub flight: FlightLog,
     /// Where the flight record was last written on a failure.
@@ -73,7 +70,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(id: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
+    pub fn new(id: usize, host: Arc<dyn Host>) -> Self {
         Self {
             id,
             engine: Engine::new(id),
@@ -81,9 +78,8 @@ impl State {
             litter: Vec::new(),
             wakers: Vec::new(),
             contacts: FxHashMap::default(),
-            scheduler,
-            transport: Some(transport),
-            stopwatch: Stopwatch::start(),
+            is_timing_only: host.is_timing_only(),
+            host,
             meters: Meters::new(id),
             flight: FlightLog::default(),
             flight_record: None,
@@ -100,7 +96,7 @@ impl State {
     /// Tells the engine the time, and returns it in nanoseconds.
     #[inline]
     pub fn read_clock(&mut self) -> u64 {
-        let now_ns = self.stopwatch.nanos();
+        let now_ns = self.host.now_ns();
         self.engine.set_time(now_ns, |peer, time_ns| self.meters.waited(peer, time_ns));
         now_ns
     }
@@ -138,12 +134,7 @@ impl State {
         let mut has_failed = false;
         for action in self.engine.actions() {
             match action {
-                Action::Dial(peer) if peer == self.id => {
-                    self.scheduler.do_send(switchboard::loopback(peer, self.scheduler.clone()));
-                }
-                Action::Dial(to) => {
-                    self.transport.iter().for_each(|transport| transport.do_send(Dial { from: self.id, to }))
-                }
+                Action::Dial(peer) => self.host.dial(peer),
                 Action::Tell(peer, notice) => {
                     self.contacts
                         .entry(peer)
@@ -152,6 +143,7 @@ impl State {
                 }
                 Action::Mourn(group, fault) => {
                     tracing::warn!(target: "collectix", rank = self.id, %group, %fault, "group failed");
+                    self.host.note_failure(&fault);
                     has_failed = true;
                 }
             }
@@ -168,6 +160,7 @@ impl State {
         self.engine.report(|Finished { record, memory, result }, time_ns| {
             let (ticket, is_staged, held) = (memory.ticket, memory.is_staged(), memory.release());
             self.meters.call_ended(&record, result.is_ok(), time_ns);
+            self.host.note_call(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
                 self.wakers.extend(waker.take());
@@ -187,7 +180,7 @@ impl State {
     /// Has the scheduler take a turn now.
     pub fn summon(&mut self) {
         if !std::mem::replace(&mut self.is_summoned, true) {
-            self.scheduler.do_send(Event::Wake);
+            self.host.summon();
         }
     }
 
@@ -225,7 +218,7 @@ impl State {
     pub fn disconnect(&mut self) {
         self.engine.detach_all();
         self.contacts.clear();
-        self.transport = None;
+        self.host.hang_up();
     }
 }
 

@@ -89,6 +89,7 @@ pub(crate) struct Task {
     pub(super) ticket: usize,
     pub(super) held: Held,
     pub(super) stager: Option<Box<Stager>>,
+    pub(super) is_hollow: bool,
     pub(super) _span: Option<Box<Span>>,
 }
 
@@ -133,15 +134,19 @@ impl Memory for Task {
     }
 
     #[inline]
+    fn is_hollow(&self) -> bool {
+        self.is_hollow
+    }
+
+    #[inline]
     fn is_staged(&self) -> bool {
         self.stager.is_some()
     }
 
     #[inline]
     fn stage(&mut self, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
-        self.stager
-            .as_mut()
-            .map_or(Ok(Staged::IN_REACH), |stager| stager.stage(self.held.memory(), tiles, done))
+        let Some(stager) = &mut self.stager else { return Ok(Staged::IN_REACH) };
+        stager.stage((!self.is_hollow).then(|| self.held.memory()), tiles, done)
     }
 
     fn quiesce(&mut self) -> bool {

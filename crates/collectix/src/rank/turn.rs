@@ -14,7 +14,8 @@ use crate::link::Wake;
 use crate::platform::fork;
 
 /// What the scheduler does next.
-pub(crate) enum Turn {
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Turn {
     /// Nothing, until it is told.
     Idle,
     /// Another turn, after the other actors of its thread.

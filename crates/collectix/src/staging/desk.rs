@@ -1,21 +1,21 @@
 //! Where a call and the stream actors that copy for it leave things for each other.
 
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
-use actix::Addr;
 use collectix_device::Event;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Window;
 use crate::actor::dispose;
-use crate::actor::scheduler::{self, Scheduler};
+use crate::host::Host;
 use crate::rank::Held;
 
 pub(crate) struct Desk {
     rank: usize,
-    scheduler: Addr<Scheduler>,
+    pub host: Arc<dyn Host>,
     papers: Mutex<Papers>,
-    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -29,6 +29,8 @@ struct Papers {
     is_closed: bool,
     /// Follows the call's last copy, once that is queued.
     last_copy: Option<Arc<Event>>,
+    /// The callers that are parked until that, or until the call has ended.
+    waiters: Vec<Waker>,
     /// The buffers of a call that was given up before its copies ended. They go with the last transfer.
     orphan: Option<Held>,
 }
@@ -46,8 +48,8 @@ impl Drop for Papers {
 }
 
 impl Desk {
-    pub fn new(rank: usize, scheduler: Addr<Scheduler>) -> Self {
-        Self { rank, scheduler, papers: Mutex::default(), changed: Condvar::new() }
+    pub fn new(rank: usize, host: Arc<dyn Host>) -> Self {
+        Self { rank, host, papers: Mutex::default() }
     }
 
     pub fn rank(&self) -> usize {
@@ -65,12 +67,12 @@ impl Desk {
         if !papers.is_cancelled {
             papers.arrivals.extend(window.map(|window| (tile, window)));
         }
-        self.scheduler.do_send(scheduler::Event::Wake);
+        self.host.summon();
     }
 
     pub fn fail(&self, error: String) {
         self.papers.lock().error.get_or_insert(error);
-        self.scheduler.do_send(scheduler::Event::Wake);
+        self.host.summon();
     }
 
     pub fn collect(&self) -> Result<Vec<(usize, Window)>, String> {
@@ -96,20 +98,27 @@ impl Desk {
     }
 
     pub fn note_last_copy(&self, event: &Arc<Event>) {
-        self.papers.lock().last_copy = Some(Arc::clone(event));
-        self.changed.notify_all();
+        self.announce(|papers| papers.last_copy = Some(Arc::clone(event)));
     }
 
     /// The call has ended.
     pub fn close(&self) {
-        self.papers.lock().is_closed = true;
-        self.changed.notify_all();
+        self.announce(|papers| papers.is_closed = true);
     }
 
     /// Blocks until the call's last copy is queued, and returns what follows it; or until the call has ended.
     pub fn wait_for_last_copy(&self) -> Option<Arc<Event>> {
         let mut papers = self.papers.lock();
-        self.changed.wait_while(&mut papers, |papers| papers.last_copy.is_none() && !papers.is_closed);
+        papers.waiters.push(self.host.unparker());
+        while papers.last_copy.is_none() && !papers.is_closed {
+            MutexGuard::unlocked(&mut papers, || self.host.park(Duration::MAX));
+        }
         papers.last_copy.clone().filter(|_| !papers.is_closed && !papers.is_doomed())
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut Papers)) {
+        let mut papers = self.papers.lock();
+        change(&mut papers);
+        papers.waiters.drain(..).for_each(Waker::wake);
     }
 }

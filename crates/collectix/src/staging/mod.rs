@@ -3,11 +3,12 @@
 //! Invariants:
 //!
 //! - Whoever drives the engine makes no driver call. The caller records an event as it makes its call, and
-//!   the [stream actor](crate::actor::stream) does the rest.
+//!   each device's [`Copier`] does the rest.
 //! - A call always gets a window for the tile that it is at, so calls cannot starve each other. Only
 //!   working ahead counts against the rank's budget.
 //! - While a copy is under way, its window and the caller's buffers belong to the [`Desk`].
 
+mod copier;
 mod desk;
 mod extent;
 mod pool;
@@ -22,12 +23,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use collectix_core::engine::{Memory, Staged, Tile, Tiles, sanitize_bools};
 use collectix_device::{Device, Direction, Event, Stream};
 
+pub use self::copier::Copier;
 pub(crate) use self::desk::Desk;
 pub(crate) use self::extent::{Extent, Extents};
-pub(crate) use self::pool::{Pool, Window};
-use self::transfer::Leg;
-pub(crate) use self::transfer::{Copy, Transfer};
-use crate::actor::{dispose, stream};
+use self::pool::{Pool, Window};
+pub use self::transfer::Transfer;
+use self::transfer::{Copy, Leg};
+use crate::actor::dispose;
 
 /// What a rank's calls may hold of pinned memory, beyond each one's current tile.
 const BUDGET: usize = 32 << 20;
@@ -99,8 +101,13 @@ impl Stager {
         &self.desk
     }
 
-    /// As [`Memory::stage`]. `host` has the buffers that are not on a device.
-    pub fn stage(&mut self, host: &mut dyn Memory, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
+    /// As [`Memory::stage`]. `host` has the buffers that are not on a device, unless the call is hollow.
+    pub fn stage(
+        &mut self,
+        mut host: Option<&mut dyn Memory>,
+        tiles: &dyn Tiles,
+        done: usize,
+    ) -> Result<Staged, String> {
         let arrivals = self.desk.collect()?;
         let moved = !arrivals.is_empty();
         if moved {
@@ -111,7 +118,7 @@ impl Stager {
             self.berths[index - self.retired].window = Some(window);
         }
         while self.released < done.min(self.ready) {
-            self.send_back(host, self.released + 1 == tiles.count());
+            self.send_back(&mut host, self.released + 1 == tiles.count());
         }
         while self.retired < self.released && self.berths[0].window.is_some() {
             self.berths.pop_front();
@@ -120,7 +127,9 @@ impl Stager {
         while let Some(berth) =
             self.berths.get_mut(self.ready - self.retired).filter(|berth| berth.window.is_some())
         {
-            berth.load_from_host(host, &self.extents);
+            if let Some(host) = &mut host {
+                berth.load_from_host(*host, &self.extents);
+            }
             tracing::trace!(target: "collectix", rank = self.desk.rank(), tile = self.ready, "tile ready");
             self.ready += 1;
         }
@@ -173,20 +182,22 @@ impl Stager {
             .for_each(|piece| route(&mut legs, &self.extents.output, &piece.bytes, piece.at));
         let index = self.retired + self.berths.len();
         let transfer = Transfer::new(&self.desk, index, Direction::ToHost, legs);
-        stream::submit(transfer.into_new_window(size, self.gates.clone()));
+        transfer.into_new_window(size, self.gates.clone()).pass_on();
         let _claim = Claim(self.budget.clone(), size);
         self.berths.push_back(Berth { input, output, input_bytes, tile, window: None, _claim });
         true
     }
 
     /// Starts the oldest tile within reach on its way back.
-    fn send_back(&mut self, host: &mut dyn Memory, is_last: bool) {
+    fn send_back(&mut self, host: &mut Option<&mut dyn Memory>, is_last: bool) {
         let (index, mut legs) = (self.released, Vec::new());
         tracing::trace!(target: "collectix", rank = self.desk.rank(), tile = index, "tile done");
         self.released += 1;
         let berth = &mut self.berths[index - self.retired];
         if berth.tile.writes_output {
-            berth.store_to_host(host, &self.extents);
+            if let Some(host) = host {
+                berth.store_to_host(*host, &self.extents);
+            }
             let replicas =
                 berth.input.iter().filter(|_| berth.tile.is_replicated).zip(berth.output.iter().cycle());
             for (target, source) in berth.output.iter().zip(&berth.output).chain(replicas) {
@@ -196,9 +207,7 @@ impl Stager {
         if let Some(window) = berth.window.take_if(|_| !legs.is_empty()) {
             // One device takes its copies in order, so there the last one stands for all.
             let ends_call = is_last && self.extents.devices().len() == 1;
-            stream::submit(
-                Transfer::new(&self.desk, index, Direction::ToDevice, legs).out_of(window, ends_call),
-            );
+            Transfer::new(&self.desk, index, Direction::ToDevice, legs).out_of(window, ends_call).pass_on();
         }
     }
 }

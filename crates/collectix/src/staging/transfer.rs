@@ -26,21 +26,21 @@ pub(crate) struct Leg {
 /// Its addresses must lie in buffers that its desk's call holds.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) struct Transfer {
-    pub desk: Arc<Desk>,
-    pub tile: usize,
-    pub direction: Direction,
-    pub legs: VecDeque<Leg>,
-    pub window: Option<Window>,
+pub struct Transfer {
+    pub(super) desk: Arc<Desk>,
+    pub(super) tile: usize,
+    pub(super) direction: Direction,
+    pub(super) legs: VecDeque<Leg>,
+    pub(super) window: Option<Window>,
     /// The size of the window to get, if it has none.
-    pub size: usize,
+    pub(super) size: usize,
     gates: Vec<Arc<Event>>,
     guard: Guard,
-    pub ends_call: bool,
+    pub(super) ends_call: bool,
 }
 
 impl Transfer {
-    pub fn new(desk: &Arc<Desk>, tile: usize, direction: Direction, legs: Vec<Leg>) -> Self {
+    pub(super) fn new(desk: &Arc<Desk>, tile: usize, direction: Direction, legs: Vec<Leg>) -> Self {
         desk.begin_transfer();
         Self {
             desk: Arc::clone(desk),
@@ -56,26 +56,36 @@ impl Transfer {
     }
 
     /// It starts once all the gates have passed.
-    pub fn into_new_window(self, size: usize, gates: Vec<Arc<Event>>) -> Self {
+    pub(super) fn into_new_window(self, size: usize, gates: Vec<Arc<Event>>) -> Self {
         Self { size, gates, ..self }
     }
 
-    pub fn out_of(self, window: Window, ends_call: bool) -> Self {
+    pub(super) fn out_of(self, window: Window, ends_call: bool) -> Self {
         Self { window: Some(window), ends_call, ..self }
     }
 
-    pub fn end(mut self) {
+    /// The device of its next leg, which a transfer that is given to a host has.
+    pub fn device(&self) -> &Device {
+        &self.legs[0].device
+    }
+
+    /// Sends it to the copier of its next leg, or ends it if there is none.
+    pub(super) fn pass_on(self) {
+        if self.legs.is_empty() { self.end() } else { Arc::clone(&self.desk).host.copy(self) }
+    }
+
+    pub(super) fn end(mut self) {
         self.guard.0 = None;
         self.desk.end_transfer(self.tile, self.window);
     }
 
     /// No copy of it may be under way.
-    pub fn fail(self, error: &dyn ToString) {
+    pub(crate) fn fail(self, error: &dyn ToString) {
         self.desk.fail(error.to_string());
         self.end();
     }
 
-    pub fn is_gated(&mut self) -> Result<bool, DeviceError> {
+    pub(super) fn is_gated(&mut self) -> Result<bool, DeviceError> {
         while let Some(gate) = self.gates.last() {
             if !gate.is_done()? {
                 return Ok(true);

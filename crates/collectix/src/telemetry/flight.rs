@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
+use collectix_core::dump::Dump;
+
 use crate::rank::Engine;
 use crate::settings::DumpDir;
 
@@ -33,9 +35,13 @@ impl FlightLog {
         self.write(engine, dir).inspect_err(warn).ok()
     }
 
+    pub fn dump(&self, engine: &mut Engine, now_ns: u64) -> Dump {
+        engine.dump(&self.job, self.world_size, now_ns)
+    }
+
     pub fn write(&self, engine: &mut Engine, dir: &Path) -> io::Result<PathBuf> {
         let unix_ns = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
-        let dump = engine.dump(&self.job, self.world_size, unix_ns);
+        let dump = self.dump(engine, unix_ns);
         let file = dir.join(format!("rank-{}.json", dump.rank));
         // A rank that is killed while writing must not leave half a record in place of a whole one.
         let partial = file.with_extension("partial");

@@ -9,7 +9,7 @@ use super::Pending;
 use crate::engine::memory::Memory;
 use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
-use crate::link::{Arrival, Link, copy_units};
+use crate::link::{Arrival, Link};
 use crate::signature::Signature;
 
 /// Content up to this size travels with its offer.
@@ -141,7 +141,7 @@ impl<M: Memory> Correspondence<M> {
         }
         self.staged.extend(is_staged(receive).then_some(id));
         self.early_bytes -= early.len();
-        receive.fill(early.len(), |target| Some(copy_units(&std::mem::take(early), target, 1)));
+        receive.take_early(&std::mem::take(early));
         receive.mark = port.send(Header::new(Kind::Accept, *group, id, Signature::zeroed()), &[]);
         *is_accepted = true;
         self.close_if_complete(id);
@@ -208,7 +208,7 @@ impl<M: Memory> Correspondence<M> {
                 if arrival.remaining > receive.bytes - receive.done {
                     return Err(Corrupt("more than it offered"));
                 }
-                let moved = receive.fill(arrival.remaining, |target| port.land(arrival, target, 1)).is_some();
+                let moved = receive.take(port, arrival);
                 self.close_if_complete(id);
                 return Ok(moved);
             }

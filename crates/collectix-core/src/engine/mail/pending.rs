@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use super::Letter;
 use crate::dtype::DType;
+use crate::engine::hollow::blank;
 use crate::engine::memory::{Memory, sanitize_bools};
 use crate::engine::staging::{LETTER_TILE, LetterTiles};
 use crate::engine::wire::Port;
 use crate::frame::{Header, Kind};
-use crate::link::Link;
+use crate::link::{Arrival, Link, copy_units};
 use crate::signature::Method;
 
 pub(in crate::engine) struct Pending<M> {
@@ -66,16 +67,39 @@ impl<M: Memory> Pending<M> {
     /// Sends the next `len` bytes, which are within reach.
     pub fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) {
         let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
-        self.mark = port.send(header, &self.letter.memory.view(Some(self.done), None).0[..len]);
+        let memory = &mut self.letter.memory;
+        let content =
+            if memory.is_hollow() { blank(len) } else { &memory.view(Some(self.done), None).0[..len] };
+        self.mark = port.send(header, content);
         (self.done, self.stalled_since) = (self.done + len, None);
     }
 
-    /// Lets `land` write up to `limit` bytes, which it counts if that was any progress.
-    pub fn fill(&mut self, limit: usize, land: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
+    /// Takes content that came before this receive could.
+    pub fn take_early(&mut self, early: &[u8]) {
+        self.fill(early.len(), |target, len| Some(target.map_or(len, |target| copy_units(early, target, 1))));
+    }
+
+    /// Takes what has arrived of a frame, and returns whether that was any progress.
+    pub fn take<L: Link + ?Sized>(&mut self, port: &mut Port<L>, arrival: &Arrival) -> bool {
+        let land = |target: Option<&mut [u8]>, len: usize| match target {
+            Some(target) => port.land(arrival, target, 1),
+            None => Some(len.min(port.payload().len())).filter(|&len| port.consume(arrival, len)),
+        };
+        self.fill(arrival.remaining, land).is_some()
+    }
+
+    /// Gives `land` the place, unless the memory is hollow, and the length of up to `limit` bytes. It counts
+    /// those that it took, if that was any progress.
+    fn fill(
+        &mut self,
+        limit: usize,
+        land: impl FnOnce(Option<&mut [u8]>, usize) -> Option<usize>,
+    ) -> Option<usize> {
         let len = if limit == 0 { 0 } else { limit.min(self.reach()?) };
-        let target = &mut self.letter.memory.view(None, Some(self.done)).1[..len];
-        let landed = land(target)?;
-        if self.letter.record.signature.dtype == DType::Bool as u8 {
+        let memory = &mut self.letter.memory;
+        let mut target = (!memory.is_hollow()).then(|| &mut memory.view(None, Some(self.done)).1[..len]);
+        let landed = land(target.as_deref_mut(), len)?;
+        if let Some(target) = target.filter(|_| self.letter.record.signature.dtype == DType::Bool as u8) {
             sanitize_bools(&mut target[..landed]);
         }
         self.done += landed;
