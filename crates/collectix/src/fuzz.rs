@@ -10,7 +10,7 @@ pub use crate::group::fuzz::values;
 pub use crate::join::fuzz::control;
 pub use crate::link::ring::fuzz::ring;
 pub use crate::link::tcp_fuzz::tcp;
-pub use crate::store::fuzz::store;
+pub use crate::store::tcp::fuzz::store;
 
 thread_local! {
     pub(crate) static RUNTIME: Runtime = Builder::new_current_thread().enable_all().build().unwrap();

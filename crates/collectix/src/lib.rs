@@ -32,6 +32,7 @@
 mod actor;
 mod buffer;
 mod codec;
+mod deadline;
 pub mod device;
 mod error;
 #[cfg(any(test, fuzzing))]
@@ -43,11 +44,13 @@ pub mod host;
 mod join;
 pub mod launch;
 mod link;
+mod net;
 mod platform;
 mod rank;
+mod secret;
 mod settings;
 mod staging;
-mod store;
+pub mod store;
 mod telemetry;
 mod work;
 
@@ -60,6 +63,7 @@ pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::group::untyped;
 pub use self::group::{Blocking, Group, Sparse, Transfer};
+pub use self::join::UniqueId;
 pub use self::settings::{Builder, Transport};
 pub use self::work::Work;
 

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
+use std::net::TcpListener;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use collectix_core::notice::Notice;
 use futures::FutureExt;
 use futures::future::OptionFuture;
 use rustc_hash::FxHashMap;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -26,13 +26,11 @@ use crate::join::Directory;
 use crate::link::Line;
 use crate::link::control::{Control, ControlLine, ControlReader};
 use crate::link::handshake::{self, Carrier, Connection, Greeting, Purpose};
-use crate::platform::fork;
+use crate::net;
 use crate::telemetry::Metered;
 
 /// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
 const REDIAL: Duration = Duration::from_millis(100);
-/// The pause after an accept fails, as it does when descriptors run out.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How many connections may be yet to greet, beyond the two that each peer may have made.
 const STRANGERS: usize = 64;
 /// A line is read at most two stretches of this many bytes ahead of the scheduler.
@@ -44,8 +42,6 @@ pub(crate) struct Setup {
     pub size: usize,
     pub key: u64,
     pub listener: TcpListener,
-    /// The address at which this rank reached rank 0.
-    pub master: IpAddr,
     pub must_share: bool,
     /// How long a connection may take to say who it is.
     pub timeout: Duration,
@@ -66,7 +62,6 @@ pub(crate) struct Transport {
     size: usize,
     key: u64,
     listener: Option<TcpListener>,
-    master: IpAddr,
     must_share: bool,
     timeout: Duration,
     scheduler: Addr<Scheduler>,
@@ -93,7 +88,7 @@ pub(crate) enum News {
 
 impl Transport {
     pub fn new(setup: Setup) -> Self {
-        let Setup { me, size, key, listener, master, must_share, timeout, scheduler, on_directory } = setup;
+        let Setup { me, size, key, listener, must_share, timeout, scheduler, on_directory } = setup;
         let (listener, on_directory) = (Some(listener), Some(on_directory));
         let (directory, peers, tasks, ungreeted) = Default::default();
         Self {
@@ -101,7 +96,6 @@ impl Transport {
             size,
             key,
             listener,
-            master,
             must_share,
             timeout,
             scheduler,
@@ -128,7 +122,7 @@ impl Transport {
 
     fn dial(&mut self, peer: usize, delay: Duration, context: &Context<Self>) {
         let directory = self.directory.as_ref().expect("a rank has the directory before it has a group");
-        let route = directory.route(self.me, peer, self.master, self.must_share);
+        let route = directory.route(self.me, peer, self.must_share);
         self.peers.insert(peer, Progress::Dialling);
         self.spawn(context, async move {
             if !delay.is_zero() {
@@ -140,7 +134,6 @@ impl Transport {
     }
 
     fn await_greeting(&mut self, mut socket: TcpStream, context: &Context<Self>) {
-        fork::withhold(&socket);
         self.ungreeted.retain(|task| !task.is_finished());
         // A peer greets at once, so the oldest is the least likely to be one.
         if self.ungreeted.len() >= 2 * self.size + STRANGERS {
@@ -281,13 +274,10 @@ impl Actor for Transport {
 
     fn started(&mut self, context: &mut Context<Self>) {
         let (Some(listener), this) = (self.listener.take(), context.address().downgrade()) else { return };
-        fork::withhold(&listener);
+        let Ok(listener) = net::adopt(listener) else { return context.stop() };
         self.spawn(context, async move {
             loop {
-                match listener.accept().await {
-                    Ok((socket, _)) => report(&this, News::Incoming(socket)),
-                    Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
-                }
+                report(&this, News::Incoming(net::accept(&listener).await));
             }
         });
     }

@@ -7,7 +7,7 @@ use actix::{Actor, Addr, System};
 use collectix_core::frame::GroupId;
 use collectix_core::notice::Notice;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -21,14 +21,13 @@ use crate::link::handshake::{Greeting, PREAMBLE, Purpose, Reply};
 const KEY: u64 = 7;
 
 async fn start(scheduler: &Vacancy<Scheduler>) -> (Addr<Transport>, SocketAddr) {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let listener = crate::net::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
     let setup = Setup {
         me: 0,
         size: 2,
         key: KEY,
         listener,
-        master: address.ip(),
         must_share: false,
         timeout: Duration::from_secs(600),
         scheduler: scheduler.address.clone(),

@@ -1,17 +1,16 @@
 //! Where every rank can be reached. It is all that a rank keeps of peers that it does not talk to.
 
-use std::net::{IpAddr, SocketAddr};
-
 use collectix_core::signature::stable_hash;
 use collectix_core::topology::Topology;
 use serde::{Deserialize, Serialize};
 
 use crate::link::handshake::Route;
+use crate::net::Endpoint;
 
 /// What a rank publishes of itself.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Card {
-    pub address: SocketAddr,
+    pub endpoint: Endpoint,
     /// A dialler must show this.
     pub key: u64,
     /// Absent if the rank shares no memory.
@@ -39,24 +38,24 @@ impl Directory {
 
     /// How many ranks, this one included, run on its cores.
     pub fn rivals(&self, rank: usize) -> usize {
-        let own = self.0[rank];
+        let own = &self.0[rank];
         let is_rival = |card: &&Card| match own.core_domain {
             Some(_) => card.core_domain == own.core_domain,
-            None => card.address.ip() == own.address.ip(),
+            None => card.endpoint.machine == own.endpoint.machine,
         };
         self.0.iter().filter(is_rival).count()
     }
 
-    /// `master` is the address at which `from` reached rank 0.
-    pub fn route(&self, from: usize, to: usize, master: IpAddr, must_share: bool) -> Route {
-        let Card { mut address, key, memory_domain, .. } = self.0[to];
-        // A rank that reached the master by loopback is on its host, whose name may resolve so only there.
-        if address.ip().is_loopback() && !master.is_loopback() {
-            address.set_ip(master);
-        }
-        let is_neighbour = memory_domain.is_some() && memory_domain == self.0[from].memory_domain;
+    pub fn route(&self, from: usize, to: usize, must_share: bool) -> Route {
+        let (own, Card { endpoint, key, memory_domain, .. }) = (&self.0[from], &self.0[to]);
+        let address = endpoint
+            .routes(own.endpoint.machine, &own.endpoint.addresses)
+            .first()
+            .copied()
+            .unwrap_or(([0; 4], 0).into());
+        let is_neighbour = memory_domain.is_some() && *memory_domain == own.memory_domain;
         let neighbours =
-            is_neighbour.then(|| self.0.iter().filter(|card| card.memory_domain == memory_domain).count());
-        Route { from, address, key, neighbours, must_share }
+            is_neighbour.then(|| self.0.iter().filter(|card| card.memory_domain == *memory_domain).count());
+        Route { from, address, key: *key, neighbours, must_share }
     }
 }

@@ -1,7 +1,7 @@
 //! Decodes every kind of control message, and uses it as a rank would.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use collectix_core::notice::Notice;
 use futures::executor::block_on;
@@ -10,21 +10,28 @@ use serde::de::DeserializeOwned;
 
 use super::Directory;
 use super::directory::Card;
-use super::rendezvous::{Arrival, Refusal, review};
+use super::post::{Answer, Letter, Word};
+use super::roll::{Claim, Roll};
 use crate::codec;
 use crate::link::control::Control;
-use crate::link::handshake::{Greeting, PREAMBLE, Reply};
+use crate::link::handshake::{Greeting, Reply};
 use crate::link::ring::Shape;
+use crate::net::{Endpoint, LOOPBACK};
 
 /// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
 pub fn control(input: &[u8]) {
-    let card =
-        Card { address: (Ipv4Addr::LOCALHOST, 1).into(), key: 2, memory_domain: Some(3), core_domain: None };
-    let arrival = |rank| codec::encode(&Arrival { version: PREAMBLE, rank, size: 2, must_share: true, card });
+    let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
+    let card = Card { endpoint, key: 2, memory_domain: Some(3), core_domain: None };
+    let words = [Word::Claim(claim()), Word::Card(card.clone())];
+    let words = words
+        .iter()
+        .flat_map(|word| [0_usize, 1].map(|rank| codec::encode(&(rank, word))))
+        .flatten()
+        .collect();
     let directory = codec::encode(&Control::Directory(Arc::new(Directory(vec![card; 3]))));
     try_all(input);
     try_all(&[&(input.len() as u32).to_le_bytes(), input].concat());
-    for mut good in [[arrival(0), arrival(1)].concat(), directory] {
+    for mut good in [words, directory] {
         for &[at, byte] in input.as_chunks().0.iter().take(4) {
             let at = usize::from(at) % good.len();
             good[at] = byte;
@@ -34,19 +41,26 @@ pub fn control(input: &[u8]) {
 }
 
 fn try_all(mut bytes: &[u8]) {
-    let _ = (read::<Greeting>(bytes), read::<Reply>(bytes), read::<Refusal>(bytes));
+    let _ = (read::<Greeting>(bytes), read::<Reply>(bytes), read::<Letter>(bytes), read::<Answer>(bytes));
     match read(bytes) {
         Some(Control::Directory(directory)) => consult(&directory),
         Some(Control::Notice(Notice::Failed { fault, .. })) => drop((fault.to_string(), fault.culprits())),
         _ => {}
     }
-    let arrivals: Vec<Arrival> = std::iter::from_fn(|| codec::decode(&mut bytes).ok()).collect();
-    for size in 1..4 {
-        if let Some(Ok(directory)) = review(&arrivals, size) {
-            assert_eq!(directory.size(), size);
-            consult(&directory);
+    let mut roll = Roll::new(claim());
+    while let Ok((rank, word)) = codec::decode(&mut bytes) {
+        match word {
+            Word::Claim(claim) => drop(roll.admit(rank, claim)),
+            Word::Card(card) => roll.file(rank, card).iter().for_each(consult),
+            _ => roll.note_stranger(rank),
         }
     }
+    roll.absentees(Duration::MAX);
+}
+
+fn claim() -> Claim {
+    let (who, store, memory_domain) = (String::new(), Some(LOOPBACK), Some(3));
+    Claim { size: 2, who, machine: 4, store, memory_domain, must_share: true, uses_tls: false }
 }
 
 /// A stream and a slice must read alike, and what was read must survive being passed on.
@@ -63,7 +77,7 @@ fn consult(directory: &Directory) {
     directory.job();
     for rank in 0..directory.size() {
         assert!(directory.rivals(rank) > 0);
-        let route = directory.route(0, rank, Ipv4Addr::LOCALHOST.into(), false);
+        let route = directory.route(0, rank, false);
         assert!(route.neighbours.is_none_or(|ranks| Shape::among(ranks).bytes() < 2 << 20));
     }
 }

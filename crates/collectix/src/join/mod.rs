@@ -1,9 +1,16 @@
 //! Brings ranks together into their first group.
 
+mod attendee;
+mod chair;
 mod directory;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod guest;
+mod id;
+mod post;
 mod rendezvous;
+mod roll;
+mod venue;
 
 use std::sync::Arc;
 
@@ -14,7 +21,9 @@ use collectix_core::topology::Topology;
 use tokio::sync::oneshot;
 
 pub(crate) use self::directory::Directory;
+pub use self::id::UniqueId;
 use self::rendezvous::Rendezvous;
+pub(crate) use self::venue::Venue;
 use crate::actor::scheduler::Scheduler;
 use crate::actor::switchboard::Switchboard;
 use crate::actor::transport::{self, News};
@@ -49,12 +58,17 @@ pub(crate) fn threads(size: usize, options: Options, dumps: DumpDir) -> Result<V
 }
 
 /// Joins ranks that live in other processes.
-pub(crate) fn processes(meeting: Meeting, options: Options, dumps: DumpDir) -> Work<Group> {
+pub(crate) fn processes(meeting: Meeting, venue: Venue, options: Options, dumps: DumpDir) -> Work<Group> {
     let (mut promise, work) = Promise::new();
-    match transport_thread() {
-        Ok(thread) => {
+    let start = |thread| Ok((thread, Rendezvous::start(&meeting, venue, options.timeout)?));
+    match transport_thread().and_then(start) {
+        Ok((thread, mut rendezvous)) => {
             thread.spawn_fn(move || {
-                actix::spawn(async move { promise.keep(join(meeting, options, dumps).await) });
+                actix::spawn(async move {
+                    let joined = join(meeting, &mut rendezvous, options, dumps).await;
+                    rendezvous.leave().await;
+                    promise.keep(joined);
+                });
             });
         }
         Err(error) => promise.keep(Err(error)),
@@ -62,19 +76,23 @@ pub(crate) fn processes(meeting: Meeting, options: Options, dumps: DumpDir) -> W
     work
 }
 
-async fn join(meeting: Meeting, options: Options, dumps: DumpDir) -> Result<Group> {
+async fn join(
+    meeting: Meeting,
+    rendezvous: &mut Rendezvous,
+    options: Options,
+    dumps: DumpDir,
+) -> Result<Group> {
     let Meeting { rank: me, size, transport: choice, .. } = meeting;
     let thread = transport_thread()?;
-    let (mut rendezvous, listener) = Rendezvous::arrive(meeting, options.timeout).await?;
+    let listener = rendezvous.listener().await?;
 
     let (scheduler, transport) = (Vacancy::new(), Vacancy::new());
     let (on_directory, directory) = oneshot::channel();
     let setup = transport::Setup {
         me,
         size,
-        key: rendezvous.key(),
+        key: rendezvous.key,
         listener,
-        master: rendezvous.master(),
         must_share: choice == Transport::Shm,
         timeout: options.timeout,
         scheduler: scheduler.address.clone(),
@@ -85,7 +103,7 @@ async fn join(meeting: Meeting, options: Options, dumps: DumpDir) -> Result<Grou
     transport.fill(&thread, || transport::Transport::new(setup));
 
     let directory =
-        rendezvous.complete(directory, |directory| address.do_send(News::Directory(directory))).await;
+        rendezvous.directory(directory, |directory| address.do_send(News::Directory(directory))).await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
     let patience =
         Patience { crowded: directory.rivals(me) > cores(), in_process: false, is_simulated: false };
@@ -94,6 +112,7 @@ async fn join(meeting: Meeting, options: Options, dumps: DumpDir) -> Result<Grou
     let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);
     let joining = Group::open(rank, Roster::all(JOINING, "joining".into(), me, topology), options);
 
+    rendezvous.conclude(joining.barrier().await).await?;
     // After the first, nobody needs the store. After the second, nobody can reach it by joining again.
     joining.barrier().await?;
     rendezvous.leave().await;

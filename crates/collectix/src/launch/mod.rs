@@ -26,11 +26,11 @@ mod supervisor;
 pub use failure::Failure;
 pub use job::Job;
 
-/// Whether a launcher started this process as a rank, that is, whether `RANK` is set.
+/// Whether a launcher started this process as a rank, by `RANK` or by a variable of its own.
 ///
 /// ```
 /// let role = if collectix::launch::is_rank() { "rank" } else { "launcher" };
 /// ```
 pub fn is_rank() -> bool {
-    std::env::var_os("RANK").is_some()
+    crate::settings::has_rank()
 }

@@ -1,5 +1,8 @@
 //! Everything that differs between operating systems, with a file for each.
 
+#[cfg_attr(unix, path = "files/unix.rs")]
+#[cfg_attr(not(unix), path = "files/other.rs")]
+pub(crate) mod files;
 #[cfg_attr(unix, path = "fork/unix.rs")]
 #[cfg_attr(not(unix), path = "fork/other.rs")]
 pub(crate) mod fork;

@@ -41,9 +41,17 @@ impl Table {
         self.values.contains_key(key)
     }
 
-    /// A missing key reads as empty: clients wait for a key before they get it.
+    pub(super) fn contains_all(&self, keys: &[impl AsRef<[u8]>]) -> bool {
+        keys.iter().all(|key| self.contains(key.as_ref()))
+    }
+
+    pub(super) fn find(&self, key: &[u8]) -> Option<&[u8]> {
+        self.values.get(key).map(Vec::as_slice)
+    }
+
+    /// A missing key reads as empty: clients check a key before they get it.
     pub(super) fn get(&self, key: &[u8]) -> &[u8] {
-        self.values.get(key).map_or(&[], Vec::as_slice)
+        self.find(key).unwrap_or_default()
     }
 
     pub(super) fn set(&mut self, key: &[u8], value: &[u8]) {
@@ -57,12 +65,16 @@ impl Table {
     }
 
     /// Counters are decimal text that starts at zero. Other text, or overflow, gives `None`.
-    pub(super) fn add(&mut self, key: &[u8], delta: i64) -> Option<i64> {
+    pub(super) fn sum(&self, key: &[u8], delta: i64) -> Option<i64> {
         let count: i64 = match self.values.get(key) {
             Some(text) => str::from_utf8(text).ok()?.trim().parse().ok()?,
             None => 0,
         };
-        let sum = count.checked_add(delta)?;
+        count.checked_add(delta)
+    }
+
+    pub(super) fn add(&mut self, key: &[u8], delta: i64) -> Option<i64> {
+        let sum = self.sum(key, delta)?;
         self.set(key, sum.to_string().as_bytes());
         Some(sum)
     }
@@ -73,7 +85,7 @@ impl Table {
         if self.get(key) == expected {
             self.set(key, desired);
         }
-        self.values.get(key).map_or(expected, Vec::as_slice)
+        self.find(key).unwrap_or(expected)
     }
 
     /// Whether the key existed.

@@ -19,7 +19,6 @@ pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
 
 /// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.
 pub(crate) fn memory_domain() -> Option<u64> {
-    let namespace = |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).ok().map(|link| link.ino());
     Some(stable_hash([
         boot()?,
         namespace("pid")?,
@@ -33,6 +32,15 @@ pub(crate) fn core_domain() -> Option<u64> {
     let allowed = rustix::thread::sched_getaffinity(None).ok()?;
     let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).map(|core| core as u64);
     Some(stable_hash(cores.chain([boot()?])))
+}
+
+/// Equal for processes that share a network stack.
+pub(crate) fn network_domain() -> Option<u64> {
+    Some(stable_hash([boot()?, namespace("net")?]))
+}
+
+fn namespace(kind: &str) -> Option<u64> {
+    fs::metadata(format!("/proc/thread-self/ns/{kind}")).ok().map(|link| link.ino())
 }
 
 fn boot() -> Option<u64> {

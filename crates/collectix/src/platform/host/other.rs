@@ -15,6 +15,10 @@ pub(crate) fn core_domain() -> Option<u64> {
     None
 }
 
+pub(crate) fn network_domain() -> Option<u64> {
+    None
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct MemoryName;
 

@@ -3,10 +3,11 @@
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
-use tokio::task::spawn_blocking;
-
-use super::{bounded, connect, serve, use_every_verb};
+use super::{connect, serve};
+use crate::store::Store;
+use crate::store::conformance::conforms;
 
 /// A run of `pytorch_peer.py`, killed when dropped.
 struct Peer(Child);
@@ -20,9 +21,8 @@ impl Peer {
     }
 
     /// The one line that the peer prints, or nothing if it failed.
-    async fn report(&mut self) -> String {
-        let stdout = BufReader::new(self.0.stdout.take().unwrap());
-        let line = bounded(spawn_blocking(|| stdout.lines().next())).await.unwrap();
+    fn report(&mut self) -> String {
+        let line = BufReader::new(self.0.stdout.take().unwrap()).lines().next();
         line.transpose().unwrap().unwrap_or_default()
     }
 }
@@ -34,24 +34,21 @@ impl Drop for Peer {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PyTorch, in COLLECTIX_TEST_PYTHON"]
-async fn our_server_answers_every_verb_of_pytorchs_client() {
-    let (_server, address) = serve().await;
-    let mut client = bounded(connect(address)).await;
-    client.set("from rust", b"hello").await.unwrap();
-    assert_eq!(Peer::start(&["client", &address.port().to_string()]).report().await, "passed");
-    assert_eq!(bounded(client.get("from python")).await.unwrap(), b"hello");
+fn our_server_answers_every_verb_of_pytorchs_client() {
+    let (_server, address) = serve(8);
+    let client = connect(address);
+    client.set("from rust", b"hello").unwrap();
+    assert_eq!(Peer::start(&["client", &address.port().to_string()]).report(), "passed");
+    assert_eq!(client.get("from python").unwrap().unwrap(), b"hello");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PyTorch, in COLLECTIX_TEST_PYTHON"]
-async fn pytorchs_server_answers_every_verb_of_our_client() {
+fn our_client_of_pytorchs_server_conforms() {
     let mut peer = Peer::start(&["server"]);
-    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, peer.report().await.parse().unwrap()));
-    bounded(async {
-        assert_eq!(connect(address).await.get("from python").await.unwrap(), b"hello");
-        use_every_verb(address).await;
-    })
-    .await;
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, peer.report().parse().unwrap()));
+    assert_eq!(connect(address).get("from python").unwrap().unwrap(), b"hello");
+    conforms(&|| Arc::new(connect(address)));
 }

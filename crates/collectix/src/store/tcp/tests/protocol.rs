@@ -1,4 +1,4 @@
-use crate::store::protocol::{
+use crate::store::tcp::protocol::{
     Error, MAX_KEY_BYTES, MAX_KEYS, MAX_MESSAGE_BYTES, MAX_VALUE_BYTES, Query, encode_values,
 };
 

@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 
-use super::Client;
-use super::client::NONCE;
-use super::protocol::{Error, GREETING, Query};
+use super::connection::{Connection, NONCE};
+use super::protocol::{Error, Query};
 use super::session::Session;
 use crate::fuzz::{RUNTIME, socket_pair};
 
@@ -30,17 +29,20 @@ async fn converse(queries: &[u8], replies: &[u8]) {
     near.set_nonblocking(true).unwrap();
     let (mut reader, mut writer) = tokio::net::TcpStream::from_std(near).unwrap().into_split();
     let say = async {
-        writer.write_all(&[&GREETING[..], queries].concat()).await?;
+        writer.write_all(queries).await?;
         writer.shutdown().await
     };
-    let (serve, mut sink) = (Session::new(0, Arc::default()).run(far, Duration::MAX), tokio::io::sink());
+    let (serve, mut sink) = (Session::new(0, Arc::default()).run(far), tokio::io::sink());
     let _ = tokio::join!(say, serve, tokio::io::copy(&mut reader, &mut sink));
 
     let (mut near, far) = socket_pair();
     near.write_all(&[&NONCE.to_le_bytes(), &replies[..replies.len().min(4096)]].concat()).unwrap();
     near.shutdown(Shutdown::Write).unwrap();
-    let mut client = Client::handshake(far).await.unwrap();
-    let _ = (client.get("k").await, client.check("k").await, client.add("k", 1).await);
+    let far = far.into_std().unwrap();
+    far.set_nonblocking(false).unwrap();
+    let mut client = Connection::greet(far, Duration::MAX).unwrap();
+    let _ =
+        (client.arrival(Duration::MAX, Duration::MAX), client.value(), client.presence(), client.number());
 }
 
 /// Good queries on a few keys, so that they meet in the table.

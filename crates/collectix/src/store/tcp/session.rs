@@ -5,17 +5,15 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
-use super::protocol::{self, ABSENT, CANCELLED, GREETING, PRESENT, Query, encode_values};
-use super::table::{Table, Waiter};
+use super::protocol::{self, ABSENT, CANCELLED, PRESENT, Query, encode_values};
+use crate::store::table::{Table, Waiter};
 
 /// The buffer that a connection starts with, and returns to after a large query.
 const BUFFER_BYTES: usize = 1024;
@@ -31,15 +29,9 @@ impl Session {
         Self { id, table, wait: None }
     }
 
-    /// Serves `stream` until it ends, breaks the protocol, or does not greet within `patience`.
-    pub(super) async fn run(mut self, mut stream: TcpStream, patience: Duration) -> io::Result<()> {
-        let mut greeting = [0; GREETING.len()];
-        timeout(patience, stream.read_exact(&mut greeting)).await??;
-        if greeting != GREETING {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
+    /// Serves a client that has greeted, until it leaves or breaks the protocol.
+    pub(super) async fn run(mut self, mut stream: TcpStream) -> io::Result<()> {
         stream.set_nodelay(true)?;
-
         let mut input = Vec::with_capacity(BUFFER_BYTES);
         loop {
             // Reading goes on during a wait, to notice a cancellation or a hang-up.
@@ -104,7 +96,7 @@ impl Session {
             Query::Delete { key } => reply.extend(i64::from(table.delete(key)).to_le_bytes()),
             Query::CountKeys => reply.extend((table.len() as i64).to_le_bytes()),
             Query::Check { keys } => {
-                reply.push(if keys.iter().all(|key| table.contains(key)) { PRESENT } else { ABSENT });
+                reply.push(if table.contains_all(&keys) { PRESENT } else { ABSENT });
             }
             Query::Wait { keys } => self.wait = Some(table.wait(self.id, &keys)),
             Query::CancelWait => {

@@ -43,7 +43,7 @@ mod verb {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Query<'a> {
+pub(in crate::store) enum Query<'a> {
     Set { key: &'a [u8], value: &'a [u8] },
     CompareSet { key: &'a [u8], expected: &'a [u8], desired: &'a [u8] },
     Get { key: &'a [u8] },
@@ -60,7 +60,7 @@ pub(super) enum Query<'a> {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum Error {
+pub(in crate::store) enum Error {
     /// The only error that more bytes can cure.
     #[error("the query is incomplete")]
     Incomplete,
@@ -78,7 +78,7 @@ impl From<Error> for io::Error {
 
 impl<'a> Query<'a> {
     /// Reads the query at the start of `bytes`, and says how long it was.
-    pub(super) fn decode(bytes: &'a [u8]) -> Result<(Self, usize), Error> {
+    pub(in crate::store) fn decode(bytes: &'a [u8]) -> Result<(Self, usize), Error> {
         let mut input = Reader { bytes, position: 0 };
         let query = match u8::from_le_bytes(input.array()?) {
             verb::SET => Self::Set { key: input.key()?, value: input.value()? },
@@ -107,6 +107,11 @@ impl<'a> Query<'a> {
             self,
             Set { .. } | MultiSet { .. } | CompareSet { .. } | Append { .. } | Add { .. } | Wait { .. }
         )
+    }
+
+    /// [`encode`](Self::encode), for a query that the store's user made.
+    pub(in crate::store) fn encode_or_refuse(&self) -> io::Result<Vec<u8>> {
+        self.encode().map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 
     /// Fails for a query that a server would hang up on.

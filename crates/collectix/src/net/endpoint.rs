@@ -1,0 +1,69 @@
+//! Where a process listens, and where it tells others to call.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::{EVERYWHERE, LOOPBACK, interfaces, listen_within};
+
+/// With more, the cards of the largest group would not fit a control message.
+const MAX_ADDRESSES: usize = 4;
+
+/// The user's say in it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Network {
+    /// The address of the chosen interface.
+    pub interface: Option<IpAddr>,
+    pub advertised: Option<IpAddr>,
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+/// From how far a listener must be reachable.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Machine,
+    /// `proven` is an address of this machine that has carried traffic to another.
+    Cluster {
+        proven: Option<IpAddr>,
+    },
+}
+
+/// All that a caller needs to find a listener.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Endpoint {
+    pub machine: u64,
+    /// The likeliest first.
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+    pub is_on_loopback: bool,
+}
+
+impl Network {
+    pub fn listen(&self, reach: Reach) -> io::Result<(TcpListener, Endpoint)> {
+        let (bound, addresses) = match (reach, self.interface, self.advertised) {
+            (Reach::Machine, ..) => (LOOPBACK, vec![LOOPBACK]),
+            (_, Some(interface), advertised) => (interface, vec![advertised.unwrap_or(interface)]),
+            (_, None, Some(advertised)) => (EVERYWHERE, vec![advertised]),
+            (Reach::Cluster { proven }, None, None) => {
+                let others = interfaces::outward()?.into_iter().filter(|&other| Some(other) != proven);
+                (EVERYWHERE, proven.into_iter().chain(others).take(MAX_ADDRESSES).collect())
+            }
+        };
+        let listener = listen_within(bound, self.ports.as_ref())?;
+        let (port, is_on_loopback) = (listener.local_addr()?.port(), [LOOPBACK, EVERYWHERE].contains(&bound));
+        Ok((listener, Endpoint { machine: interfaces::machine(), addresses, port, is_on_loopback }))
+    }
+}
+
+impl Endpoint {
+    /// The addresses to try, in order, for a caller on `machine` that has the addresses `own`.
+    pub fn routes(&self, machine: u64, own: &[IpAddr]) -> Vec<SocketAddr> {
+        let is_near = self.is_on_loopback && machine == self.machine;
+        let mut addresses = if is_near { vec![LOOPBACK] } else { self.addresses.clone() };
+        // An address that both machines have, like that of a container bridge, leads back to the caller.
+        addresses.sort_by_key(|address| own.contains(address));
+        addresses.into_iter().take(MAX_ADDRESSES).map(|address| (address, self.port).into()).collect()
+    }
+}

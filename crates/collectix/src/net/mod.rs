@@ -1,0 +1,113 @@
+//! Sockets that listen, and the addresses at which others may reach them.
+
+mod endpoint;
+pub(crate) mod interfaces;
+mod lobby;
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+pub(crate) use self::endpoint::{Endpoint, Network, Reach};
+pub(crate) use self::lobby::Lobby;
+use crate::platform::fork;
+
+pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+/// Every address of this machine, in both families.
+pub(crate) const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// The listener does not block.
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_exactly(address).or_else(|error| {
+        let lacks_ipv6 = address.ip() == EVERYWHERE && error.kind() != ErrorKind::AddrInUse;
+        if lacks_ipv6 { listen_exactly((Ipv4Addr::UNSPECIFIED, address.port()).into()) } else { Err(error) }
+    })
+}
+
+fn listen_exactly(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    fork::withhold(&socket);
+    // On Windows the option would mean something else: taking the port from whoever has it.
+    socket.set_reuse_address(cfg!(unix) && address.port() != 0)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+/// Listens on a free port among `ports`, or with none given on one that the system picks.
+fn listen_within(ip: IpAddr, ports: Option<&RangeInclusive<u16>>) -> io::Result<TcpListener> {
+    let Some(ports) = ports else { return listen((ip, 0).into()) };
+    // Twice over, because two processes that try one port at the same moment can both fail.
+    for port in ports.clone().chain(ports.clone().rev()) {
+        match listen((ip, port).into()) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            outcome => return outcome,
+        }
+    }
+    let why = format!(
+        "every port from {} to {} is taken: COLLECTIX_PORTS needs one for each rank on a host",
+        ports.start(),
+        ports.end()
+    );
+    Err(io::Error::new(ErrorKind::AddrInUse, why))
+}
+
+/// Where a listener is reached from its own machine.
+pub(crate) fn from_within(bound: SocketAddr) -> SocketAddr {
+    if bound.ip().is_unspecified() { (LOOPBACK, bound.port()).into() } else { bound }
+}
+
+/// Hands a listener to the current runtime.
+pub(crate) fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
+    tokio::net::TcpListener::from_std(listener)
+}
+
+/// The next connection, which a forked child will let go of.
+pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream {
+    let (stream, _) = persist(|| listener.accept()).await;
+    fork::withhold(&stream);
+    stream
+}
+
+/// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so
+/// without the pause this would spin.
+async fn persist<T, F: Future<Output = io::Result<T>>>(mut accept: impl FnMut() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn failures_to_accept_are_retried_after_a_pause() {
+        let mut outcomes =
+            vec![Ok(()), Err(io::Error::other("no descriptors")), Err(ErrorKind::OutOfMemory.into())];
+        let start = Instant::now();
+        persist(|| std::future::ready(outcomes.pop().unwrap())).await;
+        assert!(start.elapsed() >= 2 * ACCEPT_PAUSE);
+    }
+
+    #[test]
+    fn a_range_with_no_free_port_is_named_with_the_remedy() {
+        let taken = listen_within(LOOPBACK, None).unwrap();
+        let port = taken.local_addr().unwrap().port();
+        let error = listen_within(LOOPBACK, Some(&(port..=port))).unwrap_err().to_string();
+        assert!(error.contains(&format!("from {port} to {port} is taken: COLLECTIX_PORTS")), "{error}");
+    }
+}

@@ -1,0 +1,22 @@
+//! Files and descriptors, on Unix.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Options under which a new file is open to its user alone.
+pub(crate) fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600);
+    options
+}
+
+/// Lets this process open `wanted` descriptors, or else returns the most that it may.
+pub(crate) fn allow_descriptors(wanted: u64) -> Result<(), u64> {
+    let limit = getrlimit(Resource::Nofile);
+    let Some(current) = limit.current.filter(|&current| current < wanted) else { return Ok(()) };
+    let raised = limit.maximum.map_or(wanted, |maximum| maximum.min(wanted));
+    setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..limit }).map_err(|_| current)?;
+    if raised == wanted { Ok(()) } else { Err(raised) }
+}

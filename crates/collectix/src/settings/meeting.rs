@@ -1,0 +1,213 @@
+//! Who this process is and where it meets the others, from the builder, the variables and the launcher.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use super::environment::{Environment, PROCESS, invalid, parse, switch};
+use super::launcher::{Launcher, named};
+use super::{Builder, Transport, check_size};
+use crate::error::Result;
+use crate::join::Venue;
+use crate::net::{LOOPBACK, Network, interfaces};
+use crate::secret::Secret;
+use crate::store::url::{self, Place, Url};
+
+/// The master port under a launcher that gives its job no number. It is PyTorch's too.
+const USUAL_PORT: u16 = 29500;
+/// Where a job's number picks the master port: a prime many, below those that the system hands out.
+const JOB_PORTS: RangeInclusive<u16> = 20000..=29972;
+
+/// What a rank needs to link up with the others.
+#[derive(Debug)]
+pub(crate) struct Meeting {
+    pub rank: usize,
+    pub size: usize,
+    pub transport: Transport,
+    pub secret: Secret,
+    pub network: Network,
+}
+
+/// The builder's word on where to meet.
+#[derive(Clone)]
+pub(super) enum Choice {
+    Master(String, u16),
+    Url(String),
+    Venue(Venue),
+}
+
+impl Builder {
+    /// Nothing, for a group of one.
+    pub(super) fn meeting(&self, environment: &Environment) -> Result<Option<(Meeting, Venue)>> {
+        let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
+        let network = self.network(environment)?;
+        let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
+        let venue = self.venue(environment, size, &launcher, &network)?;
+        let token =
+            || environment.text("COLLECTIX_TOKEN").map(|token| Secret::default().and(token.as_bytes()));
+        let mut secret = self.token.clone().or_else(token).unwrap_or_default();
+        if let Venue::Id(id) = &venue {
+            secret = secret.and(&id.secret);
+        }
+        Ok(Some((Meeting { rank, size, transport: transport.unwrap_or_default(), secret, network }, venue)))
+    }
+
+    fn identity(&self, environment: &Environment) -> Result<Option<(usize, usize, Launcher)>> {
+        let (rank, size, mut launcher) = match self.rank {
+            Some((rank, size)) => (Some(("RANK", rank)), Some(("WORLD_SIZE", size)), Launcher::default()),
+            None => (
+                named(environment, "RANK")?,
+                named(environment, "WORLD_SIZE")?,
+                Launcher::detect(environment)?,
+            ),
+        };
+        let ((rank_name, rank), (size_name, size)) = match (rank.or(launcher.rank), size.or(launcher.size)) {
+            (None, None | Some((_, 1))) => return Ok(None),
+            (Some((name, rank)), None) => {
+                return Err(invalid(format!("{name}={rank} is set, but WORLD_SIZE is not")));
+            }
+            (None, Some((name, size))) => {
+                return Err(invalid(format!("{name}={size} is set, but RANK is not")));
+            }
+            (Some(rank), Some(size)) => (rank, size),
+        };
+        check_size(size_name, size)?;
+        if rank >= size {
+            let last = size - 1;
+            return Err(invalid(format!(
+                "{rank_name}={rank} is out of range: with {size_name}={size} the last rank is {last}"
+            )));
+        }
+        // A job of another size is not the launcher's own, and may lie anywhere.
+        if launcher.size.is_some_and(|(_, own)| own != size) {
+            launcher.local_size = None;
+        }
+        if self.rank.is_none() {
+            launcher.local_size = environment.number("LOCAL_WORLD_SIZE")?.or(launcher.local_size);
+        }
+        Ok((size > 1).then_some((rank, size, launcher)))
+    }
+
+    fn venue(
+        &self,
+        environment: &Environment,
+        size: usize,
+        launcher: &Launcher,
+        network: &Network,
+    ) -> Result<Venue> {
+        let read =
+            |name: &str, text: &str| text.trim().parse().map_err(|why| invalid(format!("{name}{why}")));
+        let mut url = match &self.choice {
+            Some(Choice::Venue(venue)) => return Ok(venue.clone()),
+            Some(Choice::Master(_, 0)) => {
+                return Err(invalid("MASTER_PORT=0 is no port that other ranks could find"));
+            }
+            Some(Choice::Master(host, port)) => {
+                Url::at(Place::Tcp { host: url::unbracket(host), port: *port })
+            }
+            Some(Choice::Url(text)) => read("the store's URL ", text)?,
+            None => {
+                read("COLLECTIX_STORE=", environment.text("COLLECTIX_STORE").as_deref().unwrap_or("env://"))?
+            }
+        };
+        let is_one_machine = launcher.local_size == Some(size);
+        if url.place == Place::Env {
+            let (host, port) = master_variables(environment)?;
+            if let (None, None, true, Some(folder)) = (&host, port, is_one_machine, &launcher.scratch) {
+                url.place = Place::File(folder.join(format!("collectix-{}", launcher.job.unwrap_or(0))));
+                return Ok(Venue::Named(url));
+            }
+            let missing = |name| {
+                invalid(format!("there are {size} ranks, but {name} is not set to say where rank 0 listens"))
+            };
+            let host = host
+                .or_else(|| launcher.first_host.clone())
+                .or_else(|| is_one_machine.then(|| LOOPBACK.to_string()));
+            let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
+            // Two jobs' numbers may come to one port.
+            url.prefix =
+                url.prefix.or(launcher.job.filter(|_| port.is_none()).map(|job| format!("job-{job}")));
+            let port =
+                port.or_else(|| default_port(launcher, network)).ok_or_else(|| missing("MASTER_PORT"))?;
+            url.place = Place::Tcp { host, port };
+        }
+        if let Place::Tcp { host, port } = &mut url.place {
+            url.is_external |= agent_port(environment) == Some(*port);
+            if is_one_machine && !url.is_external && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+                *host = LOOPBACK.to_string();
+            }
+        }
+        Ok(Venue::Named(url))
+    }
+
+    pub(super) fn network(&self, environment: &Environment) -> Result<Network> {
+        let address_of = |name: String| {
+            interfaces::address_of(&name).map_err(|why| invalid(format!("COLLECTIX_INTERFACE={name}: {why}")))
+        };
+        let interface = self.interface.clone().or_else(|| environment.text("COLLECTIX_INTERFACE"));
+        let address = |text: &str| parse(&url::unbracket(text));
+        let advertised = environment.or(self.address, "COLLECTIX_ADDRESS", "an IP address", address)?;
+        if let Some(address) = advertised.filter(IpAddr::is_unspecified) {
+            return Err(invalid(format!(
+                "COLLECTIX_ADDRESS={address} is no address that other ranks could call"
+            )));
+        }
+        let ports =
+            environment.or(self.ports.clone(), "COLLECTIX_PORTS", "a range like 29600-29607", port_range)?;
+        if let Some(ports) = ports.as_ref().filter(|ports| ports.is_empty() || ports.contains(&0)) {
+            let (first, last) = (ports.start(), ports.end());
+            return Err(invalid(format!(
+                "COLLECTIX_PORTS={first}-{last} is not a rising range from 1 to 65535"
+            )));
+        }
+        Ok(Network { interface: interface.map(address_of).transpose()?, advertised, ports })
+    }
+}
+
+/// `MASTER_ADDR` and `MASTER_PORT`, which must both be set.
+pub(crate) fn master() -> Result<(String, u16)> {
+    let (host, port) = master_variables(&PROCESS)?;
+    host.zip(port).ok_or_else(|| invalid("env:// needs MASTER_ADDR and MASTER_PORT"))
+}
+
+/// Whether a launcher has given this process a rank, even a malformed one.
+pub(crate) fn has_rank() -> bool {
+    PROCESS.text("RANK").is_some()
+        || Launcher::detect(&PROCESS).map_or(true, |launcher| launcher.rank.is_some())
+}
+
+fn master_variables(environment: &Environment) -> Result<(Option<String>, Option<u16>)> {
+    let port = |text: &str| parse(text).filter(|&port| port > 0);
+    let port = environment.or(None, "MASTER_PORT", "a port from 1 to 65535", port)?;
+    Ok((environment.text("MASTER_ADDR").as_deref().map(url::unbracket), port))
+}
+
+/// The port on which torchrun's agent already serves a store.
+fn agent_port(environment: &Environment) -> Option<u16> {
+    switch(&environment.text("TORCHELASTIC_USE_AGENT_STORE")?)?
+        .then(|| parse(&environment.text("MASTER_PORT")?))?
+}
+
+fn default_port(launcher: &Launcher, network: &Network) -> Option<u16> {
+    launcher.rank?;
+    let mut ports = match (network.ports.clone(), launcher.job) {
+        (None, None) => return Some(USUAL_PORT),
+        (ports, _) => ports.unwrap_or(JOB_PORTS),
+    };
+    ports.nth(launcher.job.unwrap_or(0) % ports.len())
+}
+
+fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    Some(parse(first.trim())?..=parse(last.trim())?)
+}
+
+impl fmt::Debug for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Master(host, port) => write!(f, "{host}:{port}"),
+            Self::Url(text) => f.write_str(&url::without_password(text)),
+            Self::Venue(venue) => venue.fmt(f),
+        }
+    }
+}

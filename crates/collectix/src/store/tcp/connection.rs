@@ -1,0 +1,135 @@
+//! The client's side of one connection, with one query in flight at a time.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Duration;
+
+use super::protocol::{self, ABSENT, CANCELLED, GREETING, NOT_ALLOWED, PRESENT, Query};
+use crate::deadline::Deadline;
+
+/// Any number will do that neither an echo nor a text protocol would answer with.
+pub(super) const NONCE: u32 = 0x00C0_11EC;
+/// To a socket, a timeout of zero would mean none.
+const MOMENT: Duration = Duration::from_millis(1);
+
+pub(super) struct Connection(TcpStream);
+
+impl Connection {
+    pub fn open(address: SocketAddr, patience: Duration) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, Deadline::after(patience).left().max(MOMENT))?;
+        // Dialling a closed local port often enough ends in a socket connected to itself.
+        if stream.local_addr()? == stream.peer_addr()? {
+            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        Self::greet(stream, patience).map_err(explain)
+    }
+
+    /// A peer that answers as no store would gives [`ErrorKind::InvalidData`]. One that hangs up
+    /// without a word may be a store that is closing, so it gives the connection's own error.
+    pub fn greet(stream: TcpStream, patience: Duration) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        let mut connection = Self(stream);
+        connection.set_patience(patience)?;
+        connection.send(&GREETING)?;
+        connection.confirm()?;
+        Ok(connection)
+    }
+
+    pub fn own_address(&self) -> io::Result<IpAddr> {
+        Ok(self.0.local_addr()?.ip().to_canonical())
+    }
+
+    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
+        let patience = Some(Deadline::after(patience).left().max(MOMENT));
+        self.0.set_read_timeout(patience)?;
+        self.0.set_write_timeout(patience)
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all(bytes)
+    }
+
+    /// Writes have no reply, so a ping shows that the store has come past them.
+    pub fn confirm(&mut self) -> io::Result<()> {
+        self.send(&Query::Ping { nonce: NONCE }.encode()?)?;
+        // Byte by byte, so that a stranger who says little is found out at once.
+        let (echo, refusal) = (NONCE.to_le_bytes(), NOT_ALLOWED.to_le_bytes());
+        let mut answer = Vec::new();
+        loop {
+            answer.extend(self.bytes::<1>()?);
+            if answer == echo {
+                return Ok(());
+            } else if answer == refusal {
+                return Err(io::Error::new(
+                    ErrorKind::PermissionDenied,
+                    "the store does not allow this host",
+                ));
+            } else if !echo.starts_with(&answer) && !refusal.starts_with(&answer) {
+                return Err(not_a_store());
+            }
+        }
+    }
+
+    pub fn number(&mut self) -> io::Result<i64> {
+        self.bytes().map(i64::from_le_bytes)
+    }
+
+    pub fn presence(&mut self) -> io::Result<bool> {
+        match self.bytes()? {
+            [PRESENT] => Ok(true),
+            [ABSENT] => Ok(false),
+            _ => Err(not_a_store()),
+        }
+    }
+
+    pub fn value(&mut self) -> io::Result<Vec<u8>> {
+        let length = protocol::reply_length(u64::from_le_bytes(self.bytes()?))?;
+        // Grows with what arrives, not with what is claimed.
+        let mut value = Vec::new();
+        (&self.0).take(length as u64).read_to_end(&mut value)?;
+        if value.len() == length { Ok(value) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    }
+
+    /// Whether a wait is answered within `timeout`. If not, the store has `patience` to cancel it.
+    pub fn arrival(&mut self, timeout: Duration, patience: Duration) -> io::Result<bool> {
+        self.set_patience(timeout)?;
+        match self.expect(PRESENT) {
+            Err(error) if is_timeout(&error) => {}
+            outcome => return outcome.map(|()| true),
+        }
+        self.set_patience(patience)?;
+        self.send(&Query::CancelWait.encode()?)?;
+        match self.bytes()? {
+            [CANCELLED] => Ok(false),
+            // The answer has crossed the cancellation.
+            [PRESENT] => self.expect(CANCELLED).map(|()| true),
+            _ => Err(not_a_store()),
+        }
+    }
+
+    fn expect(&mut self, status: u8) -> io::Result<()> {
+        if self.bytes()? == [status] { Ok(()) } else { Err(not_a_store()) }
+    }
+
+    fn bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.0.read_exact(&mut bytes).map(|()| bytes)
+    }
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
+}
+
+pub(super) fn not_a_store() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "the peer does not speak the store's protocol")
+}
+
+pub(super) fn explain(error: io::Error) -> io::Error {
+    match error.kind() {
+        kind @ ErrorKind::UnexpectedEof => io::Error::new(kind, "the store closed the connection"),
+        _ if is_timeout(&error) => io::Error::new(ErrorKind::TimedOut, "the store does not answer"),
+        _ => error,
+    }
+}
