@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::TIMEOUT;
 use super::calls::{Buffers, GROUPS, Part, Request};
 use super::pipe::{End, Pipe};
-use crate::call::Options;
+use crate::call::{Options, Origin};
 use crate::engine::{Action, Engine, Finished, Motion, Success};
 use crate::notice::Notice;
 use crate::roster::Roster;
