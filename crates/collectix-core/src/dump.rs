@@ -3,8 +3,6 @@
 //! Ranks are world ranks. Times are nanoseconds since the Unix epoch by the writer's own clock, so
 //! those of two hosts may be skewed. Reading checks the shape alone: the numbers may be nonsense.
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 use serde_json::error::Category;
 
@@ -150,7 +148,7 @@ impl Dump {
             version: u64,
         }
 
-        let (text, intact) = decode(bytes);
+        let (text, intact) = crate::text::decode(bytes);
         let explain = |error: serde_json::Error| match error.classify() {
             Category::Eof => DumpError::Truncated,
             _ if text.contains(FORMAT) => DumpError::Damaged(error.to_string()),
@@ -166,26 +164,5 @@ impl Dump {
             _ if !intact => Err(DumpError::Damaged("its text is neither UTF-8 nor UTF-16".into())),
             _ => serde_json::from_str(&text).map_err(explain),
         }
-    }
-}
-
-/// The text in `bytes`, and whether all of it was valid. With no byte-order mark, UTF-16 shows by the
-/// zero byte beside the first character, which in JSON is ASCII.
-fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
-    match bytes {
-        [0xff, 0xfe, rest @ ..] | rest @ [_, 0, ..] => decode_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] | rest @ [0, _, ..] => decode_utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => (text.into(), true),
-            Err(_) => (String::from_utf8_lossy(rest), false),
-        },
-    }
-}
-
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> (Cow<'_, str>, bool) {
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    match String::from_utf16(&units) {
-        Ok(text) => (text.into(), true),
-        Err(_) => (String::from_utf16_lossy(&units).into(), false),
     }
 }

@@ -25,5 +25,6 @@ pub mod recorder;
 pub mod reduce;
 pub mod roster;
 pub mod signature;
+pub mod text;
 pub mod topology;
 pub mod verify;

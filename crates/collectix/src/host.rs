@@ -21,6 +21,7 @@ pub use crate::link::{Line, Link, Wake};
 pub use crate::rank::Turn;
 use crate::rank::{Patience, Rank};
 use crate::settings::DumpDir;
+pub use crate::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
 pub use crate::staging::{Copier, Transfer};
 use crate::telemetry::FlightLog;
 

@@ -68,8 +68,6 @@ pub struct OperatorPanic {
 
 impl OperatorPanic {
     fn from_payload(payload: Box<dyn Any + Send>) -> Self {
-        let formatted = payload.downcast_ref::<String>().map(String::as_str);
-        let text = formatted.or_else(|| payload.downcast_ref::<&str>().copied());
-        Self { message: text.unwrap_or("a value that is not text").to_owned() }
+        Self { message: crate::fault::describe_panic(&*payload) }
     }
 }

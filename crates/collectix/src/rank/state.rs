@@ -1,6 +1,5 @@
 //! What lies under a rank's lock, and how the engine's news gets out from there.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -8,6 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use collectix_core::engine::{Action, Finished, Memory};
+use collectix_core::fault::describe_panic;
 use collectix_core::notice::Notice;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -113,7 +113,7 @@ impl State {
     #[inline]
     pub fn shielded<R: Default>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
         catch_unwind(AssertUnwindSafe(|| work(&mut self.engine))).unwrap_or_else(|panic| {
-            self.engine.collapse(describe(&*panic));
+            self.engine.collapse(describe_panic(&*panic));
             R::default()
         })
     }
@@ -234,9 +234,4 @@ impl Contact {
             }
         }
     }
-}
-
-fn describe(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    text.unwrap_or("no message").to_owned()
 }

@@ -23,9 +23,10 @@ use crate::secret::Secret;
 use crate::store::Store;
 use crate::{Group, Work};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a call may make no progress, unless that is set.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The address table must fit a control message.
-const MAX_RANKS: usize = 1 << 17;
+pub const MAX_RANKS: usize = 1 << 17;
 
 /// How ranks in different processes exchange data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]

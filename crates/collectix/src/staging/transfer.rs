@@ -79,8 +79,8 @@ impl Transfer {
         self.desk.end_transfer(self.tile, self.window);
     }
 
-    /// No copy of it may be under way.
-    pub(crate) fn fail(self, error: &dyn ToString) {
+    /// Fails its call. No copy of it may be under way.
+    pub fn fail(self, error: &dyn ToString) {
         self.desk.fail(error.to_string());
         self.end();
     }

@@ -1,0 +1,239 @@
+//! A GPU for each rank. Its memory is the host's, and a copy is made when it is queued; only its time is
+//! modelled. A stream or an event is the moment at which it will be done.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use collectix::device::{Device, Stream};
+use collectix_device::Direction;
+use collectix_device::runtime::{Failure, Handle, Outcome, Runtime};
+
+use crate::time::{Time, nanos};
+use crate::{fiber, world};
+
+/// Of an allocation, which keeps its size this far before its start.
+const ALIGNMENT: usize = 256;
+
+thread_local! {
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// This rank's simulated GPU, which copies at the rates of the [`Network`](crate::Network).
+///
+/// ```
+/// use std::time::Duration;
+/// use collectix::ReduceOp;
+/// use collectix::device::{DeviceBuffer, Stream};
+///
+/// let report = collectix_sim::Simulation::new(2).run(async |group| {
+///     let device = collectix_sim::device();
+///     let gradient = DeviceBuffer::from_slice(&device, &[1.0_f32; 1024]).unwrap();
+///     collectix_sim::compute_on(&Stream::default_of(&device), Duration::from_millis(5));
+///     group.all_reduce(gradient, ReduceOp::Sum).await.unwrap().to_vec().unwrap()
+/// })?;
+/// assert!(report.elapsed() > Duration::from_millis(5));
+/// assert!(report.survivors().all(|(_, sum)| *sum == [2.0; 1024]));
+/// # Ok::<(), collectix_sim::Error>(())
+/// ```
+///
+/// # Panics
+///
+/// Outside a simulated rank's program.
+#[track_caller]
+pub fn device() -> Device {
+    of(world::with(|world| world.polled).flatten().expect("only a simulated rank has a simulated device"))
+}
+
+/// Queues a kernel that takes this long and changes nothing, and returns at once.
+///
+/// # Panics
+///
+/// If the stream is not of this rank's [`device`].
+#[track_caller]
+pub fn compute_on(stream: &Stream, duration: Duration) {
+    let device = device();
+    assert!(*stream.device() == device, "{stream:?} is not of this rank's device, which is {device}");
+    let (rank, stream) = (device.ordinal(), Handle(stream.as_raw()));
+    // SAFETY: it is a live stream of a simulated device.
+    unsafe { queue(rank, stream, |world, start| world.run_kernel(rank, start, nanos(duration))) }
+}
+
+pub(crate) fn of(rank: usize) -> Device {
+    // SAFETY: `Simulated` keeps the trait's promises.
+    unsafe { Device::simulated(rank, &Simulated) }
+}
+
+struct Simulated;
+
+/// # Safety
+/// The handle must be from `new_moment`, and not yet freed.
+unsafe fn moment<'a>(handle: Handle) -> &'a AtomicU64 {
+    // SAFETY: the caller's promise.
+    unsafe { &*handle.0.cast() }
+}
+
+fn new_moment() -> Outcome<Handle> {
+    Ok(Handle(Box::into_raw(Box::new(AtomicU64::new(0))).cast()))
+}
+
+/// # Safety
+/// As for `moment`.
+unsafe fn free_moment(handle: Handle) -> Outcome {
+    // SAFETY: the caller's promise.
+    drop(unsafe { Box::from_raw(handle.0.cast::<AtomicU64>()) });
+    Ok(())
+}
+
+/// Gives `work` the moment at which a stream is free, and takes from it the next such moment. Outside a
+/// run nothing takes time.
+///
+/// # Safety
+/// The stream must be null or live.
+unsafe fn queue(rank: usize, stream: Handle, work: impl FnOnce(&mut world::World, Time) -> Time) {
+    // SAFETY: the caller's promise.
+    let own = (!stream.0.is_null()).then(|| unsafe { moment(stream) });
+    world::with(|world| {
+        let free_at = own.map_or_else(|| world.gpu(rank).default_stream, |own| own.load(Relaxed));
+        let done_at = work(world, free_at.max(world.now()));
+        match own {
+            Some(own) => own.store(done_at, Relaxed),
+            None => world.gpu(rank).default_stream = done_at,
+        }
+    });
+}
+
+impl Runtime for Simulated {
+    fn current_device(&self) -> Outcome<usize> {
+        Ok(CURRENT.get())
+    }
+
+    fn set_device(&self, ordinal: usize) -> Outcome {
+        CURRENT.set(ordinal);
+        Ok(())
+    }
+
+    fn allocate(&self, bytes: usize) -> Outcome<Handle> {
+        let exhausted = || Failure { call: "allocate", name: "out of memory".into() };
+        let layout =
+            Layout::from_size_align(bytes.saturating_add(ALIGNMENT), ALIGNMENT).map_err(|_| exhausted())?;
+        // SAFETY: the size is not zero, and leaves room for the layout before the memory that is given out.
+        unsafe {
+            let block = std::ptr::NonNull::new(alloc_zeroed(layout)).ok_or_else(exhausted)?;
+            block.cast().write(layout);
+            Ok(Handle(block.add(ALIGNMENT).as_ptr().cast()))
+        }
+    }
+
+    unsafe fn free(&self, memory: Handle) -> Outcome {
+        // SAFETY: it came from `allocate`.
+        unsafe {
+            let block = memory.0.cast::<u8>().sub(ALIGNMENT);
+            dealloc(block, block.cast::<Layout>().read());
+        }
+        Ok(())
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle> {
+        self.allocate(bytes)
+    }
+
+    unsafe fn free_pinned(&self, memory: Handle) -> Outcome {
+        // SAFETY: it came from `allocate`.
+        unsafe { self.free(memory) }
+    }
+
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { self.queue_copy(Handle::NULL, target, source, len, way).and(self.synchronize(Handle::NULL)) }
+    }
+
+    unsafe fn queue_copy(
+        &self,
+        stream: Handle,
+        target: *mut u8,
+        source: *const u8,
+        len: usize,
+        way: Direction,
+    ) -> Outcome {
+        let rank = CURRENT.get();
+        // SAFETY: the caller vouches for the ranges and the stream.
+        unsafe {
+            target.copy_from(source, len);
+            queue(rank, stream, |world, start| world.run_copy(rank, start, len, way));
+        }
+        Ok(())
+    }
+
+    unsafe fn queue_zeroing(&self, _: Handle, target: *mut u8, len: usize) -> Outcome {
+        // SAFETY: the caller vouches for the range.
+        unsafe { target.write_bytes(0, len) };
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Outcome<Handle> {
+        new_moment()
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { free_moment(stream) }
+    }
+
+    unsafe fn synchronize(&self, stream: Handle) -> Outcome {
+        let mut done_at = 0;
+        // SAFETY: the caller vouches for the stream.
+        unsafe {
+            queue(CURRENT.get(), stream, |_, free_at| {
+                done_at = free_at;
+                free_at
+            });
+        }
+        while fiber::is_inside() && world::with(|world| world.wake_at(done_at)) == Some(true) {
+            fiber::block();
+        }
+        fiber::leave_if_doomed();
+        Ok(())
+    }
+
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let gate = moment(event).load(Relaxed);
+            queue(CURRENT.get(), stream, |_, free_at| free_at.max(gate));
+        }
+        Ok(())
+    }
+
+    fn create_event(&self) -> Outcome<Handle> {
+        new_moment()
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Outcome {
+        // SAFETY: the caller vouches for the event.
+        unsafe { free_moment(event) }
+    }
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+        let rank = CURRENT.get();
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let event = moment(event);
+            queue(rank, stream, |world, free_at| {
+                event.store(free_at, Relaxed);
+                world.poll_copier_at(rank, free_at);
+                free_at
+            });
+        }
+        Ok(())
+    }
+
+    unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
+        // SAFETY: the caller vouches for the event.
+        let done_at = unsafe { moment(event) }.load(Relaxed);
+        Ok(world::with(|world| world.now() >= done_at).unwrap_or(true))
+    }
+}

@@ -1,0 +1,46 @@
+//! What a simulation that reached its end has to say.
+
+use std::time::Duration;
+
+/// The outcome of a [`Simulation`](crate::Simulation) whose ranks each return a `T`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report<T> {
+    pub(crate) results: Vec<Option<T>>,
+    pub(crate) elapsed: Duration,
+    pub(crate) trace_hash: u64,
+    pub(crate) messages: u64,
+}
+
+impl<T> Report<T> {
+    /// What each rank returned. There is nothing for one that crashed, or was paused for good, before that.
+    pub fn results(&self) -> &[Option<T>] {
+        &self.results
+    }
+
+    /// The same, by value.
+    pub fn into_results(self) -> Vec<Option<T>> {
+        self.results
+    }
+
+    /// The ranks that returned, each with its result.
+    pub fn survivors(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.results.iter().enumerate().filter_map(|(rank, result)| Some((rank, result.as_ref()?)))
+    }
+
+    /// The virtual time at which the last of them returned.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// A digest of what happened when: every message, fault and end of a call, but not the data.
+    ///
+    /// The same program, settings and seed give the same digest, on one version of collectix.
+    pub fn trace_hash(&self) -> u64 {
+        self.trace_hash
+    }
+
+    /// How many frames the ranks sent. A long message takes several.
+    pub fn messages(&self) -> u64 {
+        self.messages
+    }
+}

@@ -1,0 +1,109 @@
+//! The settings of a run.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use collectix::Group;
+use collectix::host::{DEFAULT_TIMEOUT, MAX_RANKS};
+
+use crate::{Error, Fault, Network, Report, driver};
+
+/// A cluster to run a program on. It can be run any number of times.
+///
+/// ```
+/// use collectix::ReduceOp;
+/// use collectix_sim::{Network, Simulation};
+///
+/// let cluster = Simulation::new(64).network(Network::preset("infiniband")?);
+/// let report = cluster.run(async |group| group.all_reduce(vec![1_u32; 1000], ReduceOp::Sum).await.unwrap())?;
+/// assert!(report.survivors().all(|(_, sum)| *sum == [64; 1000]));
+/// println!("that would take {:?}", report.elapsed());
+/// # Ok::<(), collectix_sim::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Simulation {
+    pub(crate) ranks: usize,
+    pub(crate) seed: u64,
+    pub(crate) network: Network,
+    pub(crate) timeout: Duration,
+    pub(crate) time_limit: Duration,
+    pub(crate) faults: Vec<Fault>,
+    pub(crate) is_timing_only: bool,
+    pub(crate) trace_file: Option<PathBuf>,
+}
+
+impl Simulation {
+    /// So many ranks, up to 131,072, on the default [`Network`], with seed 0 and no faults.
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            ranks,
+            seed: 0,
+            network: Network::default(),
+            timeout: DEFAULT_TIMEOUT,
+            time_limit: Duration::from_secs(24 * 60 * 60),
+            faults: Vec::new(),
+            is_timing_only: false,
+            trace_file: None,
+        }
+    }
+
+    /// Decides the jitter, the order of simultaneous events, and the moments of seeded faults.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// What joins the ranks.
+    pub fn network(self, network: Network) -> Self {
+        Self { network, ..self }
+    }
+
+    /// How long a call may make no progress. As on a cluster, the default is 10 minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The virtual time after which the run is given up. The default is a day.
+    pub fn time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    /// Adds a fault.
+    pub fn fault(mut self, fault: Fault) -> Self {
+        self.faults.push(fault);
+        self
+    }
+
+    /// Times the calls without reading or writing their buffers, which may then be [`Blank`](crate::Blank).
+    ///
+    /// Calls that the library must look into, such as `split` and those on values, stay real.
+    pub fn timing_only(self) -> Self {
+        Self { is_timing_only: true, ..self }
+    }
+
+    /// Writes the calls, computations, messages, copies and faults to a file for <https://ui.perfetto.dev>,
+    /// however the run ends.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace_file: Some(file.into()), ..self }
+    }
+
+    /// Runs `program` on every rank, until each has returned or crashed.
+    pub fn run<T>(&self, program: impl AsyncFn(Group) -> T) -> Result<Report<T>, Error> {
+        self.run_watched(program, |_| ())
+    }
+
+    /// The same, and tells `watch` from time to time how many messages have been sent.
+    #[doc(hidden)]
+    pub fn run_watched<T>(
+        &self,
+        program: impl AsyncFn(Group) -> T,
+        mut watch: impl FnMut(u64),
+    ) -> Result<Report<T>, Error> {
+        if !(1..=MAX_RANKS).contains(&self.ranks) {
+            let ranks = self.ranks;
+            return Err(Error::settings(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
+        }
+        self.faults.iter().try_for_each(|fault| fault.check(self.ranks))?;
+        driver::run(self, &|group| Box::pin(async { program(group).await }), &mut watch)
+    }
+}

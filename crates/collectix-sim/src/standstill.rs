@@ -1,0 +1,63 @@
+//! Says what each rank waits for, when a run cannot reach its end.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use collectix::host::Guest;
+use collectix_core::dump::{CallRecord, CallState, Dump};
+use collectix_core::fault::name_ranks;
+
+use crate::world::{Halt, Life, Run};
+use crate::{Error, ErrorKind};
+
+/// How many ranks are described.
+const SHOWN: usize = 100;
+
+pub fn explain(why: Halt, guests: &[Guest], run: Run) -> Error {
+    let lives = run.with(|world| world.lives()).unwrap_or_default();
+    let (kind, mut message) = match why {
+        Halt::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
+        Halt::TimeLimit(limit) => {
+            (ErrorKind::TimeLimit, format!("the run would go past its limit of {:?}", Duration::from_nanos(limit)))
+        }
+    };
+    let (stuck, gone): (Vec<usize>, Vec<usize>) = (0..lives.len()).partition(|&rank| lives[rank] == Life::Running);
+    for &rank in stuck.iter().take(SHOWN) {
+        let waits = waits(&guests[rank].dump());
+        if waits.is_empty() {
+            _ = write!(message, "\n  rank {rank} is in no call");
+        }
+        waits.iter().for_each(|wait| _ = write!(message, "\n  rank {rank} waits {wait}"));
+    }
+    if stuck.len() > SHOWN {
+        _ = write!(message, "\n  and {} more ranks", stuck.len() - SHOWN);
+    }
+    for (life, fate) in [(Life::Returned, "returned"), (Life::Crashed, "crashed"), (Life::Paused, "paused")] {
+        let ranks: Vec<usize> = gone.iter().copied().filter(|&rank| lives[rank] == life).collect();
+        if !ranks.is_empty() {
+            _ = write!(message, "\n  {fate}: {}", name_ranks(&ranks));
+        }
+    }
+    Error::new(kind, message).blaming(stuck)
+}
+
+/// Leaves out collectives that are merely queued behind another.
+fn waits(dump: &Dump) -> Vec<String> {
+    // The timeout that gave the deadlock away has just ended its own call.
+    let is_stuck = |call: &&CallRecord| match call.state {
+        CallState::Pending => true,
+        CallState::Failed => call.ended_ns == Some(dump.written_ns),
+        CallState::Done => false,
+    };
+    let describe = |call: &CallRecord| {
+        let group = dump.groups.iter().find(|group| group.id == call.group);
+        let group = group.map(|group| format!(" on group \"{}\"", group.name)).unwrap_or_default();
+        let whom = match &call.waiting_for[..] {
+            [] => String::new(),
+            ranks => format!("for {} ", name_ranks(ranks)),
+        };
+        format!("{whom}in {}{group} at {}", call.call, call.origin)
+    };
+    let stuck = dump.calls.iter().filter(is_stuck);
+    stuck.filter(|call| call.seq.is_none() || !call.waiting_for.is_empty()).map(describe).collect()
+}

@@ -1,0 +1,61 @@
+//! How long the work on each rank's device takes.
+
+use collectix::host::Transfer;
+use collectix_device::Direction;
+
+use super::agenda::Event;
+use super::{Step, World};
+use crate::time::Time;
+use crate::trace::Span;
+
+/// The moments at which its parts are next free. It copies in both directions at once.
+#[derive(Default)]
+pub struct Gpu {
+    pub default_stream: Time,
+    to_host: Time,
+    to_device: Time,
+    /// What its copier has yet to be given.
+    transfers: Vec<Transfer>,
+}
+
+impl World {
+    pub fn gpu(&mut self, rank: usize) -> &mut Gpu {
+        self.gpus.entry(rank).or_default()
+    }
+
+    /// Returns when a kernel that starts then will end.
+    pub fn run_kernel(&mut self, rank: usize, start: Time, work: Time) -> Time {
+        let end = start.saturating_add(work);
+        self.trace.record(|| Span { rank, name: "kernel".into(), detail: String::new(), start, end });
+        end
+    }
+
+    /// Returns when a copy that may start then will end.
+    pub fn run_copy(&mut self, rank: usize, earliest: Time, bytes: usize, way: Direction) -> Time {
+        let (rates, gpu) = (self.fabric.network.device, self.gpu(rank));
+        let (free_at, rate, name) = match way {
+            Direction::ToHost => (&mut gpu.to_host, rates.to_host, "copy to host"),
+            Direction::ToDevice => (&mut gpu.to_device, rates.to_device, "copy to device"),
+        };
+        let start = earliest.max(*free_at);
+        let end = start.saturating_add(rates.latency).saturating_add(rate.time_for(bytes));
+        *free_at = end;
+        self.trace.record(|| Span { rank, name: name.into(), detail: format!("{bytes} bytes"), start, end });
+        end
+    }
+
+    pub fn poll_copier_at(&mut self, rank: usize, at: Time) {
+        if rank < self.size() {
+            self.expect(at, Event::Copy(rank as u32));
+        }
+    }
+
+    pub(super) fn submit_transfer(&mut self, rank: usize, transfer: Transfer) {
+        self.gpu(rank).transfers.push(transfer);
+        self.poll_copier_at(rank, self.now());
+    }
+
+    pub(super) fn begin_copying(&mut self, rank: usize) -> Option<Step> {
+        (!self.nodes[rank].has_crashed).then(|| Step::Copy(rank, std::mem::take(&mut self.gpu(rank).transfers)))
+    }
+}

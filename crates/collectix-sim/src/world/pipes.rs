@@ -1,0 +1,242 @@
+//! The links between ranks. Each direction is a pipe of frames, with a bounded buffer as a socket has.
+
+use std::collections::VecDeque;
+
+use collectix::host::{Link, Wake};
+use collectix_core::engine::{blank, is_blank};
+use collectix_core::frame::{Corrupt, Header};
+use collectix_core::link::Arrival;
+
+use super::agenda::Event;
+use super::fabric::{Drag, stretch};
+use super::{Run, World};
+use crate::network::Path;
+use crate::time::Time;
+use crate::trace::Span;
+
+/// Pipes are made in pairs, so the lowest bit is the direction.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PipeId(u32);
+
+#[derive(Default)]
+pub(super) struct Pipe {
+    from: u32,
+    to: u32,
+    /// Those that have arrived, then those in flight, then those that wait.
+    frames: VecDeque<Frame>,
+    arrived: u32,
+    in_flight: u32,
+    /// The bytes that have been sent and not consumed.
+    buffered: u32,
+    /// When the last frame to be launched has left.
+    free_at: Time,
+    is_launch_booked: bool,
+    is_reader_waiting: bool,
+    is_writer_waiting: bool,
+    /// Whether the reader has been given its end.
+    pub is_attached: bool,
+    /// Whether the writer has closed the line beside it.
+    pub is_closed: bool,
+}
+
+struct Frame {
+    header: Header,
+    /// Absent in a call that is only timed.
+    payload: Option<Box<[u8]>>,
+}
+
+impl Pipe {
+    pub fn ends(&self) -> (usize, usize) {
+        (self.from as usize, self.to as usize)
+    }
+
+    fn launched(&self) -> usize {
+        (self.arrived + self.in_flight) as usize
+    }
+}
+
+impl Frame {
+    fn size(&self) -> usize {
+        Header::SIZE + self.header.len as usize
+    }
+}
+
+impl World {
+    /// Makes a pipe each way, and returns the one that leads from `from`.
+    pub(super) fn lay_pipes(&mut self, from: usize, to: usize) -> PipeId {
+        let first = PipeId(u32::try_from(self.pipes.len()).expect("memory runs out before numbers do"));
+        self.pipes.extend([(from, to), (to, from)].map(|(from, to)| Pipe {
+            from: from as u32,
+            to: to as u32,
+            ..Pipe::default()
+        }));
+        first
+    }
+
+    pub(super) fn pipe(&mut self, id: PipeId) -> &mut Pipe {
+        &mut self.pipes[id.0 as usize]
+    }
+
+    /// A rank reads what it writes to itself.
+    pub(super) fn reverse(&mut self, id: PipeId) -> PipeId {
+        let (from, to) = self.pipe(id).ends();
+        PipeId(id.0 ^ u32::from(from != to))
+    }
+
+    /// How long something takes to get there once it has left.
+    pub(super) fn delay(&mut self, (from, to): (usize, usize), path: &Path) -> Time {
+        let usual = path.latency.saturating_add(self.agenda.draw(path.jitter));
+        stretch(usual, self.troubles.link_slowdown(from, to))
+    }
+
+    fn room(&mut self, id: PipeId, wanted: usize) -> Option<usize> {
+        let Pipe { from, to, buffered, .. } = *self.pipe(id);
+        let tier = self.fabric.network.tier(from as usize, to as usize);
+        let bytes = wanted.min(tier.segment());
+        (buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
+    }
+
+    fn send(&mut self, id: PipeId, frame: Frame) {
+        self.messages += 1;
+        let pipe = self.pipe(id);
+        pipe.buffered += frame.size() as u32;
+        pipe.frames.push_back(frame);
+        if !pipe.is_launch_booked {
+            self.launch(id);
+        }
+    }
+
+    /// Starts the next frame if the one before has left, and sees to it that the rest follow.
+    pub(super) fn launch(&mut self, id: PipeId) {
+        let (now, pipe) = (self.now(), self.pipe(id));
+        if let Some(frame) = pipe.frames.get(pipe.launched()).filter(|_| pipe.free_at <= now) {
+            let (bytes, ends @ (from, to)) = (frame.size(), pipe.ends());
+            let path = self.fabric.network.path(from, to);
+            let drag = Drag { sender: self.nodes[from].slowdown, link: self.troubles.link_slowdown(from, to) };
+            let left_at = self.fabric.carry(ends, &path, bytes, now, drag);
+            let end = left_at.saturating_add(self.delay(ends, &path));
+            self.expect(end, Event::Arrive(id));
+            self.trace.record(|| {
+                let detail = format!("{bytes} bytes to rank {to}");
+                Span { rank: from, name: "frame".into(), detail, start: now, end }
+            });
+            let pipe = self.pipe(id);
+            (pipe.free_at, pipe.in_flight) = (left_at, pipe.in_flight + 1);
+        }
+        let pipe = self.pipe(id);
+        pipe.is_launch_booked = pipe.launched() < pipe.frames.len();
+        if let Pipe { is_launch_booked: true, free_at, .. } = *pipe {
+            self.agenda.book(free_at, Event::Launch(id));
+        }
+    }
+
+    /// Jitter may reorder these events, but not the frames.
+    pub(super) fn arrive(&mut self, id: PipeId) {
+        let (now, pipe) = (self.now(), self.pipe(id));
+        let (Header { len, seq, .. }, (from, to)) = (pipe.frames[pipe.arrived as usize].header, pipe.ends());
+        (pipe.arrived, pipe.in_flight) = (pipe.arrived + 1, pipe.in_flight - 1);
+        if std::mem::take(&mut pipe.is_reader_waiting) {
+            self.summon(to);
+        }
+        self.trace.digest([now, from as u64, to as u64, u64::from(seq) << 32 | u64::from(len)]);
+    }
+
+    pub(super) fn discard_unlaunched(&mut self, id: PipeId) {
+        let pipe = self.pipe(id);
+        pipe.frames.truncate(pipe.launched());
+    }
+
+    fn receive(&mut self, id: PipeId) -> Option<Frame> {
+        let pipe = self.pipe(id);
+        pipe.arrived = pipe.arrived.checked_sub(1)?;
+        let frame = pipe.frames.pop_front();
+        if pipe.frames.is_empty() {
+            // Most of a large run's pipes are empty at any moment.
+            pipe.frames = VecDeque::new();
+        }
+        frame
+    }
+
+    fn release(&mut self, id: PipeId, frame: &Frame) {
+        let pipe = self.pipe(id);
+        pipe.buffered -= frame.size() as u32;
+        if std::mem::take(&mut pipe.is_writer_waiting) {
+            let (from, _) = pipe.ends();
+            self.summon(from);
+        }
+    }
+}
+
+/// One rank's end of a pair of pipes.
+pub(super) struct PipeLink {
+    run: Run,
+    outgoing: PipeId,
+    incoming: PipeId,
+    /// The frame that is being read, and how much of its payload has been.
+    head: Option<(Frame, usize)>,
+}
+
+impl PipeLink {
+    pub fn new(run: Run, outgoing: PipeId, incoming: PipeId) -> Self {
+        Self { run, outgoing, incoming, head: None }
+    }
+}
+
+impl collectix_core::link::Link for PipeLink {
+    fn room(&mut self, wanted: usize) -> Option<usize> {
+        self.run.with(|world| world.room(self.outgoing, wanted))?
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) {
+        let frame = Frame { header: *header, payload: (!is_blank(payload)).then(|| payload.into()) };
+        self.run.with(|world| world.send(self.outgoing, frame));
+    }
+
+    fn flush(&mut self) -> usize {
+        0
+    }
+
+    fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
+        if self.head.is_none() {
+            self.head = self.run.with(|world| world.receive(self.incoming)).flatten().map(|frame| (frame, 0));
+        }
+        let arrival = |(Frame { header, .. }, taken): &(Frame, usize)| Arrival {
+            header: *header,
+            remaining: header.len as usize - taken,
+        };
+        Ok(self.head.as_ref().map(arrival))
+    }
+
+    fn payload(&mut self) -> &[u8] {
+        match &self.head {
+            Some((Frame { payload: Some(payload), .. }, taken)) => &payload[*taken..],
+            Some((Frame { header, .. }, taken)) => blank(header.len as usize - taken),
+            None => &[],
+        }
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        let is_spent = |(frame, taken): &mut (Frame, usize)| {
+            *taken += bytes;
+            *taken == frame.header.len as usize
+        };
+        if let Some((frame, _)) = self.head.take_if(is_spent) {
+            self.run.with(|world| world.release(self.incoming, &frame));
+        }
+    }
+
+    fn is_settled(&mut self) -> bool {
+        let is_settled = |pipe: &Pipe| pipe.arrived as usize == pipe.frames.len();
+        self.run.with(|world| is_settled(world.pipe(self.incoming))).unwrap_or(true)
+    }
+}
+
+impl Link for PipeLink {
+    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+        self.run.with(|world| match for_room {
+            true => world.pipe(self.outgoing).is_writer_waiting = true,
+            false => world.pipe(self.incoming).is_reader_waiting = true,
+        });
+        Wake::Bell
+    }
+}

@@ -1,0 +1,104 @@
+//! One step's calls. Any result that comes back as a success must be right.
+
+use collectix::ReduceOp::Sum;
+use collectix::{Group, Result, Work};
+use collectix_core::algorithm::Collective::*;
+use futures::future::{join, try_join_all};
+
+use crate::scenario::{Pattern, Step};
+
+/// `salt` differs from one attempt to the next, so that stale data cannot pass for new.
+pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
+    let (rank, size, call) = (group.rank(), group.size(), |group, turn| Call::start(group, step, salt * 4 + turn));
+    match step.pattern {
+        Pattern::Awaited => call(group, 0).finish().await,
+        Pattern::Blocking => {
+            let call = call(group, 0);
+            assert!(call.work.as_ref().map_or(true, |work| work.wait_timeout(std::time::Duration::MAX)));
+            call.finish().await?;
+            group.blocking().barrier()
+        }
+        Pattern::Pipelined => try_join_all([0, 1, 2].map(|turn| call(group, turn).finish())).await.map(drop),
+        Pattern::Split | Pattern::Listed => {
+            let color = |rank: usize| (rank + step.choice) % (2 + step.choice % 2);
+            let part = match step.pattern {
+                Pattern::Split => group.split(color(rank), size - rank),
+                _ => group.new_group(&Vec::from_iter((0..size).filter(|&other| color(other) == color(rank)))),
+            };
+            let part = part.await?;
+            let (whole, part) = join(call(group, 0).finish(), Call::start(&part, step, salt * 4 + 1).finish()).await;
+            whole.and(part)
+        }
+        Pattern::Mail => {
+            let letter = |rank| Vec::from_iter((0..step.len * 8).map(|index| value(group, salt, rank, index)));
+            let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+            let (sent, received) = (group.send(letter(rank), next, 0), group.recv(letter(rank), previous, 0));
+            call(group, 0).finish().await?;
+            assert!(received.await? == letter(previous), "a wrong letter");
+            sent.await.map(drop)
+        }
+    }
+}
+
+struct Call {
+    /// A barrier has no data.
+    work: Result<Work<Vec<u64>>, Work<()>>,
+    /// Absent where a rank gets nothing.
+    expected: Option<Vec<u64>>,
+}
+
+impl Call {
+    fn start(group: &Group, step: &Step, salt: u64) -> Self {
+        let (me, size, len, root) = (group.rank(), group.size(), step.len, step.choice % group.size());
+        let of = |rank, at: usize| (at..at + len).map(move |index| value(group, salt, rank, index));
+        let part = || Vec::from_iter(of(me, 0));
+        let whole = || Vec::from_iter((0..size).flat_map(|to| of(me, to * len)));
+        let sum = |ranks: usize, at: usize| {
+            Vec::from_iter((at..at + len).map(|index| (0..ranks).map(|rank| value(group, salt, rank, index)).sum()))
+        };
+        let joined = |at| Vec::from_iter((0..size).flat_map(|rank| of(rank, at)));
+        let start = |group: &Group| match step.collective {
+            AllReduce => Ok(group.all_reduce(part(), Sum)),
+            Reduce => Ok(group.reduce(part(), Sum, root)),
+            Broadcast => Ok(group.broadcast(part(), root)),
+            AllGather => Ok(group.all_gather(part())),
+            Gather => Ok(group.gather(part(), root)),
+            Scatter => Ok(group.scatter(if me == root { whole() } else { Vec::new() }, len, root)),
+            ReduceScatter => Ok(group.reduce_scatter(whole(), Sum)),
+            AllToAll => Ok(group.all_to_all(whole())),
+            Scan => Ok(group.scan(part(), Sum)),
+            ExclusiveScan => Ok(group.exclusive_scan(part(), Sum)),
+            Barrier => Err(group.barrier()),
+        };
+        let expected = match step.collective {
+            AllReduce => Some(sum(size, 0)),
+            Reduce => (me == root).then(|| sum(size, 0)),
+            Broadcast => Some(of(root, 0).collect()),
+            AllGather => Some(joined(0)),
+            Gather => (me == root).then(|| joined(0)),
+            Scatter => Some(of(root, me * len).collect()),
+            ReduceScatter => Some(sum(size, me * len)),
+            AllToAll => Some(joined(me * len)),
+            Scan => Some(sum(me + 1, 0)),
+            ExclusiveScan => (me > 0).then(|| sum(me, 0)),
+            Barrier => None,
+        };
+        let forced = step.algorithm.map(|algorithm| group.with_algorithm(algorithm));
+        Self { work: start(forced.as_ref().unwrap_or(group)), expected }
+    }
+
+    async fn finish(self) -> Result<()> {
+        let found = match self.work {
+            Ok(work) => work.await?,
+            Err(barrier) => return barrier.await,
+        };
+        assert!(self.expected.is_none_or(|expected| found == expected), "a wrong result");
+        Ok(())
+    }
+}
+
+/// It goes by the world's ranks, so members that differ on who is in the group differ on the result.
+fn value(group: &Group, salt: u64, rank: usize, index: usize) -> u64 {
+    let world_rank = group.world_rank(rank).unwrap() as u64;
+    (salt << 44 | world_rank << 32 | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 8
+}

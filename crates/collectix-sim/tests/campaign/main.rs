@@ -1,0 +1,40 @@
+//! Runs seeded jobs that mix collectives, subgroups, mail, faults and recovery, and judges each.
+//!
+//! `CAMPAIGN_SEEDS` is a range such as `0..100000`, or one seed. `scripts/campaign` sets it.
+
+mod calls;
+mod job;
+mod scenario;
+mod verdict;
+
+use std::ops::Range;
+
+use self::scenario::Scenario;
+
+const USUAL_SEEDS: Range<u64> = 0..300;
+/// The campaign stops after so many failures.
+const SHOWN: usize = 5;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("CAMPAIGN_SEEDS") else { return USUAL_SEEDS };
+    let number = |text: &str| text.parse().expect("CAMPAIGN_SEEDS is a seed, or a range such as 0..1000");
+    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+#[test]
+fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
+    let (mut shrunk, mut excluding, mut messages) = (0, 0, 0);
+    let mut judge = |seed| {
+        let scenario = Scenario::draw(seed);
+        let report = scenario.simulation().run(async |group| job::run(group, &scenario).await);
+        let report = report.map_err(|error| format!("{error}\n{scenario}"))?;
+        shrunk += usize::from(report.survivors().any(|(_, history)| history.has_shrunk()));
+        excluding += usize::from(report.survivors().any(|(_, history)| history.was_excluded));
+        messages += report.messages();
+        verdict::judge(&scenario, &report).map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
+    };
+    let failures: Vec<String> = seeds().filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+    println!("seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out", seeds());
+    assert!(seeds().count() < 100 || excluding > 0, "the faults do too little");
+}

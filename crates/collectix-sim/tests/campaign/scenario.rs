@@ -1,0 +1,151 @@
+//! What a seed stands for: a cluster, a job's steps, and what goes wrong.
+
+use std::fmt;
+use std::time::Duration;
+
+use collectix::Algorithm;
+use collectix_core::algorithm::{Collective, Problem};
+use collectix_core::topology::Topology;
+use collectix_sim::{Fault, Simulation};
+use fastrand::Rng;
+
+pub struct Scenario {
+    seed: u64,
+    pub ranks: usize,
+    network: String,
+    timeout: Duration,
+    pub steps: Vec<Step>,
+    pub troubles: Vec<Trouble>,
+    /// Whether a rank whose step has failed aborts the group before it votes.
+    pub aborts: bool,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub pattern: Pattern,
+    pub collective: Collective,
+    pub algorithm: Option<Algorithm>,
+    pub len: usize,
+    /// Reduced to the group's size, for roots and colours.
+    pub choice: usize,
+    /// How long the slowest rank computes first.
+    pub skew: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pattern {
+    Awaited,
+    Blocking,
+    /// Several calls are in flight.
+    Pipelined,
+    /// A call on the group and another on a part of it run side by side.
+    Split,
+    Listed,
+    /// A call runs beside letters around a ring.
+    Mail,
+}
+
+#[derive(Debug)]
+pub struct Trouble {
+    pub fault: Fault,
+    pub severity: Severity,
+    pub victims: Vec<usize>,
+    /// The fault's moment is counted from when this rank reaches this point of its job.
+    pub trigger: (usize, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// It ends well before any deadline.
+    Delay,
+    Crash,
+    /// Its victims may be given up while they live.
+    Silence,
+}
+
+impl Scenario {
+    pub fn draw(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed);
+        let ranks = if rng.u8(..10) == 0 { rng.usize(9..=24) } else { rng.usize(2..=8) };
+        let network = format!(
+            "ranks_per_host = {}\nhost.buffer = '{} KiB'\nnetwork.buffer = '{} KiB'\nnetwork.jitter = '{} us'",
+            pick(rng, &[1, 1, 2, 3, 8]),
+            pick(rng, &[8, 1024]),
+            pick(rng, &[16, 4096]),
+            pick(rng, &[0, 2, 100, 3000]),
+        );
+        let timeout = Duration::from_secs(pick(rng, &[4, 10, 30]));
+        let steps: Vec<Step> = (0..rng.usize(2..=6)).map(|_| Step::draw(rng)).collect();
+        let troubles = (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4])).map(|_| Trouble::draw(rng, ranks, steps.len(), timeout));
+        Self { seed, ranks, network, timeout, troubles: troubles.collect(), steps, aborts: rng.bool() }
+    }
+
+    pub fn simulation(&self) -> Simulation {
+        let simulation = Simulation::new(self.ranks).seed(self.seed).network(self.network.parse().unwrap());
+        simulation.timeout(self.timeout).time_limit(Duration::from_secs(1800))
+    }
+}
+
+impl Step {
+    fn draw(rng: &mut Rng) -> Self {
+        use Pattern::*;
+        let (collective, topology) = (pick(rng, Collective::ALL), Topology::one_host(2));
+        let algorithms = Vec::from_iter(Problem::new(collective, &topology).algorithms());
+        Self {
+            pattern: pick(rng, &[Awaited, Blocking, Pipelined, Split, Listed, Mail]),
+            collective,
+            algorithm: rng.bool().then(|| pick(rng, &algorithms)),
+            len: if rng.u8(..100) == 0 { rng.usize(..150_000) } else { spread(rng, 1, 4_000) as usize - 1 },
+            choice: rng.usize(..1000),
+            skew: Duration::from_micros(spread(rng, 1, 300_000)),
+        }
+    }
+}
+
+impl Trouble {
+    fn draw(rng: &mut Rng, ranks: usize, steps: usize, timeout: Duration) -> Self {
+        let mut victims: Vec<usize> = (0..ranks).collect();
+        rng.shuffle(&mut victims);
+        // The lowest rank leads the agreements, so it is the most rewarding one to hurt.
+        if rng.u8(..3) == 0 {
+            victims.sort_by_key(|&rank| rank != 0);
+        }
+        let (victim, other, kind) = (victims[0], victims[1], rng.u8(..8));
+        victims.truncate(if kind >= 6 { rng.usize(1..=ranks / 2) } else { 1 });
+        let (fault, severity) = match kind {
+            0..=2 => (Fault::crash(victim), Severity::Crash),
+            3 if rng.bool() => (Fault::straggler(victim, 1.0 + rng.f64()), Severity::Delay),
+            3 => (Fault::slow_link(victim, other, 1.0 + 4.0 * rng.f64()), Severity::Delay),
+            _ => {
+                let fault = if kind < 6 { Fault::pause(victim) } else { Fault::partition(victims.clone()) };
+                match rng.u8(..4) {
+                    0 => (fault.lasting(Duration::from_micros(spread(rng, 10, 400_000))), Severity::Delay),
+                    1 => (fault, Severity::Silence),
+                    _ => (fault.lasting(timeout.mul_f64(3.0 * rng.f64())), Severity::Silence),
+                }
+            }
+        };
+        let fault = fault.within(Duration::ZERO..Duration::from_micros(spread(rng, 1, 500_000)));
+        let witness = if rng.bool() { victim } else { rng.usize(..ranks) };
+        Self { fault, severity, victims, trigger: (witness, rng.usize(..2 * steps + 1)) }
+    }
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// A number of which every order of magnitude is as likely.
+fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
+    let octave = 1 << rng.u32(low.ilog2()..=high.ilog2());
+    rng.u64(octave..2 * octave).clamp(low, high)
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { ranks, timeout, aborts, .. } = self;
+        writeln!(f, "  {ranks} ranks, timeout {timeout:?}, aborts {aborts}, {}", self.network.replace('\n', ", "))?;
+        self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;
+        self.troubles.iter().try_for_each(|trouble| writeln!(f, "  {trouble:?}"))
+    }
+}

@@ -1,0 +1,96 @@
+//! What the real detection and recovery make of each fault.
+
+use collectix::{Error, ErrorKind, ReduceOp::Sum};
+use collectix_sim::{Fault, Simulation, compute, inject, now};
+
+use super::*;
+
+fn blame(error: Error) -> (ErrorKind, Vec<usize>) {
+    (error.kind(), error.ranks().to_vec())
+}
+
+#[test]
+fn a_crash_is_named_on_every_rank_within_a_second() {
+    for seed in 0..20 {
+        let crash = Fault::crash(5).within(Duration::ZERO..2 * MILLISECOND);
+        let report = Simulation::new(12).seed(seed).fault(crash).run(async |group| {
+            loop {
+                if let Err(error) = group.all_reduce(vec![1; 10_000], Sum).await {
+                    return blame(error);
+                }
+            }
+        });
+        let report = report.unwrap();
+        assert_eq!(report.survivors().filter(|(_, blame)| **blame == (ErrorKind::PeerLost, vec![5])).count(), 11);
+        assert!(report.elapsed() < SECOND);
+    }
+}
+
+#[test]
+fn a_paused_rank_is_named_as_silent_after_a_deadline_of_half_an_hour() {
+    let simulation = Simulation::new(4).timeout(1800 * SECOND).fault(Fault::pause(2));
+    let report = simulation.run(async |group| group.barrier().await.unwrap_err().to_string()).unwrap();
+    assert_eq!(report.survivors().filter(|(_, error)| error.contains("rank 2 is silent")).count(), 3);
+    assert_eq!(report.elapsed().as_secs(), 1800);
+}
+
+#[test]
+fn a_computation_stands_still_in_a_pause_and_crawls_on_a_straggler() {
+    let simulation = Simulation::new(4)
+        .fault(Fault::pause(1).at(SECOND).lasting(5 * SECOND))
+        .fault(Fault::straggler(2, 3.0))
+        .fault(Fault::straggler(3, 4.0).at(2 * SECOND).lasting(4 * SECOND));
+    let report = simulation.run(async |_| {
+        compute(10 * SECOND).await;
+        now().as_secs()
+    });
+    assert_eq!(report.unwrap().results(), [10, 15, 30, 13].map(Some));
+}
+
+#[test]
+fn a_straggler_that_misses_the_deadline_is_named_as_absent() {
+    let report = Simulation::new(3).timeout(5 * SECOND).fault(Fault::straggler(1, 10.0)).run(async |group| {
+        compute(SECOND).await;
+        group.barrier().await.unwrap_err().to_string()
+    });
+    assert!(report.unwrap().survivors().all(|(_, error)| error.contains("rank 1 is alive but has not made the call")));
+}
+
+#[test]
+fn a_partition_that_heals_in_time_only_delays() {
+    let cut = Fault::partition([0, 1]).at(300 * MICROSECOND).lasting(20 * SECOND);
+    let report = Simulation::new(5).network(plain_network(1, "")).fault(cut).run(async |group| {
+        group.all_reduce(vec![1_u8; MEGABYTE], Sum).await.unwrap() == vec![5; MEGABYTE]
+    });
+    let report = report.unwrap();
+    assert_eq!((report.results(), report.elapsed().as_secs()), (&[Some(true); 5][..], 20));
+}
+
+#[test]
+fn only_the_majority_goes_on_after_a_partition() {
+    let report = Simulation::new(5).timeout(10 * SECOND).fault(Fault::partition([0, 3])).run(async |group| {
+        assert_eq!(group.barrier().await.unwrap_err().kind(), ErrorKind::Timeout);
+        let survivors = group.shrink().await.map_err(|error| error.kind())?;
+        Ok(survivors.all_gather([group.rank()]).await.unwrap())
+    });
+    let (stayed, left) = (Some(Ok(vec![1, 2, 4])), Some(Err(ErrorKind::Excluded)));
+    assert_eq!(report.unwrap().results(), [&left, &stayed, &stayed, &left, &stayed].map(Clone::clone));
+}
+
+#[test]
+fn a_fault_can_be_tied_to_a_line_of_the_program() {
+    let report = Simulation::new(3).run(async |group| {
+        for step in 0.. {
+            if (group.rank(), step) == (2, 4) {
+                inject(Fault::crash(2)).await;
+                unreachable!();
+            }
+            if let Err(error) = group.barrier().await {
+                return (step, blame(error));
+            }
+        }
+        unreachable!()
+    });
+    let expected = Some((4, (ErrorKind::PeerLost, vec![2])));
+    assert_eq!(report.unwrap().results(), [expected.clone(), expected, None]);
+}
