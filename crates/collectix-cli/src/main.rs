@@ -4,7 +4,9 @@ mod bench;
 mod doctor;
 mod inspect;
 mod run;
+mod sim;
 mod verify;
+mod workload;
 
 use std::error::Error;
 use std::fmt::Display;
@@ -29,6 +31,8 @@ enum Command {
     Bench(bench::Args),
     /// Prove every algorithm by running its plans symbolically
     Verify(verify::Args),
+    /// Predict a collective's time on a simulated cluster
+    Sim(sim::Args),
     /// Say what this machine offers, and why anything is off
     Doctor,
     /// Merge flight records, and say who was waiting for whom
@@ -42,6 +46,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
         Command::Verify(args) => conclude(verify::main(&args)),
+        Command::Sim(args) => conclude(sim::main(&args)),
         Command::Doctor => conclude(doctor::main()),
         Command::Inspect(args) => conclude(inspect::main(&args)),
     }

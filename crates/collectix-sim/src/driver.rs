@@ -44,11 +44,11 @@ pub fn run<'a, T: 'a>(
     outcome.map_err(|error| error.within(format_args!("seed {}, at {moment:?}", simulation.seed)))?;
     written?;
 
-    let returned = |program: &mut Option<Program<T>>| {
-        match program.take_if(|program| matches!(program, Program::Returned(_))) {
-            Some(Program::Returned(result)) => Some(result),
-            _ => None,
-        }
+    let returned = |program: &mut Option<Program<T>>| match program
+        .take_if(|program| matches!(program, Program::Returned(_)))
+    {
+        Some(Program::Returned(result)) => Some(result),
+        _ => None,
     };
     Ok(Report {
         results: driver.programs.iter_mut().map(returned).collect(),

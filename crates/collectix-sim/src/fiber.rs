@@ -67,12 +67,11 @@ impl<'a, T: 'a> Program<'a, T> {
 
 fn poll<'a, T>(mut task: Task<'a, T>, waker: &Waker, exit: &Yielder<(), ()>) -> Program<'a, T> {
     EXIT.set(Some(exit.into()));
-    let polled = catch_unwind(AssertUnwindSafe(move || {
-        match task.as_mut().poll(&mut Context::from_waker(waker)) {
+    let polled =
+        catch_unwind(AssertUnwindSafe(move || match task.as_mut().poll(&mut Context::from_waker(waker)) {
             Poll::Ready(result) => Program::Returned(result),
             Poll::Pending => Program::Awaiting(task),
-        }
-    }));
+        }));
     EXIT.set(None);
     polled.unwrap_or_else(Program::Panicked)
 }

@@ -88,17 +88,17 @@ impl Simulation {
     }
 
     /// Runs `program` on every rank, until each has returned or crashed.
-    pub fn run<T>(&self, program: impl AsyncFn(Group) -> T) -> Result<Report<T>, Error> {
+    pub fn run<F: Future>(&self, program: impl Fn(Group) -> F) -> Result<Report<F::Output>, Error> {
         self.run_watched(program, |_| ())
     }
 
     /// The same, and tells `watch` from time to time how many messages have been sent.
     #[doc(hidden)]
-    pub fn run_watched<T>(
+    pub fn run_watched<F: Future>(
         &self,
-        program: impl AsyncFn(Group) -> T,
+        program: impl Fn(Group) -> F,
         mut watch: impl FnMut(u64),
-    ) -> Result<Report<T>, Error> {
+    ) -> Result<Report<F::Output>, Error> {
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             let ranks = self.ranks;
             return Err(Error::settings(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));

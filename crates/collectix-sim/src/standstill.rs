@@ -17,11 +17,13 @@ pub fn explain(why: Halt, guests: &[Guest], run: Run) -> Error {
     let lives = run.with(|world| world.lives()).unwrap_or_default();
     let (kind, mut message) = match why {
         Halt::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
-        Halt::TimeLimit(limit) => {
-            (ErrorKind::TimeLimit, format!("the run would go past its limit of {:?}", Duration::from_nanos(limit)))
-        }
+        Halt::TimeLimit(limit) => (
+            ErrorKind::TimeLimit,
+            format!("the run would go past its limit of {:?}", Duration::from_nanos(limit)),
+        ),
     };
-    let (stuck, gone): (Vec<usize>, Vec<usize>) = (0..lives.len()).partition(|&rank| lives[rank] == Life::Running);
+    let (stuck, gone): (Vec<usize>, Vec<usize>) =
+        (0..lives.len()).partition(|&rank| lives[rank] == Life::Running);
     for &rank in stuck.iter().take(SHOWN) {
         let waits = waits(&guests[rank].dump());
         if waits.is_empty() {

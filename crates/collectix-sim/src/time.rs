@@ -21,7 +21,9 @@ pub(crate) fn nanos(duration: Duration) -> Time {
 /// Outside a simulation.
 #[track_caller]
 pub fn now() -> Duration {
-    Duration::from_nanos(world::with(|world| world.now()).expect("there is virtual time only in a simulation"))
+    Duration::from_nanos(
+        world::with(|world| world.now()).expect("there is virtual time only in a simulation"),
+    )
 }
 
 /// Lets the rank spend virtual time, as on a computation. Its calls advance meanwhile.
@@ -29,7 +31,8 @@ pub fn now() -> Duration {
 /// Code takes no virtual time by itself. Outside a simulation this returns at once, so it can stay beside
 /// the real computation that it stands for.
 pub async fn compute(duration: Duration) {
-    let Some(timer) = world::with(|world| Some(Timer(world.run(), world.start_timer(nanos(duration))?))).flatten()
+    let Some(timer) =
+        world::with(|world| Some(Timer(world.run(), world.start_timer(nanos(duration))?))).flatten()
     else {
         return;
     };

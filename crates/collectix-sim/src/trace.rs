@@ -34,7 +34,8 @@ impl Trace {
     /// Folds words into the digest. Each step is a bijection, so runs that have parted stay apart.
     pub fn digest<const N: usize>(&mut self, words: [u64; N]) {
         for word in words {
-            self.hash = (self.hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29).wrapping_add(1);
+            self.hash =
+                (self.hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29).wrapping_add(1);
         }
     }
 
@@ -52,7 +53,9 @@ impl Trace {
         let mut emit = |event| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
         // Perfetto takes process 0 for the idle task.
         for (rank, pid) in (0..spans.iter().map(|span| span.rank + 1).max().unwrap_or(0)).zip(1..) {
-            emit(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {rank}")}}))?;
+            emit(
+                json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {rank}")}}),
+            )?;
         }
         for (id, Span { rank, name, detail, start, end }) in spans.iter().enumerate() {
             for (phase, at) in [("b", *start), ("e", (*end).min(ended).max(*start))] {

@@ -7,9 +7,8 @@ use collectix::device::Device;
 use collectix::{Group, ReduceOp};
 
 use super::Args;
-use super::operation::Number;
-use super::trial::Trial;
 use crate::Outcome;
+use crate::workload::{Number, Trial};
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.04;

@@ -2,10 +2,7 @@
 
 mod device;
 mod measure;
-mod operation;
 mod report;
-mod size;
-mod trial;
 
 use std::process::ExitCode;
 
@@ -15,9 +12,9 @@ use collectix::device::hip;
 use collectix::launch::{self, Job};
 use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 
-use self::operation::{Number, Operation};
 use self::report::Report;
 use crate::Outcome;
+use crate::workload::{Api, Number, Operation, size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,12 +60,6 @@ enum Place {
     Cpu,
     /// The AMD GPU numbered LOCAL_RANK, or else the rank, modulo the number of GPUs
     Hip,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Api {
-    Blocking,
-    Async,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -146,9 +137,4 @@ fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
         }
     }
     Ok(())
-}
-
-/// How the command line spells a value.
-fn spelling(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

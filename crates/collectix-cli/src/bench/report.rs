@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use collectix::DType;
 
 use super::measure::Figure;
-use super::{Args, Place, size, spelling};
+use super::{Args, Place};
+use crate::workload::{size, spelling};
 
 pub struct Report<'a> {
     args: &'a Args,

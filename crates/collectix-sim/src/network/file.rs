@@ -59,7 +59,8 @@ fn read(table: &DeTable) -> Outcome<Network> {
                 })?,
                 _ => read_link(entry, &mut network)?,
             },
-            _ => entry.unknown("version, preset, ranks_per_host, [host], [network], [rack], [device], [[link]]")?,
+            _ => entry
+                .unknown("version, preset, ranks_per_host, [host], [network], [rack], [device], [[link]]")?,
         }
     }
     Ok(network)
@@ -119,7 +120,9 @@ fn read_link(section: &Entry, network: &mut Network) -> Outcome {
             _ => entry.unknown("ranks, hosts, latency, jitter, bandwidth")?,
         }
     }
-    let [ends] = ends[..] else { return section.refuse("it needs either ranks or hosts, such as hosts = [0, 1]") };
+    let [ends] = ends[..] else {
+        return section.refuse("it needs either ranks or hosts, such as hosts = [0, 1]");
+    };
     if network.link_index.insert(ends, network.links.len()).is_some() {
         return section.refuse("an earlier link has the same ends");
     }
@@ -153,7 +156,9 @@ impl<'a> Entry<'a> {
     }
 
     fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Outcome<T> {
-        let Some(text) = scalar(self.value.get_ref()) else { return self.refuse("expected a number or a string") };
+        let Some(text) = scalar(self.value.get_ref()) else {
+            return self.refuse("expected a number or a string");
+        };
         parse(&text).or_else(|why| self.refuse(why))
     }
 
@@ -182,7 +187,9 @@ impl<'a> Entry<'a> {
 fn scalar(value: &DeValue) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.to_string()),
-        DeValue::Integer(number) => Some(i64::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()),
+        DeValue::Integer(number) => {
+            Some(i64::from_str_radix(number.as_str(), number.radix()).ok()?.to_string())
+        }
         DeValue::Float(number) => Some(number.as_str().to_owned()),
         _ => None,
     }

@@ -62,11 +62,16 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn units_mean_the_same_in_any_case() {
-    for text in ["100Gbps", "100 GBPS", "100 gbit/s", "0.1 Tbit/s", "1e5 Mbit", "12.5 GByte/s", "100\u{a0}Gbit / s"] {
+    for text in
+        ["100Gbps", "100 GBPS", "100 gbit/s", "0.1 Tbit/s", "1e5 Mbit", "12.5 GByte/s", "100\u{a0}Gbit / s"]
+    {
         assert_eq!(units::rate(text), Ok(Rate(12.5e9)), "{text}");
     }
     assert_eq!(["2 GiB/s", "2 gib/s"].map(units::rate), [Ok(Rate(2147483648.0)), Ok(Rate(2147483648.0))]);
-    assert_eq!(["1.5ms", "1500 US", "1500 ΜS", "0"].map(|text| units::time(text).unwrap() / 1000), [1500, 1500, 1500, 0]);
+    assert_eq!(
+        ["1.5ms", "1500 US", "1500 ΜS", "0"].map(|text| units::time(text).unwrap() / 1000),
+        [1500, 1500, 1500, 0]
+    );
     assert_eq!(["4 MiB", "4096"].map(units::bytes), [Ok(4 << 20), Ok(4096)]);
 }
 

@@ -49,7 +49,9 @@ pub fn bytes(text: &str) -> Result<usize, String> {
     match &*unit.to_lowercase() {
         "" | "b" | "byte" | "bytes" => Ok(number as usize),
         binary @ ("kib" | "mib" | "gib") => Ok((number * prefix(binary).0) as usize),
-        "k" | "m" | "g" | "kb" | "mb" | "gb" => Err(format!("\"{unit}\" could count in 1000s or 1024s; write {CHOICES}")),
+        "k" | "m" | "g" | "kb" | "mb" | "gb" => {
+            Err(format!("\"{unit}\" could count in 1000s or 1024s; write {CHOICES}"))
+        }
         _ => Err(unknown(&unit, CHOICES)),
     }
 }
@@ -58,7 +60,9 @@ pub fn bytes(text: &str) -> Result<usize, String> {
 pub fn ratio(text: &str) -> Result<f64, String> {
     let (over, under) = text.split_once(':').unwrap_or((text, "1"));
     let ratio = over.trim().parse::<f64>().ok().zip(under.trim().parse::<f64>().ok()).map(|(a, b)| a / b);
-    ratio.filter(|ratio| (1.0..=1e6).contains(ratio)).ok_or_else(|| "expected 1 or more, such as 2 or \"3:1\"".into())
+    ratio
+        .filter(|ratio| (1.0..=1e6).contains(ratio))
+        .ok_or_else(|| "expected 1 or more, such as 2 or \"3:1\"".into())
 }
 
 /// The number, and the unit without its spaces.

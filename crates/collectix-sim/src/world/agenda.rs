@@ -22,9 +22,15 @@ pub enum Event {
     /// A rank's copier runs.
     Copy(u32),
     /// A request for a link arrives.
-    Dial { from: u32, to: u32 },
+    Dial {
+        from: u32,
+        to: u32,
+    },
     /// The news arrives that `from` takes no calls.
-    Refusal { from: u32, to: u32 },
+    Refusal {
+        from: u32,
+        to: u32,
+    },
     /// A line's oldest post arrives.
     Post(PipeId),
     /// A pipe's next frame sets out.

@@ -38,7 +38,14 @@ impl Fabric {
     }
 
     /// Sends a frame now, and returns when the last of it has left.
-    pub fn carry(&mut self, (from, to): (usize, usize), path: &Path, bytes: usize, now: Time, drag: Drag) -> Time {
+    pub fn carry(
+        &mut self,
+        (from, to): (usize, usize),
+        path: &Path,
+        bytes: usize,
+        now: Time,
+        drag: Drag,
+    ) -> Time {
         let mut done = now;
         let mut occupy = |free_at: &mut Time, time: Time| {
             *free_at = now.max(*free_at).saturating_add(time);
@@ -46,7 +53,8 @@ impl Fabric {
         };
         let network = &self.network;
         let overhead = stretch(path.tier.overhead, drag.sender);
-        let (hosts, usual) = ([from, to].map(|rank| network.host_of(rank)), path.tier.bandwidth.time_for(bytes));
+        let (hosts, usual) =
+            ([from, to].map(|rank| network.host_of(rank)), path.tier.bandwidth.time_for(bytes));
         let mut cross = |ends: &mut [Duplex], [from, to]: [usize; 2], time| {
             occupy(&mut ends[from].out, time);
             occupy(&mut ends[to].back, time);

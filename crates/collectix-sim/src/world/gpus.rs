@@ -56,6 +56,7 @@ impl World {
     }
 
     pub(super) fn begin_copying(&mut self, rank: usize) -> Option<Step> {
-        (!self.nodes[rank].has_crashed).then(|| Step::Copy(rank, std::mem::take(&mut self.gpu(rank).transfers)))
+        (!self.nodes[rank].has_crashed)
+            .then(|| Step::Copy(rank, std::mem::take(&mut self.gpu(rank).transfers)))
     }
 }

@@ -138,7 +138,11 @@ impl World {
         self.trace.record(|| Span {
             rank,
             name: signature.method().map(|method| method.to_string()).unwrap_or_default(),
-            detail: format!("{signature} at {}{}", record.origin, if has_succeeded { "" } else { ", failed" }),
+            detail: format!(
+                "{signature} at {}{}",
+                record.origin,
+                if has_succeeded { "" } else { ", failed" }
+            ),
             start: now - took,
             end: now,
         });

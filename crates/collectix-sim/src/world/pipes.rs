@@ -112,7 +112,8 @@ impl World {
         if let Some(frame) = pipe.frames.get(pipe.launched()).filter(|_| pipe.free_at <= now) {
             let (bytes, ends @ (from, to)) = (frame.size(), pipe.ends());
             let path = self.fabric.network.path(from, to);
-            let drag = Drag { sender: self.nodes[from].slowdown, link: self.troubles.link_slowdown(from, to) };
+            let drag =
+                Drag { sender: self.nodes[from].slowdown, link: self.troubles.link_slowdown(from, to) };
             let left_at = self.fabric.carry(ends, &path, bytes, now, drag);
             let end = left_at.saturating_add(self.delay(ends, &path));
             self.expect(end, Event::Arrive(id));

@@ -22,7 +22,8 @@ impl World {
     /// Starts a computation of the running program, and returns its key.
     pub fn start_timer(&mut self, work: Time) -> Option<usize> {
         let (rank, now) = (self.polled?, self.now());
-        let timer = Timer { rank, started: now, left: work as f64, since: now, slowdown: 1.0, due: 0, waker: None };
+        let timer =
+            Timer { rank, started: now, left: work as f64, since: now, slowdown: 1.0, due: 0, waker: None };
         let key = self.timers.insert(timer);
         self.book_timer(key);
         Some(key)
@@ -40,7 +41,13 @@ impl World {
     pub fn remove_timer(&mut self, key: usize) {
         let Timer { rank, started, due, .. } = self.timers.remove(key);
         let end = due.min(self.now());
-        self.trace.record(|| Span { rank, name: "compute".into(), detail: String::new(), start: started, end });
+        self.trace.record(|| Span {
+            rank,
+            name: "compute".into(),
+            detail: String::new(),
+            start: started,
+            end,
+        });
     }
 
     /// Moves the ends of a rank's computations, because its pace has changed.

@@ -62,7 +62,13 @@ impl World {
         let end = now.saturating_add(duration);
         self.trace.digest([now, index as u64]);
         for &rank in harm.ranks() {
-            self.trace.record(|| Span { rank, name: "fault".into(), detail: harm.to_string(), start: now, end });
+            self.trace.record(|| Span {
+                rank,
+                name: "fault".into(),
+                detail: harm.to_string(),
+                start: now,
+                end,
+            });
         }
         self.troubles.have_struck = true;
         match harm {
@@ -103,7 +109,8 @@ impl World {
     fn review(&mut self, harm: &Harm) {
         if let Harm::Crash(rank) | Harm::Pause(rank) | Harm::Straggler(rank, _) = *harm {
             let node = &mut self.nodes[rank];
-            node.is_paused = !node.has_crashed && self.troubles.harms().any(|harm| *harm == Harm::Pause(rank));
+            node.is_paused =
+                !node.has_crashed && self.troubles.harms().any(|harm| *harm == Harm::Pause(rank));
             node.slowdown = self.troubles.rank_slowdown(rank);
             self.repace(rank);
         }

@@ -9,7 +9,8 @@ use crate::scenario::{Pattern, Step};
 
 /// `salt` differs from one attempt to the next, so that stale data cannot pass for new.
 pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
-    let (rank, size, call) = (group.rank(), group.size(), |group, turn| Call::start(group, step, salt * 4 + turn));
+    let (rank, size, call) =
+        (group.rank(), group.size(), |group, turn| Call::start(group, step, salt * 4 + turn));
     match step.pattern {
         Pattern::Awaited => call(group, 0).finish().await,
         Pattern::Blocking => {
@@ -26,11 +27,13 @@ pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
                 _ => group.new_group(&Vec::from_iter((0..size).filter(|&other| color(other) == color(rank)))),
             };
             let part = part.await?;
-            let (whole, part) = join(call(group, 0).finish(), Call::start(&part, step, salt * 4 + 1).finish()).await;
+            let (whole, part) =
+                join(call(group, 0).finish(), Call::start(&part, step, salt * 4 + 1).finish()).await;
             whole.and(part)
         }
         Pattern::Mail => {
-            let letter = |rank| Vec::from_iter((0..step.len * 8).map(|index| value(group, salt, rank, index)));
+            let letter =
+                |rank| Vec::from_iter((0..step.len * 8).map(|index| value(group, salt, rank, index)));
             let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
             let (sent, received) = (group.send(letter(rank), next, 0), group.recv(letter(rank), previous, 0));
             call(group, 0).finish().await?;
@@ -54,7 +57,9 @@ impl Call {
         let part = || Vec::from_iter(of(me, 0));
         let whole = || Vec::from_iter((0..size).flat_map(|to| of(me, to * len)));
         let sum = |ranks: usize, at: usize| {
-            Vec::from_iter((at..at + len).map(|index| (0..ranks).map(|rank| value(group, salt, rank, index)).sum()))
+            Vec::from_iter(
+                (at..at + len).map(|index| (0..ranks).map(|rank| value(group, salt, rank, index)).sum()),
+            )
         };
         let joined = |at| Vec::from_iter((0..size).flat_map(|rank| of(rank, at)));
         let start = |group: &Group| match step.collective {

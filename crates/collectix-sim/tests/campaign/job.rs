@@ -66,7 +66,9 @@ async fn train(mut group: Group, scenario: &Scenario, history: &mut History) -> 
         history.decisions.push(Decision::Retry);
         reach_point().await;
         group = group.shrink().await?;
-        history.decisions.push(Decision::Members((0..group.size()).flat_map(|rank| group.world_rank(rank)).collect()));
+        history
+            .decisions
+            .push(Decision::Members((0..group.size()).flat_map(|rank| group.world_rank(rank)).collect()));
     }
     Ok(())
 }

@@ -18,7 +18,8 @@ const SHOWN: usize = 5;
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("CAMPAIGN_SEEDS") else { return USUAL_SEEDS };
     let number = |text: &str| text.parse().expect("CAMPAIGN_SEEDS is a seed, or a range such as 0..1000");
-    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+    text.split_once("..")
+        .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
 
 #[test]
@@ -35,6 +36,9 @@ fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
     };
     let failures: Vec<String> = seeds().filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
-    println!("seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out", seeds());
+    println!(
+        "seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out",
+        seeds()
+    );
     assert!(seeds().count() < 100 || excluding > 0, "the faults do too little");
 }

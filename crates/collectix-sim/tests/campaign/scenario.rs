@@ -76,7 +76,8 @@ impl Scenario {
         );
         let timeout = Duration::from_secs(pick(rng, &[4, 10, 30]));
         let steps: Vec<Step> = (0..rng.usize(2..=6)).map(|_| Step::draw(rng)).collect();
-        let troubles = (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4])).map(|_| Trouble::draw(rng, ranks, steps.len(), timeout));
+        let troubles =
+            (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4])).map(|_| Trouble::draw(rng, ranks, steps.len(), timeout));
         Self { seed, ranks, network, timeout, troubles: troubles.collect(), steps, aborts: rng.bool() }
     }
 
@@ -144,7 +145,11 @@ fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ranks, timeout, aborts, .. } = self;
-        writeln!(f, "  {ranks} ranks, timeout {timeout:?}, aborts {aborts}, {}", self.network.replace('\n', ", "))?;
+        writeln!(
+            f,
+            "  {ranks} ranks, timeout {timeout:?}, aborts {aborts}, {}",
+            self.network.replace('\n', ", ")
+        )?;
         self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;
         self.troubles.iter().try_for_each(|trouble| writeln!(f, "  {trouble:?}"))
     }

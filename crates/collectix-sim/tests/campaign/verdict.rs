@@ -21,9 +21,13 @@ fn broken_promise(scenario: &Scenario, report: &Report<History>) -> Option<Strin
     let longest = report.survivors().map(|(_, history)| &history.decisions).max_by_key(|all| all.len())?;
     let worst = scenario.troubles.iter().map(|trouble| trouble.severity).max().unwrap_or(Severity::Delay);
     let is_victim = |rank| {
-        scenario.troubles.iter().any(|trouble| trouble.severity > Severity::Delay && trouble.victims.contains(&rank))
+        scenario
+            .troubles
+            .iter()
+            .any(|trouble| trouble.severity > Severity::Delay && trouble.victims.contains(&rank))
     };
-    let has_sound_majority = 2 * (0..scenario.ranks).filter(|&rank| !is_victim(rank)).count() > scenario.ranks;
+    let has_sound_majority =
+        2 * (0..scenario.ranks).filter(|&rank| !is_victim(rank)).count() > scenario.ranks;
     let possible: &[_] = match worst {
         Severity::Delay => &[],
         Severity::Crash => &[PeerLost, Aborted],

@@ -23,7 +23,10 @@ fn ranks_that_wait_for_each_other_are_listed_with_their_lines() {
     ];
     let message = error.to_string();
     assert_eq!(message.lines().count(), expected.len(), "{message}");
-    assert!(message.lines().zip(expected).all(|(line, end)| line.ends_with(end.trim_end_matches(':'))), "{message}");
+    assert!(
+        message.lines().zip(expected).all(|(line, end)| line.ends_with(end.trim_end_matches(':'))),
+        "{message}"
+    );
 }
 
 #[test]

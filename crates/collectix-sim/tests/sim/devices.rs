@@ -26,7 +26,8 @@ fn copies_overlap_the_network() {
 #[test]
 fn a_call_follows_its_stream_and_a_stream_its_call() {
     let report = Simulation::new(3).run(async |group| {
-        let (stream, buffer) = (Stream::new(&device()).unwrap(), DeviceBuffer::from_slice(&device(), &[1; 9]));
+        let (stream, buffer) =
+            (Stream::new(&device()).unwrap(), DeviceBuffer::from_slice(&device(), &[1; 9]));
         compute_on(&stream, group.rank() as u32 * SECOND);
         let work = group.after(&stream).all_reduce(buffer.unwrap(), Sum);
         work.wait_on(&stream).unwrap();

@@ -21,7 +21,10 @@ fn a_crash_is_named_on_every_rank_within_a_second() {
             }
         });
         let report = report.unwrap();
-        assert_eq!(report.survivors().filter(|(_, blame)| **blame == (ErrorKind::PeerLost, vec![5])).count(), 11);
+        assert_eq!(
+            report.survivors().filter(|(_, blame)| **blame == (ErrorKind::PeerLost, vec![5])).count(),
+            11
+        );
         assert!(report.elapsed() < SECOND);
     }
 }
@@ -53,15 +56,21 @@ fn a_straggler_that_misses_the_deadline_is_named_as_absent() {
         compute(SECOND).await;
         group.barrier().await.unwrap_err().to_string()
     });
-    assert!(report.unwrap().survivors().all(|(_, error)| error.contains("rank 1 is alive but has not made the call")));
+    assert!(
+        report
+            .unwrap()
+            .survivors()
+            .all(|(_, error)| error.contains("rank 1 is alive but has not made the call"))
+    );
 }
 
 #[test]
 fn a_partition_that_heals_in_time_only_delays() {
     let cut = Fault::partition([0, 1]).at(300 * MICROSECOND).lasting(20 * SECOND);
-    let report = Simulation::new(5).network(plain_network(1, "")).fault(cut).run(async |group| {
-        group.all_reduce(vec![1_u8; MEGABYTE], Sum).await.unwrap() == vec![5; MEGABYTE]
-    });
+    let report = Simulation::new(5)
+        .network(plain_network(1, ""))
+        .fault(cut)
+        .run(async |group| group.all_reduce(vec![1_u8; MEGABYTE], Sum).await.unwrap() == vec![5; MEGABYTE]);
     let report = report.unwrap();
     assert_eq!((report.results(), report.elapsed().as_secs()), (&[Some(true); 5][..], 20));
 }

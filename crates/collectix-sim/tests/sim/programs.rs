@@ -112,7 +112,9 @@ fn a_crashed_rank_runs_no_more_and_is_dropped_at_the_end() {
             0 => _ = group.blocking().all_reduce(&mut [0; 100], Sum),
             1 => _ = group.all_reduce([0; 100], Sum).wait(),
             2 => _ = group.all_reduce([0; 100], Sum).await,
-            3 => std::iter::repeat(&group.all_reduce([0; 100], Sum)).take_while(|work| !work.is_completed()).for_each(drop),
+            3 => std::iter::repeat(&group.all_reduce([0; 100], Sum))
+                .take_while(|work| !work.is_completed())
+                .for_each(drop),
             _ => return compute(2 * SECOND).await,
         }
         went_on.set(true);

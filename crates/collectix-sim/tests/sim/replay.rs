@@ -14,7 +14,8 @@ async fn recover(group: Group) -> Vec<String> {
         compute(100 * MICROSECOND).await;
         errors.extend(group.all_reduce(vec![1; 20_000], Sum).await.err().map(|error| error.to_string()));
     }
-    errors.push(group.shrink().await.map_or_else(|error| error.to_string(), |group| group.size().to_string()));
+    errors
+        .push(group.shrink().await.map_or_else(|error| error.to_string(), |group| group.size().to_string()));
     errors
 }
 
@@ -33,18 +34,19 @@ fn a_seed_replays_exactly_and_others_differ() {
 #[test]
 fn seeds_find_every_order_of_a_race() {
     let order = |seed| {
-        let report = Simulation::new(4).seed(seed).network("ranks_per_host = 1".parse().unwrap()).run(async |group| {
-            group.all_to_all([0; 4]).await.unwrap();
-            compute(SECOND - collectix_sim::now()).await;
-            let mut senders = Vec::new();
-            if group.rank() > 0 {
-                group.send([0], 0, 0).await.unwrap();
-            }
-            while group.rank() == 0 && senders.len() < 3 {
-                senders.push(group.recv_any([0], 0).await.unwrap().1);
-            }
-            senders
-        });
+        let report =
+            Simulation::new(4).seed(seed).network("ranks_per_host = 1".parse().unwrap()).run(async |group| {
+                group.all_to_all([0; 4]).await.unwrap();
+                compute(SECOND - collectix_sim::now()).await;
+                let mut senders = Vec::new();
+                if group.rank() > 0 {
+                    group.send([0], 0, 0).await.unwrap();
+                }
+                while group.rank() == 0 && senders.len() < 3 {
+                    senders.push(group.recv_any([0], 0).await.unwrap().1);
+                }
+                senders
+            });
         report.unwrap().into_results().remove(0)
     };
     assert_eq!((0..100).map(order).collect::<BTreeSet<_>>().len(), 6);

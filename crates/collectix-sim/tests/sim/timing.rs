@@ -38,7 +38,9 @@ fn jitter_stays_within_its_bound() {
         simulation.run(async |group| group.broadcast([0], 0).await.unwrap()).unwrap().elapsed().as_micros()
     };
     let times: Vec<u128> = (0..100).map(time).collect();
-    assert!((100..105).contains(times.iter().min().unwrap()) && (145..=150).contains(times.iter().max().unwrap()));
+    assert!(
+        (100..105).contains(times.iter().min().unwrap()) && (145..=150).contains(times.iter().max().unwrap())
+    );
 }
 
 #[test]

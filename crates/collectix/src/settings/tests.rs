@@ -1,4 +1,3 @@
-
 use std::env::VarError;
 
 use super::*;

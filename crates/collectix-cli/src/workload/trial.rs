@@ -8,16 +8,19 @@ use collectix::{BufferMut, Group, Result, Transfer};
 use futures::executor::block_on;
 
 use super::Api;
-use super::operation::Number;
 use super::operation::Operation::{self, *};
+use super::operation::{Number, ROOT, TAG, neighbours};
 use crate::Outcome;
-
-const ROOT: usize = 0;
-const TAG: u32 = 0;
 
 /// What a rank contributes at an index. It is never zero, and is exact in every type.
 fn contribution(rank: usize, index: usize) -> usize {
     rank % 61 + index % 7 + 1
+}
+
+/// The sum of the first ranks' contributions, in a time that does not grow with their number.
+fn total(ranks: usize, index: usize) -> usize {
+    let of_first = |count| (0..count).map(|rank| contribution(rank, index)).sum::<usize>();
+    ranks / 61 * of_first(61) + of_first(ranks % 61)
 }
 
 /// One rank's buffers for one operation at one size.
@@ -34,7 +37,6 @@ pub struct Trial<T: Number> {
 }
 
 impl<T: Number> Trial<T> {
-    /// `count` is rounded down to a multiple of the ranks if the call divides it.
     pub fn new(
         op: Operation,
         group: Group,
@@ -42,14 +44,7 @@ impl<T: Number> Trial<T> {
         count: usize,
     ) -> Result<Self, DeviceError> {
         let part = count / group.size();
-        let whole = part * group.size();
-        let (input, output) = match op {
-            AllGather | Gather => (part, whole),
-            Scatter | ReduceScatter => (whole, part),
-            AllToAll => (whole, whole),
-            SendRecv => (count, count),
-            AllReduce | Reduce | Broadcast | Scan | ExclusiveScan | Barrier => (0, count),
-        };
+        let (input, output) = op.lengths(count, group.size());
         let (input, output) = (vec![T::default(); input], vec![T::default(); output]);
         let mut trial = Self { op, group, input, output, part, device, on_device: None };
         trial.refill()?;
@@ -98,7 +93,7 @@ impl<T: Number> Trial<T> {
     {
         block_on(async {
             for _ in 0..calls {
-                buffers = self.call_owned::<B, BLOCKS>(buffers).await?;
+                buffers = self.op.call::<B, BLOCKS>(&self.group, buffers).await?;
             }
             Ok(buffers)
         })
@@ -106,7 +101,7 @@ impl<T: Number> Trial<T> {
 
     #[inline]
     fn call(&mut self) -> Result<()> {
-        let (next, previous) = self.neighbours();
+        let (next, previous) = neighbours(&self.group);
         let (group, input, output) = (self.group.blocking(), &self.input[..], &mut self.output[..]);
         match self.op {
             AllReduce => group.all_reduce(output, Sum),
@@ -127,37 +122,11 @@ impl<T: Number> Trial<T> {
         }
     }
 
-    /// A call that takes its buffers and gives them back. It is awaited, or if `BLOCKS` waited for.
-    async fn call_owned<B, const BLOCKS: bool>(&self, (input, output): (B, B)) -> Result<(B, B)>
-    where
-        B: BufferMut<Element = T> + 'static,
-    {
-        macro_rules! finish {
-            ($work:expr) => {
-                if BLOCKS { $work.wait()? } else { $work.await? }
-            };
-        }
-        let (group, (next, previous)) = (&self.group, self.neighbours());
-        Ok(match self.op {
-            AllReduce => (input, finish!(group.all_reduce(output, Sum))),
-            Reduce => (input, finish!(group.reduce(output, Sum, ROOT))),
-            Broadcast => (input, finish!(group.broadcast(output, ROOT))),
-            AllGather => finish!(group.all_gather_into(input, output)),
-            Gather => finish!(group.gather_into(input, output, ROOT)),
-            Scatter => finish!(group.scatter_into(input, output, ROOT)),
-            ReduceScatter => finish!(group.reduce_scatter_into(input, output, Sum)),
-            AllToAll => finish!(group.all_to_all_into(input, output)),
-            Scan => (input, finish!(group.scan(output, Sum))),
-            ExclusiveScan => (input, finish!(group.exclusive_scan(output, Sum))),
-            Barrier => {
-                finish!(group.barrier());
-                (input, output)
-            }
-            SendRecv => {
-                let (sent, received) = (group.send(input, next, TAG), group.recv(output, previous, TAG));
-                (finish!(sent), finish!(received))
-            }
-        })
+    /// Makes one call on host memory, on the caller's executor.
+    pub async fn call_once(&mut self) -> Result<()> {
+        let buffers = (take(&mut self.input), take(&mut self.output));
+        (self.input, self.output) = self.op.call::<_, false>(&self.group, buffers).await?;
+        Ok(())
     }
 
     /// Compares the output of one call on refilled buffers with what it should be.
@@ -166,14 +135,12 @@ impl<T: Number> Trial<T> {
             self.output = output.to_vec()?;
         }
         let (me, ranks, part) = (self.group.rank(), self.group.size(), self.part);
-        let sums = |ranks| -> [usize; 7] {
-            std::array::from_fn(|at| (0..ranks).map(|rank| contribution(rank, at)).sum())
-        };
-        let sums = sums(match self.op {
+        let summed = match self.op {
             Scan => me + 1,
             ExclusiveScan => me,
             _ => ranks,
-        });
+        };
+        let sums: [usize; 7] = std::array::from_fn(|index| total(summed, index));
         let expected = |index: usize| match self.op {
             Reduce | Gather if me != ROOT => contribution(me, index),
             ExclusiveScan if me == 0 => contribution(me, index),
@@ -183,7 +150,7 @@ impl<T: Number> Trial<T> {
             AllGather | Gather => contribution(index / part, index % part),
             Scatter => contribution(ROOT, me * part + index),
             AllToAll => contribution(index / part, me * part + index % part),
-            SendRecv => contribution(self.neighbours().1, index),
+            SendRecv => contribution(neighbours(&self.group).1, index),
         };
         match self.output.iter().enumerate().find(|&(index, found)| *found != T::of(expected(index))) {
             Some((index, found)) => {
@@ -192,10 +159,5 @@ impl<T: Number> Trial<T> {
             }
             None => Ok(()),
         }
-    }
-
-    fn neighbours(&self) -> (usize, usize) {
-        let (me, last) = (self.group.rank(), self.group.size() - 1);
-        (if me == last { 0 } else { me + 1 }, me.checked_sub(1).unwrap_or(last))
     }
 }

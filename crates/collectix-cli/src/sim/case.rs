@@ -1,0 +1,85 @@
+//! One simulated call, which all ranks make at the same moment over links that are already open.
+
+use std::fmt;
+use std::time::Duration;
+
+use collectix::{Algorithm, Group};
+use collectix_sim::{Blank, Network, Simulation};
+
+use super::Args;
+use crate::Outcome;
+use crate::workload::{Trial, size};
+
+/// The most that all ranks' buffers may come to. Beyond it the system might end the process with no word.
+const MOST_BYTES: usize = 8 << 30;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Case {
+    pub ranks: usize,
+    pub bytes: usize,
+    /// Absent for the cost model's choice.
+    pub algorithm: Option<Algorithm>,
+}
+
+pub struct Figure {
+    pub case: Case,
+    /// Until the last rank has its result.
+    pub time: Duration,
+    pub messages: u64,
+    pub trace_hash: u64,
+}
+
+impl Case {
+    pub fn algorithm_name(&self) -> &'static str {
+        self.algorithm.map_or("auto", <&str>::from)
+    }
+
+    pub fn check(&self, args: &Args) -> Outcome {
+        let (input, output) = args.op.lengths(self.count(), self.ranks);
+        let total = (input + output).saturating_mul(size_of::<f32>()).saturating_mul(self.ranks);
+        if total > MOST_BYTES && !args.timing_only {
+            return Err(format!("{self}: the buffers come to {} GiB; add --timing-only", total >> 30).into());
+        }
+        Ok(())
+    }
+
+    pub fn run(self, args: &Args, network: &Network, watch: impl FnMut(u64)) -> Outcome<Figure> {
+        let mut simulation = Simulation::new(self.ranks).seed(args.seed).network(network.clone());
+        if args.timing_only {
+            simulation = simulation.timing_only();
+        }
+        if let Some(file) = &args.trace {
+            simulation = simulation.trace(file);
+        }
+        // The group is returned, so that no farewells are mixed into the call's traffic.
+        let program = async |group: Group| self.call(args, &group).await.map(|()| group);
+        let report = simulation.run_watched(program, watch)?;
+        let (time, messages, trace_hash) = (report.elapsed(), report.messages(), report.trace_hash());
+        match report.into_results().into_iter().flatten().find_map(Result::err) {
+            Some(error) => Err(format!("{self}: {error}").into()),
+            None => Ok(Figure { case: self, time, messages, trace_hash }),
+        }
+    }
+
+    async fn call(&self, args: &Args, group: &Group) -> Outcome {
+        let group = self.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
+        if args.timing_only {
+            let (input, output) = args.op.lengths(self.count(), self.ranks);
+            args.op.call::<Blank<f32>, false>(&group, (Blank::new(input), Blank::new(output))).await?;
+            return Ok(());
+        }
+        let mut trial = Trial::<f32>::new(args.op, group, None, self.count())?;
+        trial.call_once().await?;
+        trial.check()
+    }
+
+    fn count(&self) -> usize {
+        self.bytes / size_of::<f32>()
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ranks, {}, {}", self.ranks, size::show(self.bytes), self.algorithm_name())
+    }
+}
