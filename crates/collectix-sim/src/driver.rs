@@ -50,12 +50,16 @@ pub fn run<'a, T: 'a>(
         Some(Program::Returned(result)) => Some(result),
         _ => None,
     };
-    Ok(Report {
+    let report = Report {
         results: driver.programs.iter_mut().map(returned).collect(),
         elapsed: Duration::from_nanos(world.last_return),
         trace_hash: world.trace.hash(),
         messages: world.messages,
-    })
+    };
+    if simulation.leaks {
+        std::mem::forget((driver, world));
+    }
+    Ok(report)
 }
 
 impl<'a, T: 'a> Driver<'a, T> {

@@ -31,6 +31,7 @@ pub struct Simulation {
     pub(crate) faults: Vec<Fault>,
     pub(crate) is_timing_only: bool,
     pub(crate) trace_file: Option<PathBuf>,
+    pub(crate) leaks: bool,
 }
 
 impl Simulation {
@@ -45,6 +46,7 @@ impl Simulation {
             faults: Vec::new(),
             is_timing_only: false,
             trace_file: None,
+            leaks: false,
         }
     }
 
@@ -85,6 +87,12 @@ impl Simulation {
     /// however the run ends.
     pub fn trace(self, file: impl Into<PathBuf>) -> Self {
         Self { trace_file: Some(file.into()), ..self }
+    }
+
+    /// Never frees the ranks, which takes a tenth of a large run. For a process that is about to exit.
+    #[doc(hidden)]
+    pub fn leaking(self) -> Self {
+        Self { leaks: true, ..self }
     }
 
     /// Runs `program` on every rank, until each has returned or crashed.

@@ -43,8 +43,17 @@ impl Case {
         Ok(())
     }
 
-    pub fn run(self, args: &Args, network: &Network, watch: impl FnMut(u64)) -> Outcome<Figure> {
+    pub fn run(
+        self,
+        args: &Args,
+        network: &Network,
+        is_last: bool,
+        watch: impl FnMut(u64),
+    ) -> Outcome<Figure> {
         let mut simulation = Simulation::new(self.ranks).seed(args.seed).network(network.clone());
+        if is_last {
+            simulation = simulation.leaking();
+        }
         if args.timing_only {
             simulation = simulation.timing_only();
         }
@@ -55,10 +64,13 @@ impl Case {
         let program = async |group: Group| self.call(args, &group).await.map(|()| group);
         let report = simulation.run_watched(program, watch)?;
         let (time, messages, trace_hash) = (report.elapsed(), report.messages(), report.trace_hash());
-        match report.into_results().into_iter().flatten().find_map(Result::err) {
-            Some(error) => Err(format!("{self}: {error}").into()),
-            None => Ok(Figure { case: self, time, messages, trace_hash }),
+        if let Some(error) = report.survivors().find_map(|(_, result)| result.as_ref().err()) {
+            return Err(format!("{self}: {error}").into());
         }
+        if is_last {
+            std::mem::forget(report);
+        }
+        Ok(Figure { case: self, time, messages, trace_hash })
     }
 
     async fn call(&self, args: &Args, group: &Group) -> Outcome {

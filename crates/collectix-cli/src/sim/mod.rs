@@ -1,6 +1,9 @@
 //! `collectix sim`: predicts a collective's time on a simulated cluster, and compares its algorithms.
 
 mod case;
+#[cfg_attr(all(target_os = "linux", target_env = "gnu"), path = "pages/glibc.rs")]
+#[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), path = "pages/other.rs")]
+mod pages;
 mod plot;
 mod report;
 
@@ -19,6 +22,9 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use self::case::Case;
 use crate::Outcome;
 use crate::workload::{Operation, size, spelling};
+
+/// From here on, the ranks' state is far larger than the processor's caches.
+const MANY_RANKS: usize = 2048;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,6 +65,9 @@ fn algorithm_names() -> PossibleValuesParser {
 }
 
 pub fn main(args: &Args) -> Outcome {
+    if args.ranks.iter().any(|&ranks| ranks >= MANY_RANKS) {
+        pages::prefer_huge();
+    }
     let (network, cases) = (network(&args.network)?.warm(), cases(args)?);
     if args.trace.is_some() && cases.len() > 1 {
         return Err("--trace shows one run, so give one rank count, size and algorithm".into());
@@ -73,10 +82,11 @@ pub fn main(args: &Args) -> Outcome {
         .with_finish(indicatif::ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     let mut figures = Vec::new();
-    for case in cases {
+    for (index, case) in cases.iter().enumerate() {
         bar.set_prefix(case.to_string());
-        let figure =
-            case.run(args, &network, |sent| bar.set_message(format!("{} messages", HumanCount(sent))))?;
+        let figure = case.run(args, &network, index + 1 == cases.len(), |sent| {
+            bar.set_message(format!("{} messages", HumanCount(sent)))
+        })?;
         if args.json {
             bar.suspend(|| writeln!(io::stdout(), "{}", report::json(args, &figure)))?;
         }

@@ -11,13 +11,13 @@ mod paxos;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::paxos::{Acceptor, Proposer};
+use self::paxos::{Acceptor, Proposer, is_quorum};
 pub use self::paxos::{Request, Response};
 
 /// How long the members get to decide once the vote has closed: its own length, within these bounds.
@@ -76,7 +76,9 @@ impl Word {
 enum Standing {
     #[default]
     Awaited,
-    /// It may be alive, but its vote is not waited for.
+    /// It has been waited for elsewhere, so its vote is taken only if it is prompt.
+    Doubted,
+    /// It may be alive, but will not vote.
     Excused,
     Dead,
 }
@@ -100,6 +102,10 @@ pub struct Council {
     /// How long the vote stays open from the next step on, if that has just been learnt.
     open_for: Option<Duration>,
     sitting: Option<Sitting>,
+    /// This member, and those that it has heard from.
+    reached: BTreeSet<usize>,
+    /// When this member, as the leader, first had a quorum within reach and no vote to wait for.
+    ready_since: Option<Duration>,
     acceptor: Acceptor,
     proposer: Proposer,
     decision: Option<Arc<Decision>>,
@@ -117,9 +123,21 @@ struct Sitting {
 impl Council {
     /// A council that only answers, until it is given a vote or is asked to lead.
     pub fn new(me: usize, size: usize) -> Self {
-        let (members, acceptor, outbox) = Default::default();
-        let proposer = Proposer::new(me, size);
-        Self { me, size, members, open_for: None, sitting: None, acceptor, proposer, decision: None, outbox }
+        let (members, open_for, sitting, ready_since, acceptor, decision, outbox) = Default::default();
+        let (reached, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
+        Self {
+            me,
+            size,
+            members,
+            open_for,
+            sitting,
+            reached,
+            ready_since,
+            acceptor,
+            proposer,
+            decision,
+            outbox,
+        }
     }
 
     /// Casts this member's vote, unless it has, and gives the others `patience` to cast theirs.
@@ -133,6 +151,11 @@ impl Council {
     /// waits for, so this one is given some overtime.
     pub fn note_busy(&mut self) {
         self.member(self.me).was_busy = true;
+    }
+
+    /// Notes that a timeout has blamed a member.
+    pub fn doubt(&mut self, rank: usize) {
+        self.demote(rank, Standing::Doubted);
     }
 
     /// Stops waiting for a member's vote.
@@ -173,6 +196,7 @@ impl Council {
             return;
         }
         self.member(from).silent_since = None;
+        self.reached.insert(from);
         if let Some(decision) = &self.decision {
             if matches!(word, Word::Hello { .. } | Word::Request(_)) {
                 self.outbox.push((from, Word::Decided(Arc::clone(decision))));
@@ -255,11 +279,14 @@ impl Council {
             return;
         }
 
+        let dead = self.members.iter().filter(|(_, member)| member.standing == Standing::Dead);
+        let dead: Vec<usize> = dead.map(|(&rank, _)| rank).collect();
+        if !self.may_leave_out_the_rest(&dead, sitting, now) {
+            return;
+        }
         let votes =
             || self.members.values().map(|member| member.vote.filter(|_| member.standing != Standing::Dead));
         let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
-        let dead = self.members.iter().filter(|(_, member)| member.standing == Standing::Dead);
-        let dead: Vec<usize> = dead.map(|(&rank, _)| rank).collect();
         let own =
             Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });
         let living = (0..self.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
@@ -272,6 +299,15 @@ impl Council {
             self.outbox.extend(living.map(|rank| (rank, Word::Decided(Arc::clone(&decision)))));
             self.decision = Some(decision);
         }
+    }
+
+    /// A leader that was cut off has given up on members that are well. So it proposes nothing until it
+    /// reaches a quorum, and then gives the others' votes the time to arrive.
+    fn may_leave_out_the_rest(&mut self, dead: &[usize], sitting: &Sitting, now: Duration) -> bool {
+        let is_settled = |member: &Member| member.vote.is_some() || member.standing >= Standing::Excused;
+        self.members.values().all(is_settled)
+            || is_quorum(&self.reached, dead, self.size)
+                && now - *self.ready_since.get_or_insert(now) >= sitting.interval
     }
 
     fn hail(&mut self, rank: usize, sitting: &Sitting, now: Duration) {

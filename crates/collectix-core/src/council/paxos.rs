@@ -128,8 +128,12 @@ impl Proposer {
     }
 
     fn has_quorum(&self, Attempt { granted, request, .. }: &Attempt) -> bool {
-        let tie_break = usize::from(granted.contains(&0));
-        2 * granted.len() + tie_break > self.size
-            || (0..self.size).all(|rank| granted.contains(&rank) || request.dead.binary_search(&rank).is_ok())
+        is_quorum(granted, &request.dead, self.size)
     }
+}
+
+pub(super) fn is_quorum(members: &BTreeSet<usize>, dead: &[usize], size: usize) -> bool {
+    let tie_break = usize::from(members.contains(&0));
+    2 * members.len() + tie_break > size
+        || (0..size).all(|rank| members.contains(&rank) || dead.binary_search(&rank).is_ok())
 }

@@ -47,6 +47,8 @@ pub(super) struct Group<M> {
 /// What is remembered of a closed group.
 pub(super) struct Retired {
     pub id: GroupId,
+    /// If not, it is only known to have failed, and this rank may yet open it.
+    pub was_open: bool,
     pub next_seq: u32,
     pub fault: Option<Arc<Fault>>,
 }
@@ -100,12 +102,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Takes a peer's news that a group has failed, which this rank may be yet to open.
-    pub(super) fn hear_of_failure(&mut self, id: GroupId, fault: Arc<Fault>) {
+    /// Takes the news that a group has failed, which this rank may not have opened.
+    pub fn hear_of_failure(&mut self, id: GroupId, fault: Arc<Fault>) {
         if self.groups.contains_key(&id) {
             self.fail(id, fault);
         } else if !has_ended(&self.groups, &self.retired, id) {
-            self.retire(Retired { id, next_seq: 1, fault: Some(fault) });
+            self.retire(Retired { id, was_open: false, next_seq: 1, fault: Some(fault) });
             self.mail.withdraw(id);
         }
     }
@@ -164,7 +166,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if self.groups.get(&id).is_some_and(Group::is_done)
             && let Some(group) = self.groups.remove(&id)
         {
-            self.retire(Retired { id, next_seq: group.queue.next_seq(), fault: group.fault });
+            self.retire(Retired { id, was_open: true, next_seq: group.queue.next_seq(), fault: group.fault });
             self.mail.withdraw(id);
             self.wire.forget(id);
         }

@@ -153,7 +153,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn set_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
         let elapsed_ns = now_ns.saturating_sub(self.now_ns);
         self.now_ns += elapsed_ns;
-        if !self.waits().is_empty() && !self.is_idle() {
+        if !self.waits().is_empty() && elapsed_ns > 0 && !self.is_idle() {
             self.wire.charge_waits(elapsed_ns, on_wait);
         }
     }
@@ -301,6 +301,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if how == Departure::Died {
             self.note_death(peer);
         }
+        self.wire.activity.has_departures = true;
         let departure = &mut self.wire.peer(peer).departure;
         let is_news = departure.is_none();
         // That a link broke says less than why.

@@ -1,6 +1,7 @@
 //! Runs a [`Council`] for each agreement and for the shrinking of a group. These work on a group that
 //! has failed, because they use only notices.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -57,6 +58,12 @@ pub(super) struct Verdict {
     decision: Arc<Decision>,
 }
 
+impl Verdict {
+    fn among(verdicts: &VecDeque<Self>, group: GroupId, number: u64) -> Option<&Self> {
+        verdicts.iter().rfind(|verdict| (verdict.group, verdict.number) == (group, number))
+    }
+}
+
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Starts a motion on an open group, which the next tick carries on. Shrinking aborts the group, and
     /// may be tried again only after it has failed.
@@ -90,17 +97,21 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 && number >= group.agreements
                 && group.sessions.get(&SHRINK).is_some_and(|s| s.call.is_some())
         });
-        let is_busy = group.is_some_and(|group| group.letters > 0 || !group.queue.jobs.is_empty());
+        let is_busy = self.groups.values().any(|group| group.letters > 0 || !group.queue.jobs.is_empty());
         let is_due = matches!(word, Word::Hello { open_for: Duration::ZERO, .. });
         if is_over {
-            let verdict =
-                self.verdicts.iter().find(|verdict| (verdict.group, verdict.number) == (id, number));
-            let is_known = group.is_some() || self.retired.iter().any(|retired| retired.id == id);
+            let verdict = Verdict::among(&self.verdicts, id, number);
+            let is_known =
+                group.is_some() || self.retired.iter().any(|retired| retired.id == id && retired.was_open);
             let answer = verdict
                 .map(|verdict| Word::Decided(Arc::clone(&verdict.decision)))
                 .or(is_known.then_some(Word::Gone));
             if let Some(word) = answer.filter(|_| is_question) {
                 self.wire.actions.push(Action::Tell(peer, Notice::Word { group: id, number, word }));
+            } else if let (false, None, Word::Decided(decision)) = (is_known, verdict, word) {
+                // This rank is yet to open the group. By then its members may have exited, and would
+                // pass for dead.
+                self.keep(Verdict { group: id, number, decision });
             }
         } else if let (Some(from), Some(session)) = (from, self.session(id, number)) {
             if let (true, Word::Hello { open_for, .. }) = (objects, &word) {
@@ -143,7 +154,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         // It has been waited for once already.
         if let Some(Fault::Timeout { holdup, .. }) = group.fault.as_deref() {
-            roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.excuse(rank));
+            roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.doubt(rank));
         }
 
         let again = council.step(self.alarm.now());
@@ -205,10 +216,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let word = Word::Decided(Arc::clone(&decision));
             self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
         }
+        self.keep(Verdict { group, number, decision });
+    }
+
+    fn keep(&mut self, verdict: Verdict) {
         if self.verdicts.len() == VERDICT_LIMIT {
             self.verdicts.pop_front();
         }
-        self.verdicts.push_back(Verdict { group, number, decision });
+        self.verdicts.push_back(verdict);
     }
 
     fn absence(&self, peer: usize, is_dead: bool, after: Duration) -> Fault {
@@ -225,10 +240,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             .get_mut(&id)
             .filter(|group| number == SHRINK || number < group.agreements + LOOKAHEAD)?;
         let roster = &group.queue.roster;
-        let new = || Session {
-            council: Council::new(roster.rank, roster.size()),
-            call: None,
-            timeout: Duration::ZERO,
+        let new = || {
+            let mut council = Council::new(roster.rank, roster.size());
+            if let Some(verdict) = Verdict::among(&self.verdicts, id, number) {
+                council.hear(roster.rank, Word::Decided(Arc::clone(&verdict.decision)));
+            }
+            Session { council, call: None, timeout: Duration::ZERO }
         };
         Some(group.sessions.entry(number).or_insert_with(new))
     }

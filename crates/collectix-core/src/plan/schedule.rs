@@ -73,6 +73,9 @@ impl Schedule {
         let mut peers: Vec<usize> = reading.messages.keys().chain(writing.messages.keys()).copied().collect();
         peers.sort_unstable();
         peers.dedup();
+        // Schedules are cached for as long as their group lasts.
+        sends.shrink_to_fit();
+        writes.shrink_to_fit();
         let uses = |place| writing.last_step.contains_key(&place);
         Self {
             buffers,

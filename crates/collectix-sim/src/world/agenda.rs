@@ -1,15 +1,16 @@
 //! The clock, the events to come, and the run's only source of chance.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 
 use fastrand::Rng;
+use radix_heap::RadixHeapMap;
 
 use super::pipes::PipeId;
 use crate::time::{NEVER, Time};
 
 /// Numbers are narrow, because a large run has millions of these booked.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub enum Event {
     /// A rank's program runs.
     Poll(u32),
@@ -45,14 +46,14 @@ pub struct Agenda {
     now: Time,
     /// What was booked for the present. It goes first, in order.
     present: VecDeque<Event>,
-    /// Simultaneous events are ordered by lot.
-    future: BinaryHeap<Reverse<(Time, u32, Event)>>,
+    /// Simultaneous events are ordered by lot. Unlike a binary heap, this reads its memory in order.
+    future: RadixHeapMap<(Reverse<Time>, u16), Event>,
     chance: Rng,
 }
 
 impl Agenda {
     pub fn new(seed: u64) -> Self {
-        Self { now: 0, present: VecDeque::new(), future: BinaryHeap::new(), chance: Rng::with_seed(seed) }
+        Self { now: 0, present: VecDeque::new(), future: RadixHeapMap::new(), chance: Rng::with_seed(seed) }
     }
 
     pub fn now(&self) -> Time {
@@ -67,7 +68,7 @@ impl Agenda {
         if at <= self.now {
             self.present.push_back(event);
         } else if at != NEVER {
-            self.future.push(Reverse((at, self.chance.u32(..), event)));
+            self.future.push((Reverse(at), self.chance.u16(..)), event);
         }
     }
 
@@ -75,11 +76,12 @@ impl Agenda {
         self.book(self.now.saturating_add(delay), event);
     }
 
-    /// Moves the clock to the next event, unless that is after `limit`.
+    /// Moves the clock to the next event. If that is after `limit`, nothing more may be booked.
     pub fn next(&mut self, limit: Time) -> Option<Event> {
         self.present.pop_front().or_else(|| {
-            self.future.peek().filter(|Reverse((at, ..))| *at <= limit)?;
-            let Reverse((at, _, event)) = self.future.pop()?;
+            self.future.constrain();
+            self.future.top().filter(|&(Reverse(at), _)| at <= limit)?;
+            let ((Reverse(at), _), event) = self.future.pop()?;
             self.now = at;
             Some(event)
         })

@@ -2,6 +2,7 @@
 
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
+use collectix_core::fault::Fault;
 use collectix_core::frame::GroupId;
 use collectix_core::layout::Layout;
 use collectix_core::signature::{Method, stable_hash};
@@ -49,7 +50,7 @@ impl Group {
             call,
             Pair(wish, vec![0_u64; wish.len() * self.size()]),
             move |Pair(_, wishes), result| {
-                result?;
+                result.inspect_err(|_| parent.disown(stable_hash([0, serial, wish[0]])))?;
                 let wishes: &[[u64; 3]] = wishes.as_chunks().0;
                 let mut ranks: Vec<usize> =
                     (0..wishes.len()).filter(|&rank| wishes[rank][0] == wish[0]).collect();
@@ -91,10 +92,19 @@ impl Group {
         }
     }
 
+    /// A split that fails here may have succeeded elsewhere, and those ranks must not wait for this one.
+    fn disown(&self, distinction: u64) {
+        let (id, peer) = (self.child_id(distinction), self.member.roster.peer(self.rank()));
+        self.member.rank.with_engine(|engine| engine.hear_of_failure(id, Fault::Aborted { peer }.into()));
+    }
+
+    fn child_id(&self, distinction: u64) -> GroupId {
+        let GroupId { key, epoch } = self.member.roster.id;
+        GroupId { key: stable_hash([key, epoch.into(), distinction]), epoch: 0 }
+    }
+
     fn child(&self, distinction: u64, name: &str, ranks: &[usize]) -> Result<Group> {
-        let parent = &self.member.roster;
-        let GroupId { key, epoch } = parent.id;
-        let id = GroupId { key: stable_hash([key, epoch.into(), distinction]), epoch: 0 };
+        let (parent, id) = (&self.member.roster, self.child_id(distinction));
         let roster =
             parent.subgroup(id, format!("{}/{name}", parent.name).into(), ranks).ok_or_else(|| {
                 Error::invalid(

@@ -97,7 +97,12 @@ impl State {
     #[inline]
     pub fn read_clock(&mut self) -> u64 {
         let now_ns = self.host.now_ns();
-        self.engine.set_time(now_ns, |peer, time_ns| self.meters.waited(peer, time_ns));
+        self.engine.set_time(now_ns, |peer, time_ns| {
+            // A counter for each pair of ranks would slow a large simulation by a tenth.
+            if !self.patience.is_simulated {
+                self.meters.waited(peer, time_ns);
+            }
+        });
         now_ns
     }
 

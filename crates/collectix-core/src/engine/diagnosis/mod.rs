@@ -157,6 +157,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// The peers that are gone, likeliest culprit first. One may have exited on another's fault, so news
     /// of that gets time to come by another way.
     fn gone(&mut self) -> Vec<(usize, Departure)> {
+        if !self.wire.activity.has_departures {
+            return Vec::new();
+        }
         let mut gone = Vec::new();
         for (&peer, state) in &mut self.wire.peers {
             let Some(how) = &state.departure else { continue };

@@ -8,27 +8,23 @@
 //! - A call ends only when its credits have come back. So nothing is on its way to a rank whose calls
 //!   have ended, and that rank may exit without its kernel resetting a connection that still holds data.
 
+mod channel;
 mod port;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::channel::Channels;
 pub(super) use self::port::Port;
 use super::Action;
 use crate::fault::Departure;
-use crate::frame::{Corrupt, GroupId, Header};
+use crate::frame::GroupId;
 use crate::link::Link;
 
 /// The channel of sends and receives, whatever their group.
 pub(super) const MAIL: GroupId = GroupId { key: u64::MAX, epoch: u32::MAX };
 
-/// What a frame is charged beyond its payload: about the cost of stashing it.
-const FRAME_COST: usize = 128;
-/// What a channel is charged while it has a stash. This bounds how many groups a peer can invent, each
-/// of which takes memory and a look in every sweep.
-const CHANNEL_COST: usize = 16 << 10;
 /// A peer that has this much stashed is no longer read past. It takes 64 groups running ahead.
 const STASH_LIMIT: usize = 256 << 20;
 
@@ -49,7 +45,7 @@ pub(super) struct Peer<L: ?Sized> {
     pub departed_at: Option<Duration>,
     /// When the oldest unanswered probe was sent.
     pub probed_at: Option<Duration>,
-    channels: FxHashMap<GroupId, Channel>,
+    channels: Channels,
     stashed: usize,
     /// Credits asked for and not yet received, also by groups that have been forgotten since.
     credits_due: u64,
@@ -64,22 +60,6 @@ pub(super) struct Peer<L: ?Sized> {
     pub waited_ns: u64,
 }
 
-#[derive(Default)]
-struct Channel {
-    stash: VecDeque<Stashed>,
-    unreported: usize,
-    credits_awaited: u32,
-    credits_owed: u32,
-    /// The peer's `written` after this channel's last frame.
-    mark: u64,
-}
-
-struct Stashed {
-    header: Header,
-    payload: Box<[u8]>,
-    taken: usize,
-}
-
 pub(super) struct Wire<L: ?Sized> {
     pub peers: FxHashMap<usize, Peer<L>>,
     pub activity: Activity,
@@ -92,6 +72,9 @@ pub(super) struct Activity {
     pub waits: Vec<Wait>,
     /// Something happened that makes another pass worthwhile.
     pub stirred: bool,
+    /// These two spare a tick its look at every peer.
+    pub has_departures: bool,
+    may_have_stashes: bool,
     unflushed: Vec<usize>,
     /// Channels with credits awaited or owed.
     indebted: Vec<(GroupId, usize)>,
@@ -174,7 +157,7 @@ impl<L: Link + ?Sized> Wire<L> {
         }
         for index in 0..self.activity.unflushed.len() {
             let mut port = self.port(group, self.activity.unflushed[index]);
-            let mark = port.state.channels.get(&group).map_or(0, |channel| channel.mark);
+            let mark = port.state.channels.get(group).map_or(0, |channel| channel.mark);
             settled &= port.has_flushed(mark);
         }
         settled
@@ -184,15 +167,19 @@ impl<L: Link + ?Sized> Wire<L> {
     pub fn forget(&mut self, group: GroupId) {
         self.activity.indebted.retain(|&(channel, _)| channel != group);
         for peer in self.peers.values_mut() {
-            peer.stashed -= peer.channels.remove(&group).map_or(0, |channel| channel.cost());
+            peer.stashed -= peer.channels.remove(group).map_or(0, |channel| channel.cost());
         }
     }
 
     /// Drops what has been stashed since for groups that are no more.
     pub fn sweep(&mut self, is_retired: impl Fn(GroupId) -> bool) {
-        let stashing = self.peers.values().filter(|peer| peer.stashed > 0);
+        if !self.activity.may_have_stashes {
+            return;
+        }
+        let mut stashing = self.peers.values().filter(|peer| peer.stashed > 0).peekable();
+        self.activity.may_have_stashes = stashing.peek().is_some();
         let retired: Vec<GroupId> = stashing
-            .flat_map(|peer| peer.channels.keys().copied())
+            .flat_map(|peer| peer.channels.iter().map(|&(group, _)| group))
             .filter(|&group| is_retired(group))
             .collect();
         retired.into_iter().for_each(|group| self.forget(group));
@@ -206,7 +193,7 @@ impl<L: ?Sized> Peer<L> {
             departure: None,
             departed_at: None,
             probed_at: None,
-            channels: FxHashMap::default(),
+            channels: Channels::default(),
             stashed: 0,
             credits_due: 0,
             obstructed: false,
@@ -225,29 +212,7 @@ impl<L: ?Sized> Peer<L> {
     /// Checks that the stashes are charged for in full, and are within the limit but for one frame.
     #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
-        assert_eq!(self.stashed, self.channels.values().map(Channel::cost).sum::<usize>());
+        assert_eq!(self.stashed, self.channels.iter().map(|(_, channel)| channel.cost()).sum::<usize>());
         assert!(self.stashed <= STASH_LIMIT + 2 * crate::frame::MAX_PAYLOAD);
-    }
-
-    /// Stops believing the peer.
-    pub fn distrust(&mut self, Corrupt(what): Corrupt) {
-        self.link = None;
-        self.departure = Some(Departure::Corrupt(what.to_owned()));
-    }
-}
-
-impl Channel {
-    fn cost(&self) -> usize {
-        if self.stash.is_empty() {
-            0
-        } else {
-            CHANNEL_COST + self.stash.iter().map(Stashed::cost).sum::<usize>()
-        }
-    }
-}
-
-impl Stashed {
-    fn cost(&self) -> usize {
-        self.payload.len() + FRAME_COST
     }
 }

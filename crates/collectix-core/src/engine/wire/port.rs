@@ -2,7 +2,9 @@
 
 use bytemuck::Zeroable;
 
-use super::{Activity, CHANNEL_COST, FRAME_COST, MAIL, Peer, STASH_LIMIT, Stashed, Wait};
+use super::channel::{CHANNEL_COST, FRAME_COST, Stashed};
+use super::{Activity, MAIL, Peer, STASH_LIMIT, Wait};
+use crate::fault::Departure;
 use crate::frame::{Corrupt, GRAIN, GroupId, Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
 use crate::signature::Signature;
@@ -34,7 +36,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     pub fn send(&mut self, mut header: Header, payload: &[u8]) -> u64 {
         header.len = payload.len() as u32;
         self.state.written += (Header::SIZE + payload.len()) as u64;
-        let channel = self.state.channels.entry(self.channel).or_default();
+        let channel = self.state.channels.get_or_open(self.channel);
         channel.mark = self.state.written;
         if header.kind == Kind::Data as u8 {
             channel.unreported += payload.len() + FRAME_COST;
@@ -98,7 +100,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     pub fn payload(&mut self) -> &[u8] {
         if self.state.stashed > 0
             && let Some(front) =
-                self.state.channels.get(&self.channel).and_then(|channel| channel.stash.front())
+                self.state.channels.get(self.channel).and_then(|channel| channel.stash.front())
         {
             return &front.payload[front.taken..];
         }
@@ -151,8 +153,9 @@ impl<L: Link + ?Sized> Port<'_, L> {
         self.is_exhausted() && !self.collect_credits(0)
     }
 
-    pub fn distrust(&mut self, corrupt: Corrupt) {
-        self.state.distrust(corrupt);
+    pub fn distrust(&mut self, Corrupt(what): Corrupt) {
+        (self.state.link, self.state.departure) = (None, Some(Departure::Corrupt(what.to_owned())));
+        self.activity.has_departures = true;
         self.wait(false);
     }
 
@@ -174,7 +177,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
                 Ok(Some(arrival)) => arrival,
                 Ok(None) => break,
                 Err(corrupt) => {
-                    self.state.distrust(corrupt);
+                    self.distrust(corrupt);
                     break;
                 }
             };
@@ -186,7 +189,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
                     return None;
                 }
                 _ => {
-                    self.state.distrust(Corrupt("a frame of no known kind"));
+                    self.distrust(Corrupt("a frame of no known kind"));
                     break;
                 }
             };
@@ -221,9 +224,10 @@ impl<L: Link + ?Sized> Port<'_, L> {
         }
         let stashed = Stashed { header, payload: payload.into(), taken: 0 };
         link.consume(stashed.payload.len());
-        let stash = &mut self.state.channels.entry(channel).or_default().stash;
+        let stash = &mut self.state.channels.get_or_open(channel).stash;
         self.state.stashed += stashed.cost() + if stash.is_empty() { CHANNEL_COST } else { 0 };
         stash.push_back(stashed);
+        self.activity.may_have_stashes = true;
         self.touch();
         true
     }
@@ -233,11 +237,11 @@ impl<L: Link + ?Sized> Port<'_, L> {
         if self.state.stashed == 0 {
             return None;
         }
-        self.state.channels.get_mut(&self.channel)?.stash.front_mut()
+        self.state.channels.get_mut(self.channel)?.stash.front_mut()
     }
 
     fn consume_stashed(&mut self, bytes: usize) {
-        let Some(channel) = self.state.channels.get_mut(&self.channel) else { return };
+        let Some(channel) = self.state.channels.get_mut(self.channel) else { return };
         let Some(front) = channel.stash.front_mut() else { return };
         front.taken += bytes;
         if front.taken == front.payload.len() {
@@ -262,7 +266,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
             && arrival.header.flags & Header::WANTS_CREDIT != 0
             && self.channel != MAIL
         {
-            let channel = self.state.channels.entry(self.channel).or_default();
+            let channel = self.state.channels.get_or_open(self.channel);
             channel.credits_owed = channel.credits_owed.saturating_add(1);
             self.note_debt();
         }
@@ -274,7 +278,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
             return self.distrust(Corrupt("a credit that was not asked for"));
         };
         self.state.credits_due = due;
-        if let Some(channel) = self.state.channels.get_mut(&group) {
+        if let Some(channel) = self.state.channels.get_mut(group) {
             channel.credits_awaited = channel.credits_awaited.saturating_sub(1);
         }
         if let Some(link) = &mut self.state.link {
@@ -286,7 +290,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     /// Reads the link if more than `allowed` credits are outstanding. Returns whether that has ended.
     fn collect_credits(&mut self, allowed: u32) -> bool {
         let within =
-            |port: &Self| port.state.channels.get(&port.channel).is_none_or(|c| c.credits_awaited <= allowed);
+            |port: &Self| port.state.channels.get(port.channel).is_none_or(|c| c.credits_awaited <= allowed);
         within(self) || {
             self.read_link(false);
             within(self)
@@ -295,12 +299,12 @@ impl<L: Link + ?Sized> Port<'_, L> {
 
     /// Returns whether nothing more is owed.
     pub(super) fn pay(&mut self) -> bool {
-        while self.state.channels.get(&self.channel).is_some_and(|channel| channel.credits_owed > 0) {
+        while self.state.channels.get(self.channel).is_some_and(|channel| channel.credits_owed > 0) {
             if self.room_in_link(0).is_none() {
                 return false;
             }
             self.send(Header::new(Kind::Credit, self.channel, 0, Signature::zeroed()), &[]);
-            self.state.channels.entry(self.channel).or_default().credits_owed -= 1;
+            self.state.channels.get_or_open(self.channel).credits_owed -= 1;
         }
         true
     }

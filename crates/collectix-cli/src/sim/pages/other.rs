@@ -1,0 +1,3 @@
+//! Other allocators have no setting for huge pages.
+
+pub fn prefer_huge() {}
