@@ -93,6 +93,12 @@ struct Member {
     silent_since: Option<Duration>,
 }
 
+impl Member {
+    fn is_answering(&self, sitting: &Sitting, now: Duration) -> bool {
+        self.silent_since.is_none_or(|since| now - since < 2 * sitting.interval)
+    }
+}
+
 /// One member's part in one decision.
 pub struct Council {
     me: usize,
@@ -103,7 +109,7 @@ pub struct Council {
     open_for: Option<Duration>,
     sitting: Option<Sitting>,
     /// This member, and those that it has heard from.
-    reached: BTreeSet<usize>,
+    heard: BTreeSet<usize>,
     /// When this member, as the leader, first had a quorum within reach and no vote to wait for.
     ready_since: Option<Duration>,
     acceptor: Acceptor,
@@ -124,14 +130,14 @@ impl Council {
     /// A council that only answers, until it is given a vote or is asked to lead.
     pub fn new(me: usize, size: usize) -> Self {
         let (members, open_for, sitting, ready_since, acceptor, decision, outbox) = Default::default();
-        let (reached, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
+        let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
         Self {
             me,
             size,
             members,
             open_for,
             sitting,
-            reached,
+            heard,
             ready_since,
             acceptor,
             proposer,
@@ -168,6 +174,13 @@ impl Council {
         self.demote(rank, Standing::Dead);
     }
 
+    /// Notes that these members' processes have ended, perhaps after going on without this one. If they were
+    /// enough to do so, their end does not entitle it to go on without them.
+    pub fn bury_unless_quorate(&mut self, ranks: &BTreeSet<usize>) {
+        let standing = if is_quorum(ranks, &[], self.size) { Standing::Excused } else { Standing::Dead };
+        ranks.iter().for_each(|&rank| self.demote(rank, standing));
+    }
+
     /// The decision, once it is known here.
     pub fn decision(&self) -> Option<&Arc<Decision>> {
         self.decision.as_ref()
@@ -196,7 +209,7 @@ impl Council {
             return;
         }
         self.member(from).silent_since = None;
-        self.reached.insert(from);
+        self.heard.insert(from);
         if let Some(decision) = &self.decision {
             if matches!(word, Word::Hello { .. } | Word::Request(_)) {
                 self.outbox.push((from, Word::Decided(Arc::clone(decision))));
@@ -258,17 +271,16 @@ impl Council {
             return false;
         }
         self.hail(rank, sitting, now);
-        self.member(rank).silent_since.is_none_or(|since| now - since < 2 * sitting.interval)
+        self.member(rank).is_answering(sitting, now)
     }
 
     fn lead(&mut self, sitting: &Sitting, now: Duration) {
         let (mut is_complete, mut is_overtime_due) = (true, false);
         for rank in 0..self.size {
-            let Member { standing, vote, was_busy, silent_since, .. } = *self.member(rank);
+            let member @ Member { standing, vote, was_busy, .. } = *self.member(rank);
             let is_awaited = vote.is_none() && standing == Standing::Awaited;
             is_complete &= !is_awaited;
-            is_overtime_due |=
-                is_awaited && was_busy && silent_since.is_none_or(|since| now - since < 2 * sitting.interval);
+            is_overtime_due |= is_awaited && was_busy && member.is_answering(sitting, now);
             if rank != self.me && vote.is_none() && standing != Standing::Dead {
                 self.hail(rank, sitting, now);
             }
@@ -305,8 +317,9 @@ impl Council {
     /// reaches a quorum, and then gives the others' votes the time to arrive.
     fn may_leave_out_the_rest(&mut self, dead: &[usize], sitting: &Sitting, now: Duration) -> bool {
         let is_settled = |member: &Member| member.vote.is_some() || member.standing >= Standing::Excused;
+        let reached = self.heard.iter().filter(|rank| self.members[rank].is_answering(sitting, now));
         self.members.values().all(is_settled)
-            || is_quorum(&self.reached, dead, self.size)
+            || is_quorum(&reached.copied().collect(), dead, self.size)
                 && now - *self.ready_since.get_or_insert(now) >= sitting.interval
     }
 

@@ -166,6 +166,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if self.groups.get(&id).is_some_and(Group::is_done)
             && let Some(group) = self.groups.remove(&id)
         {
+            self.bequeath(&group.queue.roster);
             self.retire(Retired { id, was_open: true, next_seq: group.queue.next_seq(), fault: group.fault });
             self.mail.withdraw(id);
             self.wire.forget(id);

@@ -1,7 +1,7 @@
 //! Runs a [`Council`] for each agreement and for the shrinking of a group. These work on a group that
 //! has failed, because they use only notices.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -147,11 +147,22 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             Fault::Lost { peer, how: how @ Departure::Died } => Some((*peer, how)),
             _ => None,
         });
+        // A member with a link would have passed a decision on. The others may have made one, and finished
+        // the job, if this rank has been out of touch for long enough to be given up.
+        let last_success = self.recorder.entries().rfind(|entry| entry.failure.is_none());
+        let in_touch_ns = last_success.map_or(0, |entry| entry.record.made_ns);
+        let may_be_given_up = Duration::from_nanos(self.now_ns - in_touch_ns) >= session.timeout;
+        let mut vanished = BTreeSet::new();
         for (rank, how) in
             departures.chain(reported).filter_map(|(peer, how)| Some((roster.rank_of(peer)?, how)))
         {
-            if how.is_certain() { council.bury(rank) } else { council.excuse(rank) }
+            match how {
+                Departure::Vanished if may_be_given_up => _ = vanished.insert(rank),
+                _ if how.is_certain() => council.bury(rank),
+                _ => council.excuse(rank),
+            }
         }
+        council.bury_unless_quorate(&vanished);
         // It has been waited for once already.
         if let Some(Fault::Timeout { holdup, .. }) = group.fault.as_deref() {
             roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.doubt(rank));
@@ -217,6 +228,18 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
         }
         self.keep(Verdict { group, number, decision });
+    }
+
+    /// Passes a closing group's last decision on, in case its leader was cut off while announcing it.
+    pub(super) fn bequeath(&mut self, roster: &Roster) {
+        let Some(verdict) = self.verdicts.iter().rfind(|verdict| verdict.group == roster.id) else { return };
+        let Verdict { group, number, ref decision } = *verdict;
+        for (&peer, state) in &self.wire.peers {
+            if peer != self.me && state.departure.is_none() && roster.rank_of(peer).is_some() {
+                let word = Word::Decided(Arc::clone(decision));
+                self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
+            }
+        }
     }
 
     fn keep(&mut self, verdict: Verdict) {

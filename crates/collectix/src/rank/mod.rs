@@ -114,6 +114,7 @@ impl Rank {
         if self.check_process().is_ok() {
             let mut state = self.lock();
             state.shielded(|engine| engine.close(group));
+            state.publish();
             state.has_closed = true;
             if state.take_leave_if_deserted() {
                 state.summon();
