@@ -20,6 +20,7 @@ use collectix::launch::{self, Job};
 use collectix_examples::corpus::Corpus;
 use collectix_examples::model::Model;
 use collectix_examples::trainer::Trainer;
+use collectix_train::Options;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 const BATCH: usize = 128;
@@ -65,9 +66,10 @@ async fn train(args: &Args) -> Result<(), Box<dyn Error>> {
     thread::spawn(move || listener.incoming().flatten().for_each(|client| _ = answer(client, &served)));
 
     let corpus = Corpus::built_in();
-    let mut trainer = Trainer::start(&group, Model::new(corpus.alphabet().len(), 0), BATCH).await?;
-    while trainer.steps() < args.steps {
-        trainer.step(&group, &corpus).await?;
+    let model = Model::new(corpus.alphabet().len(), 0);
+    let mut trainer = Trainer::start(&group, model, &corpus, BATCH, Options::new()).await?;
+    for _ in 0..args.steps {
+        trainer.step().await?;
         // Samples pile up until this folds them into their histograms.
         metrics.run_upkeep();
     }

@@ -6,22 +6,21 @@
 //! collectix run -n 4 -- target/release/examples/train book.txt
 //! ```
 //!
-//! This file starts the ranks and reports. The collectives are in `src/trainer.rs`.
+//! This file starts the ranks and reports. The training loop is in `src/trainer.rs`.
 
 use std::error::Error;
-use std::io::{self, Write};
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use clap::Parser;
 use collectix::launch::{self, Job};
 use collectix_examples::corpus::Corpus;
 use collectix_examples::model::Model;
-use collectix_examples::trainer::{Trainer, diverged_ranks};
+use collectix_examples::report::{Progress, check_identical, say};
+use collectix_examples::trainer::Trainer;
+use collectix_train::Options;
 
-const REPORTS: u32 = 10;
 const SAMPLE_LEN: usize = 240;
 
 /// Train a character-level language model on several processes.
@@ -38,7 +37,7 @@ struct Args {
     batch: NonZeroUsize,
     /// How many steps to take
     #[arg(long, value_name = "N", default_value = "1500")]
-    steps: NonZeroU32,
+    steps: NonZeroUsize,
 }
 
 fn main() -> ExitCode {
@@ -63,34 +62,24 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
 #[tokio::main(flavor = "current_thread")]
 async fn train(args: &Args, corpus: &Corpus) -> Result<(), Box<dyn Error>> {
     let group = collectix::init().await?;
-    let say = |line: String| {
-        if group.rank() == 0 {
-            // A reader that has left, such as `head`, is no reason to fail the other ranks.
-            let _ = writeln!(io::stdout(), "{line}");
-        }
-    };
 
     // Each rank draws different weights, and rank 0's replace the rest.
     let model = Model::new(corpus.alphabet().len(), group.rank() as u64);
     let weights = model.layers().flatten().count();
-    let mut trainer = Trainer::start(&group, model, args.batch.get()).await?;
+    let mut trainer = Trainer::start(&group, model, corpus, args.batch.get(), Options::new()).await?;
     let (characters, ranks) = (corpus.tokens().len(), group.size());
-    say(format!("{weights} weights, {characters} characters, batch {}, world size {ranks}", args.batch));
+    say(
+        &group,
+        format!("{weights} weights, {characters} characters, batch {}, world size {ranks}", args.batch),
+    );
 
-    let (steps, start) = (args.steps.get(), Instant::now());
-    for step in 1..=steps {
-        let loss = trainer.step(&group, corpus).await?;
-        if step == 1 || step == steps || step % steps.div_ceil(REPORTS) == 0 {
-            say(format!("step {step:>5}  loss {loss:.3}  {:>5.1} s", start.elapsed().as_secs_f32()));
-        }
+    let mut progress = Progress::new(args.steps.get());
+    for _ in 0..args.steps.get() {
+        let (step, loss) = trainer.step().await?;
+        progress.advance(&group, step, loss);
     }
 
     let sample = trainer.model().sample(corpus.example(0).context, SAMPLE_LEN, 0);
-    say(format!("\n{}\n", corpus.decode(&sample)));
-
-    if let Some(rank) = diverged_ranks(&group, trainer.model()).await?.first() {
-        return Err(format!("the weights of rank {rank} differ from those of rank 0").into());
-    }
-    say("all ranks have bitwise identical weights".into());
-    Ok(())
+    say(&group, format!("\n{}\n", corpus.decode(&sample)));
+    check_identical(&group, trainer.model().layers().flatten()).await
 }

@@ -11,7 +11,6 @@ const SQUARE_DECAY: f32 = 0.99;
 const EPSILON: f32 = 1e-6;
 
 /// Running averages of each weight's gradient.
-#[derive(Clone)]
 pub struct Adam {
     layers: Vec<Vec<Moments>>,
     /// Each decay to the power of the number of updates. Multiplied up, because `powi` may round
@@ -33,7 +32,7 @@ impl Adam {
     }
 
     /// Moves the weights against the gradients, which are in the order of [`Model::layers`].
-    pub fn update(&mut self, model: &mut Model, gradients: &[Vec<f32>]) {
+    pub fn update<'a>(&mut self, model: &mut Model, gradients: impl Iterator<Item = &'a [f32]>) {
         self.start.mean *= MEAN_DECAY;
         self.start.square *= SQUARE_DECAY;
         // The averages began at zero, and these undo that bias.

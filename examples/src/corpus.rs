@@ -1,10 +1,8 @@
-//! The text to learn from, and the batches drawn from it.
+//! The text to learn from, and the examples in it.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::{fs, io};
-
-use fastrand::Rng;
 
 /// How many characters the model sees when it predicts the next.
 pub const CONTEXT: usize = 12;
@@ -89,12 +87,9 @@ impl Corpus {
         tokens.iter().map(|&token| self.alphabet[token as usize]).collect()
     }
 
-    /// The global batch of a step. It depends on the step alone, so ranks agree on it without a word,
-    /// however many they are and wherever they resume.
-    pub fn batch(&self, step: u32, size: usize) -> Vec<Example> {
-        let mut rng = Rng::with_seed(step.into());
-        let starts = (self.tokens.len() - CONTEXT) as u64;
-        (0..size).map(|_| self.example(rng.u64(..starts) as usize)).collect()
+    /// How many examples the text has.
+    pub fn example_count(&self) -> usize {
+        self.tokens.len() - CONTEXT
     }
 
     /// The example whose context begins at the character `start`.

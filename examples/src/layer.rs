@@ -10,7 +10,7 @@ use crate::corpus::Token;
 
 /// Looks up a vector for each token.
 #[derive(Clone)]
-pub struct Embedding {
+pub(crate) struct Embedding {
     pub weights: Vec<f32>,
     width: usize,
 }
@@ -45,10 +45,12 @@ pub struct Dense {
 }
 
 impl Dense {
+    /// A layer with random weights.
     pub fn new(inputs: usize, outputs: usize, rng: &mut Rng) -> Self {
         Self { weights: noise((1 + inputs) * outputs, (inputs as f32).sqrt().recip(), rng), inputs, outputs }
     }
 
+    /// The output for each row of `input`.
     pub fn forward(&self, input: &[f32]) -> Vec<f32> {
         let (biases, matrix) = self.weights.split_at(self.outputs);
         let mut output = biases.repeat(input.len() / self.inputs);

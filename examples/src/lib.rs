@@ -1,10 +1,12 @@
-//! A small character-level language model in plain Rust, trained on many ranks at once.
+//! What the examples share: a small character-level language model in plain Rust, and the plumbing of the
+//! two transformers.
 //!
-//! Only [`trainer`] and [`recovery`] talk to other ranks: start reading there.
+//! [`trainer`] is the loop that runs on many ranks at once: start reading there.
 
 pub mod adam;
 pub mod corpus;
-mod layer;
+pub mod layer;
 pub mod model;
-pub mod recovery;
+pub mod report;
 pub mod trainer;
+pub mod transformer;

@@ -42,8 +42,9 @@ impl Model {
         once(&mut self.embedding.weights[..]).chain(self.dense.iter_mut().map(|layer| &mut layer.weights[..]))
     }
 
-    /// Returns `scale` times the sum of the examples' cross-entropies, and the way to its gradient.
-    pub fn forward(&self, examples: &[Example], scale: f32) -> (f32, Backward<'_>) {
+    /// Returns the mean of the examples' cross-entropies, and the way to its gradient.
+    pub fn forward(&self, examples: &[Example]) -> (f32, Backward<'_>) {
+        let scale = 1.0 / examples.len() as f32;
         let tokens: Vec<_> = examples.iter().flat_map(|example| example.context).collect();
         let (inputs, mut scores) = self.scores(&tokens);
         let mut loss = 0.0;
@@ -63,10 +64,7 @@ impl Model {
         let mut tokens = prompt.to_vec();
         for start in 0..len {
             let (_, scores) = self.scores(&tokens[start..]);
-            // The best score under Gumbel noise is a draw from the softmax.
-            let noisy = scores.iter().map(|score| score / TEMPERATURE - (-rng.f32().ln()).ln());
-            let best = zip(0.., noisy).max_by(|(_, a), (_, b)| a.total_cmp(b));
-            tokens.extend(best.map(|(token, _): (Token, _)| token));
+            tokens.push(draw(&scores, &mut rng));
         }
         tokens
     }
@@ -83,7 +81,7 @@ impl Model {
     }
 }
 
-/// The backward pass. It yields each layer's gradient from the output to the input, and computes none
+/// The backward pass. It yields each layer's number and gradient from the output to the input, and computes none
 /// before it is asked for, so the caller can send one on its way before the next is begun.
 pub struct Backward<'a> {
     model: &'a Model,
@@ -95,11 +93,11 @@ pub struct Backward<'a> {
 }
 
 impl Iterator for Backward<'_> {
-    type Item = Vec<f32>;
+    type Item = (usize, Vec<f32>);
 
-    fn next(&mut self) -> Option<Vec<f32>> {
+    fn next(&mut self) -> Option<Self::Item> {
         let Some(input) = self.inputs.pop() else {
-            return Some(self.model.embedding.backward(&self.tokens.take()?, &self.d_output));
+            return Some((0, self.model.embedding.backward(&self.tokens.take()?, &self.d_output)));
         };
         let layer = self.inputs.len();
         let (d_weights, mut d_input) = self.model.dense[layer].backward(&input, &self.d_output);
@@ -108,8 +106,15 @@ impl Iterator for Backward<'_> {
             zip(&mut d_input, input).for_each(|(d, tanh)| *d *= 1.0 - tanh * tanh);
         }
         self.d_output = d_input;
-        Some(d_weights)
+        Some((1 + layer, d_weights))
     }
+}
+
+/// Draws the next token, given a score for each.
+pub fn draw(scores: &[f32], rng: &mut Rng) -> Token {
+    // The best score under Gumbel noise is a draw from the softmax.
+    let noisy = scores.iter().map(|score| score / TEMPERATURE - (-rng.f32().ln()).ln());
+    zip(0.., noisy).max_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(0, |(token, _)| token)
 }
 
 /// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.

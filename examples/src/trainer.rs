@@ -1,85 +1,69 @@
 //! Data-parallel training: every rank holds the whole model, and works on its share of each batch.
 //!
-//! The ranks start from the same weights and an all-reduce gives them all the same bits, so they stay
-//! identical without ever exchanging weights again.
+//! The ranks start from the same weights and get the same bits for each gradient, so they stay identical
+//! without ever exchanging weights again.
 
-use std::iter::zip;
-
-use collectix::{Group, ReduceOp, Result};
+use collectix::Group;
+use collectix_train::{Options, Parameter, Result, Sampler, Step, Synchronizer};
 
 use crate::adam::Adam;
-use crate::corpus::{Corpus, Example};
+use crate::corpus::Corpus;
 use crate::model::Model;
 
-/// The whole state of training. A clone is a checkpoint, which a group of any size can take further.
-#[derive(Clone)]
-pub struct Trainer {
+/// One rank's state of training.
+pub struct Trainer<'a> {
+    corpus: &'a Corpus,
     model: Model,
     adam: Adam,
-    batch_size: usize,
-    steps: u32,
+    sync: Synchronizer,
+    sampler: Sampler,
+    steps: usize,
 }
 
-impl Trainer {
-    /// Starts every rank from rank 0's model. `batch_size` counts the examples of all ranks together.
-    pub async fn start(group: &Group, mut model: Model, batch_size: usize) -> Result<Self> {
-        for weights in model.layers_mut() {
-            weights.copy_from_slice(&group.broadcast(weights.to_vec(), 0).await?);
+impl<'a> Trainer<'a> {
+    /// Starts every rank from rank 0's model. `batch` counts the examples of all ranks together.
+    pub async fn start(
+        group: &Group,
+        mut model: Model,
+        corpus: &'a Corpus,
+        batch: usize,
+        options: Options,
+    ) -> Result<Self> {
+        let layers = model.layers_mut().enumerate();
+        let parameters = layers
+            .map(|(layer, weights)| Parameter::new(format!("layer {layer}"), &[weights.len()], weights));
+        // The layers are so small that by default all would share a bucket, which would leave at the very end.
+        let sync = Synchronizer::new(group, parameters, options.bucket_bytes(64 << 10)).await?;
+        let sampler = Sampler::new(corpus.example_count(), batch, 0)?;
+        Ok(Self { corpus, adam: Adam::new(&model), model, sync, sampler, steps: 0 })
+    }
+
+    /// Learns from the next batch, and returns its mean loss over all ranks.
+    pub async fn step(&mut self) -> Result<(Step, f64)> {
+        let share = self.sampler.batch(self.steps, self.sync.group());
+        let share = Vec::from_iter(share.into_iter().map(|start| self.corpus.example(start)));
+        let (loss, backward) = self.model.forward(&share);
+
+        // Each layer's gradient travels while the next is computed.
+        self.sync.begin(share.len())?;
+        for (layer, gradient) in backward {
+            self.sync.push(layer, &gradient)?;
         }
-        Ok(Self { adam: Adam::new(&model), model, batch_size, steps: 0 })
-    }
+        let step = self.sync.finish().await?;
 
-    /// Learns from the next batch, and returns its loss. A step that fails changes nothing.
-    pub async fn step(&mut self, group: &Group, corpus: &Corpus) -> Result<f32> {
-        let batch = corpus.batch(self.steps, self.batch_size);
-        let (loss, gradients) = loss_and_gradients(group, &self.model, &batch).await?;
-        self.adam.update(&mut self.model, &gradients);
+        self.adam.update(&mut self.model, self.sync.gradients().map(|(_, gradient)| gradient));
         self.steps += 1;
-        Ok(loss)
+        let [loss] = self.sync.mean([loss.into()], share.len()).await?;
+        Ok((step, loss))
     }
 
-    /// How many steps have been taken.
-    pub fn steps(&self) -> u32 {
-        self.steps
+    /// The ranks that are still training.
+    pub fn group(&self) -> &Group {
+        self.sync.group()
     }
 
     /// The model as it stands.
     pub fn model(&self) -> &Model {
         &self.model
     }
-}
-
-/// The mean loss over the whole batch and its gradient for each layer, of which each rank computes a share.
-pub async fn loss_and_gradients(
-    group: &Group,
-    model: &Model,
-    batch: &[Example],
-) -> Result<(f32, Vec<Vec<f32>>)> {
-    // Shares may differ in size or be empty, so an average of the ranks' means would be wrong. Each
-    // divides by the size of the whole batch instead, and the results are summed.
-    let bound = |rank| batch.len() * rank / group.size();
-    let share = &batch[bound(group.rank())..bound(group.rank() + 1)];
-    let (loss, backward) = model.forward(share, 1.0 / batch.len() as f32);
-    let loss = group.all_reduce([loss], ReduceOp::Sum);
-
-    // A call runs from the moment it is made: each layer's gradient travels while the next is computed.
-    let mut in_flight = Vec::new();
-    for gradient in backward {
-        in_flight.push(group.all_reduce(gradient, ReduceOp::Sum));
-    }
-
-    let mut gradients = Vec::new();
-    for work in in_flight.into_iter().rev() {
-        gradients.push(work.await?);
-    }
-    let [loss] = loss.await?;
-    Ok((loss, gradients))
-}
-
-/// The ranks whose weights differ from rank 0's in any bit.
-pub async fn diverged_ranks(group: &Group, model: &Model) -> Result<Vec<usize>> {
-    let mine: Vec<u32> = model.layers().flatten().map(|weight| weight.to_bits()).collect();
-    let differs = group.broadcast(mine.clone(), 0).await? != mine;
-    let verdicts = group.all_gather([differs]).await?;
-    Ok(zip(0.., verdicts).filter_map(|(rank, differs)| differs.then_some(rank)).collect())
 }

@@ -22,9 +22,8 @@ fn a_byte_order_mark_and_line_endings_make_no_difference() {
 #[test]
 fn the_shortest_text_has_one_example() {
     let corpus = Corpus::new(&("é".repeat(CONTEXT) + "!")).unwrap();
-    for example in corpus.batch(0, 20) {
-        assert_eq!((example.context, example.next), ([1; CONTEXT], 0));
-    }
+    let example = corpus.example(0);
+    assert_eq!((corpus.example_count(), example.context, example.next), (1, [1; CONTEXT], 0));
 }
 
 #[test]

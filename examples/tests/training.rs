@@ -2,11 +2,12 @@
 
 use std::iter::zip;
 
-use collectix::{Group, Result};
+use collectix::Group;
 use collectix_examples::corpus::{Corpus, Example};
 use collectix_examples::model::Model;
-use collectix_examples::trainer::{Trainer, diverged_ranks, loss_and_gradients};
-use futures::executor::block_on;
+use collectix_examples::report::check_identical;
+use collectix_examples::trainer::Trainer;
+use collectix_train::{Options, Result, block_on};
 use futures::future::try_join_all;
 
 /// Two and three ranks get unequal shares of it, and of eight ranks one gets nothing.
@@ -22,22 +23,22 @@ fn model(corpus: &Corpus, seed: usize) -> Model {
 }
 
 /// Each rank's model after training from different weights.
-fn train(corpus: &Corpus, ranks: usize, batch: usize, steps: u32) -> Vec<Model> {
+fn train(corpus: &Corpus, ranks: usize, batch: usize, steps: usize) -> Vec<Model> {
     on_ranks(ranks, async |group| {
-        let mut trainer = Trainer::start(group, model(corpus, group.rank()), batch).await?;
-        while trainer.steps() < steps {
-            trainer.step(group, corpus).await?;
+        let mut trainer =
+            Trainer::start(group, model(corpus, group.rank()), corpus, batch, Options::new()).await?;
+        for _ in 0..steps {
+            trainer.step().await?;
         }
         Ok(trainer.model().clone())
     })
 }
 
-/// The mean loss and each layer's gradient, with no group involved.
-fn alone(model: &Model, batch: &[Example]) -> (f32, Vec<Vec<f32>>) {
-    let (loss, backward) = model.forward(batch, 1.0 / batch.len() as f32);
-    let mut gradients: Vec<_> = backward.collect();
-    gradients.reverse();
-    (loss, gradients)
+fn batch(corpus: &Corpus, size: usize) -> Vec<Example> {
+    (0..corpus.example_count())
+        .step_by(corpus.example_count() / size)
+        .map(|start| corpus.example(start))
+        .collect()
 }
 
 fn bits(model: &Model) -> Vec<u32> {
@@ -56,12 +57,12 @@ fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
 fn the_gradient_matches_finite_differences() {
     const NUDGE: f32 = 0.03;
     let corpus = Corpus::built_in();
-    let (model, batch) = (model(&corpus, 0), corpus.batch(0, 3));
-    for (layer, gradient) in alone(&model, &batch).1.iter().enumerate() {
+    let (model, batch) = (model(&corpus, 0), batch(&corpus, 3));
+    for (layer, gradient) in model.forward(&batch).1 {
         let loss_at = |index: usize, nudge| {
             let mut model = model.clone();
             model.layers_mut().nth(layer).unwrap()[index] += nudge;
-            model.forward(&batch, 1.0 / batch.len() as f32).0
+            model.forward(&batch).0
         };
         // The biases come first. The stride is prime, so that it visits different columns.
         let indices = (0..20).chain((20..gradient.len()).step_by(97));
@@ -69,23 +70,6 @@ fn the_gradient_matches_finite_differences() {
             .map(|index| (gradient[index], (loss_at(index, NUDGE) - loss_at(index, -NUDGE)) / (2.0 * NUDGE)))
             .unzip();
         assert_close(&computed, &measured, 0.01);
-    }
-}
-
-// Adam is blind to the scale of a gradient, so equal weights alone would not show this.
-#[test]
-fn unequal_shares_add_up_to_the_gradient_of_the_whole_batch() {
-    let corpus = Corpus::built_in();
-    let (model, batch) = (model(&corpus, 0), corpus.batch(0, BATCH));
-    let (expected_loss, expected) = alone(&model, &batch);
-    for ranks in RANKS {
-        for (loss, gradients) in
-            on_ranks(ranks, async |group| loss_and_gradients(group, &model, &batch).await)
-        {
-            assert_close(&[loss], &[expected_loss], 1e-6);
-            assert_eq!(gradients.len(), expected.len());
-            zip(&gradients, &expected).for_each(|(actual, expected)| assert_close(actual, expected, 1e-6));
-        }
     }
 }
 
@@ -105,9 +89,9 @@ fn many_ranks_match_one_to_rounding_and_each_other_to_the_bit() {
 #[test]
 fn the_loss_falls() {
     let corpus = Corpus::built_in();
-    let batch = corpus.batch(u32::MAX, 256);
-    let (before, _) = alone(&model(&corpus, 0), &batch);
-    let (after, _) = alone(&train(&corpus, 2, 32, 100)[0], &batch);
+    let batch = batch(&corpus, 256);
+    let before = model(&corpus, 0).forward(&batch).0;
+    let after = train(&corpus, 2, 32, 100)[0].forward(&batch).0;
     assert!(after < 0.65 * before, "the loss went from {before} to {after}");
 }
 
@@ -119,18 +103,7 @@ fn a_rank_that_is_one_bit_off_is_named() {
             let weight = model.layers_mut().flatten().last().unwrap();
             *weight = weight.next_up();
         }
-        diverged_ranks(group, &model).await
+        Ok(check_identical(group, model.layers().flatten()).await.unwrap_err().to_string())
     });
-    assert_eq!(verdicts, [[2]; 3]);
-}
-
-#[test]
-fn a_failed_step_changes_nothing() {
-    let corpus = Corpus::built_in();
-    let mut trainer =
-        on_ranks(1, async |group| Trainer::start(group, model(&corpus, 0), BATCH).await).remove(0);
-    let groups = collectix::local(2).unwrap();
-    groups[1].abort();
-    assert!(block_on(trainer.step(&groups[0], &corpus)).is_err());
-    assert!(trainer.steps() == 0 && bits(trainer.model()) == bits(&model(&corpus, 0)));
+    assert_eq!(verdicts, ["the weights of rank 2 differ from those of rank 0"; 3]);
 }

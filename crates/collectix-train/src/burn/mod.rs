@@ -1,0 +1,151 @@
+//! The adapter for [burn](https://docs.rs/burn).
+//!
+//! ```
+//! use burn::nn::LinearConfig;
+//! use burn::optim::{GradientsParams, SgdConfig};
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use collectix_train::Options;
+//! use collectix_train::burn::Replica;
+//!
+//! # collectix_train::block_on(async {
+//! let device = Device::default().autodiff();
+//! let mut model = LinearConfig::new(2, 1).init(&device);
+//! let mut optimizer = SgdConfig::new().init();
+//!
+//! let group = collectix::init().await?;
+//! let mut replica = Replica::new(&group, &mut model, Options::new()).await?;
+//!
+//! for _ in 0..10 {
+//!     let inputs = Tensor::<2>::random([8, 2], Distribution::Default, &device);
+//!     let loss = model.forward(inputs).square().mean();
+//!     let mut grads = GradientsParams::from_grads(loss.backward(), &model);
+//!     replica.average(&model, &mut grads, 8).await?;
+//!     model = optimizer.step(0.1, model, grads);
+//! }
+//! # Ok::<(), collectix_train::Error>(()) }).unwrap();
+//! ```
+
+mod replace;
+mod sharded;
+mod survey;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::iter::zip;
+
+use burn::module::Module;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::TensorData;
+use collectix::Group;
+
+use self::replace::replace;
+use self::survey::{Entry, survey};
+use crate::error::refuse;
+use crate::synchronizer::Intake;
+use crate::{Error, Options, Result, Step, Synchronizer};
+
+/// Keeps this rank's copy of a burn model the same as every other rank's.
+///
+/// Wherever a call takes `samples`, that is how many this rank's loss is the mean of. A rank that has no
+/// batch passes zero and `GradientsParams::new()`, and applies the update like the others.
+pub struct Replica {
+    sync: Synchronizer,
+    /// The optimisers of the pieces that have come from lost ranks.
+    heirs: Vec<ModuleOptimizer>,
+}
+
+impl Replica {
+    /// Checks that all ranks have the same parameters and options, and overwrites all parameters and running
+    /// states with rank 0's. A parameter that needs no gradient now can never be trained by this replica.
+    pub async fn new<M: Module>(group: &Group, model: &mut M, options: Options) -> Result<Self> {
+        let entries = survey(model);
+        let specs = entries.iter().map(|entry| entry.spec.clone()).collect();
+        let sync = Synchronizer::check(group, specs, options, None).await?;
+
+        let mut weights = HashMap::new();
+        for entry in entries {
+            let (own, shape, dtype) = entry.tensor.data()?.into_parts();
+            let first = sync.broadcast(own.to_vec()).await?;
+            let data = TensorData::try_from_bytes_vec(first, shape, dtype).map_err(Error::tensor)?;
+            weights.insert(entry.id, data);
+        }
+        *model = replace(model, weights);
+        Ok(Self { sync, heirs: Vec::new() })
+    }
+
+    /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.
+    pub fn accumulate(&mut self, model: &impl Module, grads: &GradientsParams, samples: usize) -> Result<()> {
+        self.take_in(Intake::Accumulate, &survey(model), grads, samples)
+    }
+
+    /// Ends a step: replaces the model's gradients with the mean over the samples of all ranks, the
+    /// [accumulated](Self::accumulate) ones included. A parameter that no rank has used gets none.
+    pub async fn average(
+        &mut self,
+        model: &impl Module,
+        grads: &mut GradientsParams,
+        samples: usize,
+    ) -> Result<Step> {
+        let entries = survey(model);
+        self.take_in(Intake::Average, &entries, grads, samples)?;
+        let step = self.sync.finish().await?;
+        for entry in &entries {
+            entry.tensor.remove_gradient(grads, entry.id);
+        }
+        for (piece, gradient) in self.sync.gradients() {
+            let Entry { id, spec, tensor } = &entries[piece.parameter()];
+            tensor.set_gradient(grads, *id, TensorData::new(gradient.to_vec(), spec.shape.clone()));
+        }
+        Ok(step)
+    }
+
+    /// Averages metrics, as [`Synchronizer::mean`] does.
+    pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
+        self.sync.mean(metrics, samples).await
+    }
+
+    /// The ranks that are training, as [`Synchronizer::group`] has them.
+    pub fn group(&self) -> &Group {
+        self.sync.group()
+    }
+
+    fn take_in(
+        &mut self,
+        intake: Intake,
+        entries: &[Entry],
+        grads: &GradientsParams,
+        samples: usize,
+    ) -> Result<()> {
+        let specs = self.sync.specs();
+        if entries.len() != specs.len() {
+            refuse!(
+                "the model has {} parameters, and had {} when the replica was made",
+                entries.len(),
+                specs.len()
+            );
+        }
+        let mut pairs = zip(entries.iter().map(|entry| &entry.spec), specs);
+        if let Some((now, then)) =
+            pairs.find(|(now, then)| (&now.name, &now.shape) != (&then.name, &then.shape))
+        {
+            refuse!("the model has {now}, and had {then} when the replica was made");
+        }
+        self.sync.take_in(intake, samples, |sync, parameter| {
+            let entry = &entries[parameter];
+            match entry.tensor.gradient(grads, entry.id)? {
+                Some(gradient) => sync.push(parameter, as_f32(&gradient.convert::<f32>())?),
+                None => Ok(()),
+            }
+        })
+    }
+}
+
+fn as_f32(data: &TensorData) -> Result<&[f32]> {
+    data.as_slice().map_err(Error::tensor)
+}
+
+impl fmt::Debug for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replica").field(&self.sync).finish()
+    }
+}

@@ -1,0 +1,143 @@
+//! The adapter for [candle](https://docs.rs/candle-core).
+//!
+//! ```
+//! use candle_core::{DType, Device, Module, Tensor};
+//! use candle_nn::{Optimizer, SGD, VarBuilder, VarMap};
+//! use collectix_train::Options;
+//! use collectix_train::candle::Replica;
+//!
+//! # collectix_train::block_on(async {
+//! let vars = VarMap::new();
+//! let model = candle_nn::linear(2, 1, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
+//! let mut optimizer = SGD::new(vars.all_vars(), 0.1)?;
+//!
+//! let group = collectix::init().await?;
+//! let mut replica = Replica::new(&group, &vars, Options::new()).await?;
+//!
+//! for _ in 0..10 {
+//!     let inputs = Tensor::randn(0_f32, 1.0, (8, 2), &Device::Cpu)?;
+//!     let mut grads = model.forward(&inputs)?.sqr()?.mean_all()?.backward()?;
+//!     replica.average(&mut grads, 8).await?;
+//!     optimizer.step(&grads)?;
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
+//! ```
+
+mod sharded;
+mod tensor;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::sync::PoisonError;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Tensor, Var};
+use candle_nn::VarMap;
+use collectix::Group;
+
+pub use self::sharded::ShardedOptimizer;
+use crate::error::refuse;
+use crate::parameter::Spec;
+use crate::synchronizer::Intake;
+use crate::{Error, Options, Result, Step, Synchronizer};
+
+/// This rank's copy of a candle model, kept the same as every other rank's.
+///
+/// Wherever a call takes `samples`, that is how many this rank's loss is the mean of. A rank that has no
+/// batch passes zero and `GradStore::default()`, and applies the update like the others.
+pub struct Replica {
+    sync: Synchronizer,
+    map: VarMap,
+    /// In the order of their names, since that of the map differs between processes.
+    vars: Vec<Var>,
+}
+
+impl Replica {
+    /// Checks that all ranks have the same variables and options, and overwrites all variables with rank 0's.
+    /// Build the model first, since that fills `map`.
+    pub async fn new(group: &Group, map: &VarMap, options: Options) -> Result<Self> {
+        let named = BTreeMap::from_iter(map.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
+        let mut seen = HashSet::new();
+        let specs = named.iter().map(|(name, var)| Spec {
+            name: name.clone(),
+            shape: var.dims().to_vec(),
+            dtype: var.dtype().as_str().into(),
+            // A variable with two names has one gradient.
+            is_trained: var.dtype().is_float() && seen.insert(var.id()),
+        });
+        let specs = specs.collect();
+        let sync = Synchronizer::check(group, specs, options, None).await?;
+
+        for var in named.values() {
+            let mut own = Vec::new();
+            var.write_bytes(&mut own)?;
+            let first = sync.broadcast(own).await?;
+            var.set(&Tensor::from_raw_buffer(&first, var.dtype(), var.dims(), var.device())?)?;
+        }
+        Ok(Self { sync, map: map.clone(), vars: named.into_values().collect() })
+    }
+
+    /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.
+    pub fn accumulate(&mut self, grads: &GradStore, samples: usize) -> Result<()> {
+        self.take_in(Intake::Accumulate, grads, samples)
+    }
+
+    /// Ends a step: replaces the variables' gradients with the mean over the samples of all ranks, the
+    /// [accumulated](Self::accumulate) ones included. A variable that no rank has used gets none.
+    pub async fn average(&mut self, grads: &mut GradStore, samples: usize) -> Result<Step> {
+        self.take_in(Intake::Average, grads, samples)?;
+        let step = self.sync.finish().await?;
+        for var in &self.vars {
+            grads.remove(var);
+        }
+        let outcome = self.sync.gradients().try_for_each(|(piece, gradient)| {
+            let var = &self.vars[piece.parameter()];
+            grads.insert(var, tensor::like(var, gradient)?);
+            Ok(())
+        });
+        self.sync.or_give_up(outcome.map(|()| step))
+    }
+
+    /// Averages metrics, as [`Synchronizer::mean`] does.
+    pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
+        self.sync.mean(metrics, samples).await
+    }
+
+    /// The ranks that are training, as [`Synchronizer::group`] has them.
+    pub fn group(&self) -> &Group {
+        self.sync.group()
+    }
+
+    fn take_in(&mut self, intake: Intake, grads: &GradStore, samples: usize) -> Result<()> {
+        // A variable that came later would be trained apart on each rank.
+        let (now, then) = (self.map.all_vars().len(), self.vars.len());
+        if now != then {
+            refuse!("the `VarMap` has {now} variables, and had {then} when the replica was made");
+        }
+        self.sync.take_in(intake, samples, |sync, parameter| {
+            match grads.get(&self.vars[parameter]).filter(|_| sync.specs()[parameter].is_trained) {
+                Some(gradient) => tensor::read(gradient, |gradient| sync.push(parameter, gradient)),
+                None => Ok(()),
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replica").field(&self.sync).finish()
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::tensor(error)
+    }
+}
+
+/// So that `?` works in a function that returns candle's `Result`.
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        Self::wrap(error)
+    }
+}

@@ -1,0 +1,109 @@
+//! The sharded step. Each piece gets a variable of its own, and candle's optimiser sees only those.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use candle_core::Var;
+use candle_core::backprop::GradStore;
+use candle_nn::Optimizer;
+
+use super::{Replica, tensor};
+use crate::error::refuse;
+use crate::synchronizer::Intake;
+use crate::{Piece, Result, Step, Values};
+
+/// An optimiser that has state for only this rank's share of the weights, for [`Replica::step_sharded`].
+///
+/// `O` must treat each element on its own, as `SGD` and `AdamW` do.
+pub struct ShardedOptimizer<O: Optimizer> {
+    config: O::Config,
+    learning_rate: Option<f64>,
+    /// An optimiser takes no more variables once it is made, so those of a lost rank get another.
+    optimizers: Vec<O>,
+    vars: HashMap<Piece, Var>,
+}
+
+impl<O: Optimizer<Config: Clone>> ShardedOptimizer<O> {
+    /// `config` is what `O::new` takes. The state is made in the first step.
+    pub fn new(config: O::Config) -> Self {
+        Self { config, learning_rate: None, optimizers: Vec::new(), vars: HashMap::new() }
+    }
+
+    /// Changes the learning rate from the next step on.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.learning_rate = Some(learning_rate);
+    }
+
+    /// Leaves the updated weights in `self.vars`.
+    fn update(&mut self, Replica { sync, vars, .. }: &Replica) -> Result<()> {
+        let mut gained = Vec::new();
+        for piece in sync.pieces() {
+            let weights = tensor::cut(&vars[piece.parameter()], piece)?;
+            if !self.vars.contains_key(piece) {
+                let var = Var::zeros(weights.shape(), weights.dtype(), weights.device())?;
+                self.vars.insert(piece.clone(), var.clone());
+                gained.push(var);
+            }
+            // In every step, since the program may have changed the model.
+            self.vars[piece].set(&weights)?;
+        }
+        if self.vars.len() != sync.pieces().len() {
+            refuse!("step_sharded: the optimiser has the state of another replica");
+        }
+        if !gained.is_empty() {
+            self.optimizers.push(O::new(gained, self.config.clone())?);
+        }
+
+        let mut grads = GradStore::default();
+        for (piece, gradient) in sync.gradients() {
+            grads.insert(&self.vars[piece], tensor::like(&self.vars[piece], gradient)?);
+        }
+        for optimizer in &mut self.optimizers {
+            if let Some(learning_rate) = self.learning_rate {
+                optimizer.set_learning_rate(learning_rate);
+            }
+            optimizer.step(&grads)?;
+        }
+        Ok(())
+    }
+}
+
+impl<O: Optimizer> fmt::Debug for ShardedOptimizer<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let weights: usize = self.vars.keys().map(|piece| piece.range().len()).sum();
+        f.debug_struct("ShardedOptimizer").field("weights", &weights).finish_non_exhaustive()
+    }
+}
+
+impl Replica {
+    /// Ends a [sharded](crate::Options::sharded) step: averages the gradients, updates this rank's share of
+    /// the weights, and gathers the others'. If the [norm](Step::norm) is not finite, nothing is updated.
+    pub async fn step_sharded<O: Optimizer<Config: Clone>>(
+        &mut self,
+        optimizer: &mut ShardedOptimizer<O>,
+        grads: &GradStore,
+        samples: usize,
+    ) -> Result<Step> {
+        self.take_in(Intake::StepSharded, grads, samples)?;
+        let step = self.sync.finish().await?;
+        if self.sync.forgo_update(step) {
+            return Ok(step);
+        }
+        let outcome = optimizer.update(self);
+        self.sync.or_give_up(outcome)?;
+
+        let (updated, vars) = (&optimizer.vars, &self.vars);
+        let read = |piece: &Piece, target: &mut [f32]| {
+            let weights = match updated.get(piece) {
+                Some(var) => var.as_detached_tensor(),
+                None => tensor::cut(&vars[piece.parameter()], piece)?,
+            };
+            tensor::read(&weights, |weights| target.copy_from_f32(weights))
+        };
+        self.sync.gather_with(read).await?;
+        let outcome = self.sync.gathered().try_for_each(|(parameter, weights)| {
+            Ok(vars[parameter].set(&tensor::like(&vars[parameter], weights)?)?)
+        });
+        self.sync.or_give_up(outcome.map(|()| step))
+    }
+}

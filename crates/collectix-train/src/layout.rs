@@ -1,0 +1,71 @@
+//! Where each parameter's gradient lies. It depends only on what all ranks share.
+
+use std::ops::Range;
+
+use crate::error::refuse;
+use crate::parameter::Spec;
+use crate::{Piece, Result};
+
+pub(crate) struct Layout {
+    pub specs: Vec<Spec>,
+    /// For each parameter, unless it is frozen.
+    slots: Vec<Option<Slot>>,
+    /// In the order in which they are sent.
+    pub buckets: Vec<Contents>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    pub bucket: usize,
+    pub range: Range<usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub parameters: Vec<usize>,
+    pub len: usize,
+}
+
+impl Layout {
+    /// Fills buckets from the last parameter to the first, which is how a backward pass meets them.
+    pub fn new(specs: Vec<Spec>, bucket_bytes: usize) -> Self {
+        let capacity = bucket_bytes / size_of::<f32>();
+        let (mut slots, mut buckets) = (vec![None; specs.len()], Vec::<Contents>::new());
+        for (parameter, spec) in specs.iter().enumerate().rev().filter(|(_, spec)| spec.is_trained) {
+            if buckets.last().is_none_or(|last| last.len + spec.len() > capacity) {
+                buckets.push(Contents::default());
+            }
+            let bucket = buckets.len() - 1;
+            let Contents { parameters, len } = &mut buckets[bucket];
+            slots[parameter] = Some(Slot { bucket, range: *len..*len + spec.len() });
+            parameters.push(parameter);
+            *len += spec.len();
+        }
+        Self { specs, slots, buckets }
+    }
+
+    /// The slot of a parameter that a caller names.
+    pub fn find(&self, parameter: usize) -> Result<Slot> {
+        match self.slots.get(parameter) {
+            Some(Some(slot)) => Ok(slot.clone()),
+            Some(None) => {
+                refuse!("{:?} was frozen at the start, so it takes no gradient", self.specs[parameter].name)
+            }
+            None => refuse!("there is no parameter {parameter}: the model has {}", self.specs.len()),
+        }
+    }
+
+    /// The parameters that are trained, in their order.
+    pub fn slots(&self) -> impl Iterator<Item = (usize, &Slot)> {
+        self.slots.iter().enumerate().filter_map(|(parameter, slot)| Some((parameter, slot.as_ref()?)))
+    }
+
+    pub fn slot(&self, trained: usize) -> &Slot {
+        self.slots[trained].as_ref().expect("a trained parameter has a slot")
+    }
+
+    pub fn locate(&self, piece: &Piece) -> Slot {
+        let Slot { bucket, range } = self.slot(piece.parameter());
+        Slot { bucket: *bucket, range: range.start + piece.range().start..range.start + piece.range().end }
+    }
+}

@@ -1,0 +1,63 @@
+//! A model's parameters, as the ranks describe them to each other.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Values;
+
+/// A named tensor of a model, lent for the start of training.
+pub struct Parameter<'a> {
+    pub(crate) spec: Spec,
+    pub(crate) weights: Box<dyn Values + 'a>,
+}
+
+impl<'a> Parameter<'a> {
+    /// A parameter that is trained. `weights` has as many elements as `shape` calls for.
+    pub fn new(name: impl Into<String>, shape: &[usize], weights: &'a mut (impl Values + ?Sized)) -> Self {
+        let dtype = weights.dtype().to_string();
+        let spec = Spec { name: name.into(), shape: shape.to_vec(), dtype, is_trained: true };
+        Self { spec, weights: Box::new(weights) }
+    }
+
+    /// The same, but only checked and broadcast. It takes no gradient, and no room in a bucket.
+    #[must_use]
+    pub fn frozen(mut self) -> Self {
+        self.spec.is_trained = false;
+        self
+    }
+}
+
+impl fmt::Debug for Parameter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Parameter({})", self.spec)
+    }
+}
+
+/// What must be the same about a parameter on all ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// As text, because frameworks have types that no collective knows.
+    pub dtype: String,
+    pub is_trained: bool,
+}
+
+impl Spec {
+    pub fn len(&self) -> usize {
+        self.shape.iter().fold(1, |len, &side| len.saturating_mul(side))
+    }
+
+    /// Whether a trip through `f32` loses nothing.
+    pub fn fits_f32(&self) -> bool {
+        matches!(&*self.dtype, "f32" | "f16" | "bf16" | "flex32")
+    }
+}
+
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, shape, dtype, is_trained } = self;
+        write!(f, "{name:?}, {shape:?} × {dtype}{}", if *is_trained { "" } else { ", frozen" })
+    }
+}

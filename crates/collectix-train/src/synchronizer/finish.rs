@@ -1,0 +1,102 @@
+//! The end of a step: from the ranks' sums to the clipped average.
+
+use std::iter::zip;
+
+use collectix::ReduceOp;
+
+use super::{Phase, Synchronizer};
+use crate::Result;
+
+/// What a step came to. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Step {
+    completed: u64,
+    samples: u64,
+    norm: Option<f64>,
+}
+
+impl Step {
+    /// How many steps have been completed, with this one. One that had no samples does not count.
+    pub fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    /// The samples of all ranks together. Zero means that every rank has run out of batches.
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    /// The norm of the averaged gradient before clipping, if [`clip_norm`](crate::Options::clip_norm) is set.
+    /// If it is not finite then nothing was clipped, and the update is best left out.
+    pub fn norm(&self) -> Option<f64> {
+        self.norm
+    }
+}
+
+/// Sums over all ranks.
+struct Totals {
+    samples: u64,
+    /// For each parameter, how many ranks had a gradient.
+    users: Vec<u64>,
+    squares: Option<f64>,
+}
+
+impl Synchronizer {
+    /// Sends what has not left yet, and ends when the average is in [`gradients`](Self::gradients).
+    ///
+    /// Every rank calls it in every step, also one that has run out of batches, and applies the update like
+    /// the others. With [`survive`](crate::Options::survive), it ends a step on all survivors or on none.
+    pub async fn finish(&mut self) -> Result<Step> {
+        self.expect("finish", &[Phase::Idle, Phase::Accumulating, Phase::Sending])?;
+        self.is_averaged.fill(false);
+        let running = self.run();
+        let totals = loop {
+            let attempt = self.reduce().await;
+            match self.crew.settle(attempt).await? {
+                Some(totals) => break totals,
+                None => self.pass.buckets_sent = 0,
+            }
+        };
+        let step = self.commit(totals);
+        let owes_gather = self.options.sharded && step.samples > 0;
+        self.phase = running.end(if owes_gather { Phase::Updating } else { Phase::Idle });
+        Ok(step)
+    }
+
+    async fn reduce(&mut self) -> Result<Totals> {
+        while self.pass.buckets_sent < self.buckets.len() {
+            self.send_next();
+        }
+        let tally =
+            self.pass.is_used.iter().map(|&is_used| is_used.into()).chain([self.pass.samples_in_step]);
+        let tally = self.crew.private.all_reduce(Vec::from_iter(tally), ReduceOp::Sum);
+
+        let mut squares = self.options.clip_norm.map(|_| 0.0);
+        for bucket in &mut self.buckets {
+            bucket.arrive().await?;
+            squares = squares.map(|squares| squares + bucket.sum_of_squares());
+        }
+        if let Some(squares) = squares.as_mut().filter(|_| self.options.sharded) {
+            [*squares] = self.crew.private.all_reduce([*squares], ReduceOp::Sum).await?;
+        }
+        let mut users = tally.await?;
+        let samples = users.pop().expect("the tally ends with the samples");
+        Ok(Totals { samples, users, squares })
+    }
+
+    fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Step {
+        let divisor = samples.max(1) as f64;
+        let norm = squares.map(|squares| squares.sqrt() / divisor);
+        let clip = match norm.zip(self.options.clip_norm) {
+            Some((norm, limit)) if norm.is_finite() && norm > limit => limit / norm,
+            _ => 1.0,
+        };
+        for (bucket, contents) in zip(&mut self.buckets, &self.layout.buckets) {
+            bucket.commit(self.shard.own(contents.len), (clip / divisor) as f32);
+        }
+        zip(&mut self.is_averaged, users).for_each(|(is_averaged, users)| *is_averaged = users > 0);
+        self.pass.end_step();
+        self.steps += u64::from(samples > 0);
+        Step { completed: self.steps, samples, norm }
+    }
+}

@@ -1,0 +1,203 @@
+//! The gradient synchroniser.
+//!
+//! Every rank makes the same collectives in each step, whichever gradients it has and in whatever order
+//! they come: the buckets in their order, then a tally. It has no thread and reads no clock.
+
+#[cfg(any(feature = "burn", feature = "candle"))]
+mod adapter;
+mod finish;
+mod gather;
+mod pass;
+
+use std::fmt;
+
+use collectix::{Group, ReduceOp};
+
+#[cfg(any(feature = "burn", feature = "candle"))]
+pub(crate) use self::adapter::Intake;
+pub use self::finish::Step;
+use self::pass::Pass;
+use crate::bucket::Bucket;
+use crate::crew::{Crew, world_ranks};
+use crate::error::refuse;
+use crate::layout::Layout;
+use crate::parameter::Spec;
+use crate::shard::Shard;
+use crate::{Options, Parameter, Piece, Result, manifest};
+
+/// Averages gradients over the ranks, while the rest are still being computed.
+///
+/// A step is:
+///
+/// 1. any number of passes that stay on this rank: [`accumulate`](Self::accumulate), then [`push`](Self::push)es;
+/// 2. one pass that travels: [`begin`](Self::begin), then `push`es;
+/// 3. [`finish`](Self::finish), after which [`gradients`](Self::gradients) has the average;
+/// 4. the optimiser's update, and if it is [sharded](Options::sharded), [`gather`](Self::gather).
+///
+/// Each gradient that is pushed is a mean over its pass's samples, and the result is the mean over the
+/// samples of all passes on all ranks. So shares may be unequal, and a rank with none only calls `finish`.
+///
+/// A call that comes out of turn or has a bad argument is refused, and changes nothing. If a future fails
+/// while it runs, or is dropped then, the synchroniser is spent and the other ranks get an error.
+pub struct Synchronizer {
+    crew: Crew,
+    options: Options,
+    layout: Layout,
+    shard: Shard,
+    buckets: Vec<Bucket>,
+    phase: Phase,
+    pass: Pass,
+    /// For each parameter, whether the buckets hold its averaged gradient.
+    is_averaged: Vec<bool>,
+    /// For each bucket, this rank's part of the weights.
+    updates: Vec<Vec<f32>>,
+    steps: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Accumulating,
+    Sending,
+    /// The weights differ by rank until they are gathered.
+    Updating,
+    /// A future is running. Whoever else sees this, sees that it has failed or was dropped.
+    Spent,
+}
+
+impl Synchronizer {
+    /// Checks that all ranks have the same parameters and options, and overwrites all weights with rank 0's.
+    ///
+    /// List the parameters from the model's input to its output, since buckets leave in the reverse order.
+    /// Later calls know a parameter by its place in this list. A death during the start is an error even
+    /// with [`survive`](Options::survive), since rank 0's weights may have no other copy.
+    pub async fn new<'a>(
+        group: &Group,
+        parameters: impl IntoIterator<Item = Parameter<'a>>,
+        options: Options,
+    ) -> Result<Self> {
+        let mut parameters = Vec::from_iter(parameters);
+        let flaw = parameters.iter().find_map(|Parameter { spec, weights }| match weights.element_count() {
+            count if count != spec.len() => Some(format!("there are {count} weights for {spec}")),
+            _ => (!spec.fits_f32()).then(|| format!("f32 cannot hold the weights of {spec}")),
+        });
+        let specs = parameters.iter().map(|parameter| parameter.spec.clone()).collect();
+        let this = Self::check(group, specs, options, flaw).await?;
+        for Parameter { weights, .. } in &mut parameters {
+            let own = weights.to_f32()?.into_owned();
+            weights.copy_from_f32(&this.crew.private.broadcast(own, 0).await?)?;
+        }
+        Ok(this)
+    }
+
+    /// The start, but for the broadcast.
+    pub(crate) async fn check(
+        group: &Group,
+        specs: Vec<Spec>,
+        options: Options,
+        flaw: Option<String>,
+    ) -> Result<Self> {
+        // On the program's group, where a rank that makes some other call is found at once.
+        manifest::check(group, &specs, &options, flaw).await?;
+        let layout = Layout::new(specs, options.bucket_bytes);
+        let (members, me) = if options.sharded { (world_ranks(group), group.rank()) } else { (vec![0], 0) };
+        Ok(Self {
+            crew: Crew::new(group, options.survive).await?,
+            shard: Shard::new(&layout, members, me),
+            buckets: layout.buckets.iter().map(|contents| Bucket::new(contents.len, &options)).collect(),
+            phase: Phase::Idle,
+            pass: Pass::new(&layout),
+            is_averaged: vec![false; layout.specs.len()],
+            updates: vec![Vec::new(); layout.buckets.len()],
+            steps: 0,
+            layout,
+            options,
+        })
+    }
+
+    /// The ranks that are training, for a [`Sampler`](crate::Sampler) or calls of your own. It is the group
+    /// given at the start until a rank is lost, so ask again in each step.
+    pub fn group(&self) -> &Group {
+        &self.crew.public
+    }
+
+    /// The averaged gradient of each piece that this rank must update, from [`finish`](Self::finish) until
+    /// the next pass or gather. A parameter that no rank has used in the step is left out.
+    pub fn gradients(&self) -> impl Iterator<Item = (&Piece, &[f32])> {
+        self.shard.pieces.iter().filter(|piece| self.is_averaged[piece.parameter()]).map(|piece| {
+            let slot = self.layout.locate(piece);
+            (piece, &self.buckets[slot.bucket].values[slot.range])
+        })
+    }
+
+    /// Averages metrics, such as a loss, that are each a mean over this rank's `samples`. All ranks call it,
+    /// at any time but between `begin` and `finish`. If none has a sample, the result is NaN.
+    pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
+        let phase = self.expect("mean", &[Phase::Idle, Phase::Accumulating, Phase::Updating])?;
+        // A mean over no samples is often NaN, which a weight of zero would not remove.
+        let weigh = |metric: f64| if samples == 0 { 0.0 } else { metric * samples as f64 };
+        let own = Vec::from_iter(metrics.into_iter().chain([1.0]).map(weigh));
+        let running = self.run();
+        let sums = loop {
+            let attempt = self.crew.private.all_reduce(own.clone(), ReduceOp::Sum).await;
+            if let Some(sums) = self.crew.settle(attempt.map_err(Into::into)).await? {
+                break sums;
+            }
+        };
+        self.phase = running.end(phase);
+        Ok(std::array::from_fn(|index| sums[index] / sums[N]))
+    }
+
+    /// Returns the phase if `call` may be made in it.
+    fn expect(&self, call: &str, phases: &[Phase]) -> Result<Phase> {
+        let why = match self.phase {
+            phase if phases.contains(&phase) => return Ok(phase),
+            Phase::Idle => "no pass is open; call `begin` or `accumulate` first",
+            Phase::Accumulating | Phase::Sending => "a step is under way; call `finish` first",
+            Phase::Updating => "the weights of the last sharded step are not shared yet; call `gather` first",
+            Phase::Spent => "an earlier call failed or was cancelled, so the ranks are out of step",
+        };
+        refuse!("{call}: {why}")
+    }
+
+    fn run(&mut self) -> Running {
+        self.phase = Phase::Spent;
+        Running(Some(self.crew.private.clone()))
+    }
+
+    /// Takes over this rank's part of what lost ranks had. It is put off until a collective needs it, so
+    /// that no piece appears beside gradients that do not cover it.
+    fn inherit(&mut self) {
+        let group = &self.crew.private;
+        if self.options.sharded && self.shard.member_count() != group.size() {
+            self.shard.bequeath(&self.layout, world_ranks(group), group.rank());
+        }
+    }
+}
+
+/// Aborts the group unless it is ended, so that no rank waits for one that has given up half way.
+struct Running(Option<Group>);
+
+impl Running {
+    fn end(mut self, next: Phase) -> Phase {
+        self.0 = None;
+        next
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Group::abort);
+    }
+}
+
+impl fmt::Debug for Synchronizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Synchronizer")
+            .field("group", self.group())
+            .field("parameters", &self.layout.specs.len())
+            .field("buckets", &self.buckets.len())
+            .field("steps", &self.steps)
+            .finish_non_exhaustive()
+    }
+}

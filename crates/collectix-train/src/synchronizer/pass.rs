@@ -1,0 +1,127 @@
+//! Taking in gradients, and sending each bucket as soon as it and those before it are full.
+
+use super::{Phase, Synchronizer};
+use crate::bucket::{add, assign};
+use crate::error::refuse;
+use crate::layout::{Layout, Slot};
+use crate::{Result, Values};
+
+/// How far the present pass and its step have come.
+pub(super) struct Pass {
+    samples: usize,
+    /// For each parameter, whether this pass has pushed or skipped it.
+    pub is_in: Vec<bool>,
+    /// For each bucket, how many parameters are not in.
+    missing: Vec<usize>,
+    /// For each parameter, whether any pass of the step has given it a gradient.
+    pub is_used: Vec<bool>,
+    pub samples_in_step: u64,
+    pub buckets_sent: usize,
+}
+
+impl Pass {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            samples: 0,
+            is_in: vec![false; layout.specs.len()],
+            missing: vec![0; layout.buckets.len()],
+            is_used: vec![false; layout.specs.len()],
+            samples_in_step: 0,
+            buckets_sent: 0,
+        }
+    }
+
+    pub fn end_step(&mut self) {
+        self.is_used.fill(false);
+        (self.samples_in_step, self.buckets_sent) = (0, 0);
+    }
+}
+
+impl Synchronizer {
+    /// Opens a pass over this many samples whose gradients stay on this rank until a later pass of the step.
+    /// Ranks may differ in how many of these they make.
+    pub fn accumulate(&mut self, samples: usize) -> Result<()> {
+        self.open("accumulate", samples, Phase::Accumulating)
+    }
+
+    /// Opens the step's last pass, over this many samples. Its gradients travel as they come.
+    pub fn begin(&mut self, samples: usize) -> Result<()> {
+        self.open("begin", samples, Phase::Sending)
+    }
+
+    /// Hands in a parameter's gradient: the mean over the pass's samples. It is copied, and this does not wait
+    /// for another rank. In a pass of no samples it counts for nothing, even if it is NaN.
+    ///
+    /// Any order will do, but the more nearly it is from the last parameter to the first, the more overlaps.
+    pub fn push(&mut self, parameter: usize, gradient: &(impl Values + ?Sized)) -> Result<()> {
+        let slot = self.vacancy("push", parameter)?;
+        let gradient = gradient.to_f32()?;
+        if gradient.len() != slot.range.len() {
+            refuse!(
+                "push: the gradient has {} elements, for {}",
+                gradient.len(),
+                self.layout.specs[parameter]
+            );
+        }
+        if self.pass.samples > 0 {
+            let (sums, weight) =
+                (&mut self.buckets[slot.bucket].values[slot.range], self.pass.samples as f32);
+            match std::mem::replace(&mut self.pass.is_used[parameter], true) {
+                true => add(sums, weight, &gradient),
+                false => assign(sums, weight, &gradient),
+            }
+        }
+        self.admit(parameter, slot.bucket);
+        Ok(())
+    }
+
+    /// Says that this pass has no gradient for a parameter. [`finish`](Self::finish) assumes so for all that
+    /// were not pushed, but until then they hold up their bucket and those behind it.
+    pub fn skip(&mut self, parameter: usize) -> Result<()> {
+        let slot = self.vacancy("skip", parameter)?;
+        self.admit(parameter, slot.bucket);
+        Ok(())
+    }
+
+    pub(super) fn open(&mut self, call: &str, samples: usize, phase: Phase) -> Result<()> {
+        self.expect(call, &[Phase::Idle, Phase::Accumulating])?;
+        self.phase = phase;
+        self.is_averaged.fill(false);
+        self.pass.samples = samples;
+        self.pass.samples_in_step += samples as u64;
+        self.pass.is_in.fill(false);
+        for (missing, contents) in self.pass.missing.iter_mut().zip(&self.layout.buckets) {
+            *missing = contents.parameters.len();
+        }
+        Ok(())
+    }
+
+    fn vacancy(&self, call: &str, parameter: usize) -> Result<Slot> {
+        self.expect(call, &[Phase::Accumulating, Phase::Sending])?;
+        let slot = self.layout.find(parameter)?;
+        if self.pass.is_in[parameter] {
+            refuse!("{call}: this pass has had {:?} already", self.layout.specs[parameter].name);
+        }
+        Ok(slot)
+    }
+
+    fn admit(&mut self, parameter: usize, bucket: usize) {
+        self.pass.is_in[parameter] = true;
+        self.pass.missing[bucket] -= 1;
+        while self.phase == Phase::Sending && self.pass.missing.get(self.pass.buckets_sent) == Some(&0) {
+            self.send_next();
+        }
+    }
+
+    pub(super) fn send_next(&mut self) {
+        self.inherit();
+        let index = self.pass.buckets_sent;
+        let (bucket, contents) = (&mut self.buckets[index], &self.layout.buckets[index]);
+        for &unused in contents.parameters.iter().filter(|&&parameter| !self.pass.is_used[parameter]) {
+            bucket.values[self.layout.slot(unused).range.clone()].fill(0.0);
+        }
+        let lengths = self.options.sharded.then(|| self.shard.lengths(contents.len));
+        bucket.send(&self.crew.private, lengths.as_deref());
+        self.pass.buckets_sent += 1;
+    }
+}

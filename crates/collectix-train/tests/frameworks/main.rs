@@ -1,0 +1,59 @@
+//! The adapters. `scripts/test-train` runs these.
+
+mod both;
+mod burn;
+mod candle;
+
+use collectix::Group;
+use collectix_train::{Options, Result, Step, block_on};
+use futures::future::join_all;
+
+const INPUTS: usize = 4;
+const HIDDEN: usize = 16;
+const LEARNING_RATE: f64 = 0.01;
+/// So large that AdamW is not blind to the scale of a gradient.
+const EPSILON: f64 = 0.01;
+const WEIGHT_DECAY: f64 = 0.1;
+
+/// A perceptron with its AdamW. Beside its two matrices it has `rare`, which only a few samples use, and
+/// `idle`, which none does.
+trait Learner {
+    fn new(seed: usize) -> Self;
+    /// The framework's own step, with nothing of ours in it.
+    fn step_alone(&mut self, samples: &[usize]);
+    async fn join(&mut self, group: &Group, options: Options) -> Result<()>;
+    fn accumulate(&mut self, samples: &[usize]) -> Result<()>;
+    async fn step(&mut self, samples: &[usize], sharded: bool) -> Result<Step>;
+    fn weights(&self) -> Vec<f32>;
+}
+
+/// A sample of this number has an infinite target.
+const POISON: usize = usize::MAX / 64;
+
+struct Batch {
+    inputs: Vec<f32>,
+    targets: Vec<f32>,
+    /// One for each sample that uses `rare`, if any does.
+    rare: Option<Vec<f32>>,
+}
+
+impl Batch {
+    fn of(samples: &[usize]) -> Self {
+        let target = |&sample: &usize| if sample == POISON { f32::INFINITY } else { (sample as f32).cos() };
+        let rare = Vec::from_iter(samples.iter().map(|sample| f32::from(sample % 11 == 0)));
+        Self {
+            inputs: samples.iter().flat_map(|&sample| noise(sample, INPUTS)).collect(),
+            targets: samples.iter().map(target).collect(),
+            rare: rare.contains(&1.0).then_some(rare),
+        }
+    }
+}
+
+fn noise(seed: usize, len: usize) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(seed as u64);
+    (0..len).map(|_| rng.f32() - 0.5).collect()
+}
+
+fn on_ranks<T>(ranks: usize, run: impl AsyncFn(Group) -> T) -> Vec<T> {
+    block_on(join_all(collectix::local(ranks).unwrap().into_iter().map(|group| run(group))))
+}

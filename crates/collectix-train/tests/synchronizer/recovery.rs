@@ -1,0 +1,82 @@
+//! Training goes on when ranks are lost.
+
+use collectix::ErrorKind;
+use collectix_train::{Error, Options};
+
+use crate::on_ranks;
+use crate::sharding::assert_partition;
+use crate::toy::{self, Toy, assert_close, assert_identical};
+
+#[test]
+fn the_survivors_learn_from_their_own_samples() {
+    const LEAVES_AT: [usize; 5] = [2, 9, 4, 4, 9];
+    let batch = |step: usize| {
+        Vec::from_iter((0..5).filter(|&rank| step < LEAVES_AT[rank]).map(|rank| 5 * step + rank))
+    };
+    for sharded in [false, true] {
+        // A lost rank takes its share of a sharded optimiser's state with it.
+        let momentum = if sharded { 0.0 } else { 0.5 };
+        let toys = on_ranks(5, async |group| {
+            let mut toy =
+                Toy::start(&group, Options::new().survive(true).sharded(sharded), momentum).await.unwrap();
+            for index in 0..6 {
+                if index == LEAVES_AT[group.rank()] {
+                    return None;
+                }
+                let step = toy.step(&[5 * index + group.rank()]).await.unwrap();
+                assert_eq!((step.completed(), step.samples()), (index as u64 + 1, batch(index).len() as u64));
+                assert_eq!(toy.sync.group().size(), batch(index).len());
+            }
+            Some(toy)
+        });
+        let toys = Vec::from_iter(toys.into_iter().flatten());
+        assert_identical(toys.iter().map(|toy| &toy.weights));
+        assert_close(&toys[0].weights, &toy::alone((0..6).map(batch), momentum), 1e-6);
+        if sharded {
+            assert_partition(&toys);
+        }
+    }
+}
+
+#[test]
+fn the_pieces_of_a_rank_that_is_lost_before_the_gather_stay_as_they_were() {
+    let ends = on_ranks(3, async |group| {
+        let mut toy = Toy::start(&group, Options::new().survive(true).sharded(true), 0.0).await.unwrap();
+        toy.backward(&[group.rank()]).unwrap();
+        toy.finish_and_update().await.unwrap();
+        if group.rank() != 1 {
+            toy.sync.gather(&mut toy.weights).await.unwrap();
+        }
+        (toy.weights, toy.velocities)
+    });
+    let (before, mut expected) = (toy::initial(0), toy::alone([vec![0, 1, 2]], 0.0));
+    for piece in ends[1].1.keys() {
+        expected[piece.parameter()][piece.range()].copy_from_slice(&before[piece.parameter()][piece.range()]);
+    }
+    assert_identical([&ends[0].0, &ends[2].0]);
+    assert_close(&ends[0].0, &expected, 1e-6);
+}
+
+#[test]
+fn without_the_option_a_lost_rank_is_an_error_that_names_it() {
+    on_ranks(3, async |group| {
+        let mut toy = Toy::start(&group, Options::new(), 0.0).await.unwrap();
+        group.barrier().await.unwrap();
+        if group.rank() != 1 {
+            let Err(Error::Collective(error)) = toy.step(&[0]).await else { panic!("the step went through") };
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
+        }
+    });
+}
+
+#[test]
+fn a_mismatch_is_not_tried_again() {
+    on_ranks(2, async |group| {
+        let mut toy = Toy::start(&group, Options::new().survive(true), 0.0).await.unwrap();
+        let error = match group.rank() {
+            0 => toy.sync.mean([0.0], 1).await.unwrap_err(),
+            _ => toy.sync.mean([0.0, 0.0], 1).await.unwrap_err(),
+        };
+        assert!(matches!(&error, Error::Collective(error) if error.kind() == ErrorKind::Mismatch), "{error}");
+    });
+}
