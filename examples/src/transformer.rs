@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use collectix::Group;
+use collectix_sim::Simulation;
 use collectix_train::{Sampler, block_on};
 use fastrand::Rng;
 
@@ -47,6 +48,9 @@ struct Args {
     /// How many characters the trained model writes
     #[arg(long, value_name = "N", default_value = "200")]
     write: usize,
+    /// Run this many simulated ranks in this process
+    #[arg(long, value_name = "N")]
+    simulate: Option<NonZeroUsize>,
 }
 
 /// The size of a model.
@@ -89,7 +93,13 @@ pub fn main(name: &'static str, train: impl AsyncFn(Group, &Task) -> Outcome) ->
         .unwrap_or_else(|error| error.exit());
     let run = || {
         let task = Task::new(&args)?;
-        block_on(async { train(collectix::init().await?, &task).await })
+        let Some(ranks) = args.simulate else {
+            return block_on(async { train(collectix::init().await?, &task).await });
+        };
+        let report = Simulation::new(ranks.get()).run(|group| train(group, &task))?;
+        let elapsed = report.elapsed();
+        report.into_results().into_iter().flatten().collect::<Outcome>()?;
+        Ok(println!("the simulated network took {elapsed:.1?} in all"))
     };
     let Err(error) = run() else { return ExitCode::SUCCESS };
     eprintln!("{name}: {error}");

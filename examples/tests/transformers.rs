@@ -42,15 +42,16 @@ fn losses(Output { status, stdout, stderr }: Output, ranks: usize) -> Vec<f64> {
 }
 
 #[test]
-fn each_learns_the_same_alone_and_on_three_ranks() {
+fn each_learns_the_same_alone_on_three_processes_and_on_simulated_ranks() {
     for example in EXAMPLES {
         let alone = losses(small(example).output().unwrap(), 1);
         assert!(alone.len() == 11 && alone[10] < 0.85 * alone[0], "{example}: {alone:?}");
 
         let mut launched = Command::new(env::current_exe().unwrap());
         launched.args(["--exact", "launcher", "--ignored"]).env("EXAMPLE", example);
-        {
-            let mut command = launched;
+        let mut simulated = small(example);
+        simulated.args(["--simulate", "3"]);
+        for mut command in [launched, simulated] {
             let shared = losses(command.output().unwrap(), 3);
             let is_same =
                 shared.len() == alone.len() && zip(&shared, &alone).all(|(a, b)| (a - b).abs() < 3e-5);

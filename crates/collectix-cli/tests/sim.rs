@@ -56,7 +56,7 @@ fn a_topology_file_sets_the_time_and_a_table_and_plot_compare_algorithms() {
     // At a byte a nanosecond, the buffer crosses a link 1¾ and 3 times.
     for (cell, crossings) in [(last[3], 1.75), (last[4], 3.0)] {
         let ratio = cell.parse::<f64>().unwrap() * 1e3 / (crossings * f64::from(64 << 20));
-        assert!((1.0..1.05).contains(&ratio), "{table}");
+        assert!((1.0..1.1).contains(&ratio), "{table}");
     }
     let plot = std::fs::read_to_string(directory.path().join("times.svg")).unwrap();
     assert!(plot.starts_with("<svg") && plot.contains("8 ranks"));

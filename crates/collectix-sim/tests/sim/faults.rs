@@ -103,3 +103,41 @@ fn a_fault_can_be_tied_to_a_line_of_the_program() {
     let expected = Some((4, (ErrorKind::PeerLost, vec![2])));
     assert_eq!(report.unwrap().results(), [expected.clone(), expected, None]);
 }
+
+#[test]
+fn a_rank_that_comes_back_after_the_job_has_ended_does_not_go_on_alone() {
+    for (seed, absence) in (0..40).flat_map(|seed| [(seed, Fault::pause(2)), (seed, Fault::partition([2]))]) {
+        let absence = absence.within(Duration::ZERO..600 * MICROSECOND).lasting(20 * SECOND);
+        let simulation = Simulation::new(5).seed(seed).timeout(4 * SECOND).fault(Fault::crash(0));
+        let report = simulation.network(plain_network(1, "")).fault(absence).run(async |mut group| {
+            loop {
+                group = group.shrink().await.map_err(|error| error.kind())?;
+                if group.agree(group.barrier().await.is_ok()).await.map_err(|error| error.kind())? {
+                    return Ok(group.size());
+                }
+            }
+        });
+        let (went_on, left_out) = (Some(Ok(3)), Some(Err(ErrorKind::Excluded)));
+        assert_eq!(report.unwrap().results(), [None, went_on, left_out, went_on, went_on], "seed {seed}");
+    }
+}
+
+#[test]
+fn the_last_rank_goes_on_when_all_others_have_crashed() {
+    let simulation = (0..15).fold(Simulation::new(16), |run, rank| run.fault(Fault::crash(rank).at(SECOND)));
+    let report = simulation.run(async |group| {
+        compute(2 * SECOND).await;
+        group.shrink().await.unwrap().size()
+    });
+    assert_eq!(report.unwrap().results()[15], Some(1));
+}
+
+#[test]
+fn a_leader_that_was_cut_off_evicts_nobody_when_it_is_back() {
+    let cut = Fault::partition([0]).lasting(15 * SECOND);
+    let report = Simulation::new(5).timeout(10 * SECOND).fault(cut).run(async |group| {
+        compute(if group.rank() == 0 { Duration::ZERO } else { 9 * SECOND }).await;
+        group.shrink().await.map(|group| group.size()).ok()
+    });
+    assert_eq!(report.unwrap().results(), [Some(Some(5)); 5]);
+}

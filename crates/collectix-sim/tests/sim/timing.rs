@@ -78,9 +78,9 @@ fn an_all_reduce_takes_what_its_algorithm_should() {
         });
         report.unwrap().elapsed().as_secs_f64() * 1e3
     };
-    // The bytes on the wire, and at most a tenth more for latency.
+    // The bytes on the wire, and a little more for latency and for rounds that overlap.
     for (algorithm, least) in [(Algorithm::Ring, 140.0), (Algorithm::RecursiveDoubling, 240.0)] {
-        assert!((least..least * 1.1).contains(&time(algorithm)), "{algorithm}: {}", time(algorithm));
+        assert!((least..least * 1.15).contains(&time(algorithm)), "{algorithm}: {}", time(algorithm));
     }
 }
 

@@ -1,6 +1,10 @@
 //! Training goes on when ranks are lost.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use collectix::ErrorKind;
+use collectix_sim::{Fault, Simulation, inject};
 use collectix_train::{Error, Options};
 
 use crate::on_ranks;
@@ -79,4 +83,40 @@ fn a_mismatch_is_not_tried_again() {
         };
         assert!(matches!(&error, Error::Collective(error) if error.kind() == ErrorKind::Mismatch), "{error}");
     });
+}
+
+#[test]
+fn a_crash_at_any_moment_leaves_the_survivors_at_one_step_with_one_set_of_weights() {
+    const STEPS: usize = 4;
+    let mut first_short_steps = BTreeSet::new();
+    for (seed, sharded) in (0..100).flat_map(|seed| [(seed, false), (seed, true)]) {
+        let victim = seed as usize % 4;
+        let network = "ranks_per_host = 1\nnetwork.connect = 0".parse().unwrap();
+        let report = Simulation::new(4).seed(seed).network(network).run(async |group| {
+            let mut toy =
+                Toy::start(&group, Options::new().survive(true).sharded(sharded), 0.0).await.unwrap();
+            if group.rank() == victim {
+                let window = Duration::from_micros(100)..Duration::from_micros(1500);
+                inject(Fault::crash(victim).within(window)).await;
+            }
+            let mut samples = Vec::new();
+            for index in 0..STEPS {
+                samples.push(toy.step(&[4 * index + group.rank()]).await.unwrap().samples());
+            }
+            (samples, toy.weights)
+        });
+        let ends = Vec::from_iter(report.unwrap().into_results().into_iter().flatten());
+        let (samples, weights) = &ends[0];
+        assert!(ends.len() >= 3 && ends.iter().all(|end| end.0 == *samples), "seed {seed}");
+        assert_identical(ends.iter().map(|end| &end.1));
+        first_short_steps.insert(samples.iter().position(|&count| count == 3));
+        // A sharded rank may take one update of its pieces with it.
+        if !sharded {
+            let took_part = |step: usize, rank| samples[step] == 4 || rank != victim;
+            let batch =
+                |step| (0..4).filter(|&rank| took_part(step, rank)).map(|rank| 4 * step + rank).collect();
+            assert_close(weights, &toy::alone((0..STEPS).map(batch), 0.0), 1e-6);
+        }
+    }
+    assert!((0..STEPS).all(|step| first_short_steps.contains(&Some(step))), "{first_short_steps:?}");
 }

@@ -18,7 +18,7 @@ use crate::rank::Request;
 /// every rank that gets one, work on a group that has failed, and need neither rank 0 nor the store.
 ///
 /// They wait for each member until it has made the call, is known to be dead, or the
-/// [timeout](Self::with_timeout) has passed; and not at all for one that a timeout has blamed already.
+/// [timeout](Self::with_timeout) has passed; and only a moment for one that a timeout has blamed already.
 /// One that is still stuck in an earlier call gets some overtime, in which that call times out.
 /// A member that comes too late, or is cut off with a minority, gets [`Excluded`](crate::ErrorKind::Excluded).
 ///

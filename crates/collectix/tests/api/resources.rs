@@ -104,3 +104,15 @@ fn hundreds_of_local_ranks_share_a_handful_of_threads() {
         assert!(usage::threads() <= 3 + 5);
     });
 }
+
+#[test]
+fn a_thousand_local_ranks_all_reduce_within_a_gigabyte() {
+    in_processes(1, Transport::Auto, |_| {
+        let start = std::time::Instant::now();
+        let groups = Builder::new().timeout(TIMEOUT).local(1024).unwrap();
+        let sums = finish(groups.iter().map(|group| group.all_reduce(vec![group.rank() as u32; 1024], Sum)));
+        assert!(sums == vec![vec![1023 * 1024 / 2; 1024]; 1024]);
+        println!("1,024 ranks: {:.2?}, {} MiB", start.elapsed(), usage::peak_resident_bytes() >> 20);
+        assert!(usage::peak_resident_bytes() < 1 << 30);
+    });
+}

@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Compare `collectix sim` with `collectix bench` on network namespaces that rate-limited links join.
+
+It needs root, takes about five minutes, and fails if any prediction is off by more than a tenth.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+OVER_SLOW_LINK = Path(__file__).resolve().parent.parent / "scripts" / "over-slow-link"
+MEGABITS = 500
+# Of a 1514-byte Ethernet frame, TCP with timestamps leaves this much for data.
+PAYLOAD_SHARE = 1448 / 1514
+TOLERANCE = 0.1
+
+# Nothing here is fitted to the results.
+TOPOLOGY = f"""
+preset = "gigabit"
+network.bandwidth = "{MEGABITS * PAYLOAD_SHARE} Mbit/s"
+"""
+
+
+def times(command: list[str], hosts: int) -> dict[int, float]:
+    """Milliseconds by bytes."""
+    environment = {**os.environ, "HOSTS": str(hosts), "LINK_RATE": f"{MEGABITS}mbit"}
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return {row["bytes"]: row["time_us"] / 1e3 for row in map(json.loads, output.splitlines())}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--collectix", default="target/release/collectix")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--algorithms", nargs="+", default=["ring", "recursive_doubling"])
+    parser.add_argument("--sizes", default="1M,8M,64M")
+    args = parser.parse_args()
+
+    errors = []
+    print(f"{'ranks':>5} {'algorithm':<20} {'MiB':>4} {'real (ms)':>10} {'predicted':>10} {'error':>7}")
+    with tempfile.TemporaryDirectory() as directory:
+        topology = Path(directory) / "network.toml"
+        topology.write_text(TOPOLOGY)
+        for ranks in args.ranks:
+            for algorithm in args.algorithms:
+                call = ["all_reduce", "--algorithm", algorithm, "--json", "--ranks", str(ranks)]
+                sim = ["sim", *call, "--bytes", args.sizes, "--timing-only", "--network", str(topology)]
+                predicted = times([args.collectix, *sim], ranks)
+                bench = [str(OVER_SLOW_LINK), args.collectix, "bench", *call, "--sizes", args.sizes]
+                for size, real in times(bench, ranks).items():
+                    errors.append(predicted[size] / real - 1)
+                    figures = f"{real:>10.1f} {predicted[size]:>10.1f} {errors[-1]:>+7.1%}"
+                    print(f"{ranks:>5} {algorithm:<20} {size >> 20:>4} {figures}", flush=True)
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
