@@ -39,6 +39,8 @@ pub(super) struct Group<M> {
     pub letters: usize,
     /// How many agreements this rank has called for.
     pub agreements: u64,
+    /// The rank that the fault blames has voted since.
+    pub is_blame_lifted: bool,
     pub sessions: FxHashMap<u64, Session<M>>,
     /// The user has let go of it, and it ends with its last call.
     pub is_closing: bool,
@@ -60,7 +62,16 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let (watch, sessions) = Default::default();
         self.groups.insert(
             id,
-            Group { queue, watch, fault, letters: 0, agreements: 0, sessions, is_closing: false },
+            Group {
+                queue,
+                watch,
+                fault,
+                letters: 0,
+                agreements: 0,
+                is_blame_lifted: false,
+                sessions,
+                is_closing: false,
+            },
         );
         let forewarned = self.retired.iter().position(|retired| retired.id == id);
         if let Some(fault) = forewarned.and_then(|index| self.retired.remove(index)?.fault) {

@@ -164,8 +164,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         council.bury_unless_quorate(&vanished);
         // It has been waited for once already.
-        if let Some(Fault::Timeout { holdup, .. }) = group.fault.as_deref() {
-            roster.rank_of(holdup.peer).into_iter().for_each(|rank| council.doubt(rank));
+        if let Some(rank) = blamed(group.fault.as_deref(), &roster).filter(|_| !group.is_blame_lifted) {
+            council.doubt(rank);
         }
 
         let again = council.step(self.alarm.now());
@@ -190,6 +190,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let silent = session.council.silent().into_iter().map(|rank| roster.peer(rank)).collect();
         if number != SHRINK {
             group.sessions.remove(&number);
+        }
+        if let (Some(decision), Some(rank)) = (&decision, blamed(group.fault.as_deref(), &roster)) {
+            group.is_blame_lifted = !decision.missing.contains(&rank);
         }
         let outcome = match &decision {
             None => Err(Fault::NoQuorum { peer: self.me, silent }),
@@ -278,4 +281,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             self.sitting.push((id, number));
         }
     }
+}
+
+/// The member that a timeout has blamed.
+fn blamed(fault: Option<&Fault>, roster: &Roster) -> Option<usize> {
+    let Fault::Timeout { holdup, .. } = fault? else { return None };
+    roster.rank_of(holdup.peer)
 }
