@@ -8,12 +8,18 @@ use collectix::Builder;
 use super::report::Report;
 
 /// Each with what holds when it is unset.
-const VARIABLES: [(&str, Option<&str>); 10] = [
+const VARIABLES: &[(&str, Option<&str>)] = &[
     ("RANK", None),
     ("WORLD_SIZE", Some("a group of one")),
     ("LOCAL_RANK", None),
     ("MASTER_ADDR", None),
     ("MASTER_PORT", None),
+    ("COLLECTIX_STORE", Some("env://")),
+    ("COLLECTIX_TOKEN", Some("none")),
+    ("COLLECTIX_TLS", Some("off")),
+    ("COLLECTIX_INTERFACE", Some("all")),
+    ("COLLECTIX_ADDRESS", Some("the host's own")),
+    ("COLLECTIX_PORTS", Some("any")),
     ("COLLECTIX_TRANSPORT", Some("auto")),
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
@@ -22,10 +28,14 @@ const VARIABLES: [(&str, Option<&str>); 10] = [
 ];
 
 pub fn examine(report: &mut Report) -> io::Result<()> {
-    for (name, default) in VARIABLES {
+    for &(name, default) in VARIABLES {
         match (env::var_os(name).unwrap_or_default().to_string_lossy().trim(), default) {
             ("", Some(default)) => report.fact(name, format_args!("unset: {default}"))?,
             ("", None) => report.fact(name, "unset")?,
+            _ if name == "COLLECTIX_TOKEN" => report.fact(name, "set")?,
+            (value, _) if name == "COLLECTIX_STORE" && value.contains(['@', '?']) => {
+                report.fact(name, "set, and not shown, since it may hold a password")?;
+            }
             (value, _) => report.fact(name, value)?,
         }
     }

@@ -3,7 +3,6 @@
 //!
 //! Either side may dial. When both do at once, the lower rank's call is the one that counts.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::TcpListener;
 use std::panic::AssertUnwindSafe;
@@ -23,16 +22,19 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::Dial;
 use super::scheduler::{Event, Scheduler};
 use crate::join::Directory;
-use crate::link::Line;
 use crate::link::control::{Control, ControlLine, ControlReader};
+use crate::link::greeting::{Pass, is_hangup, is_refusal};
 use crate::link::handshake::{self, Carrier, Connection, Greeting, Purpose};
-use crate::net;
+use crate::link::{Conduit, Line};
+use crate::net::tls::Credentials;
+use crate::net::{self, Lobby};
+use crate::secret::Secret;
 use crate::telemetry::Metered;
 
 /// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
 const REDIAL: Duration = Duration::from_millis(100);
-/// How many connections may be yet to greet, beyond the two that each peer may have made.
-const STRANGERS: usize = 64;
+/// How long a connection may take to say who it is. A peer that takes longer calls again.
+const GREETING_TIME: Duration = Duration::from_secs(10);
 /// A line is read at most two stretches of this many bytes ahead of the scheduler.
 const STRETCH: u64 = 64 << 10;
 
@@ -43,15 +45,15 @@ pub(crate) struct Setup {
     pub key: u64,
     pub listener: TcpListener,
     pub must_share: bool,
-    /// How long a connection may take to say who it is.
-    pub timeout: Duration,
+    pub secret: Secret,
+    pub tls: Option<Credentials>,
     pub scheduler: Addr<Scheduler>,
     pub on_directory: oneshot::Sender<Arc<Directory>>,
 }
 
 enum Progress {
     Dialling,
-    Accepting(Option<oneshot::Sender<TcpStream>>),
+    Accepting(Option<oneshot::Sender<Conduit>>),
     Open(Arc<ControlLine>),
     Ended,
 }
@@ -63,14 +65,14 @@ pub(crate) struct Transport {
     key: u64,
     listener: Option<TcpListener>,
     must_share: bool,
-    timeout: Duration,
+    secret: Secret,
+    tls: Option<Credentials>,
     scheduler: Addr<Scheduler>,
     on_directory: Option<oneshot::Sender<Arc<Directory>>>,
     directory: Option<Arc<Directory>>,
     peers: FxHashMap<usize, Progress>,
     tasks: JoinSet<()>,
-    /// The tasks that wait for a greeting, oldest first.
-    ungreeted: VecDeque<AbortHandle>,
+    lobby: Lobby,
 }
 
 /// What a transport's own tasks, and rank 0's rendezvous, tell it.
@@ -78,7 +80,7 @@ pub(crate) struct Transport {
 #[rtype(result = "()")]
 pub(crate) enum News {
     Incoming(TcpStream),
-    Greeted(TcpStream, Greeting),
+    Greeted(Conduit, Greeting),
     Dialled(usize, io::Result<Option<Connection>>),
     Accepted(usize, io::Result<Connection>),
     Directory(Arc<Directory>),
@@ -88,22 +90,23 @@ pub(crate) enum News {
 
 impl Transport {
     pub fn new(setup: Setup) -> Self {
-        let Setup { me, size, key, listener, must_share, timeout, scheduler, on_directory } = setup;
+        let Setup { me, size, key, listener, must_share, secret, tls, scheduler, on_directory } = setup;
         let (listener, on_directory) = (Some(listener), Some(on_directory));
-        let (directory, peers, tasks, ungreeted) = Default::default();
+        let (directory, peers, tasks, lobby) = Default::default();
         Self {
             me,
             size,
             key,
             listener,
             must_share,
-            timeout,
+            secret,
+            tls,
             scheduler,
             on_directory,
             directory,
             peers,
             tasks,
-            ungreeted,
+            lobby,
         }
     }
 
@@ -123,37 +126,32 @@ impl Transport {
     fn dial(&mut self, peer: usize, delay: Duration, context: &Context<Self>) {
         let directory = self.directory.as_ref().expect("a rank has the directory before it has a group");
         let route = directory.route(self.me, peer, self.must_share);
+        let pass = self.pass(route.key);
         self.peers.insert(peer, Progress::Dialling);
         self.spawn(context, async move {
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
             }
-            let at = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", route.address));
-            Some(News::Dialled(peer, handshake::dial(&route).await.map_err(at)))
+            Some(News::Dialled(peer, handshake::dial(&route, &pass).await))
         });
     }
 
-    fn await_greeting(&mut self, mut socket: TcpStream, context: &Context<Self>) {
-        self.ungreeted.retain(|task| !task.is_finished());
-        // A peer greets at once, so the oldest is the least likely to be one.
-        if self.ungreeted.len() >= 2 * self.size + STRANGERS {
-            self.ungreeted.pop_front().inspect(|task| task.abort());
-        }
-        let timeout = self.timeout;
+    fn pass(&self, key: u64) -> Pass {
+        Pass::new(&self.secret, key, self.tls.clone())
+    }
+
+    fn await_greeting(&mut self, socket: TcpStream, context: &Context<Self>) {
+        let pass = self.pass(self.key);
         let task = self.spawn(context, async move {
-            let greeting = tokio::time::timeout(timeout, handshake::read_greeting(&mut socket)).await;
-            Some(News::Greeted(socket, greeting.ok()?.ok()?))
+            let (socket, greeting) =
+                tokio::time::timeout(GREETING_TIME, pass.answer(socket)).await.ok()?.ok()?;
+            Some(News::Greeted(socket, greeting))
         });
-        self.ungreeted.push_back(task);
+        self.lobby.admit(task);
     }
 
-    fn greeted(
-        &mut self,
-        socket: TcpStream,
-        Greeting { from, key, purpose }: Greeting,
-        context: &Context<Self>,
-    ) {
-        if key != self.key || from >= self.size || from == self.me {
+    fn greeted(&mut self, socket: Conduit, Greeting { from, purpose }: Greeting, context: &Context<Self>) {
+        if from >= self.size || from == self.me {
             return;
         }
         match (purpose, self.peers.get_mut(&from)) {
@@ -257,12 +255,6 @@ async fn listen(
     }
 }
 
-/// Whether the other end closed the connection, as opposed to the network losing it.
-fn is_hangup(error: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe)
-}
-
 fn report(transport: &WeakAddr<Transport>, news: News) {
     if let Some(transport) = transport.upgrade() {
         transport.do_send(news);
@@ -278,6 +270,8 @@ impl Actor for Transport {
         self.spawn(context, async move {
             loop {
                 report(&this, News::Incoming(net::accept(&listener).await));
+                // Or a flood would be accepted faster than the lobby can bound it.
+                tokio::task::yield_now().await;
             }
         });
     }
@@ -306,11 +300,14 @@ impl Handler<News> for Transport {
             News::Dialled(peer, Ok(Some(connection))) | News::Accepted(peer, Ok(connection)) => {
                 self.open(peer, connection, context);
             }
-            News::Dialled(peer, Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            News::Dialled(peer, Err(error)) if is_refusal(&error) => {
                 self.end(peer, Departure::Vanished);
             }
             // It took the call and hung up, so it may be exiting. The next call will tell.
             News::Dialled(peer, Err(error)) if is_hangup(&error) => self.dial(peer, REDIAL, context),
+            News::Accepted(peer, Err(error)) if is_hangup(&error) && self.directory.is_some() => {
+                self.dial(peer, REDIAL, context);
+            }
             News::Dialled(peer, Err(error)) | News::Accepted(peer, Err(error)) => {
                 self.end(peer, Departure::Unreachable(error.to_string()));
             }

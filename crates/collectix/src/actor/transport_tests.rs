@@ -16,7 +16,10 @@ use super::scheduler::Scheduler;
 use super::transport::{Setup, Transport};
 use crate::codec;
 use crate::link::control::Control;
-use crate::link::handshake::{Greeting, PREAMBLE, Purpose, Reply};
+use crate::link::greeting::Pass;
+use crate::link::handshake::{Greeting, Purpose, Reply};
+use crate::net::Lobby;
+use crate::secret::Secret;
 
 const KEY: u64 = 7;
 
@@ -29,7 +32,8 @@ async fn start(scheduler: &Vacancy<Scheduler>) -> (Addr<Transport>, SocketAddr) 
         key: KEY,
         listener,
         must_share: false,
-        timeout: Duration::from_secs(600),
+        secret: Secret::default(),
+        tls: None,
         scheduler: scheduler.address.clone(),
         on_directory: oneshot::channel().0,
     };
@@ -42,10 +46,10 @@ fn the_oldest_of_many_silent_connections_is_dropped() {
         let scheduler = Vacancy::new();
         let (_transport, address) = start(&scheduler).await;
         let mut silent = Vec::new();
-        for _ in 0..70 {
+        for _ in 0..=Lobby::CAPACITY {
             silent.push(TcpStream::connect(address).await.unwrap());
         }
-        assert!(timeout(Duration::from_secs(10), silent[0].read_u8()).await.unwrap().is_err());
+        assert!(timeout(Duration::from_secs(9), silent[0].read_u8()).await.unwrap().is_err());
     });
 }
 
@@ -55,10 +59,8 @@ fn a_line_is_not_read_far_ahead_of_the_scheduler() {
         let scheduler = Vacancy::new();
         let (_transport, address) = start(&scheduler).await;
         let greet = async |purpose| {
-            let mut socket = TcpStream::connect(address).await.unwrap();
-            let greeting = codec::encode(&Greeting { from: 1, key: KEY, purpose });
-            socket.write_all(&[&PREAMBLE[..], &greeting].concat()).await.unwrap();
-            socket
+            let answered = Pass::new(&Secret::default(), KEY, None).call(&[address]).await.unwrap();
+            answered.greet(&Greeting { from: 1, purpose }).await.unwrap()
         };
         let mut line = greet(Purpose::Line(None)).await;
         codec::read::<Reply>(&mut line, 4096).await.unwrap();
@@ -66,7 +68,7 @@ fn a_line_is_not_read_far_ahead_of_the_scheduler() {
 
         let probe = codec::encode(&Control::Notice(Notice::Probe { group: GroupId::WORLD, seq: 1 }));
         let (flood, mut answered) = (probe.repeat(30_000), 0);
-        let (mut reader, mut writer) = line.into_split();
+        let (mut reader, mut writer) = line.socket.into_split();
         let _flooding = actix::spawn(async move {
             let _ = writer.write_all(&flood).await;
             std::future::pending::<()>().await

@@ -11,7 +11,7 @@ use crate::net::Endpoint;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Card {
     pub endpoint: Endpoint,
-    /// A dialler must show this.
+    /// Tells this process from any other that is found at its address.
     pub key: u64,
     /// Absent if the rank shares no memory.
     pub memory_domain: Option<u64>,
@@ -48,14 +48,10 @@ impl Directory {
 
     pub fn route(&self, from: usize, to: usize, must_share: bool) -> Route {
         let (own, Card { endpoint, key, memory_domain, .. }) = (&self.0[from], &self.0[to]);
-        let address = endpoint
-            .routes(own.endpoint.machine, &own.endpoint.addresses)
-            .first()
-            .copied()
-            .unwrap_or(([0; 4], 0).into());
+        let addresses = endpoint.routes(own.endpoint.machine, &own.endpoint.addresses);
         let is_neighbour = memory_domain.is_some() && *memory_domain == own.memory_domain;
         let neighbours =
             is_neighbour.then(|| self.0.iter().filter(|card| card.memory_domain == *memory_domain).count());
-        Route { from, address, key: *key, neighbours, must_share }
+        Route { from, addresses, key: *key, neighbours, must_share }
     }
 }

@@ -82,7 +82,7 @@ async fn join(
     options: Options,
     dumps: DumpDir,
 ) -> Result<Group> {
-    let Meeting { rank: me, size, transport: choice, .. } = meeting;
+    let Meeting { rank: me, size, transport: choice, secret, tls, .. } = meeting;
     let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
 
@@ -94,7 +94,8 @@ async fn join(
         key: rendezvous.key,
         listener,
         must_share: choice == Transport::Shm,
-        timeout: options.timeout,
+        secret,
+        tls,
         scheduler: scheduler.address.clone(),
         on_directory,
     };

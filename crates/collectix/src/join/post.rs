@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::directory::Card;
 use super::roll::{Claim, Refusal};
 use crate::codec;
-use crate::link::handshake::PREAMBLE;
+use crate::link::greeting::PREAMBLE;
 use crate::secret::{Nonce, Seal, Secret};
 use crate::store::Store;
 

@@ -51,7 +51,7 @@ impl Rendezvous {
                 memory_domain: host::memory_domain().filter(|_| transport != Transport::Tcp),
                 core_domain: host::core_domain(),
                 must_share: transport == Transport::Shm,
-                uses_tls: false,
+                uses_tls: meeting.tls.is_some(),
             },
             venue,
             secret: meeting.secret.clone(),

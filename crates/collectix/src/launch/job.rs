@@ -4,18 +4,21 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::process::Stdio;
-use std::{env, panic, thread};
+use std::{env, fmt, panic, thread};
 
 use tokio::process::Command;
 use tokio::runtime;
 
 use super::failure::{Cause, Failure};
 use super::supervisor;
+use crate::secret;
+
+const TOKEN: &str = "COLLECTIX_TOKEN";
 
 /// A program to run as several ranks on this machine.
 ///
 /// Each rank finds `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE`, `MASTER_ADDR` and
-/// `MASTER_PORT` in its environment. Its output reaches ours in whole lines, each behind a prefix such as
+/// `MASTER_PORT` in its environment, and a fresh `COLLECTIX_TOKEN` unless that is set. Its output reaches ours in whole lines, each behind a prefix such as
 /// `[rank 2] `. Rank 0 inherits standard input, unless that is a terminal.
 ///
 /// ```no_run
@@ -24,7 +27,7 @@ use super::supervisor;
 /// Job::new(8, "python").args(["train.py", "--epochs", "3"]).env("OMP_NUM_THREADS", "1").run()?;
 /// # Ok::<(), collectix::launch::Failure>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
     pub(super) ranks: usize,
@@ -107,7 +110,12 @@ impl Job {
 
     fn run_here(&self) -> Result<(), Cause> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build().map_err(Cause::Setup)?;
-        let outcome = runtime.block_on(supervisor::run(self));
+        let mut job = self.clone();
+        if env::var_os(TOKEN).is_none_or(|token| token.to_string_lossy().trim().is_empty()) {
+            // First, so that one given to `env` replaces it.
+            job.env.insert(0, (TOKEN.into(), hex::encode(secret::nonce().map_err(Cause::Setup)?).into()));
+        }
+        let outcome = runtime.block_on(supervisor::run(&job));
         // Where pipes are read on blocking threads, a daemon may keep one of those forever.
         runtime.shutdown_background();
         outcome
@@ -136,5 +144,17 @@ impl Job {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command
+    }
+}
+
+/// Leaves out the environment, which may hold a token.
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { ranks, program, args, .. } = self;
+        f.debug_struct("Job")
+            .field("ranks", ranks)
+            .field("program", program)
+            .field("args", args)
+            .finish_non_exhaustive()
     }
 }

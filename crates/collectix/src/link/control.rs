@@ -10,13 +10,14 @@ use collectix_core::notice::Notice;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, BufReader, Take};
-use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
 
 use super::Line;
+use super::conduit::{Conduit, seal};
 use crate::codec;
 use crate::join::Directory;
+use crate::net::tls::Session;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Control {
@@ -28,15 +29,17 @@ pub(crate) enum Control {
 
 pub(crate) struct ControlLine {
     socket: OwnedWriteHalf,
+    session: Option<Arc<Session>>,
     backlog: Mutex<Vec<u8>>,
     clogged: Notify,
 }
 
-pub(crate) struct ControlReader(Take<BufReader<OwnedReadHalf>>);
+pub(crate) struct ControlReader(Take<BufReader<Conduit<OwnedReadHalf>>>);
 
-pub(crate) fn split(socket: TcpStream) -> (Arc<ControlLine>, ControlReader) {
+pub(crate) fn split(Conduit { socket, session }: Conduit) -> (Arc<ControlLine>, ControlReader) {
     let (reader, socket) = socket.into_split();
-    let line = ControlLine { socket, backlog: Mutex::default(), clogged: Notify::new() };
+    let reader = Conduit { socket: reader, session: session.clone() };
+    let line = ControlLine { socket, session, backlog: Mutex::default(), clogged: Notify::new() };
     (Arc::new(line), ControlReader(BufReader::with_capacity(256, reader).take(u64::MAX)))
 }
 
@@ -55,7 +58,7 @@ impl ControlLine {
         let mut backlog = self.backlog.lock();
         // A peer this far behind is not reading, and its own deadlines will tell it so.
         if backlog.len() < codec::LIMIT {
-            backlog.extend(codec::encode(message));
+            seal(self.session.as_deref(), &codec::encode(message), &mut backlog);
         }
         if !self.write(&mut backlog) {
             self.clogged.notify_one();

@@ -6,31 +6,25 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
+use super::Conduit;
 use super::control::{self, ControlLine, ControlReader};
+use super::greeting::{Pass, is_hangup};
 use super::ring::{Region, RingLink, Shape, Side};
 use super::tcp::TcpLink;
 use crate::codec;
-use crate::platform::fork;
 use crate::platform::host::{self, MemoryName};
 
-/// Opens every connection. The last byte is the version of everything that follows.
-pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x01";
-const GREETING_LIMIT: usize = 256;
-/// How long the second connection may trail the first one's traffic.
-const STRAGGLE: Duration = Duration::from_secs(5);
+const REPLY_LIMIT: usize = 4096;
+/// How often a second connection is made again, if a crowded acceptor drops it.
+const RETRIES: usize = 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Greeting {
     pub from: usize,
-    /// The acceptor's own secret, which shows that the dialler is of this job and has the right rank.
-    pub key: u64,
     pub purpose: Purpose,
 }
 
@@ -54,6 +48,8 @@ pub(crate) enum Reply {
     Shared,
     /// With the reason, if there was an invitation.
     NotShared(Option<String>),
+    /// The second connection is accepted.
+    Taken,
 }
 
 /// What carries a connection's frames.
@@ -72,7 +68,7 @@ pub(crate) struct Connection {
 #[derive(Clone)]
 pub(crate) struct Route {
     pub from: usize,
-    pub address: SocketAddr,
+    pub addresses: Vec<SocketAddr>,
     pub key: u64,
     /// How many ranks are on the host, if the peer is one of them.
     pub neighbours: Option<usize>,
@@ -81,7 +77,7 @@ pub(crate) struct Route {
 }
 
 /// Returns nothing if the calls crossed.
-pub(crate) async fn dial(route: &Route) -> io::Result<Option<Connection>> {
+pub(crate) async fn dial(route: &Route, pass: &Pass) -> io::Result<Option<Connection>> {
     let offer = match route.neighbours.map(|ranks| (ranks, host::create_memory(Shape::among(ranks).bytes())))
     {
         Some((ranks, Ok(memory))) => Some((ranks, memory)),
@@ -90,70 +86,74 @@ pub(crate) async fn dial(route: &Route) -> io::Result<Option<Connection>> {
     };
     let invitation =
         offer.as_ref().map(|(ranks, memory)| Invitation { memory: memory.name(), neighbours: *ranks as u32 });
-    let mut socket = greet(route, Purpose::Line(invitation)).await?;
-    Ok(Some(match (codec::read(&mut socket, 4096).await?, offer) {
+    let (socket, reply) = ask(pass, &route.addresses, route.from, Purpose::Line(invitation)).await?;
+    Ok(Some(match (reply, offer) {
         (Reply::Crossed, _) => return Ok(None),
         (Reply::Shared, Some((ranks, memory))) => {
             over_memory(socket, Region::mapped(memory.into_map()), Shape::among(ranks), Side::Dialler)
         }
         (Reply::NotShared(why), _) if route.must_share => return Err(cannot_share(&why.unwrap_or_default())),
-        _ => over_tcp(socket, greet(route, Purpose::Frames).await?)?,
+        _ => {
+            let frames = dial_frames(pass, socket.socket.peer_addr()?, route.from).await?;
+            over_tcp(socket, frames)?
+        }
     }))
 }
 
-pub(crate) async fn read_greeting(socket: &mut TcpStream) -> io::Result<Greeting> {
-    socket.set_nodelay(true)?;
-    let mut preamble = [0; PREAMBLE.len()];
-    socket.read_exact(&mut preamble).await?;
-    if preamble != PREAMBLE {
-        return Err(io::ErrorKind::InvalidData.into());
+async fn dial_frames(pass: &Pass, address: SocketAddr, from: usize) -> io::Result<Conduit> {
+    let mut retries = 0..RETRIES;
+    loop {
+        match ask(pass, &[address], from, Purpose::Frames).await {
+            Err(error) if is_hangup(&error) && retries.next().is_some() => {}
+            outcome => return Ok(outcome?.0),
+        }
     }
-    codec::read(socket, GREETING_LIMIT).await
 }
 
-pub(crate) async fn turn_away(mut socket: TcpStream) {
+async fn ask(
+    pass: &Pass,
+    addresses: &[SocketAddr],
+    from: usize,
+    purpose: Purpose,
+) -> io::Result<(Conduit, Reply)> {
+    let mut socket = pass.call(addresses).await?.greet(&Greeting { from, purpose }).await?;
+    let reply = codec::read(&mut socket, REPLY_LIMIT).await?;
+    Ok((socket, reply))
+}
+
+pub(crate) async fn turn_away(mut socket: Conduit) {
     // If this is lost, so is the dialler.
-    let _ = socket.write_all(&codec::encode(&Reply::Crossed)).await;
+    let _ = socket.send(&codec::encode(&Reply::Crossed)).await;
 }
 
 /// Answers a greeting. `frames` yields the dialler's second connection, should there be one.
 pub(crate) async fn accept(
-    mut socket: TcpStream,
+    mut socket: Conduit,
     invitation: Option<Invitation>,
-    mut frames: oneshot::Receiver<TcpStream>,
+    frames: oneshot::Receiver<Conduit>,
 ) -> io::Result<Connection> {
     let shared = invitation.map(|Invitation { memory, neighbours }| {
         let shape = Shape::among(neighbours.clamp(1, 1 << 30) as usize);
         host::open_memory(&memory, shape.bytes()).map(|map| (Region::mapped(map), shape))
     });
     if let Some(Ok((region, shape))) = shared {
-        socket.write_all(&codec::encode(&Reply::Shared)).await?;
+        socket.send(&codec::encode(&Reply::Shared)).await?;
         return Ok(over_memory(socket, region, shape, Side::Acceptor));
     }
     let why = shared.and_then(Result::err).map(|error| error.to_string());
-    socket.write_all(&codec::encode(&Reply::NotShared(why))).await?;
+    socket.send(&codec::encode(&Reply::NotShared(why))).await?;
     let mut byte = [0];
     let frames = tokio::select! {
-        frames = &mut frames => frames.ok(),
-        // The dialler has either died, or already made the connection.
-        peeked = socket.peek(&mut byte) => {
-            let patience = if matches!(peeked, Ok(1)) { STRAGGLE } else { STRAGGLE / 20 };
-            tokio::time::timeout(patience, frames).await.ok().and_then(Result::ok)
-        }
+        frames = frames => frames.ok(),
+        // A dialler says nothing until both are open, so it has gone.
+        _ = socket.socket.peek(&mut byte) => None,
     };
-    over_tcp(socket, frames.ok_or_else(|| io::Error::other("it broke off the handshake"))?)
+    let mut frames = frames.ok_or_else(|| io::Error::from(io::ErrorKind::UnexpectedEof))?;
+    frames.send(&codec::encode(&Reply::Taken)).await?;
+    over_tcp(socket, frames)
 }
 
-async fn greet(route: &Route, purpose: Purpose) -> io::Result<TcpStream> {
-    let mut socket = TcpStream::connect(route.address).await?;
-    fork::withhold(&socket);
-    socket.set_nodelay(true)?;
-    let greeting = codec::encode(&Greeting { from: route.from, key: route.key, purpose });
-    socket.write_all(&[&PREAMBLE[..], &greeting].concat()).await?;
-    Ok(socket)
-}
-
-fn over_memory(socket: TcpStream, region: Region, shape: Shape, side: Side) -> Connection {
+fn over_memory(socket: Conduit, region: Region, shape: Shape, side: Side) -> Connection {
     let (line, reader) = control::split(socket);
     Connection {
         carrier: Box::new(Carrier::Memory(RingLink::new(region, shape, side, Arc::clone(&line) as _))),
@@ -162,7 +162,7 @@ fn over_memory(socket: TcpStream, region: Region, shape: Shape, side: Side) -> C
     }
 }
 
-fn over_tcp(socket: TcpStream, frames: TcpStream) -> io::Result<Connection> {
+fn over_tcp(socket: Conduit, frames: Conduit) -> io::Result<Connection> {
     let (line, reader) = control::split(socket);
     Ok(Connection { carrier: Box::new(Carrier::Socket(TcpLink::new(frames)?)), line, reader })
 }

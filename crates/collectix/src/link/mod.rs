@@ -3,7 +3,9 @@
 //! Two ranks share a [`Link`] for frames, which whoever drives the engine uses directly, and a
 //! [`Line`] for everything else, which the transport reads whatever the engine is doing.
 
+mod conduit;
 pub(crate) mod control;
+pub(crate) mod greeting;
 pub(crate) mod handshake;
 pub(crate) mod ring;
 pub(crate) mod tcp;
@@ -13,6 +15,8 @@ pub(crate) mod tcp_fuzz;
 use std::net::TcpStream;
 
 use collectix_core::notice::Notice;
+
+pub(crate) use self::conduit::Conduit;
 
 /// A link that can wake its rank.
 pub trait Link: collectix_core::link::Link + Send {

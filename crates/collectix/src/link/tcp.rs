@@ -5,12 +5,15 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
+use std::sync::Arc;
 
 use collectix_core::frame::{Corrupt, GRAIN, Header};
 use collectix_core::link::{Arrival, copy_units};
 use socket2::SockRef;
 
-use super::{Link, Wake};
+use super::conduit::seal;
+use super::{Conduit, Link, Wake};
+use crate::net::tls::Session;
 use crate::platform::host::SEND_FLAGS;
 
 /// Long enough to make a system call cheap, and short enough to be reduced from the cache.
@@ -20,6 +23,9 @@ const SMALL: usize = 16 << 10;
 
 pub(crate) struct TcpLink {
     socket: TcpStream,
+    session: Option<Arc<Session>>,
+    /// Under TLS, the length in plain text of all that has entered the backlog since it was empty.
+    sealed: usize,
     /// Frames, or the ends of frames, that the kernel has not taken.
     backlog: Vec<u8>,
     backlog_sent: usize,
@@ -33,9 +39,11 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(socket: tokio::net::TcpStream) -> io::Result<Self> {
+    pub fn new(Conduit { socket, session }: Conduit) -> io::Result<Self> {
         Ok(Self {
             socket: socket.into_std()?,
+            session,
+            sealed: 0,
             backlog: Vec::new(),
             backlog_sent: 0,
             inbox: vec![0; SMALL],
@@ -65,7 +73,7 @@ impl TcpLink {
             self.backlog_sent += std::mem::take(&mut sent);
         } else {
             sent -= backlog.len();
-            self.backlog_sent = 0;
+            (self.backlog_sent, self.sealed) = (0, 0);
             self.backlog.clear();
         }
         for part in frame {
@@ -88,7 +96,11 @@ impl TcpLink {
         if self.inbox.len() < limit {
             self.inbox.resize(limit, 0);
         }
-        let result = (&self.socket).read(&mut self.inbox[self.end..limit]);
+        let target = &mut self.inbox[self.end..limit];
+        let result = match &self.session {
+            Some(session) => read_sealed(&self.socket, session, target),
+            None => (&self.socket).read(target),
+        };
         self.end += self.received(result);
     }
 
@@ -114,9 +126,10 @@ impl collectix_core::link::Link for TcpLink {
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
-        if payload.len() < SMALL {
-            self.backlog.extend_from_slice(header.as_bytes());
-            self.backlog.extend_from_slice(payload);
+        if payload.len() < SMALL || self.session.is_some() {
+            seal(self.session.as_deref(), header.as_bytes(), &mut self.backlog);
+            seal(self.session.as_deref(), payload, &mut self.backlog);
+            self.sealed += Header::SIZE + payload.len();
         } else {
             self.write([header.as_bytes(), payload]);
         }
@@ -126,7 +139,7 @@ impl collectix_core::link::Link for TcpLink {
         if !self.backlog.is_empty() && !self.cannot_send {
             self.write([&[], &[]]);
         }
-        self.backlog.len() - self.backlog_sent
+        if self.session.is_some() { self.sealed } else { self.backlog.len() - self.backlog_sent }
     }
 
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
@@ -156,7 +169,7 @@ impl collectix_core::link::Link for TcpLink {
     fn land(&mut self, target: &mut [u8], unit: usize) -> usize {
         let remaining = self.head.map_or(0, |head| head.remaining);
         let (held, len) = (self.end - self.start, target.len().min(remaining));
-        if len <= held.max(GRAIN) {
+        if len <= held.max(GRAIN) || self.session.is_some() {
             self.fill(len, Header::SIZE);
             let landed = copy_units(&self.inbox[self.start..self.end], &mut target[..len], unit);
             self.consume(landed);
@@ -186,6 +199,21 @@ impl Link for TcpLink {
         let is_broken = if for_room { self.cannot_send } else { self.cannot_receive };
         if is_broken { Wake::Never } else { Wake::Socket(&self.socket) }
     }
+}
+
+/// Fills `target`, or else leaves nothing in the session, for only the socket can wake a rank.
+#[cold]
+fn read_sealed(mut socket: &TcpStream, session: &Session, target: &mut [u8]) -> io::Result<usize> {
+    let (mut filled, mut chunk) = (session.read(target), [0; 4 * SMALL]);
+    while filled < target.len() {
+        match socket.read(&mut chunk) {
+            Ok(len @ 1..) => session.open(&chunk[..len])?,
+            ended if filled == 0 => return ended,
+            _ => break,
+        }
+        filled += session.read(&mut target[filled..]);
+    }
+    Ok(filled)
 }
 
 fn is_transient(error: &io::Error) -> bool {

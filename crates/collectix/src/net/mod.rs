@@ -3,6 +3,9 @@
 mod endpoint;
 pub(crate) mod interfaces;
 mod lobby;
+#[cfg_attr(feature = "tls", path = "tls/present.rs")]
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+pub(crate) mod tls;
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use super::environment::{Environment, PROCESS, invalid, parse, switch};
 use super::launcher::{Launcher, named};
 use super::{Builder, Transport, check_size};
 use crate::error::Result;
 use crate::join::Venue;
+use crate::net::tls::Credentials;
 use crate::net::{LOOPBACK, Network, interfaces};
 use crate::secret::Secret;
 use crate::store::url::{self, Place, Url};
@@ -26,6 +28,7 @@ pub(crate) struct Meeting {
     pub transport: Transport,
     pub secret: Secret,
     pub network: Network,
+    pub tls: Option<Credentials>,
 }
 
 /// The builder's word on where to meet.
@@ -41,6 +44,7 @@ impl Builder {
     pub(super) fn meeting(&self, environment: &Environment) -> Result<Option<(Meeting, Venue)>> {
         let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
         let network = self.network(environment)?;
+        let tls = self.credentials(environment)?;
         let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
         let venue = self.venue(environment, size, &launcher, &network)?;
         let token =
@@ -49,7 +53,19 @@ impl Builder {
         if let Venue::Id(id) = &venue {
             secret = secret.and(&id.secret);
         }
-        Ok(Some((Meeting { rank, size, transport: transport.unwrap_or_default(), secret, network }, venue)))
+        Ok(Some((
+            Meeting { rank, size, transport: transport.unwrap_or_default(), secret, network, tls },
+            venue,
+        )))
+    }
+
+    fn credentials(&self, environment: &Environment) -> Result<Option<Credentials>> {
+        let folder = self.tls.clone().or_else(|| environment.text("COLLECTIX_TLS").map(PathBuf::from));
+        let load = |folder: PathBuf| {
+            Credentials::load(&folder)
+                .map_err(|why| invalid(format!("COLLECTIX_TLS={}: {why}", folder.display())))
+        };
+        folder.map(load).transpose()
     }
 
     fn identity(&self, environment: &Environment) -> Result<Option<(usize, usize, Launcher)>> {

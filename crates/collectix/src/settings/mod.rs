@@ -50,6 +50,7 @@ pub enum Transport {
 /// | [`master`](Self::master) | `MASTER_ADDR`, `MASTER_PORT` | from the launcher |
 /// | [`url`](Self::url) | `COLLECTIX_STORE` | `env://`, which is the master |
 /// | [`token`](Self::token) | `COLLECTIX_TOKEN` | none |
+/// | [`tls`](Self::tls) | `COLLECTIX_TLS` | off |
 /// | [`interface`](Self::interface) | `COLLECTIX_INTERFACE` | all |
 /// | [`address`](Self::address) | `COLLECTIX_ADDRESS` | the host's own, tried in turn |
 /// | [`ports`](Self::ports) | `COLLECTIX_PORTS` | any |
@@ -70,6 +71,7 @@ pub struct Builder {
     rank: Option<(usize, usize)>,
     choice: Option<Choice>,
     token: Option<Secret>,
+    tls: Option<PathBuf>,
     interface: Option<String>,
     address: Option<IpAddr>,
     ports: Option<RangeInclusive<u16>>,
@@ -133,6 +135,14 @@ impl Builder {
     /// Admits only processes that have the same token. It is never sent, and should be long and random.
     pub fn token(self, token: impl AsRef<[u8]>) -> Self {
         Self { token: Some(Secret::default().and(token.as_ref())), ..self }
+    }
+
+    /// Puts every connection between ranks under mutual TLS. This needs the feature `tls`.
+    ///
+    /// The folder holds `ca.crt`, `tls.crt` and `tls.key` in PEM. Any certificate that the authority has
+    /// signed is admitted, whatever its names.
+    pub fn tls(self, folder: impl Into<PathBuf>) -> Self {
+        Self { tls: Some(folder.into()), ..self }
     }
 
     /// Has a job of several machines listen on this network interface alone.

@@ -48,6 +48,42 @@ fn the_builder_overrides_even_a_broken_variable() {
 }
 
 #[test]
+fn each_launcher_is_detected_and_rank_wins() {
+    let master = [("MASTER_ADDR", "node0"), ("MASTER_PORT", "29500")];
+    let slurm = [
+        ("SLURM_PROCID", "1"),
+        ("SLURM_STEP_NUM_TASKS", "4"),
+        ("SLURM_STEP_ID", "0"),
+        ("SLURM_JOB_ID", "7"),
+        ("SLURM_STEP_NODELIST", "gpu[007-008],login"),
+    ];
+    let open_mpi = [&master[..], &[("OMPI_COMM_WORLD_RANK", "1"), ("OMPI_COMM_WORLD_SIZE", "4")]].concat();
+    let pmi = [&master[..], &[("PMI_RANK", "1"), ("PMI_SIZE", "4")]].concat();
+    let kubernetes = [&master[..], &[("JOB_COMPLETION_INDEX", "1"), ("WORLD_SIZE", "4")]].concat();
+    for (variables, host) in
+        [(&slurm[..], "gpu007:"), (&open_mpi, "node0:"), (&pmi, "node0:"), (&kubernetes, "node0:")]
+    {
+        for (own, rank) in [(&[][..], 1), (&[("RANK", "3")], 3)] {
+            let (meeting, venue) = read(&Builder::new(), &[variables, own].concat()).unwrap().1.unwrap();
+            assert_eq!((meeting.rank, meeting.size), (rank, 4));
+            assert!(format!("{venue:#}").starts_with(host), "{venue}");
+        }
+    }
+}
+
+#[test]
+fn a_slurm_batch_script_is_not_a_rank() {
+    let variables = [("SLURM_PROCID", "0"), ("SLURM_NTASKS", "4"), ("ENVIRONMENT", "BATCH")];
+    assert!(read(&Builder::new(), &variables).unwrap().1.is_none());
+}
+
+#[test]
+fn secrets_stay_out_of_debug_output() {
+    let builder = Builder::new().token("hunter2").url("redis://:hunter2@cache");
+    assert!(!format!("{builder:?}").contains("hunter2"));
+}
+
+#[test]
 fn a_bad_value_is_named_with_its_variable() {
     for (name, value, expected) in [
         ("RANK", "4", "RANK=4 is out of range: with WORLD_SIZE=4"),
@@ -60,6 +96,11 @@ fn a_bad_value_is_named_with_its_variable() {
         ("MASTER_PORT", "70000", "MASTER_PORT=70000 is not a port"),
         ("MASTER_PORT", "0", "MASTER_PORT=0"),
         ("COLLECTIX_TRANSPORT", "rdma", "COLLECTIX_TRANSPORT=rdma is not auto, shm or tcp"),
+        ("COLLECTIX_PORTS", "9-1", "COLLECTIX_PORTS=9-1 is not a rising range"),
+        ("COLLECTIX_ADDRESS", "node0", "COLLECTIX_ADDRESS=node0 is not an IP address"),
+        ("COLLECTIX_INTERFACE", "nic9", "COLLECTIX_INTERFACE=nic9: no interface"),
+        ("COLLECTIX_TLS", "no/such", "COLLECTIX_TLS=no/such: "),
+        ("COLLECTIX_STORE", "etcd://a", "COLLECTIX_STORE="),
         ("COLLECTIX_TIMEOUT", "-3", "COLLECTIX_TIMEOUT=-3 is not a positive number"),
     ] {
         let error = read(&Builder::new(), &[&JOB[..], &[(name, value)]].concat()).unwrap_err();

@@ -2,8 +2,11 @@
 
 use std::io::Write;
 use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use collectix::store::{MemoryStore, Store};
 use collectix::{Builder, ErrorKind, Group, ReduceOp, Transport, Work};
 
 use crate::cluster::{Port, SHM, TIMEOUT, finish, in_processes};
@@ -121,6 +124,53 @@ fn ranks_meet_over_ipv6() {
     for transport in [SHM, Transport::Tcp] {
         assert_connected(&finish((0..3).map(|rank| port.builder(rank, 3).transport(transport).init())));
     }
+}
+
+#[test]
+fn only_holders_of_the_token_join() {
+    let port = Port::reserve();
+    let first = port.builder(0, 2).token("right").init();
+    for stranger in [port.builder(1, 2).token("wrong"), port.builder(1, 2)] {
+        assert_all_fail([stranger.init()], "rank 1 has another COLLECTIX_TOKEN than rank 0", 1);
+    }
+    assert_connected(&finish([first, port.builder(1, 2).token("right").init()]));
+}
+
+/// One rank's view of a store, which counts its requests.
+struct Counting(Arc<MemoryStore>, AtomicUsize);
+
+macro_rules! counted {
+    ($($verb:ident($($name:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $verb(&self, $($name: $type),*) -> std::io::Result<$result> {
+            self.1.fetch_add(1, Relaxed);
+            self.0.$verb($($name),*)
+        }
+    )*};
+}
+
+impl Store for Counting {
+    counted! {
+        set(key: &str, value: &[u8]) -> ();
+        get(key: &str) -> Option<Vec<u8>>;
+        add(key: &str, delta: i64) -> i64;
+        append(key: &str, value: &[u8]) -> ();
+        compare_set(key: &str, expected: &[u8], desired: &[u8]) -> Vec<u8>;
+        check(keys: &[&str]) -> bool;
+        delete(key: &str) -> bool;
+        num_keys() -> usize;
+        wait(keys: &[&str], timeout: Duration) -> bool;
+    }
+}
+
+#[test]
+fn a_rank_s_requests_to_the_store_do_not_grow_with_the_group() {
+    let most_requests = |size| {
+        let store = Arc::new(MemoryStore::new());
+        let views = Vec::from_iter((0..size).map(|_| Arc::new(Counting(store.clone(), AtomicUsize::new(0)))));
+        finish((0..size).map(|rank| Builder::new().store(views[rank].clone()).rank(rank, size).init()));
+        views[1..].iter().map(|view| view.1.load(Relaxed)).max()
+    };
+    assert_eq!([most_requests(2), most_requests(24)], [Some(12); 2]);
 }
 
 /// Silent, truncated, HTTP and endless-length connections, which stay open.
