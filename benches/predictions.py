@@ -36,7 +36,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--collectix", default="target/release/collectix")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--algorithms", nargs="+", default=["ring", "recursive_doubling"])
+    parser.add_argument("--algorithms", nargs="+", default=["ring", "bruck"])
     parser.add_argument("--sizes", default="1M,8M,64M")
     args = parser.parse_args()
 

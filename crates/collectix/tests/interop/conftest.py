@@ -1,7 +1,6 @@
 """Hosts are network namespaces on a switch, which is one too, so the machine's own network is untouched."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -78,7 +77,8 @@ class Host:
         """Runs it with this host's name and hosts file, and with no name server."""
         script = f"""hostname {self.name}; mount --bind {self.files}/hosts /etc/hosts
                      mount --bind /dev/null /etc/resolv.conf; {setup}; exec "$@" """
-        inside = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-ec", script, "sh"]
+        network = f"--net=/run/netns/{self.namespace}"
+        inside = ["nsenter", network, "unshare", "--uts", "--mount", "sh", "-ec", script, "sh"]
         log = self.cluster.folder / f"{len(self.cluster.processes)}.log"
         self.cluster.processes.append(Process([*inside, *command], variables, log))
         return self.cluster.processes[-1]
@@ -147,4 +147,4 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     cluster.close()
-    shutil.rmtree(tmp_path)
+
