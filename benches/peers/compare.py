@@ -7,7 +7,8 @@ size is the bytes of the whole buffer. After a warm-up come seven batches of bac
 median batch. The contenders take turns for several rounds, and the table shows the median round.
 
 The speed-up at a size is the fastest peer's time over ours. "bare", two spinning processes with no library,
-is a yardstick and not a peer. Measure on an idle machine, and never conclude from fewer than five rounds.
+is a yardstick and not a peer. For --api torch, install crates/collectix-torch into the peers' venv.
+Measure on an idle machine, and never conclude from fewer than five rounds.
 """
 
 import argparse
@@ -52,18 +53,23 @@ def run(processes: list[Process]) -> Times:
     return {row["bytes"]: row["time_us"] for row in rows}
 
 
-def gloo(args: argparse.Namespace) -> list[Process]:
+def torch_ranks(backend: str, args: argparse.Namespace) -> list[Process]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command: list[object] = [PEERS / "venv/bin/python", HERE / "torch_bench.py", args.op, args.sizes]
+    command: list[object] = [PEERS / "venv/bin/python", HERE / "torch_bench.py", backend, args.op, args.sizes]
     env = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(args.ranks),
+        "COLLECTIX_TRANSPORT": args.transport,
         "GLOO_SOCKET_IFNAME": "lo",
     }
     return [(command, env | {"RANK": str(rank)}) for rank in range(args.ranks)]
+
+
+def gloo(args: argparse.Namespace) -> list[Process]:
+    return torch_ranks("gloo", args)
 
 
 def openmpi(args: argparse.Namespace) -> list[Process]:
@@ -84,11 +90,15 @@ def bare(args: argparse.Namespace) -> list[Process]:
 
 
 def collectix(args: argparse.Namespace) -> list[Process]:
+    if args.api == "torch":
+        return torch_ranks("collectix", args)
     command = [args.collectix, "bench", args.op, "-n", args.ranks, "--transport", args.transport]
     return [([*command, "--api", args.api, "--sizes", args.sizes, "--json"], {})]
 
 
 def contenders(args: argparse.Namespace) -> list[Contender]:
+    if args.api == "torch":
+        return [gloo, collectix]
     field: list[Contender] = [gloo, openmpi]
     # MPICH never yields its core, so it is only measured with a core for each rank.
     if args.transport == "shm" and args.ranks <= len(os.sched_getaffinity(0)):
@@ -116,7 +126,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--op", choices=OPS, default="all_reduce")
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--transport", choices=["shm", "tcp"], default="shm")
-    parser.add_argument("--api", choices=["blocking", "async"], default="blocking")
+    parser.add_argument("--api", choices=["blocking", "async", "torch"], default="blocking")
     parser.add_argument("--sizes", type=sizes, default=SIZES, help="bytes, separated by commas")
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--mean", type=float, default=0, help="fail under this geometric mean speed-up")

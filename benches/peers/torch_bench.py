@@ -1,6 +1,6 @@
-"""Times one collective of Gloo, through torch.distributed, by the method in compare.py.
+"""Times one collective of a torch.distributed backend, by the method in compare.py.
 
-usage: torch_bench.py OP BYTES[,BYTES...]   (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT set)
+usage: torch_bench.py BACKEND OP BYTES[,BYTES...]   (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT set)
 """
 
 import json
@@ -41,9 +41,9 @@ def batch(call: Callable[[], object], calls: int) -> float:
 
 
 def main() -> None:
-    op, sizes = sys.argv[1:]
+    backend, op, sizes = sys.argv[1:]
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend)
     for size in map(int, sizes.split(",")):
         call = collective(op, size)
         batch(call, 2)

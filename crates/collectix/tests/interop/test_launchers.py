@@ -21,7 +21,13 @@ def test_two_torchrun_agents_restart_the_job_after_a_kill(cluster, rendezvous):
     agents = []
     for number, host in enumerate(cluster.pair()):
         host.set_names("10.77.0.1 node0\n10.77.0.2 node1")
-        options = ["--nnodes=2", "--nproc-per-node=2", f"--node-rank={number}", "--max-restarts=3", *rendezvous]
+        options = [
+            "--nnodes=2",
+            "--nproc-per-node=2",
+            f"--node-rank={number}",
+            "--max-restarts=3",
+            *rendezvous,
+        ]
         command = ["-m", "torch.distributed.run", *options, "--no-python", HELLO, "--until", cluster.end]
         agents.append(host.start(sys.executable, *command))
     for agent in agents:
@@ -77,7 +83,12 @@ PartitionName=all Nodes=node0 Default=YES
 def test_slurm_s_variables_for_two_nodes(cluster):
     hosts = cluster.pair()
     hosts[1].set_names("10.77.0.1 node0")
-    step = {"SLURM_JOB_ID": 81, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NODELIST": "node[0-1]"}
+    step = {
+        "SLURM_JOB_ID": 81,
+        "SLURM_STEP_ID": 0,
+        "SLURM_STEP_NUM_TASKS": 4,
+        "SLURM_STEP_NODELIST": "node[0-1]",
+    }
     assert_succeeds([hosts[rank // 2].start(HELLO, SLURM_PROCID=rank, **step) for rank in range(4)])
 
 

@@ -124,7 +124,9 @@ def test_256_processes_join_with_few_descriptors_and_connections(cluster):
     took = time.monotonic() - started
 
     def sockets(process):
-        return sum(str(link.readlink()).startswith("socket") for link in Path(f"/proc/{process}/fd").iterdir())
+        return sum(
+            str(link.readlink()).startswith("socket") for link in Path(f"/proc/{process}/fd").iterdir()
+        )
 
     most = max(map(sockets, re.findall(r"is process (\d+)", job.output())))
     print(f"256 processes joined and reduced in {took:.1f} s, with at most {most} sockets each")

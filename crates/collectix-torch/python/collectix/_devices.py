@@ -1,0 +1,36 @@
+"""The one place that knows which GPUs there are."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from ._native import Stream
+
+
+def common_device(tensors: Sequence[Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise DistBackendError(f"the tensors of one call must be on one device, and these are on {names}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def current_stream(device: torch.device) -> Stream | None:
+    """Our handle on PyTorch's current stream of a GPU, and nothing for the host."""
+    if device.type == "cpu":
+        return None
+    # A ROCm build of PyTorch calls its devices "cuda" too.
+    if device.type == "cuda" and torch.version.hip:
+        return Stream.hip(device.index, torch.cuda.current_stream(device).cuda_stream)
+    raise DistBackendError(
+        f"collectix takes tensors on the CPU and on AMD GPUs, and this one is on {device}: "
+        'name another backend for that device, as in "cpu:collectix,cuda:nccl"'
+    )
+
+
+def synchronize(device: torch.device) -> None:
+    """Lets every stream see what this thread has queued."""
+    if device.type != "cpu":
+        torch.accelerator.current_stream(device).synchronize()

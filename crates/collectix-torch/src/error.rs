@@ -1,0 +1,22 @@
+//! Our errors as PyTorch's.
+
+use std::fmt::Display;
+
+use collectix::{Error, ErrorKind};
+use pyo3::PyErr;
+
+pyo3::import_exception!(torch.distributed, DistBackendError);
+
+pub fn backend_error(why: impl Display) -> PyErr {
+    DistBackendError::new_err(why.to_string())
+}
+
+/// The whole message, and the remedy where that differs in PyTorch.
+pub fn translate(error: &Error) -> PyErr {
+    match error.kind() {
+        ErrorKind::Timeout => backend_error(format_args!(
+            "{error}\n  the timeout is that of init_process_group, new_group or set_timeout"
+        )),
+        _ => backend_error(error),
+    }
+}

@@ -1,0 +1,142 @@
+"""Values, types and layouts."""
+
+import functools
+import gc
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError, ReduceOp
+
+INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
+UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
+FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+COMPLEX = [torch.complex64, torch.complex128]
+
+
+def test_every_type_and_operator(on_ranks):
+    arithmetic = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}
+    ordered = {ReduceOp.MIN: torch.minimum, ReduceOp.MAX: torch.maximum}
+    bitwise = {
+        ReduceOp.BAND: torch.bitwise_and,
+        ReduceOp.BOR: torch.bitwise_or,
+        ReduceOp.BXOR: torch.bitwise_xor,
+    }
+    cases = [
+        ([*INTEGERS, *UNSIGNED], arithmetic | ordered | bitwise),
+        (FLOATS, arithmetic | ordered | {ReduceOp.AVG: lambda a, b: (a + b) / 2}),
+        ([*COMPLEX, torch.bool], {ReduceOp.SUM: torch.add}),
+    ]
+
+    @on_ranks(2)
+    def _(rank):
+        values = [torch.tensor([1, 2, 0, 3]), torch.tensor([3, 2, 0, 1])]
+        for dtypes, operators in cases:
+            for dtype in dtypes:
+                for op, function in operators.items():
+                    tensor = values[rank].clone().to(dtype)
+                    dist.all_reduce(tensor, op)
+                    expected = functools.reduce(function, values).to(dtype)
+                    assert tensor.view(torch.uint8).equal(expected.view(torch.uint8)), (dtype, op)
+        scaled = torch.ones(3)
+        dist.all_reduce(scaled, dist._make_nccl_premul_sum(rank + 1.0))
+        assert scaled.tolist() == [3.0] * 3
+
+
+def test_a_view_gets_its_values_and_nothing_beside_it_is_touched(on_ranks):
+    views = [
+        lambda whole: whole[:, ::2],
+        lambda whole: whole.transpose(0, 3),
+        lambda whole: whole.permute(0, 3, 1, 2),
+        lambda whole: whole[1, 1:3, :, 2],
+        lambda whole: whole[1, 1, 1, 1],
+        lambda whole: whole[:0],
+    ]
+
+    @on_ranks(2)
+    def _(rank):
+        def fresh(rank):
+            return torch.arange(120.0).view(2, 4, 3, 5) + 1000 * rank
+
+        for view in views:
+            for call, result in [
+                (dist.all_reduce, view(fresh(0)) + view(fresh(1))),
+                (lambda tensor: dist.broadcast(tensor, 1), view(fresh(1))),
+                (lambda tensor: dist.send(tensor, 0) if rank else dist.recv(tensor, 1), view(fresh(1))),
+            ]:
+                whole, expected = fresh(rank), fresh(rank)
+                call(view(whole))
+                view(expected).copy_(result)
+                assert whole.equal(expected)
+
+
+def test_an_output_may_hold_its_own_input_and_lists_may_be_uneven(on_ranks):
+    @on_ranks(3)
+    def _(rank):
+        whole = torch.full([6], rank)
+        dist.all_gather_into_tensor(whole, whole[2 * rank : 2 * rank + 2])
+        assert whole.tolist() == [0, 0, 1, 1, 2, 2]
+        parts = [torch.empty(length) for length in range(3)]
+        dist.all_gather(parts, torch.full([rank], float(rank)))
+        assert torch.cat(parts).tolist() == [1, 2, 2]
+        dist.reduce_scatter(own := torch.empty(rank), parts)
+        assert own.tolist() == [3 * rank] * rank
+
+
+def test_a_work_is_truthful_and_keeps_its_tensor(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        gate = dist.new_group([0, 1])
+        starts = [
+            lambda: dist.all_reduce(torch.ones(1 << 20), async_op=True),
+            lambda: (
+                dist.irecv(torch.zeros(5), tag=3) if rank == 0 else dist.isend(torch.full([5], 2.0), 0, tag=3)
+            ),
+            lambda: dist.isend(torch.full([5], 2.0), 1) if rank == 0 else dist.irecv(torch.zeros(5), 0),
+        ]
+        for start in starts:
+            if rank == 1:
+                dist.barrier(gate)
+            work = start()
+            future = work.get_future()
+            if rank == 0:
+                with pytest.raises(DistBackendError, match="timed out"):
+                    work.wait(timedelta(milliseconds=20))
+                assert not work.is_completed() and not future.done()
+                gc.collect()
+                dist.barrier(gate)
+            assert future.wait()[0].eq(2).all() and work.is_completed()
+
+
+def test_other_threads_run_during_a_wait(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        side = dist.new_group([0, 1])
+        if rank == 0:
+            threading.Timer(0.1, dist.barrier, [side]).start()
+        else:
+            dist.barrier(side)
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor.item() == 2
+
+
+def test_subgroups_leak_nothing(on_ranks):
+    @on_ranks(3)
+    def _(rank):
+        def churn(times):
+            for _ in range(times):
+                group = dist.new_group([0, 2])
+                if rank != 1:
+                    dist.all_reduce(torch.ones(9), group=group)
+                    dist.destroy_process_group(group)
+            dist.barrier()
+            time.sleep(0.2)
+            usage = [len(list(Path(f"/proc/self/{kind}").iterdir())) for kind in ["fd", "task"]]
+            dist.barrier()
+            return usage
+
+        assert churn(3) == churn(200)

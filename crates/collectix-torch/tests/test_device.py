@@ -1,0 +1,29 @@
+"""The path of GPU tensors below PyTorch, on the HIP emulator, since no build of PyTorch runs on that."""
+
+import ctypes
+import os
+from ctypes import byref, c_size_t, c_void_p
+
+import torch
+import torch.distributed as dist
+from collectix._native import Line, Operation, Operator, Stream
+
+TO_HOST = 2
+
+
+def test_a_call_follows_the_work_on_its_stream(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        hip = ctypes.CDLL(os.environ["COLLECTIX_HIP_LIBRARY"])
+        memory, stream, result = c_void_p(), c_void_p(), torch.empty(1 << 22, dtype=torch.uint8)
+        size = c_size_t(len(result))
+        assert hip.hipMalloc(byref(memory), size) == hip.hipStreamCreateWithFlags(byref(stream), 1) == 0
+        assert hip.hipMemsetAsync(memory, rank + 1, size, stream) == 0
+
+        group = dist.group.WORLD._get_backend(torch.device("cpu"))._member.group()
+        spans, on = [(None, memory.value, size.value)], Stream.hip(0, stream.value)
+        call = group.start(Operation.AllReduce(Operator("SUM")), "u8", [], spans, on, Line(__file__, 0))
+        call.wait()
+        call.check()
+        assert hip.hipMemcpy(c_void_p(result.data_ptr()), memory, size, TO_HOST) == 0
+        assert result.eq(3).all()

@@ -1,0 +1,102 @@
+"""Errors, interruptions and exits."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+
+def test_a_mismatch_shows_both_calls_and_their_lines(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(
+            DistBackendError, match=r"rank 1 called all_reduce\(sum, 11 . f32\) at .*failures"
+        ):
+            dist.all_reduce(torch.ones(10 + rank))
+
+
+def test_a_death_is_named_in_ddp_s_backward(on_ranks):
+    @on_ranks(3, statuses=[0, 0, -signal.SIGKILL])
+    def _(rank):
+        loss = (model := DistributedDataParallel(torch.nn.Linear(4, 4)))(torch.ones(4)).sum()
+        dist.barrier()
+        if rank == 2:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(DistBackendError, match="rank 2 died"):
+            loss.backward()
+        del model
+
+
+@pytest.mark.parametrize("wait", ["all_reduce", "recv", "monitored_barrier", "backward"])
+def test_ctrl_c_ends_a_wait(on_ranks, tmp_path, wait):
+    @on_ranks(2, timeout=100)
+    def _(rank):
+        model = DistributedDataParallel(torch.nn.Linear(4, 4))
+        waits = {
+            "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
+            "recv": lambda: dist.recv(torch.ones(1), 1),
+            "monitored_barrier": lambda: dist.group.WORLD.monitored_barrier(),
+            "backward": lambda: model(torch.ones(4)).sum().backward(),
+        }
+        if rank == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            started = time.monotonic()
+            with pytest.raises(KeyboardInterrupt):
+                try:
+                    waits[wait]()
+                finally:
+                    print(f"{wait} ended {time.monotonic() - started - 0.3:.2f} s after Ctrl-C")
+            (tmp_path / "interrupted").touch()
+        while not (tmp_path / "interrupted").exists():
+            time.sleep(0.02)
+
+
+def test_abort_ends_pending_work_everywhere(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        work = dist.irecv(torch.ones(1), 1 - rank)
+        if rank == 0:
+            dist.group.WORLD.abort()
+        with pytest.raises(DistBackendError, match="rank 0 aborted"):
+            work.wait()
+
+
+def test_forked_loader_workers_do_no_harm(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        for batch in DataLoader(torch.arange(8), batch_size=2, num_workers=2, multiprocessing_context="fork"):
+            dist.all_reduce(total := batch.clone())
+            assert total.equal(2 * batch)
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", f"import sys, torch, torch.distributed as dist\n{script}"]
+    return subprocess.Popen([*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
+
+
+def test_exit_with_pending_work_is_clean(tmp_path):
+    script = """
+dist.init_process_group("collectix", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+dist.irecv(torch.ones(3), 1 - dist.get_rank()).get_future().then(lambda future: None)
+dist.all_reduce(torch.ones(1 << 24)[::2], async_op=True).get_future().then(lambda future: None)
+"""
+    for rank in [python(script, rank, tmp_path / "store") for rank in range(2)]:
+        assert (rank.communicate(timeout=120)[1], rank.returncode) == ("", 0)
+
+
+def test_an_old_torch_is_refused_by_name():
+    script = """
+torch.__version__ = type(torch.__version__)("2.4.1")
+dist.init_process_group("collectix", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    assert "needs PyTorch 2.16 or later, and this is 2.4.1" in python(script).communicate(timeout=120)[1]
