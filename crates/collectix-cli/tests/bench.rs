@@ -68,7 +68,11 @@ fn every_operation_runs_on_threads() {
 
 #[test]
 fn every_operation_runs_over_shared_memory() {
-    run_every_operation(if cfg!(target_os = "linux") { "shm" } else { "auto" }, "cpu", ["async", "blocking"]);
+    run_every_operation(
+        if cfg!(any(target_os = "linux", windows)) { "shm" } else { "auto" },
+        "cpu",
+        ["async", "blocking"],
+    );
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn it_describes_the_machine_and_tries_the_links() {
     assert!(visit.finding("collectix").starts_with(env!("CARGO_PKG_VERSION")));
     assert_eq!(visit.finding("cores"), std::thread::available_parallelism().unwrap().to_string());
     assert!(visit.finding("loopback TCP").starts_with("works"));
-    assert!(visit.finding("shared memory").starts_with(if cfg!(target_os = "linux") {
+    assert!(visit.finding("shared memory").starts_with(if cfg!(any(target_os = "linux", windows)) {
         "works"
     } else {
         "off"

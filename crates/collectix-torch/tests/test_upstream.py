@@ -18,7 +18,33 @@ from torch.testing._internal.distributed.distributed_test import DistributedTest
 del os.environ["BACKEND"], os.environ["WORLD_SIZE"]
 TestDistBackend.__test__ = False
 
-NAMES = ["all_gather", "all_gather_coalesced_simple", "all_gather_object_default_pg", "all_reduce_coalesced_sum", "all_reduce_max", "all_reduce_sum_async", "all_reduce_sum_complex", "barrier", "batch_isend_irecv_gloo", "batch_isend_irecv_gloo_tags", "broadcast", "broadcast_object_list", "destroy_full_group", "gather", "gather_object", "irecv", "isend", "monitored_barrier_gloo", "reduce_sum", "scatter", "scatter_object_list", "send_recv_any_source", "send_recv_with_tag", "sparse_all_reduce_sum", "DistributedDataParallelCPU"]
+NAMES = [
+    "all_gather",
+    "all_gather_coalesced_simple",
+    "all_gather_object_default_pg",
+    "all_reduce_coalesced_sum",
+    "all_reduce_max",
+    "all_reduce_sum_async",
+    "all_reduce_sum_complex",
+    "barrier",
+    "batch_isend_irecv_gloo",
+    "batch_isend_irecv_gloo_tags",
+    "broadcast",
+    "broadcast_object_list",
+    "destroy_full_group",
+    "gather",
+    "gather_object",
+    "irecv",
+    "isend",
+    "monitored_barrier_gloo",
+    "reduce_sum",
+    "scatter",
+    "scatter_object_list",
+    "send_recv_any_source",
+    "send_recv_with_tag",
+    "sparse_all_reduce_sum",
+    "DistributedDataParallelCPU",
+]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,5 +1,9 @@
 //! The launcher as a library.
 
+use std::fs::File;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
 use collectix::launch::{self, Failure, Job};
 
 /// A job whose ranks run one test of this file.
@@ -39,4 +43,27 @@ fn ctrl_c_ends_the_caller_again_after_its_jobs() {
     }
     let failure = job_of(1, "ctrl_c_ends_the_caller_again_after_its_jobs").run().unwrap_err();
     assert_eq!(failure.to_string(), "rank 0 was killed by SIGINT");
+}
+
+#[test]
+fn a_rank_s_descendants_end_with_it() {
+    const TEST: &str = "a_rank_s_descendants_end_with_it";
+    if let Some(path) = std::env::var_os("LOCK") {
+        let file = File::create(&path).unwrap();
+        if std::env::var_os("IS_DESCENDANT").is_some() {
+            file.lock().unwrap();
+            return std::thread::sleep(Duration::from_secs(120));
+        }
+        let mut descendant = Command::new(std::env::current_exe().unwrap());
+        let mut descendant = descendant.args(["--exact", TEST]).env("IS_DESCENDANT", "1").spawn().unwrap();
+        while file.try_lock().is_ok() && descendant.try_wait().unwrap().is_none() {
+            file.unlock().unwrap();
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        std::process::exit(0);
+    }
+    let (file, started) = (tempfile::NamedTempFile::new().unwrap(), Instant::now());
+    job_of(1, TEST).env("LOCK", file.path()).run().unwrap();
+    file.as_file().lock().unwrap();
+    assert!(started.elapsed() < Duration::from_secs(100), "it lived out its sleep");
 }

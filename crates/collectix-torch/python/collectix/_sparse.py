@@ -1,4 +1,4 @@
-"""All-reduce of COO tensors. The sparse dimensions are flattened into row numbers, and the rest into a row."""
+"""All-reduce of COO tensors. The sparse dimensions become row numbers, and the rest a row."""
 
 import ctypes
 import math

@@ -92,7 +92,7 @@ class _Watcher:
 
     def _next_task(self) -> Callable[[], None] | None:
         while not self._is_closed:
-            # PyTorch's own wait for a future, as in DDP's backward pass, heeds no signal. Only a failure ends it.
+            # PyTorch's own wait for a future, as in DDP's backward pass, ends on a failure but on no signal.
             if self._pending and (interrupts := _count_interrupts()) > self._interrupts:
                 self._interrupts = interrupts
                 works = [work for work, earlier in self._pending.copy().values() if earlier < interrupts]

@@ -89,8 +89,8 @@ impl Job {
     /// own handlers. `SIGKILL` follows after five seconds, or at a second Ctrl-C.
     ///
     /// A rank's descendants end with it, and all ranks end with this process however it dies. Only a
-    /// descendant that leaves its process group, as a daemon does, is let go. On Windows, stopping a job
-    /// kills the ranks themselves and nothing else.
+    /// descendant that leaves its process group, as a daemon does, is let go. On Windows none is, and
+    /// ranks are killed where Unix would send `SIGTERM`.
     ///
     /// # Errors
     ///

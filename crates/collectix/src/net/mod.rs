@@ -16,7 +16,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
 pub(crate) use self::lobby::Lobby;
-use crate::platform::fork;
+use crate::platform::{fork, host};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Every address of this machine, in both families.
@@ -34,8 +34,7 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 fn listen_exactly(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     fork::withhold(&socket);
-    // On Windows the option would mean something else: taking the port from whoever has it.
-    socket.set_reuse_address(cfg!(unix) && address.port() != 0)?;
+    socket.set_reuse_address(host::CAN_REBIND && address.port() != 0)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }

@@ -1,12 +1,13 @@
 //! Everything that differs between operating systems, with a file for each.
 
 #[cfg_attr(unix, path = "files/unix.rs")]
-#[cfg_attr(not(unix), path = "files/other.rs")]
+#[cfg_attr(windows, path = "files/windows.rs")]
 pub(crate) mod files;
 #[cfg_attr(unix, path = "fork/unix.rs")]
 #[cfg_attr(not(unix), path = "fork/other.rs")]
 pub(crate) mod fork;
 #[cfg_attr(target_os = "linux", path = "host/linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "host/other.rs")]
+#[cfg_attr(windows, path = "host/windows.rs")]
+#[cfg_attr(not(any(target_os = "linux", windows)), path = "host/other.rs")]
 pub(crate) mod host;
 pub(crate) mod process;

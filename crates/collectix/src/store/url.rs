@@ -10,6 +10,7 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use super::{FileStore, PrefixStore, Store, TcpStore};
+use crate::platform::files;
 use crate::settings;
 
 /// Opens the store at `url` as a client. A server has `timeout` to accept, and then for each answer.
@@ -18,7 +19,7 @@ use crate::settings;
 /// | --- | --- |
 /// | `env://` | The [`TcpStore`] at `MASTER_ADDR` and `MASTER_PORT` |
 /// | `tcp://HOST:PORT` | A [`TcpStore`] |
-/// | `file:///PATH` | A [`FileStore`] |
+/// | `file:///PATH` | A [`FileStore`]. On Windows, `file:///C:/PATH` or `file://SERVER/SHARE/PATH`. |
 /// | `redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]` | A `RedisStore`, with the feature `redis` |
 ///
 /// With `?prefix=NAME` at its end, each is behind a [`PrefixStore`].
@@ -107,12 +108,7 @@ impl FromStr for Url {
                 let port = port.parse().ok().filter(|&port| port > 0 && !host.is_empty());
                 Place::Tcp { host: unbracket(host), port: port.ok_or_else(|| bad("is not tcp://HOST:PORT"))? }
             }
-            "file" => match decode(rest.strip_prefix("localhost").unwrap_or(rest))?.as_ref() {
-                path if !path.starts_with('/') => return Err(bad("is not file:///PATH, with three slashes")),
-                // The slash before a drive's letter is not part of the path.
-                path if cfg!(windows) && path.get(2..3) == Some(":") => Place::File(path[1..].into()),
-                path => Place::File(path.into()),
-            },
+            "file" => Place::File(files::path_in_url(&decode(rest)?).map_err(bad)?),
             #[cfg(feature = "redis")]
             "redis" => Place::Redis(location.to_owned()),
             #[cfg(not(feature = "redis"))]

@@ -32,7 +32,8 @@ pub enum Link {
 }
 
 /// Shared memory where the platform has it.
-pub const SHM: Transport = if cfg!(target_os = "linux") { Transport::Shm } else { Transport::Auto };
+pub const SHM: Transport =
+    if cfg!(any(target_os = "linux", windows)) { Transport::Shm } else { Transport::Auto };
 
 impl Link {
     pub const ALL: [Self; 4] = [Self::Local, Self::Shm, Self::Tcp, Self::Mixed];

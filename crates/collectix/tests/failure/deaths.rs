@@ -74,6 +74,7 @@ fn a_survivor_that_calls_after_the_rest_have_exited_names_it() {
 }
 
 #[test]
+#[cfg(unix)]
 fn a_forked_child_that_lives_on_does_not_hide_the_death() {
     stage::run(4, |group| {
         assert_healthy(group, &[0, 1, 2, 3]);

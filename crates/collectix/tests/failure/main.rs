@@ -12,7 +12,6 @@ mod aborts;
 mod agreement;
 #[cfg(unix)]
 mod deadlines;
-#[cfg(unix)]
 mod deaths;
 #[cfg(unix)]
 mod forks;

@@ -32,7 +32,8 @@ def credentials(folder, authority):
     folder.mkdir()
     key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     script = f"""
-        [ -e {authority}.key ] || openssl req -x509 {key} -subj /CN=ca -keyout {authority}.key -out {authority}.crt
+        [ -e {authority}.key ] ||
+            openssl req -x509 {key} -subj /CN=ca -keyout {authority}.key -out {authority}.crt
         openssl req -x509 {key} -subj /CN=rank -addext basicConstraints=CA:false \
             -CA {authority}.crt -CAkey {authority}.key -keyout tls.key -out tls.crt
         cp {authority}.crt ca.crt"""

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use memmap2::MmapRaw;
+use crate::platform::host::Mapping;
 
 /// Two lines, because neighbouring lines are fetched together.
 pub(super) const ALIGNMENT: usize = 128;
@@ -49,7 +49,7 @@ impl Region {
     }
 
     /// A writable mapping that cannot shrink.
-    pub fn mapped(map: MmapRaw) -> Self {
+    pub fn mapped(map: Mapping) -> Self {
         Self {
             base: NonNull::new(map.as_mut_ptr()).expect("a mapping is not null"),
             len: map.len(),

@@ -2,6 +2,7 @@
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -19,4 +20,10 @@ pub(crate) fn allow_descriptors(wanted: u64) -> Result<(), u64> {
     let raised = limit.maximum.map_or(wanted, |maximum| maximum.min(wanted));
     setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..limit }).map_err(|_| current)?;
     if raised == wanted { Ok(()) } else { Err(raised) }
+}
+
+/// The file that a URL names by what follows `file://`.
+pub(crate) fn path_in_url(rest: &str) -> Result<PathBuf, &'static str> {
+    let path = rest.strip_prefix("localhost").unwrap_or(rest);
+    if path.starts_with('/') { Ok(path.into()) } else { Err("is not file:///PATH, with three slashes") }
 }

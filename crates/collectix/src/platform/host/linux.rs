@@ -16,6 +16,10 @@ use serde::{Deserialize, Serialize};
 
 /// A write to a dead peer must be an error, not a signal.
 pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+/// Whether `SO_REUSEADDR` only lets a listener follow an earlier one's lingering connections.
+pub(crate) const CAN_REBIND: bool = true;
+
+pub(crate) type Mapping = MmapRaw;
 
 /// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.
 pub(crate) fn memory_domain() -> Option<u64> {
@@ -59,7 +63,7 @@ pub(crate) struct MemoryName {
 pub(crate) struct NamedMemory {
     file: File,
     nonce: u64,
-    map: MmapRaw,
+    map: Mapping,
 }
 
 impl NamedMemory {
@@ -67,7 +71,7 @@ impl NamedMemory {
         MemoryName { process: std::process::id(), descriptor: self.file.as_raw_fd(), nonce: self.nonce }
     }
 
-    pub fn into_map(self) -> MmapRaw {
+    pub fn into_map(self) -> Mapping {
         self.map
     }
 }
@@ -83,7 +87,7 @@ pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
     Ok(NamedMemory { map: map(&file, len)?, file, nonce })
 }
 
-pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<MmapRaw> {
+pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {
     let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
     // Opening anything else could have effects, so look first.
     if !fs::read_link(&path)?.to_string_lossy().starts_with(&format!("/memfd:{}", label(name.nonce))) {
@@ -98,7 +102,7 @@ pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<MmapRaw> 
     map(&file, len)
 }
 
-fn map(file: &File, len: usize) -> io::Result<MmapRaw> {
+fn map(file: &File, len: usize) -> io::Result<Mapping> {
     let map = MmapOptions::new().len(len).map_raw(file)?;
     // A forked child must neither write the rings nor keep them alive.
     map.advise(Advice::DontFork)?;

@@ -6,6 +6,9 @@ use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const SEND_FLAGS: i32 = 0;
+pub(crate) const CAN_REBIND: bool = true;
+
+pub(crate) type Mapping = MmapRaw;
 
 pub(crate) fn memory_domain() -> Option<u64> {
     None
@@ -29,7 +32,7 @@ impl NamedMemory {
         match *self {}
     }
 
-    pub fn into_map(self) -> MmapRaw {
+    pub fn into_map(self) -> Mapping {
         match self {}
     }
 }
@@ -38,6 +41,6 @@ pub(crate) fn create_memory(_len: usize) -> io::Result<NamedMemory> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub(crate) fn open_memory(_name: &MemoryName, _len: usize) -> io::Result<MmapRaw> {
+pub(crate) fn open_memory(_name: &MemoryName, _len: usize) -> io::Result<Mapping> {
     Err(io::ErrorKind::Unsupported.into())
 }

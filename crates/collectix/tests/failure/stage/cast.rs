@@ -10,7 +10,7 @@ use std::{env, thread};
 
 use super::board::{BOARD, POLL};
 use super::network::{self, Network};
-use super::{JOB, Job, Link, TIMEOUT};
+use super::{JOB, Job, Link, TIMEOUT, fate};
 
 #[path = "../../cluster/port.rs"]
 #[expect(dead_code, reason = "these ranks take their settings from the environment")]
@@ -51,7 +51,7 @@ impl Cast {
                 _ => (Command::new(&program), cast.port.address.ip().to_string()),
             };
             let transport = match job.link {
-                Link::Shm if cfg!(target_os = "linux") => "shm",
+                Link::Shm if cfg!(any(target_os = "linux", windows)) => "shm",
                 Link::Tcp => "tcp",
                 Link::Mixed if rank % 3 == 1 => "tcp",
                 _ => "auto",
@@ -108,7 +108,7 @@ impl Cast {
                 let status = child.try_wait().unwrap();
                 let has_retired = self.board.join(format!("retired-{rank}")).exists();
                 match status {
-                    Some(status) if status.success() || has_retired && status.code().is_none() => {}
+                    Some(status) if status.success() || has_retired && fate::was_struck(status) => {}
                     Some(status) => return Err(format!("rank {rank} ended with {status}")),
                     None if has_retired => {}
                     None => running.push(rank),

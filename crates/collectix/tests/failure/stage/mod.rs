@@ -4,7 +4,6 @@
 
 pub mod board;
 mod cast;
-#[cfg(unix)]
 pub mod fate;
 pub mod network;
 

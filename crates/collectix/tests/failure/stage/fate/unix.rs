@@ -1,14 +1,11 @@
-//! What a rank can do to its own process. Each blow marks its time as `fault`.
-
-#![allow(unsafe_code)]
+//! By signals.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
 use std::{process, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
-use super::board;
+use crate::stage::board;
 
 pub fn die() -> ! {
     strike(Signal::KILL)
@@ -17,14 +14,6 @@ pub fn die() -> ! {
 /// Stops for good.
 pub fn stop() -> ! {
     strike(Signal::STOP)
-}
-
-/// Strikes from another thread, whatever this one is doing by then.
-pub fn after(delay: Duration, blow: fn() -> !) {
-    thread::spawn(move || {
-        thread::sleep(delay);
-        blow()
-    });
 }
 
 /// Stops until another rank calls [`resume`].
@@ -75,4 +64,8 @@ fn strike(signal: Signal) -> ! {
     loop {
         thread::park();
     }
+}
+
+pub fn was_struck(status: process::ExitStatus) -> bool {
+    status.code().is_none()
 }

@@ -1,0 +1,137 @@
+//! Shared memory and the identity of a host, on Windows.
+//!
+//! Memory is a mapping of the paging file. Its name is random and ends with its last handle, and by the
+//! default security descriptor only its own user and the administrators may open it.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
+
+use collectix_core::signature::stable_hash;
+use serde::{Deserialize, Serialize};
+use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, HANDLE, INVALID_HANDLE_VALUE};
+use windows_sys::Win32::System::Memory::{
+    CreateFileMappingW, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, OpenFileMappingW,
+    PAGE_READWRITE, UnmapViewOfFile,
+};
+use windows_sys::Win32::System::RemoteDesktop::ProcessIdToSessionId;
+
+use crate::net::interfaces;
+
+pub(crate) const SEND_FLAGS: i32 = 0;
+/// Here `SO_REUSEADDR` would take the port from whoever has it.
+pub(crate) const CAN_REBIND: bool = false;
+
+/// Equal for processes that can map each other's memory.
+pub(crate) fn memory_domain() -> Option<u64> {
+    let mut session = 0;
+    // SAFETY: the output points to a local.
+    (unsafe { ProcessIdToSessionId(std::process::id(), &mut session) } != 0).then_some(())?;
+    let user = std::env::var("USERNAME").unwrap_or_default();
+    Some(stable_hash(user.bytes().map(u64::from).chain([session.into(), interfaces::machine()])))
+}
+
+pub(crate) fn core_domain() -> Option<u64> {
+    None
+}
+
+pub(crate) fn network_domain() -> Option<u64> {
+    None
+}
+
+/// How a peer finds shared memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct MemoryName {
+    process: u32,
+    nonce: u64,
+}
+
+impl MemoryName {
+    fn wide(&self) -> Vec<u16> {
+        format!("Local\\collectix-{}-{:016x}\0", self.process, self.nonce).encode_utf16().collect()
+    }
+}
+
+/// Shared memory that a peer can open for as long as this lives.
+pub(crate) struct NamedMemory {
+    _handle: OwnedHandle,
+    name: MemoryName,
+    map: Mapping,
+}
+
+impl NamedMemory {
+    pub fn name(&self) -> MemoryName {
+        self.name
+    }
+
+    pub fn into_map(self) -> Mapping {
+        self.map
+    }
+}
+
+pub(crate) struct Mapping {
+    view: MEMORY_MAPPED_VIEW_ADDRESS,
+    len: usize,
+}
+
+// SAFETY: a view belongs to the process, and this gives out nothing but its address.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// It fails if the memory is shorter, and memory cannot shrink.
+    fn new(memory: &OwnedHandle, len: usize) -> io::Result<Self> {
+        // SAFETY: the handle is open, and the system chooses the address.
+        let view = unsafe { MapViewOfFile(memory.as_raw_handle(), FILE_MAP_WRITE, 0, 0, len) };
+        if view.Value.is_null() { Err(io::Error::last_os_error()) } else { Ok(Self { view, len }) }
+    }
+
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.view.Value.cast()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: it is this value's own view.
+        unsafe { UnmapViewOfFile(self.view) };
+    }
+}
+
+/// Makes `len` zeroed bytes.
+pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
+    let name = MemoryName { process: std::process::id(), nonce: getrandom::u64()? };
+    let (high, low, wide) = ((len as u64 >> 32) as u32, len as u32, name.wide());
+    // SAFETY: the name ends in a zero, and the result is a new handle or null.
+    let handle = unsafe {
+        own(CreateFileMappingW(
+            INVALID_HANDLE_VALUE,
+            std::ptr::null(),
+            PAGE_READWRITE,
+            high,
+            low,
+            wide.as_ptr(),
+        ))?
+    };
+    if io::Error::last_os_error().raw_os_error() == Some(ERROR_ALREADY_EXISTS as i32) {
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
+    Ok(NamedMemory { map: Mapping::new(&handle, len)?, _handle: handle, name })
+}
+
+pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {
+    // SAFETY: the name ends in a zero, and the result is a new handle or null.
+    Mapping::new(&unsafe { own(OpenFileMappingW(FILE_MAP_WRITE, 0, name.wide().as_ptr()))? }, len)
+}
+
+/// # Safety
+/// The handle must be null, or open and nobody else's.
+pub(crate) unsafe fn own(handle: HANDLE) -> io::Result<OwnedHandle> {
+    // SAFETY: the caller says so.
+    unsafe { HandleOrNull::from_raw_handle(handle) }.try_into().map_err(|_| io::Error::last_os_error())
+}
