@@ -1,9 +1,13 @@
 """PyTorch's element types and operators as ours."""
 
+from typing import TypeAlias
+
 import torch
 from torch.distributed import DistBackendError, ReduceOp
 
 from ._native import Operator
+
+Op: TypeAlias = "ReduceOp | ReduceOp.RedOpType"
 
 _DTYPES = {
     torch.bool: "bool",
@@ -31,8 +35,10 @@ def carrier(dtype: torch.dtype) -> str:
     return _DTYPES.get(dtype) or f"u{8 * dtype.itemsize}"
 
 
-def operator(op: ReduceOp, dtype: torch.dtype) -> Operator:
+def operator(op: Op, dtype: torch.dtype) -> Operator:
     if dtype not in _DTYPES:
         raise DistBackendError(f"collectix can move tensors of {dtype}, but cannot reduce them")
+    if not isinstance(op, ReduceOp):
+        return Operator(op.name)
     name = op.op.name
     return Operator(name, float(op.factor)) if name == "PREMUL_SUM" else Operator(name)

@@ -186,14 +186,14 @@ class Backend(c10d.Backend):
     def split(self, store: c10d.Store, ranks: list[int], opts: c10d.Backend.Options) -> Backend | None:
         return self.subgroup(ranks, opts._timeout) if self._rank in ranks else None
 
-    def shrink(self, excluded: list[int], flags: int, opts: c10d.Backend.Options | None) -> Backend:
+    def shrink(self, excluded: list[int], flags: int = 0, opts: c10d.Backend.Options | None = None) -> Backend:
         survivors = [rank for rank in range(len(self._members)) if rank not in excluded]
         return self.subgroup(survivors, opts._timeout if opts else self._member.timeout)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """A rank has no part in making a group that it is not in."""
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         """Links open on first use."""
 
     # The group itself

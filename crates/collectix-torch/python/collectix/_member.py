@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError, ReduceOp
+from torch.distributed import DistBackendError
 
 from . import _arithmetic, _devices, _sparse
 from ._memory import Memory, Step
@@ -51,7 +51,7 @@ class Member:
         call, steps = _start(self.group(timeout), operation, inputs, outputs, is_written)
         return self._enqueue(call, list(outputs), steps)
 
-    def all_reduce_sparse(self, tensor: Tensor, op: ReduceOp, timeout: timedelta) -> Work:
+    def all_reduce_sparse(self, tensor: Tensor, op: _arithmetic.Op, timeout: timedelta) -> Work:
         call, step = _sparse.all_reduce(self.group(timeout), tensor, op)
         return self._enqueue(call, [tensor], [step])
 

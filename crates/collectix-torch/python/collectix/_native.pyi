@@ -1,7 +1,7 @@
 from datetime import timedelta
 from typing import TypeAlias, final
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 _Span: TypeAlias = tuple[object, int, int]
 

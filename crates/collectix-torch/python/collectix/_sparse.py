@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError, ReduceOp
+from torch.distributed import DistBackendError
 
 from . import _arithmetic, _devices
 from ._memory import Step
@@ -14,7 +14,7 @@ from ._native import Call, Group
 from ._origin import calling_line
 
 
-def all_reduce(group: Group, tensor: Tensor, op: ReduceOp) -> tuple[Call, Step]:
+def all_reduce(group: Group, tensor: Tensor, op: _arithmetic.Op) -> tuple[Call, Step]:
     """Starts the call. The step puts its result in the tensor."""
     table, row = tensor.shape[: tensor.sparse_dim()], tensor.shape[tensor.sparse_dim() :]
     if math.prod(table) >= 2**63:
