@@ -1,8 +1,9 @@
 //! The launcher as a library.
 
-use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collectix::launch::{self, Failure, Job};
 
@@ -48,22 +49,22 @@ fn ctrl_c_ends_the_caller_again_after_its_jobs() {
 #[test]
 fn a_rank_s_descendants_end_with_it() {
     const TEST: &str = "a_rank_s_descendants_end_with_it";
-    if let Some(path) = std::env::var_os("LOCK") {
-        let file = File::create(&path).unwrap();
+    if let Ok(address) = std::env::var("WITNESS") {
+        let mut witness = TcpStream::connect(address).unwrap();
         if std::env::var_os("IS_DESCENDANT").is_some() {
-            file.lock().unwrap();
             return std::thread::sleep(Duration::from_secs(120));
         }
         let mut descendant = Command::new(std::env::current_exe().unwrap());
-        let mut descendant = descendant.args(["--exact", TEST]).env("IS_DESCENDANT", "1").spawn().unwrap();
-        while file.try_lock().is_ok() && descendant.try_wait().unwrap().is_none() {
-            file.unlock().unwrap();
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        std::process::exit(0);
+        drop(descendant.args(["--exact", TEST]).env("IS_DESCENDANT", "1").spawn());
+        std::process::exit(witness.read(&mut [0]).unwrap() as i32);
     }
-    let (file, started) = (tempfile::NamedTempFile::new().unwrap(), Instant::now());
-    job_of(1, TEST).env("LOCK", file.path()).run().unwrap();
-    file.as_file().lock().unwrap();
-    assert!(started.elapsed() < Duration::from_secs(100), "it lived out its sleep");
+    let witness = TcpListener::bind("127.0.0.1:0").unwrap();
+    let job = job_of(1, TEST).env("WITNESS", witness.local_addr().unwrap().to_string());
+    let job = std::thread::spawn(move || job.run());
+    let [rank, mut descendant] = [(); 2].map(|()| witness.accept().unwrap().0);
+    drop(rank);
+    job.join().unwrap().unwrap();
+    descendant.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let end = descendant.read(&mut [0]).map_err(|error| error.kind());
+    assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
 }
