@@ -83,8 +83,9 @@ impl Call {
     }
 
     /// Has ranks compare, and errors report, the data of a later stage in place of this one's.
-    pub fn describing(mut self, dtype: DType, op: ReduceOp, count: usize) -> Self {
-        (self.signature.dtype, self.signature.op) = (dtype as u8, op.kind() as u8);
+    pub fn describing(mut self, dtype: DType, op: Option<ReduceOp>, count: usize) -> Self {
+        (self.signature.dtype, self.signature.op) =
+            (dtype as u8, op.map_or(Signature::NONE, |op| op.kind() as u8));
         self.counting(count)
     }
 

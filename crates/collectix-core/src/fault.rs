@@ -154,10 +154,7 @@ impl fmt::Display for Fault {
                 write!(f, "timed out after {after:?}: rank {peer} {state}")
             }
             Self::NoSender { peer, after } => {
-                write!(
-                    f,
-                    "timed out after {after:?}: rank {peer} would receive from any rank, and none has sent"
-                )
+                write!(f, "timed out after {after:?}: rank {peer} waits for any rank, and none has sent")
             }
             Self::LeftOut { peer } => {
                 write!(f, "the others have gone on without rank {peer}, which came too late")

@@ -51,6 +51,10 @@ pub enum Kind {
     Accept,
     /// A segment of an accepted send.
     Content,
+    /// A piece of an access to symmetric memory.
+    Access,
+    /// A piece of what comes back from one.
+    Reply,
 }
 
 /// With a ring's stamp before it, this leaves 16 bytes of a cache line for the payload.
@@ -80,6 +84,8 @@ impl Header {
     pub const PARTIAL: u8 = 1;
     /// The receiver owes a [`Kind::Credit`] for this frame.
     pub const WANTS_CREDIT: u8 = 2;
+    /// A reply to an access whose buffer has been freed.
+    pub const REFUSED: u8 = 4;
 
     /// A header with no payload or flags.
     #[inline]

@@ -23,6 +23,7 @@ pub mod notice;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;
+pub mod remote;
 pub mod roster;
 pub mod signature;
 pub mod text;

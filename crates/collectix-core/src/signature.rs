@@ -46,6 +46,15 @@ pub enum Method {
     Agree,
     Shrink,
     AllReduceReplicas,
+    Symmetric,
+    SymmetricAllReduce,
+    SymmetricBroadcast,
+    SymmetricAllGather,
+    Put,
+    Get,
+    Atomic,
+    Quiet,
+    WaitUntil,
 }
 
 impl Method {
@@ -69,7 +78,7 @@ impl Method {
 
     /// Whether the library itself reads what the call moves.
     pub fn reads_its_payload(self) -> bool {
-        !self.has_elements() || self == Self::AllReduceSparse
+        !self.has_elements() || self == Self::AllReduceSparse || self as u8 >= Self::Symmetric as u8
     }
 
     /// Whether the call's element type and count are the user's own, and so worth reporting.
@@ -83,6 +92,8 @@ impl Method {
                 | Self::Split
                 | Self::Agree
                 | Self::Shrink
+                | Self::Quiet
+                | Self::WaitUntil
         )
     }
 }
@@ -142,7 +153,12 @@ impl Signature {
         if (Self { algorithm: other.algorithm, digest: other.digest, ..*self }) != *other {
             None
         } else if self.digest != other.digest {
-            Some(format!("lengths or operator hashing to {:08x}", { self.digest }))
+            let what = if self.method >= Method::Symmetric as u8 {
+                "a buffer's name"
+            } else {
+                "lengths or operator"
+            };
+            Some(format!("{what} hashing to {:08x}", { self.digest }))
         } else {
             Algorithm::from_code(self.algorithm).map(|algorithm| format!("the {algorithm} algorithm"))
         }

@@ -48,6 +48,10 @@ pub trait Host: Send + Sync {
     /// Says that a caller that may have parked has nothing on loan to the engine, so this may unwind.
     fn resume(&self) {}
 
+    /// Whether ranks of one host may map each other's symmetric memory.
+    fn can_share_memory(&self) -> bool {
+        true
+    }
     /// Whether calls are only timed, and move no payload.
     fn is_timing_only(&self) -> bool {
         false

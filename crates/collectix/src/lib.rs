@@ -57,12 +57,15 @@ mod work;
 pub use collectix_core::algorithm::Algorithm;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};
 pub use collectix_core::reduce::{CustomOp, ReduceOp};
+pub use collectix_core::remote::Compare;
 
 pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
 pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::group::untyped;
-pub use self::group::{Blocking, Group, Sparse, Transfer};
+pub use self::group::{
+    Atom, Blocking, BlockingSymmetric, Group, Signal, Sparse, Strided, Symmetric, Transfer,
+};
 pub use self::join::UniqueId;
 pub use self::settings::{Builder, Transport};
 pub use self::work::Work;

@@ -203,6 +203,35 @@ impl<T> fmt::Debug for Work<T> {
     }
 }
 
+impl Work<()> {
+    /// Ends when all have, with the first error.
+    pub(crate) fn all(works: Vec<Self>) -> Self {
+        if works.is_empty() { Self::ready(Ok(())) } else { Self::pending(works) }
+    }
+}
+
+impl Pending<()> for Vec<Work<()>> {
+    fn is_completed(&self) -> bool {
+        self.iter().all(Work::is_completed)
+    }
+
+    fn wait_within(&self, budget: &mut Duration) -> bool {
+        self.iter().all(|work| work.wait_within(budget))
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.iter().find_map(Work::error)
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Poll<Result<()>> {
+        while let Some(work) = self.last_mut() {
+            ready!(Pin::new(work).poll(context))?;
+            self.pop();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
 /// A call's memory and conclusion in one allocation.
 struct Concluding<M, F> {
     memory: M,

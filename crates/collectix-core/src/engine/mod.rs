@@ -21,6 +21,7 @@ mod run;
 mod segment;
 mod sprint;
 mod staging;
+mod symmetric;
 mod wire;
 
 use std::collections::VecDeque;
@@ -49,6 +50,7 @@ use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
 use crate::recorder::{Entry, Record, Recorder};
+use crate::remote::Errand;
 use crate::signature::{Method, Signature};
 
 /// What the engine asks of its driver.
@@ -79,6 +81,10 @@ pub enum Success {
     Collective,
     /// Of a send or receive, the world rank at the other end.
     Mail(usize),
+    /// Of an access, that this world rank has freed the buffer.
+    Freed(usize),
+    /// Of a wait, the index of a signal and its value.
+    Signal(usize, u64),
     /// Of a motion, a decision that includes this rank.
     Decided(Arc<Decision>),
 }
@@ -191,12 +197,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         Ok(())
     }
 
-    /// Starts a send or a receive, as the signature says, on an open group. `peer` is a world rank,
-    /// which a receive may leave open. The memory must be contiguous.
+    /// Starts an errand, or else a send or a receive as the signature says, on an open group. `peer` is a
+    /// world rank, which a receive may leave open. The memory must be contiguous.
     pub fn post(
         &mut self,
         id: GroupId,
-        signature: Signature,
+        (signature, errand): (Signature, Option<Errand>),
         peer: Option<usize>,
         timeout: Duration,
         origin: Origin,
@@ -210,7 +216,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         group.letters += 1;
         let letter = Letter { record, timeout, memory };
-        if signature.method() == Some(Method::Send) { self.mail.send(letter) } else { self.mail.recv(letter) }
+        match errand {
+            Some(errand) => self.mail.run(errand, letter),
+            None if signature.method() == Some(Method::Send) => self.mail.send(letter),
+            None => self.mail.recv(letter),
+        }
     }
 
     /// Gives every pending call one bounded burst. Returns whether another pass may achieve more.
@@ -350,9 +360,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         for delivery in std::mem::take(&mut self.mail.deliveries) {
             self.wire.activity.stirred = true;
             match delivery {
-                Delivery::Done(peer, Letter { record, memory, .. }) => {
+                Delivery::Done(success, Letter { record, memory, .. }) => {
                     let id = record.group;
-                    self.finished.push(Finished { record, memory, result: Ok(Success::Mail(peer)) });
+                    self.finished.push(Finished { record, memory, result: Ok(success) });
                     if let Some(group) = self.groups.get_mut(&id) {
                         group.letters = group.letters.saturating_sub(1);
                         self.retire_if_done(id);

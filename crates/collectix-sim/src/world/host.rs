@@ -75,6 +75,11 @@ impl Host for SimulatedHost {
         fiber::leave_if_doomed();
     }
 
+    /// Accesses then travel as frames, which take time and meet faults.
+    fn can_share_memory(&self) -> bool {
+        false
+    }
+
     fn is_timing_only(&self) -> bool {
         self.run.with(|world| world.is_timing_only).unwrap_or(false)
     }

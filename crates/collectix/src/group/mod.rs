@@ -11,6 +11,7 @@ mod recovery;
 mod shape;
 mod sparse;
 mod subgroup;
+mod symmetric;
 mod uneven;
 pub mod untyped;
 mod values;
@@ -33,6 +34,8 @@ use self::memory::{Cargo, NOTHING, Pair};
 use self::shape::Shape;
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
+use self::symmetric::Ledger;
+pub use self::symmetric::{Atom, BlockingSymmetric, Signal, Strided, Symmetric};
 use crate::actor::dispose;
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
@@ -74,6 +77,7 @@ struct Member {
     rank: Arc<Rank>,
     roster: Arc<Roster>,
     offspring: Mutex<Offspring>,
+    ledger: Mutex<Ledger>,
     is_shrinking: AtomicBool,
 }
 
@@ -164,6 +168,7 @@ impl Group {
                 rank,
                 roster,
                 offspring: Mutex::default(),
+                ledger: Mutex::default(),
                 is_shrinking: AtomicBool::new(false),
             }),
             options,

@@ -70,7 +70,7 @@ impl Group {
         };
         let lengths = self
             .lengths(METHOD, AllGather, None)
-            .map(|call| call.describing(dtype, op, width).agreeing_on(shape.iter().copied()));
+            .map(|call| call.describing(dtype, Some(op), width).agreeing_on(shape.iter().copied()));
         let (own, size) =
             ([bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat(), self.size());
         self.pool(lengths, AllGather, Ok(own), move |parts| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use collectix_core::call::{Call, Options, Origin};
 use collectix_core::engine::{Memory, Motion, Success};
+use collectix_core::remote::Errand;
 use collectix_core::roster::Roster;
 use collectix_core::signature::Signature;
 use tracing::Span;
@@ -29,6 +30,11 @@ pub(crate) enum Request {
         signature: Signature,
         peer: Option<usize>,
     },
+    Errand {
+        signature: Signature,
+        peer: Option<usize>,
+        errand: Box<Errand>,
+    },
     /// An agreement, or with no vote a shrinking.
     Motion {
         vote: Option<bool>,
@@ -46,7 +52,7 @@ impl Request {
     fn signature(&self) -> Signature {
         match self {
             Self::Collective(call) => call.signature(),
-            Self::Mail { signature, .. } => *signature,
+            Self::Mail { signature, .. } | Self::Errand { signature, .. } => *signature,
             Self::Motion { vote } => Motion::<Task>::signature(*vote),
         }
     }
@@ -119,8 +125,16 @@ impl Caller<'_> {
                 }
             }
             Request::Mail { signature, peer } => {
-                state.engine.post(group, signature, peer, timeout, origin, memory)
+                state.engine.post(group, (signature, None), peer, timeout, origin, memory)
             }
+            Request::Errand { signature, peer, ref errand } => state.engine.post(
+                group,
+                (signature, Some(Errand::clone(errand))),
+                peer,
+                timeout,
+                origin,
+                memory,
+            ),
             Request::Motion { vote } => {
                 state.engine.propose(Motion { group, vote, timeout, origin, memory });
                 // Only the scheduler's ticks carry a motion on.

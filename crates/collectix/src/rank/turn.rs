@@ -97,6 +97,7 @@ impl State {
                 Some(Wake::Bell) | None => {}
             }
         }
+        self.engine.announce_sleep();
         // What came just before the links were watched rings no bell.
         if self.pass() || is_news { Turn::Busy } else { Turn::Sleep { sockets, at_most } }
     }

@@ -9,6 +9,7 @@ use crate::engine::wire::MAIL;
 use crate::fault::{Departure, Fault, Holdup, Stall};
 use crate::link::Link;
 use crate::notice::Blame;
+use crate::signature::Method;
 
 /// When the letters were last looked through, and their peers last probed.
 #[derive(Default)]
@@ -37,6 +38,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             }
             let since = *pending.stalled_since.get_or_insert(now);
             let has_expired = alarm.has_passed(since, timeout);
+            let pause = probe_pause(self.mail_watch.probed_at.saturating_sub(since), timeout);
             let Some(peer) = other_end else {
                 // A member that is said to be dead may have no link here. Dialling it will tell.
                 for &dead in self.deaths.iter().filter(|&&dead| group.queue.roster.rank_of(dead).is_some()) {
@@ -50,10 +52,33 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                     .iter()
                     .find(is_missed)
                     .map(|(peer, how)| Fault::Lost { peer: *peer, how: how.clone() });
-                faults.extend(
-                    lost.or(has_expired.then_some(Fault::NoSender { peer: self.me, after: timeout }))
-                        .map(|fault| (id, fault)),
-                );
+                let roster = &group.queue.roster;
+                let mut members: Vec<usize> = self.wire.peers.keys().copied().collect();
+                members.retain(|&peer| peer != self.me && roster.rank_of(peer).is_some());
+                members.sort_unstable();
+                let first = members.first().copied().filter(|_| members.len() == roster.size() - 1);
+                members.retain(|peer| {
+                    let closed = group.watch.closed.get_mut(peer);
+                    !(closed.is_some_and(|(_, since)| alarm.has_lasted(since, GRACE))
+                        || gone.iter().any(|(gone, _)| gone == peer))
+                });
+                // A receive may still be matched by its own rank.
+                let is_wait = pending.letter.record.signature.method() == Some(Method::WaitUntil);
+                let deserted = first.filter(|_| is_wait && members.is_empty());
+                let silent = members.iter().find(|peer| alarm.is_silent(&self.wire.peers[peer], timeout));
+                let expired = has_expired.then(|| match silent {
+                    Some(&peer) => {
+                        Fault::Timeout { holdup: Holdup { peer, state: Stall::Silent }, after: timeout }
+                    }
+                    None => Fault::NoSender { peer: self.me, after: timeout },
+                });
+                let fault =
+                    lost.or(deserted.map(|peer| Fault::Lost { peer, how: Departure::Left })).or(expired);
+                faults.extend(fault.map(|fault| (id, fault)));
+                if alarm.has_passed(since.max(self.mail_watch.probed_at), pause) {
+                    alarm.ring_within(probe_pause(now - since, timeout));
+                    probes.extend(members.into_iter().map(|peer| (peer, id, group.queue.next_seq())));
+                }
                 continue;
             };
 
@@ -77,7 +102,6 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let closed = group.watch.closed.get_mut(&peer).filter(|_| !pending.matched);
             let has_left = closed.is_some_and(|(_, since)| alarm.has_lasted(since, GRACE));
             let departure = gone.iter().find(|(gone, _)| *gone == peer).map(|(_, how)| how.clone());
-            let pause = probe_pause(self.mail_watch.probed_at.saturating_sub(since), timeout);
             if let Some(how) =
                 departure.or(has_left.then_some(Departure::Left)).filter(|_| !pending.is_only_landing())
             {

@@ -44,7 +44,7 @@ fn alter(dice: &mut Dice, mut frame: Frame) -> Option<Frame> {
     let Frame { header, payload, .. } = &mut frame;
     match dice.below(10) {
         0 => return None,
-        1 => header.kind = dice.below(7) as u8,
+        1 => header.kind = dice.below(9) as u8,
         2 => header.flags = dice.byte(),
         3 => header.group = group(dice),
         4 => header.seq = header.seq.wrapping_add(dice.pick(&[1, u32::MAX, 1 << 31])),

@@ -66,7 +66,7 @@ fn traffic_of_another_channel_keeps_no_call_alive() {
     // A receive that outlasts the test, so that the mail is read.
     let (signature, origin) = (bare(Kind::Offer).signature, crate::call::Origin::caller());
     let receive = Signature { method: Method::Recv as u8, ..signature };
-    world.engines[0].post(GROUPS[1], receive, Some(1), 9 * TIMEOUT, origin, Buffers::default());
+    world.engines[0].post(GROUPS[1], (receive, None), Some(1), 9 * TIMEOUT, origin, Buffers::default());
     assert!(fails_under_flood(&mut world, bare(Kind::Accept)));
 }
 

@@ -80,7 +80,9 @@ impl World {
                     buffers = returned;
                 }
             }
-            Request::Letter(signature, peer) => engine.post(group, signature, peer, TIMEOUT, origin, buffers),
+            Request::Letter(signature, peer) => {
+                engine.post(group, (signature, None), peer, TIMEOUT, origin, buffers)
+            }
             Request::Vote(yes) => {
                 engine.propose(Motion { group, vote: Some(yes), timeout: TIMEOUT, origin, memory: buffers })
             }

@@ -282,7 +282,7 @@ fn fits(send: Signature, receive: Signature) -> bool {
     (send.dtype, send.count) == (receive.dtype, receive.count)
 }
 
-fn extract<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> vec_deque::IntoIter<T> {
+pub(super) fn extract<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> vec_deque::IntoIter<T> {
     let (extracted, kept): (VecDeque<T>, VecDeque<T>) = queue.drain(..).partition(wanted);
     *queue = kept;
     extracted.into_iter()

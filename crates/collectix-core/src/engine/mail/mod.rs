@@ -6,23 +6,32 @@
 //! - A send ends when it has been matched, whatever its size. No program works only for small messages.
 //! - Content never waits in a link, so a message that nobody has asked for blocks nothing behind it.
 //! - What a rank holds of unmatched messages is bounded for each peer.
+//!
+//! Accesses to symmetric memory and waits for its signals are letters too, and share the channel.
 
+mod access;
 mod correspondence;
 mod pending;
+mod service;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::access::Accesses;
 use self::correspondence::Correspondence;
 pub(super) use self::pending::Pending;
+use self::service::{Service, Windows};
+use super::Success;
 use super::memory::Memory;
 use super::wire::{MAIL, Port, Wire};
 use crate::fault::{Fault, Testimony};
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::recorder::Record;
+use crate::remote::{Compare, Errand, Window, find_signal};
 
 /// A peer is read for at most this many frames before others get their turn.
 const BURST_FRAMES: usize = 16;
@@ -48,9 +57,12 @@ struct Pigeonhole<M> {
     offers: VecDeque<(usize, u32)>,
 }
 
+/// A wait for one of some signals.
+struct Vigil<M>(Pending<M>, Arc<dyn Window>, Arc<[usize]>, Compare);
+
 /// What a pass over the mail reports.
 pub(super) enum Delivery<M> {
-    Done(usize, Letter<M>),
+    Done(Success, Letter<M>),
     Failed(GroupId, Fault),
 }
 
@@ -58,6 +70,11 @@ pub(super) struct Mail<M> {
     me: usize,
     peers: FxHashMap<usize, Correspondence<M>>,
     pigeonholes: FxHashMap<(GroupId, u32), Pigeonhole<M>>,
+    one_sided: FxHashMap<usize, (Accesses<M>, Service)>,
+    windows: Windows,
+    /// The groups whose members may access this rank at any time.
+    served: Vec<GroupId>,
+    vigils: Vec<Vigil<M>>,
     /// How many letters need each peer's link. `None` counts receives from anyone.
     interest: FxHashMap<Option<usize>, usize>,
     visiting: Vec<usize>,
@@ -72,8 +89,9 @@ impl<M> Default for Pigeonhole<M> {
 
 impl<M: Memory> Mail<M> {
     pub fn new(me: usize) -> Self {
-        let (peers, pigeonholes, interest) = Default::default();
-        Self { me, peers, pigeonholes, interest, visiting: Vec::new(), deliveries: Vec::new() }
+        let (peers, pigeonholes, one_sided, windows, served, vigils, interest, visiting, deliveries) =
+            Default::default();
+        Self { me, peers, pigeonholes, one_sided, windows, served, vigils, interest, visiting, deliveries }
     }
 
     #[inline]
@@ -99,6 +117,38 @@ impl<M: Memory> Mail<M> {
         self.tidy(key);
     }
 
+    pub fn run(&mut self, errand: Errand, letter: Letter<M>) {
+        let (peer, pending) = (letter.peer(), self.admit(letter));
+        match errand {
+            Errand::Access(access) => {
+                self.one_sided
+                    .entry(peer.expect("an access has a target"))
+                    .or_default()
+                    .0
+                    .push(access, pending);
+            }
+            Errand::Wait(window, indices, compare) => {
+                self.vigils.push(Vigil(pending, window, indices, compare))
+            }
+        }
+    }
+
+    pub fn expose(&mut self, key: (GroupId, u64), window: Option<Arc<dyn Window>>) {
+        self.windows.remove(&key);
+        self.windows.extend(window.map(|window| (key, window)));
+    }
+
+    pub fn serve(&mut self, group: GroupId) {
+        if !self.served.contains(&group) {
+            self.served.push(group);
+            *self.interest.entry(None).or_default() += 1;
+        }
+    }
+
+    pub fn announce_sleep(&self) {
+        self.vigils.iter().for_each(|Vigil(_, window, ..)| window.announce_sleep());
+    }
+
     /// Moves the mail of every peer that a letter needs. Offers for retired groups are dropped.
     pub fn advance<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, is_retired: impl Fn(GroupId) -> bool) {
         let mut visiting = std::mem::take(&mut self.visiting);
@@ -116,19 +166,42 @@ impl<M: Memory> Mail<M> {
                 }
             }
             self.peers.entry(peer).or_default().write(&mut port);
+            if let Some((accesses, service)) = self.one_sided.get_mut(&peer) {
+                service.write(&mut port);
+                accesses.write(&mut port);
+            }
             wire.flush();
             let mut port = wire.port(MAIL, peer);
             while let Some(pending) = self.peers.get_mut(&peer).and_then(|mail| mail.pop_flushed(&mut port)) {
-                self.release(pending.letter.peer());
-                self.deliveries.push(Delivery::Done(peer, pending.letter));
+                self.deliver(pending, Success::Mail(peer));
+            }
+            while let Some((pending, is_refused)) =
+                self.one_sided.get_mut(&peer).and_then(|(accesses, _)| accesses.pop_ended(&mut port))
+            {
+                self.deliver(pending, if is_refused { Success::Freed(peer) } else { Success::Mail(peer) });
             }
         }
         self.visiting = visiting;
+        for at in (0..self.vigils.len()).rev() {
+            let Vigil(_, window, indices, compare) = &self.vigils[at];
+            if let Some((index, value)) = find_signal(&**window, indices, *compare) {
+                let Vigil(pending, ..) = self.vigils.swap_remove(at);
+                self.deliver(pending, Success::Signal(index, value));
+            }
+        }
+    }
+
+    fn deliver(&mut self, Pending { letter, .. }: Pending<M>, success: Success) {
+        self.release(letter.peer());
+        self.deliveries.push(Delivery::Done(success, letter));
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
         let posted = self.pigeonholes.values_mut().flat_map(|hole| &mut hole.receives);
-        posted.chain(self.peers.values_mut().flat_map(Correspondence::pending))
+        posted
+            .chain(self.peers.values_mut().flat_map(Correspondence::pending))
+            .chain(self.one_sided.values_mut().flat_map(|(accesses, _)| accesses.pending()))
+            .chain(self.vigils.iter_mut().map(|vigil| &mut vigil.0))
     }
 
     /// Removes all of a group's mail, and returns its letters.
@@ -136,6 +209,13 @@ impl<M: Memory> Mail<M> {
         let holes = self.pigeonholes.extract_if(|&(owner, _), _| owner == group);
         let mut withdrawn: Vec<Pending<M>> = holes.flat_map(|(_, hole)| hole.receives).collect();
         self.peers.values_mut().for_each(|mail| mail.withdraw(group, &mut withdrawn));
+        self.one_sided.values_mut().for_each(|(accesses, _)| accesses.withdraw(group, &mut withdrawn));
+        withdrawn.extend(
+            self.vigils.extract_if(.., |vigil| vigil.0.letter.record.group == group).map(|vigil| vigil.0),
+        );
+        if self.served.extract_if(.., |served| *served == group).count() > 0 {
+            self.release(None);
+        }
         withdrawn.iter().for_each(|pending| self.release(pending.letter.peer()));
         withdrawn.into_iter().map(|pending| pending.letter).collect()
     }
@@ -168,6 +248,11 @@ impl<M: Memory> Mail<M> {
         is_retired: impl Fn(GroupId) -> bool,
     ) -> Result<bool, Corrupt> {
         let Header { kind, seq: id, group, .. } = arrival.header;
+        if kind == Kind::Access as u8 {
+            return self.one_sided.entry(peer).or_default().1.take(port, arrival, &self.windows);
+        } else if kind == Kind::Reply as u8 {
+            return self.one_sided.entry(peer).or_default().0.take_reply(port, arrival);
+        }
         let mail = self.peers.entry(peer).or_default();
         if kind == Kind::Accept as u8 {
             mail.on_accepted(id);

@@ -183,7 +183,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
             };
             let channel = match Kind::from_repr(arrival.header.kind) {
                 Some(Kind::Data) if arrival.header.group != MAIL => arrival.header.group,
-                Some(Kind::Offer | Kind::Accept | Kind::Content) => MAIL,
+                Some(Kind::Offer | Kind::Accept | Kind::Content | Kind::Access | Kind::Reply) => MAIL,
                 Some(Kind::Credit) if arrival.remaining == 0 => {
                     self.take_credit(arrival.header.group);
                     return None;

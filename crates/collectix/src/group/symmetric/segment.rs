@@ -1,0 +1,154 @@
+//! One rank's copy of a symmetric buffer, as this process reaches it.
+//!
+//! Others write it at any time, so no reference to its bytes is ever made. They are reached by atomics, or
+//! by a copy that the compiler must take for foreign code, which may read torn values and does nothing worse.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use collectix_core::remote::{Change, Update, Window};
+
+use crate::platform::host::Mapping;
+
+/// The flags have two cache lines to themselves, before the elements.
+const HEADING: usize = 128;
+const IS_ASLEEP: usize = 0;
+const IS_FREED: usize = 4;
+
+type Copier = unsafe fn(*const u8, *mut u8, usize);
+static COPY: Copier = std::ptr::copy_nonoverlapping::<u8>;
+
+pub(super) struct Segment {
+    heading: *mut u8,
+    bytes: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+// SAFETY: the memory lives as long as its owner, and is only reached as the module says.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// The memory that so many bytes of elements take, if this process could have that much.
+    pub fn extent(bytes: usize) -> io::Result<usize> {
+        let extent = bytes.saturating_add(HEADING);
+        // Shared memory of any size can be made, and fails only when it is touched.
+        Vec::<u8>::new().try_reserve_exact(extent).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(extent)
+    }
+
+    pub fn private(extent: usize) -> Self {
+        let mut words = vec![0_u64; extent.div_ceil(8)];
+        Self { heading: words.as_mut_ptr().cast(), bytes: extent - HEADING, _owner: Box::new(words) }
+    }
+
+    pub fn mapped(map: Mapping) -> Self {
+        Self { heading: map.as_mut_ptr(), bytes: map.len() - HEADING, _owner: Box::new(map) }
+    }
+
+    /// Copies a range from another rank's copy to the same place here.
+    pub fn copy_from(&self, other: &Self, range: Range<usize>) {
+        assert!(self.heading != other.heading);
+        let (at, len) = (range.start, range.len());
+        // SAFETY: both places are in bounds, and in different segments.
+        unsafe { copy(other.place(at, len), self.place(at, len), len) }
+    }
+
+    pub fn mark_freed(&self) {
+        self.flag(IS_FREED).store(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_freed(&self) -> bool {
+        self.flag(IS_FREED).load(Relaxed) != 0
+    }
+
+    /// Whether its rank must be woken. Ask after a write and a full fence.
+    #[inline]
+    pub fn take_sleeper(&self) -> bool {
+        self.flag(IS_ASLEEP).load(SeqCst) != 0 && self.flag(IS_ASLEEP).swap(0, SeqCst) != 0
+    }
+
+    #[inline]
+    fn flag(&self, at: usize) -> &AtomicU32 {
+        // SAFETY: the flags are aligned, within the heading, and only ever reached so.
+        unsafe { AtomicU32::from_ptr(self.heading.add(at).cast()) }
+    }
+
+    #[inline]
+    fn place(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at <= self.bytes && len <= self.bytes - at, "an access has been checked against its buffer");
+        self.heading.wrapping_add(HEADING + at)
+    }
+
+    #[inline]
+    fn word<A>(&self, at: usize) -> *mut A {
+        assert!(at.is_multiple_of(size_of::<A>()));
+        self.place(at, size_of::<A>()).cast()
+    }
+}
+
+/// # Safety
+/// Both ranges must be allocated, and apart.
+#[inline]
+unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: the static is initialised, and the caller vouches for the ranges.
+    unsafe { std::ptr::read_volatile(&raw const COPY)(source, target, len) }
+}
+
+impl Window for Segment {
+    #[inline]
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    fn write(&self, at: usize, source: &[u8]) {
+        // SAFETY: the place is in bounds, and no slice lies in a segment.
+        unsafe { copy(source.as_ptr(), self.place(at, source.len()), source.len()) }
+    }
+
+    #[inline]
+    fn read(&self, at: usize, target: &mut [u8]) {
+        // SAFETY: as in `write`.
+        unsafe { copy(self.place(at, target.len()), target.as_mut_ptr(), target.len()) }
+        fence(Acquire);
+    }
+
+    #[inline]
+    fn update(&self, &Update { at, operand, expected, width, change, .. }: &Update) -> u64 {
+        macro_rules! apply {
+            ($atomic:ty, $integer:ty) => {{
+                // SAFETY: the word is in bounds and aligned.
+                let word = unsafe { <$atomic>::from_ptr(self.word(at as usize)) };
+                let (operand, expected) = (operand as $integer, expected as $integer);
+                u64::from(match Change::from_repr(change).expect("an update has been checked") {
+                    Change::Swap => word.swap(operand, SeqCst),
+                    Change::Add => word.fetch_add(operand, SeqCst),
+                    Change::And => word.fetch_and(operand, SeqCst),
+                    Change::Or => word.fetch_or(operand, SeqCst),
+                    Change::Xor => word.fetch_xor(operand, SeqCst),
+                    Change::CompareSwap => {
+                        word.compare_exchange(expected, operand, SeqCst, SeqCst).unwrap_or_else(|found| found)
+                    }
+                })
+            }};
+        }
+        if width == 4 { apply!(AtomicU32, u32) } else { apply!(AtomicU64, u64) }
+    }
+
+    #[inline]
+    fn load(&self, at: usize) -> u64 {
+        // SAFETY: the word is in bounds and aligned.
+        unsafe { AtomicU64::from_ptr(self.word(at)) }.load(SeqCst)
+    }
+
+    fn announce_sleep(&self) {
+        self.flag(IS_ASLEEP).store(1, SeqCst);
+    }
+}
