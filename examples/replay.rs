@@ -83,10 +83,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         return replay(seed.parse().map_err(|_| format!("\"{seed}\" is not a seed"))?);
     }
     replay(search(Recovery::Hopeful)?.ok_or("no seed shows the bug")?)?;
-    match search(Recovery::Agreed)? {
-        Some(seed) => Err(format!("the mended loop fails with seed {seed}").into()),
-        None => Ok(println!("with `agree`, the survivors end alike in all {SEEDS} seeds")),
+    if let Some(seed) = search(Recovery::Agreed)? {
+        return Err(format!("the mended loop fails with seed {seed}").into());
     }
+    println!("with `agree`, the survivors end alike in all {SEEDS} seeds");
+    Ok(())
 }
 
 #[test]

@@ -99,7 +99,8 @@ pub fn main(name: &'static str, train: impl AsyncFn(Group, &Task) -> Outcome) ->
         let report = Simulation::new(ranks.get()).run(|group| train(group, &task))?;
         let elapsed = report.elapsed();
         report.into_results().into_iter().flatten().collect::<Outcome>()?;
-        Ok(println!("the simulated network took {elapsed:.1?} in all"))
+        println!("the simulated network took {elapsed:.1?} in all");
+        Ok(())
     };
     let Err(error) = run() else { return ExitCode::SUCCESS };
     eprintln!("{name}: {error}");

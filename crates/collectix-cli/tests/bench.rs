@@ -149,3 +149,14 @@ fn bad_arguments_fail_with_the_reason() {
         assert!(errors.contains(reason) && !errors.contains("panicked"), "{arguments}: {errors}");
     }
 }
+
+#[test]
+fn accesses_to_symmetric_memory_are_timed_and_checked() {
+    for (transport, api) in [("auto", "blocking"), ("tcp", "async")] {
+        for op in ["put", "get", "signal"] {
+            let rows = rows(&format!("{op} -n 2 --transport {transport} --api {api} --sizes 1001"));
+            assert!(rows.len() == 1 && rows[0]["op"] == op && rows[0]["time_us"].as_f64().unwrap() > 0.0);
+        }
+    }
+    assert!(String::from_utf8_lossy(&bench("put -n 1").stderr).contains("needs two ranks"));
+}

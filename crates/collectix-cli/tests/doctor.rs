@@ -97,6 +97,7 @@ fn a_bad_setting_fails_with_the_reason_and_spoils_no_other_check() {
         (&[("COLLECTIX_TRANSPORT", "rdma")][..], "COLLECTIX_TRANSPORT=rdma is not"),
         (&[("COLLECTIX_TIMEOUT", "0")], "COLLECTIX_TIMEOUT=0 is not"),
         (&[("COLLECTIX_REPRODUCIBLE", "maybe")], "COLLECTIX_REPRODUCIBLE=maybe is not"),
+        (&[("COLLECTIX_VENDOR", "nvshmem")], "COLLECTIX_VENDOR=nvshmem is not"),
         (&[("RANK", "4"), ("WORLD_SIZE", "4")], "RANK=4 is out of range"),
         (&[("RANK", "0"), ("WORLD_SIZE", "4")], "MASTER_ADDR is not set"),
     ] {
@@ -110,4 +111,18 @@ fn a_bad_setting_fails_with_the_reason_and_spoils_no_other_check() {
 fn a_misspelt_setting_is_pointed_out() {
     let visit = Visit::with(&[("COLLECTIX_TIMOUT", "5")]);
     assert!(visit.is_healthy && visit.finding("COLLECTIX_TIMOUT").starts_with("ignored"));
+}
+
+#[test]
+fn it_says_whether_the_vendor_s_library_would_run_collectives() {
+    let library = collectix_hip_emulator::library_path();
+    for (rccl, finding) in
+        [(library.to_str().unwrap(), "RCCL 2.27.3"), ("no-such-library", "staged through host memory")]
+    {
+        let visit = Visit::with(&[
+            ("COLLECTIX_HIP_LIBRARY", library.to_str().unwrap()),
+            ("COLLECTIX_RCCL_LIBRARY", rccl),
+        ]);
+        assert!(visit.is_healthy && visit.finding("collectives").starts_with(finding));
+    }
 }

@@ -101,6 +101,14 @@ impl Call {
         self.signature
     }
 
+    /// The call, unless it has uneven parts, stages or replicas.
+    pub fn plain(&self) -> Option<Plain> {
+        let (Layout::Flat(count) | Layout::Even(count)) = self.layout else { return None };
+        let plain =
+            Plain { collective: self.collective, dtype: self.dtype, count, op: self.op(), root: self.root() };
+        (!self.has_stages && self.replicas == 1).then_some(plain)
+    }
+
     pub(crate) fn op(&self) -> Option<ReduceOp> {
         let plain = || OpKind::from_code(self.signature.op)?.plain();
         self.parameterised_op.as_deref().copied().or_else(plain).filter(|_| self.collective.reduces())
@@ -131,6 +139,41 @@ pub struct Options {
     pub algorithm: Option<Algorithm>,
     /// Restricts reductions to one order, whatever the length and the links.
     pub reproducible: bool,
+    /// Whether the vendor's library may run it.
+    pub vendor: Vendor,
+}
+
+impl Options {
+    /// With nothing restricted or forced.
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, algorithm: None, reproducible: false, vendor: Vendor::Auto }
+    }
+}
+
+/// Whether collectives on device buffers go to the GPU vendor's library, which is RCCL or NCCL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Vendor {
+    /// If every member has the library, and a device of its own.
+    #[default]
+    Auto,
+    /// Never.
+    Off,
+    /// From the first call on. It is an error if the library is missing, or if members share a device.
+    Required,
+}
+
+/// A collective that has nothing of ours about it.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the names say it")]
+pub struct Plain {
+    pub collective: Collective,
+    pub dtype: DType,
+    /// Of the buffer, or of a rank's part of it.
+    pub count: usize,
+    pub op: Option<ReduceOp>,
+    pub root: usize,
 }
 
 /// The line of the user's program that made a call.

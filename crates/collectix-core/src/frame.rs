@@ -86,6 +86,8 @@ impl Header {
     pub const WANTS_CREDIT: u8 = 2;
     /// A reply to an access whose buffer has been freed.
     pub const REFUSED: u8 = 4;
+    /// The sender, and all that it has heard from in this call, could leave it to the vendor's library.
+    pub const ASSENT: u8 = 8;
 
     /// A header with no payload or flags.
     #[inline]

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::engine::Memory;
+
 /// A rank's copy of a symmetric buffer. Others may write it at any time, so it is never lent as a slice.
 /// Offsets count bytes, and a method panics on one that is out of bounds.
 pub trait Window: Send + Sync {
@@ -22,6 +24,32 @@ pub trait Window: Send + Sync {
     fn announce_sleep(&self);
 }
 
+/// The same in memory that the engine cannot reach.
+pub trait StagedWindow: Send + Sync {
+    /// Its length.
+    fn bytes(&self) -> usize;
+    /// The blocks of a span that fits, end to end: as an input if they are to be read, and else as an output.
+    fn open(&self, span: &Span, is_read: bool) -> Box<dyn Memory + Send>;
+}
+
+/// What peers can reach by its number.
+#[derive(Clone)]
+pub enum Exposed {
+    /// In host memory.
+    Host(Arc<dyn Window>),
+    /// On a device.
+    Staged(Arc<dyn StagedWindow>),
+}
+
+impl Exposed {
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Host(window) => window.bytes(),
+            Self::Staged(window) => window.bytes(),
+        }
+    }
+}
+
 /// Equal blocks at equal distances, in bytes.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -37,7 +65,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// Whether it is of whole blocks, which lie within so many bytes.
+    /// Whether it is of whole blocks, which lie apart and within so many bytes.
     #[inline]
     pub fn fits(&self, bytes: usize) -> bool {
         let end = || match self.len {
@@ -48,7 +76,12 @@ impl Span {
                 (blocks - 1).checked_mul(self.stride)?.checked_add(self.block)?.checked_add(self.at)
             }
         };
-        end().is_some_and(|end| end <= bytes as u64)
+        self.block <= self.stride && end().is_some_and(|end| end <= bytes as u64)
+    }
+
+    /// Gives `visit` where each block begins, and which of all their bytes it has. The span must fit its window.
+    pub fn for_each_block(&self, visit: impl FnMut(usize, Range<usize>)) {
+        self.walk(0, self.len as usize, visit);
     }
 
     /// Writes `source`, which follows the first `done` bytes. The span must fit the window.

@@ -121,6 +121,8 @@ pub struct Signature {
 impl Signature {
     /// The code of an absent operator or algorithm.
     pub const NONE: u8 = u8::MAX;
+    /// In place of an algorithm, the vote on whether the vendor's library runs the call.
+    pub const VOTE: u8 = u8::MAX - 1;
     /// The root of a call that has none.
     pub const NO_ROOT: u32 = u32::MAX;
 
@@ -159,6 +161,8 @@ impl Signature {
                 "lengths or operator"
             };
             Some(format!("{what} hashing to {:08x}", { self.digest }))
+        } else if self.algorithm == Self::VOTE {
+            Some("the vendor's library".to_owned())
         } else {
             Algorithm::from_code(self.algorithm).map(|algorithm| format!("the {algorithm} algorithm"))
         }

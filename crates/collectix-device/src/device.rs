@@ -4,28 +4,43 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use crate::error::{DeviceError, Reason, Unavailable};
-use crate::hip;
-use crate::runtime::{Failure, Outcome, Runtime};
+use crate::runtime::{Failure, Outcome, Runtime, Sharing};
+use crate::{cuda, hip};
 
-/// A GPU that this process can use. It prints as `hip:0`.
+/// A GPU that this process can use. It prints as `hip:0` or `cuda:0`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Device {
-    vendor: Vendor,
+    pub(crate) vendor: Vendor,
     ordinal: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Vendor {
+pub(crate) enum Vendor {
     Hip,
+    Cuda,
     Simulated,
 }
 
 static SIMULATOR: OnceLock<&dyn Runtime> = OnceLock::new();
 
 impl Vendor {
+    /// For an ordinal that came from the runtime.
+    pub fn device(self, ordinal: usize) -> Device {
+        Device { vendor: self, ordinal }
+    }
+
+    fn device_among(self, ordinal: usize, devices: usize) -> Result<Device, Reason> {
+        if ordinal < devices {
+            Ok(self.device(ordinal))
+        } else {
+            Err(Reason::NoSuchDevice { ordinal, devices })
+        }
+    }
+
     fn runtime(self) -> Outcome<&'static dyn Runtime> {
         match self {
             Self::Hip => Ok(hip::started()?),
+            Self::Cuda => Ok(cuda::started()?),
             Self::Simulated => Ok(*SIMULATOR.get().expect("a simulated device is made with its runtime")),
         }
     }
@@ -34,11 +49,12 @@ impl Vendor {
 impl Device {
     /// The AMD GPU that HIP numbers `ordinal`. The first call loads the runtime.
     pub fn hip(ordinal: usize) -> Result<Self, Unavailable> {
-        let devices = hip::runtime()?.devices();
-        if ordinal >= devices {
-            return Err(Reason::NoSuchDevice { ordinal, devices }.into());
-        }
-        Ok(Self::known_hip(ordinal))
+        Vendor::Hip.device_among(ordinal, hip::runtime()?.devices()).map_err(|reason| reason.of(hip::NAME))
+    }
+
+    /// The NVIDIA GPU that CUDA numbers `ordinal`. The first call loads the driver.
+    pub fn cuda(ordinal: usize) -> Result<Self, Unavailable> {
+        Vendor::Cuda.device_among(ordinal, cuda::runtime()?.devices()).map_err(|reason| reason.of(cuda::NAME))
     }
 
     /// A device of the simulator. A process has one such runtime, which is the first that was given.
@@ -53,9 +69,19 @@ impl Device {
         Self { vendor: Vendor::Simulated, ordinal }
     }
 
-    /// For an ordinal that came from the runtime.
-    pub(crate) fn known_hip(ordinal: usize) -> Self {
-        Self { vendor: Vendor::Hip, ordinal }
+    /// Its place on its host, which is the same in every process.
+    #[doc(hidden)]
+    pub fn bus_id(&self) -> Result<String, DeviceError> {
+        let id = self.sharing().map_or_else(|| Ok(self.to_string()), |sharing| sharing.bus_id(self.ordinal));
+        id.map_err(|failure| self.error(failure))
+    }
+
+    pub(crate) fn sharing(&self) -> Option<&'static dyn Sharing> {
+        match self.vendor {
+            Vendor::Hip => Some(hip::started().ok()?),
+            Vendor::Cuda => Some(cuda::started().ok()?),
+            Vendor::Simulated => None,
+        }
     }
 
     /// The device's number in its runtime.
@@ -66,14 +92,10 @@ impl Device {
     /// Runs `calls` with this device current, and then restores the one that the caller's own code relies on.
     pub(crate) fn enter<T>(&self, calls: impl FnOnce(&dyn Runtime) -> Outcome<T>) -> Result<T, DeviceError> {
         let outcome = self.vendor.runtime().and_then(|runtime| {
-            let previous = runtime.current_device()?;
-            if previous == self.ordinal {
-                return calls(runtime);
-            }
-            runtime.set_device(self.ordinal)?;
+            let entered = runtime.enter(self.ordinal)?;
             let outcome = calls(runtime);
             // An error here would disown what `calls` has allocated or queued.
-            let _ = runtime.set_device(previous);
+            let _ = entered.map(|entered| runtime.leave(entered));
             outcome
         });
         outcome.map_err(|failure| self.error(failure))
@@ -88,6 +110,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.vendor {
             Vendor::Hip => f.pad(&format!("hip:{}", self.ordinal)),
+            Vendor::Cuda => f.pad(&format!("cuda:{}", self.ordinal)),
             Vendor::Simulated => f.pad(&format!("sim:{}", self.ordinal)),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::Device;
 use crate::runtime::Failure;
+use crate::{Device, Version};
 
 /// A call that the device's runtime refused, or an earlier fault on the device that it brought to light.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,14 +21,23 @@ impl DeviceError {
 
     /// The runtime's name for the error, such as `hipErrorIllegalAddress`.
     pub fn name(&self) -> &str {
-        &self.failure.name
+        self.failure.name.split(" (").next().unwrap_or_default()
+    }
+
+    /// Whether the device runs nothing more after it.
+    pub(crate) fn is_fatal(&self) -> bool {
+        const HIP: [&str; 3] =
+            ["hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorECCNotCorrectable"];
+        const CUDA: [&str; 3] =
+            ["CUDA_ERROR_ILLEGAL_ADDRESS", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ECC_UNCORRECTABLE"];
+        HIP.contains(&self.name()) || CUDA.contains(&self.name())
     }
 }
 
 /// The reason why a runtime or a device cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("HIP is not available: {0}")]
-pub struct Unavailable(pub(crate) Reason);
+#[error("{0} is not available: {1}")]
+pub struct Unavailable(&'static str, Reason);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Reason {
@@ -36,6 +45,8 @@ pub(crate) enum Reason {
     NoLibrary(Vec<String>),
     #[error("{library} lacks the symbol {symbol}")]
     MissingSymbol { library: PathBuf, symbol: &'static str },
+    #[error("{library} is version {version}, and the oldest that works is {oldest}")]
+    TooOld { library: PathBuf, version: Version, oldest: &'static str },
     #[error("{library} found no device")]
     NoDevice { library: PathBuf },
     #[error("{} in {library}: {}", failure.call, failure.name)]
@@ -46,8 +57,9 @@ pub(crate) enum Reason {
     Taken { wanted: PathBuf, library: PathBuf },
 }
 
-impl From<Reason> for Unavailable {
-    fn from(reason: Reason) -> Self {
-        Self(reason)
+impl Reason {
+    /// As the reason why the named runtime or library is not available.
+    pub fn of(self, name: &'static str) -> Unavailable {
+        Unavailable(name, self)
     }
 }

@@ -16,10 +16,16 @@
 //! ```
 
 mod buffer;
+#[doc(hidden)]
+pub mod ccl;
+pub mod cuda;
 mod device;
 mod error;
 mod event;
 pub mod hip;
+mod info;
+mod library;
+mod peer;
 mod pinned;
 #[doc(hidden)]
 pub mod runtime;
@@ -28,9 +34,10 @@ mod stream;
 pub use buffer::DeviceBuffer;
 pub use device::Device;
 pub use error::{DeviceError, Unavailable};
+pub use info::{DeviceInfo, Info, Version};
 pub use stream::Stream;
 #[doc(hidden)]
-pub use {event::Event, pinned::Pinned, runtime::Direction};
+pub use {cudarc, event::Event, pinned::Pinned, runtime::Direction};
 #[cfg(feature = "hip-rs")]
 #[doc(hidden)]
 pub use {hip::interop, hip_rs};

@@ -10,6 +10,8 @@ pub enum Direction {
     ToHost,
     /// From host memory to device memory.
     ToDevice,
+    /// From device memory to device memory.
+    Across,
 }
 
 /// A stream, an event or an address, which only the runtime can look behind.
@@ -38,8 +40,10 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 /// The unsafe methods need live handles of the current device, and addresses that are valid, on the side
 /// that the direction implies, until the work is done. Freeing or destroying a handle ends its life.
 pub trait Runtime: Sync {
-    fn current_device(&self) -> Outcome<usize>;
-    fn set_device(&self, ordinal: usize) -> Outcome;
+    /// Makes a device current. What it returns is for [`leave`](Self::leave), if that is needed.
+    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>>;
+    /// Restores what was current before.
+    fn leave(&self, entered: usize) -> Outcome;
 
     fn allocate(&self, bytes: usize) -> Outcome<Handle>;
     /// Waits for the whole device.
@@ -75,4 +79,20 @@ pub trait Runtime: Sync {
     /// The event must not be pending.
     unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome;
     unsafe fn is_done(&self, event: Handle) -> Outcome<bool>;
+}
+
+/// Names an allocation to the other processes of a host.
+pub type IpcHandle = [u8; 64];
+
+/// What a real runtime offers between devices and processes, under the same conditions.
+pub(crate) trait Sharing: Sync {
+    /// The device's place on its host, whatever ordinal a process knows it by.
+    fn bus_id(&self, ordinal: usize) -> Outcome<String>;
+    /// Lets the current device reach another's memory.
+    fn enable_peer(&self, ordinal: usize) -> Outcome;
+
+    unsafe fn export(&self, memory: Handle) -> Outcome<IpcHandle>;
+    /// It must be another process's, which may not free it until it has been closed.
+    unsafe fn import(&self, exported: &IpcHandle) -> Outcome<Handle>;
+    unsafe fn close_import(&self, memory: Handle) -> Outcome;
 }

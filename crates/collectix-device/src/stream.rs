@@ -33,12 +33,12 @@ impl Stream {
         Self::owned_by(device, Handle::NULL, ())
     }
 
-    /// Wraps a `hipStream_t` that something else created and will destroy.
+    /// Wraps a `hipStream_t` or a `CUstream` that something else created and will destroy.
     ///
     /// # Safety
     ///
     /// `raw` must be null, or a stream of `device` that outlives every clone of the result. It must not be
-    /// `hipStreamPerThread`, which names another stream on each thread.
+    /// the per-thread stream, which names another stream on each thread.
     pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
         Self::owned_by(device, Handle(raw), ())
     }
@@ -48,7 +48,7 @@ impl Stream {
         Self(Arc::new(Shared { device: device.clone(), handle, _owner: Box::new(owner) }))
     }
 
-    /// The `hipStream_t`, for launching kernels.
+    /// The `hipStream_t` or the `CUstream`, for launching kernels.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.handle.0
     }
@@ -64,6 +64,12 @@ impl Stream {
         self.device().enter(|runtime| unsafe { runtime.synchronize(self.0.handle) })
     }
 
+    /// Waits after a failure, and returns whether nothing that was queued can still be running.
+    #[doc(hidden)]
+    pub fn drain(&self) -> bool {
+        self.synchronize().map_or_else(|error| error.is_fatal(), |()| true)
+    }
+
     /// Holds back all later work until `event`, of any device, is done. The host does not block.
     #[doc(hidden)]
     pub fn wait(&self, event: &Event) -> Result<(), DeviceError> {
@@ -75,7 +81,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// One range must lie in a [`Pinned`](crate::Pinned) and the other on this stream's device, as
+    /// Each range must lie in a [`Pinned`](crate::Pinned) or within reach of this stream's device, as
     /// `direction` says. Until the copy is done, neither may be freed or written, nor the target read.
     #[doc(hidden)]
     pub unsafe fn copy(

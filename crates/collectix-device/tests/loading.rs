@@ -4,7 +4,8 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
-use collectix_device::{Device, hip};
+use collectix_device::ccl::Kind;
+use collectix_device::{Device, cuda, hip};
 use collectix_hip_emulator::library_path;
 
 const CHILD: &str = "LOADING_TEST_CHILD";
@@ -78,4 +79,27 @@ fn a_runtime_may_have_no_device() {
 fn a_real_runtime_has_every_symbol_and_no_device() {
     let library = std::env::var("EXPECTED_HIP").expect("EXPECTED_HIP names the library to be found");
     assert_eq!(reason(), format!("HIP is not available: {library} found no device"));
+}
+
+#[test]
+fn a_library_that_is_absent_or_is_another_is_an_answer_and_prints_nothing() {
+    let variables = [
+        ("COLLECTIX_NCCL_LIBRARY", "no/such/library".as_ref()),
+        ("COLLECTIX_RCCL_LIBRARY", SYSTEM_LIBRARY.as_ref()),
+    ];
+    in_child("a_library_that_is_absent_or_is_another_is_an_answer_and_prints_nothing", &variables, || {
+        let [nccl, rccl] = [Kind::Nccl, Kind::Rccl].map(|kind| kind.library().err().unwrap().to_string());
+        assert!(nccl.starts_with("NCCL is not available: no library could be loaded"), "{nccl}");
+        assert_eq!(rccl, format!("RCCL is not available: {SYSTEM_LIBRARY} lacks the symbol ncclGetVersion"));
+        assert_eq!(Device::cuda(0).err(), cuda::probe().err());
+        assert_eq!(Device::cuda(0).is_ok(), cuda::is_available());
+    });
+}
+
+#[test]
+#[ignore = "needs NVIDIA's library; scripts/test-cuda runs it"]
+fn the_real_nccl_has_every_symbol() {
+    let library = Kind::Nccl.library().unwrap().to_string();
+    println!("{library}");
+    assert!(library.starts_with("NCCL 2.") && library.contains("libnccl.so.2"));
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use collectix_core::dtype::Element;
-use collectix_device::{Device, DeviceBuffer, Stream, hip};
+use collectix_device::{Device, DeviceBuffer, Stream, ccl, hip};
 use libloading::{Library, library_filename};
 
 use crate::export::controls;
@@ -47,6 +47,16 @@ pub fn library_path() -> PathBuf {
 pub fn install() -> &'static Control {
     hip::use_library(library_path()).unwrap_or_else(|reason| panic!("cannot install the emulator: {reason}"));
     &CONTROL
+}
+
+/// Makes the emulator this process's RCCL and NCCL too.
+///
+/// A fault for the function `ncclKernel` strikes when a collective starts on its stream.
+pub fn install_collectives() {
+    for kind in [ccl::Kind::Rccl, ccl::Kind::Nccl] {
+        kind.library_at(&library_path())
+            .unwrap_or_else(|reason| panic!("cannot install the emulator: {reason}"));
+    }
 }
 
 /// As [`install`], with enough devices for each test to [claim](Control::claim) its own.

@@ -1,6 +1,6 @@
 //! What one device has to itself: two copy engines, its faults and its counts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
@@ -31,6 +31,8 @@ pub(crate) struct Gpu {
     pub calls: Mutex<HashMap<&'static str, usize>>,
     pub jitter: Mutex<Duration>,
     pub ignores_waits: AtomicBool,
+    /// The other devices whose memory it may touch.
+    pub peers: Mutex<HashSet<usize>>,
     to_host: Mutex<Engine>,
     to_device: Mutex<Engine>,
 }
@@ -45,6 +47,7 @@ impl Gpu {
             calls: Mutex::default(),
             jitter: Mutex::new(config.jitter),
             ignores_waits: AtomicBool::new(false),
+            peers: Mutex::default(),
             to_host: engine(config.rate_to_host),
             to_device: engine(config.rate_to_device),
         }
@@ -53,7 +56,7 @@ impl Gpu {
     pub fn engine(&self, direction: Direction) -> &Mutex<Engine> {
         match direction {
             Direction::ToHost => &self.to_host,
-            Direction::ToDevice => &self.to_device,
+            Direction::ToDevice | Direction::Across => &self.to_device,
         }
     }
 

@@ -1,4 +1,5 @@
-//! A library with HIP's C interface, so that the real loader, FFI and actors run in tests with no GPU.
+//! A library with the C interfaces of HIP, the CUDA driver and NCCL, so that the real loader, FFI and actors run in
+//! tests with no GPU.
 //!
 //! It is stricter than hardware:
 //!
@@ -7,6 +8,8 @@
 //! - Only events order streams, apart from the null stream's rules for blocking ones.
 //! - A call that breaks one of HIP's rules, or relies on a wait that hardware would hide, prints the rule
 //!   and aborts the process.
+//!
+//! It stands for CUDA under the names `libcuda.so` and `libcuda.so.1`, which `scripts/test-cuda` gives it.
 //!
 //! A test calls [`install`] before it uses a device. A child process is given [`library_path`] in
 //! `COLLECTIX_HIP_LIBRARY`, and any of these:
@@ -32,15 +35,17 @@ mod fault;
 mod gpu;
 mod machine;
 mod memory;
+mod nccl;
 mod order;
 mod queue;
 #[cfg_attr(unix, path = "reservation/unix.rs")]
 #[cfg_attr(windows, path = "reservation/windows.rs")]
 mod reservation;
+mod storage;
 mod trace;
 mod work;
 
-pub use control::{Control, install, install_with, library_path};
+pub use control::{Control, install, install_collectives, install_with, library_path};
 pub use error::HipError;
 pub use fault::Effect;
 pub use gpu::Usage;

@@ -66,7 +66,8 @@ impl Machine {
     pub fn span_on(&self, gpu: &Gpu, address: usize, len: usize) -> Span<OnDevice> {
         let span =
             self.memory.find(address, len).unwrap_or_else(|| broken("the address must be in device memory"));
-        require(span.block.device == gpu.ordinal, "a stream may not touch the memory of another device");
+        let is_in_reach = span.block.device == gpu.ordinal || gpu.peers.lock().contains(&span.block.device);
+        require(is_in_reach, "a stream may not touch the memory of another device");
         span
     }
 

@@ -11,6 +11,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::error::{HipError, Outcome, broken, require};
 use crate::reservation::Reservation;
+use crate::storage::Storage;
 
 /// The size of a device's memory, which no one allocation may exceed.
 pub const CAPACITY: u64 = 16 << 30;
@@ -27,7 +28,7 @@ pub struct Block<S> {
 
 /// The bytes are kept apart from the addresses that stand for them.
 pub struct OnDevice {
-    bytes: Mutex<Vec<u8>>,
+    bytes: Mutex<Storage>,
     _addresses: Reservation,
 }
 
@@ -42,7 +43,15 @@ impl Block<OnDevice> {
         if len as u64 > CAPACITY {
             return Err(HipError::OutOfMemory);
         }
-        let bytes = vec![POISON; len];
+        Self::over(device, Storage::Private(vec![POISON; len]))
+    }
+
+    pub fn storage(&self) -> MutexGuard<'_, Storage> {
+        self.storage.bytes.lock()
+    }
+
+    pub fn over(device: usize, mut bytes: Storage) -> Outcome<Self> {
+        let len = bytes.bytes().len();
         // The spare page keeps an overrun from landing in a neighbour.
         let addresses = Reservation::new(len + PAGE).ok_or(HipError::OutOfMemory)?;
         let start = addresses.start();
@@ -89,7 +98,7 @@ impl Span<OnDevice> {
     }
 
     pub fn bytes(&self) -> MappedMutexGuard<'_, [u8]> {
-        MutexGuard::map(self.block.storage.bytes.lock(), |bytes| &mut bytes[self.range.clone()])
+        MutexGuard::map(self.block.storage(), |storage| &mut storage.bytes()[self.range.clone()])
     }
 }
 

@@ -26,6 +26,11 @@ pub enum Work {
         delay: Duration,
     },
     Copy(Transfer),
+    Across {
+        target: Span<OnDevice>,
+        source: Span<OnDevice>,
+    },
+    Kernel(Box<dyn FnOnce() + Send>),
 }
 
 impl Work {
@@ -42,6 +47,19 @@ impl Work {
                 Ok(end)
             }
             Self::Copy(transfer) => transfer.run(gpu, ready + jitter()),
+            Self::Across { target, source } => {
+                let (start, length) =
+                    gpu.engine(Direction::Across).lock().book(ready + jitter(), source.len());
+                sleep_until(start + length);
+                gpu.faults.pass(fault::COPY).inspect_err(|&error| gpu.faults.stick(error))?;
+                let bytes = source.bytes().to_vec();
+                target.bytes().copy_from_slice(&bytes);
+                Ok(Instant::now())
+            }
+            Self::Kernel(run) => {
+                run();
+                Ok(Instant::now())
+            }
         }
     }
 }
@@ -95,7 +113,7 @@ impl Transfer {
         unsafe {
             match self.direction {
                 Direction::ToHost => host.copy_from_nonoverlapping(device.as_ptr(), device.len()),
-                Direction::ToDevice => host.copy_to_nonoverlapping(device.as_mut_ptr(), device.len()),
+                _ => host.copy_to_nonoverlapping(device.as_mut_ptr(), device.len()),
             }
         }
     }

@@ -107,12 +107,12 @@ unsafe fn queue(rank: usize, stream: Handle, work: impl FnOnce(&mut world::World
 }
 
 impl Runtime for Simulated {
-    fn current_device(&self) -> Outcome<usize> {
-        Ok(CURRENT.get())
+    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>> {
+        Ok(Some(CURRENT.replace(ordinal)))
     }
 
-    fn set_device(&self, ordinal: usize) -> Outcome {
-        CURRENT.set(ordinal);
+    fn leave(&self, previous: usize) -> Outcome {
+        CURRENT.set(previous);
         Ok(())
     }
 

@@ -68,7 +68,7 @@ impl<'a, T: 'a> Driver<'a, T> {
         let (run, tenancy) = (world.run(), Tenancy::begin(world)?);
         let hosts = (0..simulation.ranks).map(|rank| simulation.network.host_of(rank));
         let topology = Arc::new(Topology::new(hosts));
-        let options = Options { timeout: simulation.timeout, algorithm: None, reproducible: false };
+        let options = Options::new(simulation.timeout);
         let (guests, programs) = (0..simulation.ranks)
             .map(|rank| {
                 let host = Arc::new(SimulatedHost::new(&tenancy, rank));

@@ -36,7 +36,9 @@ pub enum Program<'a, T> {
 }
 
 /// A poll that has blocked. Dropping it unwinds it, so the call that it waits for must have ended by then.
-pub struct Fiber<'a, T>(Option<Box<Coroutine<(), (), Program<'a, T>, DefaultStack>>>);
+pub struct Fiber<'a, T>(Option<Box<Polling<'a, T>>>);
+
+type Polling<'a, T> = Coroutine<(), (), Program<'a, T>, DefaultStack>;
 
 #[derive(Default)]
 pub struct Stacks(Vec<DefaultStack>);

@@ -19,6 +19,11 @@ impl Stream {
     fn hip(ordinal: usize, handle: usize) -> PyResult<Self> {
         Ok(Self::of(&Device::hip(ordinal).map_err(backend_error)?, handle))
     }
+
+    #[staticmethod]
+    fn cuda(ordinal: usize, handle: usize) -> PyResult<Self> {
+        Ok(Self::of(&Device::cuda(ordinal).map_err(backend_error)?, handle))
+    }
 }
 
 impl Stream {

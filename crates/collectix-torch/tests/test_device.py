@@ -1,9 +1,10 @@
-"""The path of GPU tensors below PyTorch, on the HIP emulator, since no build of PyTorch runs on that."""
+"""The path of GPU tensors below PyTorch, on the emulator, since no build of PyTorch runs on that."""
 
 import ctypes
 import os
 from ctypes import byref, c_size_t, c_void_p
 
+import pytest
 import torch
 import torch.distributed as dist
 from collectix._native import Line, Operation, Operator, Stream
@@ -11,7 +12,8 @@ from collectix._native import Line, Operation, Operator, Stream
 TO_HOST = 2
 
 
-def test_a_call_follows_the_work_on_its_stream(on_ranks):
+@pytest.mark.parametrize("wrap", [Stream.hip, Stream.cuda], ids=["hip", "cuda"])
+def test_a_call_follows_the_work_on_its_stream(on_ranks, wrap):
     @on_ranks(2)
     def _(rank):
         hip = ctypes.CDLL(os.environ["COLLECTIX_HIP_LIBRARY"])
@@ -21,7 +23,7 @@ def test_a_call_follows_the_work_on_its_stream(on_ranks):
         assert hip.hipMemsetAsync(memory, rank + 1, size, stream) == 0
 
         group = dist.group.WORLD._get_backend(torch.device("cpu"))._member.group()
-        spans, on = [(None, memory.value, size.value)], Stream.hip(0, stream.value)
+        spans, on = [(None, memory.value, size.value)], wrap(0, stream.value)
         call = group.start(Operation.AllReduce(Operator("SUM")), "u8", [], spans, on, Line(__file__, 0))
         call.wait()
         call.check()

@@ -49,6 +49,8 @@ def test_ctrl_c_ends_a_wait(on_ranks, tmp_path, wait):
             "backward": lambda: model(torch.ones(4)).sum().backward(),
         }
         if rank == 0:
+            # A shell has its background jobs ignore the signal.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
             started = time.monotonic()
             with pytest.raises(KeyboardInterrupt):

@@ -52,9 +52,11 @@ mod settings;
 mod staging;
 pub mod store;
 mod telemetry;
+mod vendor;
 mod work;
 
 pub use collectix_core::algorithm::Algorithm;
+pub use collectix_core::call::Vendor;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};
 pub use collectix_core::reduce::{CustomOp, ReduceOp};
 pub use collectix_core::remote::Compare;
@@ -64,7 +66,7 @@ pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::group::untyped;
 pub use self::group::{
-    Atom, Blocking, BlockingSymmetric, Group, Signal, Sparse, Strided, Symmetric, Transfer,
+    Atom, Blocking, BlockingSymmetric, DeviceSymmetric, Group, Signal, Sparse, Strided, Symmetric, Transfer,
 };
 pub use self::join::UniqueId;
 pub use self::settings::{Builder, Transport};

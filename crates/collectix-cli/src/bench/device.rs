@@ -2,7 +2,7 @@
 
 use std::env;
 
-use collectix::device::{Device, hip};
+use collectix::device::{Device, Unavailable, cuda, hip};
 
 use super::{Args, Medium, Place};
 use crate::Outcome;
@@ -14,7 +14,16 @@ pub fn choose(args: &Args, rank: usize) -> Outcome<Option<Device>> {
     }
     // Threads would all see the same variable.
     let local_rank = if args.transport == Some(Medium::Local) { None } else { local_rank()? };
-    Ok(Some(Device::hip(local_rank.unwrap_or(rank) % hip::probe()?.devices.len())?))
+    let ordinal = local_rank.unwrap_or(rank) % count(args.device)?;
+    Ok(Some(if args.device == Place::Hip { Device::hip(ordinal) } else { Device::cuda(ordinal) }?))
+}
+
+pub fn count(place: Place) -> Result<usize, Unavailable> {
+    Ok(match place {
+        Place::Cpu => 0,
+        Place::Hip => hip::probe()?.devices.len(),
+        Place::Cuda => cuda::probe()?.devices.len(),
+    })
 }
 
 fn local_rank() -> Outcome<Option<usize>> {

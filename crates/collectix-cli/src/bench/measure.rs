@@ -3,12 +3,10 @@
 
 use std::time::Instant;
 
-use collectix::device::Device;
 use collectix::{Group, ReduceOp};
 
-use super::Args;
 use crate::Outcome;
-use crate::workload::{Number, Trial};
+use crate::workload::{Api, Number, Trial};
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.04;
@@ -19,18 +17,35 @@ pub struct Figure {
     pub seconds: f64,
 }
 
-pub fn measure<T: Number>(
-    args: &Args,
-    group: &Group,
-    device: Option<&Device>,
-    count: usize,
-) -> Outcome<Figure> {
-    let timed = args.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
-    let mut trial = Trial::<T>::new(args.op, timed, device.cloned(), count)?;
+/// One rank's side of what is timed.
+pub trait Timed {
+    fn bytes(&self) -> usize;
+    /// Makes calls back to back.
+    fn repeat(&mut self, api: Api, calls: usize) -> collectix::Result<()>;
+    fn check(&mut self, api: Api) -> Outcome;
+}
+
+impl<T: Number> Timed for Trial<T> {
+    fn bytes(&self) -> usize {
+        self.bytes()
+    }
+
+    fn repeat(&mut self, api: Api, calls: usize) -> collectix::Result<()> {
+        self.repeat(api, calls)
+    }
+
+    fn check(&mut self, api: Api) -> Outcome {
+        self.refill()?;
+        self.repeat(api, 1)?;
+        self.check()
+    }
+}
+
+pub fn measure(group: &Group, api: Api, mut trial: impl Timed) -> Outcome<Figure> {
     let mut batch = |calls: usize| -> collectix::Result<f64> {
         group.blocking().barrier()?;
         let start = Instant::now();
-        trial.repeat(args.api, calls)?;
+        trial.repeat(api, calls)?;
         let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
         group.blocking().all_reduce(&mut seconds, ReduceOp::Max)?;
         Ok(seconds[0])
@@ -43,9 +58,7 @@ pub fn measure<T: Number>(
     let mut batches = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<_>, _>>()?;
     batches.sort_by(f64::total_cmp);
 
-    trial.refill()?;
-    trial.repeat(args.api, 1)?;
-    trial.check()?;
+    trial.check(api)?;
     // No figure is printed unless every rank's check has passed.
     group.blocking().barrier()?;
     Ok(Figure { bytes: trial.bytes(), seconds: batches[BATCHES / 2] })

@@ -1,25 +1,27 @@
-//! `collectix bench`: times a collective at several sizes, and checks its results.
+//! `collectix bench`: times a call at several sizes, and checks its results.
 
 mod device;
 mod measure;
+mod one_sided;
 mod report;
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use clap::ValueEnum;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use collectix::device::hip;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use collectix::launch::{self, Job};
 use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 
+use self::one_sided::{Access, Accesses};
 use self::report::Report;
 use crate::Outcome;
-use crate::workload::{Api, Number, Operation, size};
+use crate::workload::{Api, Number, Operation, Trial, size};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The call to time
-    op: Operation,
+    op: Subject,
     /// How many ranks to start. Not needed under a launcher, which has started them
     #[arg(short = 'n', long, value_name = "N")]
     ranks: Option<usize>,
@@ -46,6 +48,29 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Subject {
+    Call(Operation),
+    Access(Access),
+}
+
+impl ValueEnum for Subject {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Subject>> = LazyLock::new(|| {
+            let calls = Operation::value_variants().iter().copied().map(Subject::Call);
+            calls.chain(Access::value_variants().iter().copied().map(Subject::Access)).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Call(call) => call.to_possible_value(),
+            Self::Access(access) => access.to_possible_value(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Medium {
     Auto,
@@ -60,6 +85,8 @@ enum Place {
     Cpu,
     /// The AMD GPU numbered LOCAL_RANK, or else the rank, modulo the number of GPUs
     Hip,
+    /// The NVIDIA GPU, chosen likewise
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -78,9 +105,10 @@ fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
 
 pub fn main(args: &Args) -> ExitCode {
     // Said once here, rather than by every rank.
-    if args.device == Place::Hip
-        && let Err(why) = hip::probe()
-    {
+    if matches!(args.op, Subject::Access(_)) && (args.device != Place::Cpu || args.algorithm.is_some()) {
+        return crate::fail(&"put, get and signal take neither --device nor --algorithm", 2);
+    }
+    if let Err(why) = device::count(args.device) {
         return crate::fail(&why, 1);
     }
     let outcome = match (args.ranks, args.transport) {
@@ -130,8 +158,21 @@ fn sweep(args: &Args, group: &Group) -> Outcome {
 fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
     let device = device::choose(args, group.rank())?;
     let mut report = Report::new(args, group.size(), T::DTYPE);
-    for &bytes in if args.op == Operation::Barrier { &[0] } else { &args.sizes[..] } {
-        let figure = measure::measure::<T>(args, group, device.as_ref(), bytes / size_of::<T>())?;
+    for &bytes in if args.op == Subject::Call(Operation::Barrier) { &[0] } else { &args.sizes[..] } {
+        let figure = match args.op {
+            Subject::Call(op) => {
+                let timed =
+                    args.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
+                measure::measure(
+                    group,
+                    args.api,
+                    Trial::<T>::new(op, timed, device.clone(), bytes / size_of::<T>())?,
+                )
+            }
+            Subject::Access(access) => {
+                measure::measure(group, args.api, Accesses::new(access, group, bytes)?)
+            }
+        }?;
         if group.rank() == 0 {
             report.row(bytes, &figure)?;
         }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use collectix::DType;
 
 use super::measure::Figure;
-use super::{Args, Place};
+use super::{Args, Place, Subject};
 use crate::workload::{size, spelling};
 
 pub struct Report<'a> {
@@ -26,7 +26,10 @@ impl<'a> Report<'a> {
         let (op, api) = (spelling(&args.op), spelling(&args.api));
         let time_us = figure.seconds * 1e6;
         let algorithm_bandwidth = figure.bytes as f64 / figure.seconds / 1e9;
-        let bus_bandwidth = algorithm_bandwidth * args.op.bus_factor(ranks);
+        let bus_bandwidth = match args.op {
+            Subject::Call(op) => algorithm_bandwidth * op.bus_factor(ranks),
+            Subject::Access(_) => algorithm_bandwidth,
+        };
         let mut out = io::stdout().lock();
         if args.json {
             let row = serde_json::json!({
@@ -44,7 +47,7 @@ impl<'a> Report<'a> {
         }
         if !std::mem::replace(&mut self.has_heading, true) {
             let noun = if ranks == 1 { "rank" } else { "ranks" };
-            let place = if args.device == Place::Hip { ", in GPU memory" } else { "" };
+            let place = if args.device != Place::Cpu { ", in GPU memory" } else { "" };
             writeln!(out, "{op} of {dtype} on {ranks} {noun}, {api}{place}")?;
             writeln!(
                 out,

@@ -6,7 +6,7 @@
 #[cfg_attr(unix, path = "descriptors/unix.rs")]
 #[cfg_attr(windows, path = "descriptors/windows.rs")]
 mod descriptors;
-mod hip;
+mod gpu;
 mod link;
 mod processor;
 mod report;
@@ -40,8 +40,7 @@ pub fn main() -> Outcome {
     report.section("Settings")?;
     settings::examine(&mut report)?;
 
-    report.section("HIP")?;
-    hip::examine(&mut report)?;
+    gpu::examine(&mut report)?;
 
     report.conclude()
 }

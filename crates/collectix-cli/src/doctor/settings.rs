@@ -24,7 +24,10 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
+    ("COLLECTIX_VENDOR", Some("auto")),
     ("COLLECTIX_HIP_LIBRARY", Some("the system's")),
+    ("COLLECTIX_RCCL_LIBRARY", Some("the system's")),
+    ("COLLECTIX_NCCL_LIBRARY", Some("the system's")),
 ];
 
 pub fn examine(report: &mut Report) -> io::Result<()> {

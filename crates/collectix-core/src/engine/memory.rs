@@ -1,5 +1,6 @@
 //! The memory that a call works on: the caller's buffers, and scratch.
 
+use super::delegation::Deputy;
 use super::staging::{Staged, Tiles};
 use crate::call::Call;
 use crate::layout::Rounds;
@@ -15,6 +16,11 @@ pub trait Memory {
     /// Called when a collective has succeeded. A call that it returns runs next, under the same
     /// number, so that a length can be exchanged before the data it describes.
     fn next_stage(&mut self) -> Option<Call> {
+        None
+    }
+
+    /// What could run the call in the engine's place.
+    fn deputy(&mut self) -> Option<&mut dyn Deputy> {
         None
     }
 

@@ -7,6 +7,7 @@
 //! program may exit on an error, and its peers must have been told the cause by then.
 
 mod account;
+mod delegation;
 mod diagnosis;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -30,6 +31,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub use self::delegation::{Deputy, Step};
 use self::diagnosis::{Alarm, MailWatch};
 pub use self::hollow::{blank, is_blank};
 use self::lifecycle::{Group, Retired, Untold, has_ended};

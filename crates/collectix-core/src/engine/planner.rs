@@ -151,7 +151,10 @@ impl Planner {
         });
         let partial_size = reducer.map_or(call.dtype.size(), |reducer| reducer.partial_size());
         Ok(Program {
-            signature: Signature { algorithm: algorithm as u8, ..call.signature },
+            signature: match call.signature.algorithm {
+                Signature::VOTE => call.signature,
+                _ => Signature { algorithm: algorithm as u8, ..call.signature },
+            },
             dtype: call.dtype,
             reducer,
             has_private_lengths: call.has_private_lengths(),

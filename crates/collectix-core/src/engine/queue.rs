@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::delegation::{Detour, Stance};
 use super::memory::{Memory, Space};
 use super::planner::{Planner, Program, Refusal};
 use super::run::{Context, Halt, Run};
@@ -33,12 +34,24 @@ pub(super) struct Queue<M> {
     pub planner: Planner,
     /// Whether the last pass left it waiting for its own memory.
     pub awaits_device: bool,
+    pub stance: Stance,
+    pub detour: Option<Box<Detour>>,
 }
 
 impl<M: Memory> Queue<M> {
     pub fn new(roster: Arc<Roster>) -> Self {
         let (jobs, run, scratch, planner) = Default::default();
-        Self { roster, seq: 1, jobs, run, scratch, planner, awaits_device: false }
+        Self {
+            roster,
+            seq: 1,
+            jobs,
+            run,
+            scratch,
+            planner,
+            awaits_device: false,
+            stance: Stance::Untried,
+            detour: None,
+        }
     }
 
     /// The number of the next call.
@@ -70,6 +83,9 @@ impl<M: Memory> Queue<M> {
         spare: &mut Vec<u8>,
         finished: &mut Vec<Finished<M>>,
     ) -> Result<bool, Box<Halt>> {
+        if self.stance == Stance::Voting && !self.jobs.is_empty() {
+            return self.advance_detour(wire, finished);
+        }
         let roster = &*self.roster;
         let Some(Job { program, memory, .. }) = self.jobs.front_mut() else { return Ok(false) };
         let (scratch_bytes, is_hollow) = (program.geometry.scratch_bytes, memory.is_hollow());
@@ -78,9 +94,13 @@ impl<M: Memory> Queue<M> {
                 if spare.len() >= scratch_bytes { std::mem::take(spare) } else { vec![0; scratch_bytes] };
         }
         let staged = memory.stage(&**program, self.run.rounds_done()).map_err(Halt::Device)?;
+        let assents = memory.is_staged()
+            && self.stance == Stance::Untried
+            && program.synchronises
+            && memory.deputy().is_some();
         let space = Space { memory, scratch: &mut self.scratch };
         let mut context =
-            Context { roster, seq: self.seq, ready: staged.ready, is_hollow, program, space, wire };
+            Context { roster, seq: self.seq, ready: staged.ready, is_hollow, assents, program, space, wire };
         let moved = self.run.advance(&mut context)? | staged.moved;
         self.awaits_device = !staged.is_complete && self.run.rounds_done() >= staged.ready;
         wire.pay_debts(roster.id);
@@ -89,7 +109,7 @@ impl<M: Memory> Queue<M> {
             return Ok(moved);
         }
 
-        self.run = Run::default();
+        let is_unanimous = !std::mem::take(&mut self.run).has_dissent;
         if !self.scratch.is_empty() {
             let scratch = std::mem::take(&mut self.scratch);
             if scratch.len() > spare.len() {
@@ -98,17 +118,27 @@ impl<M: Memory> Queue<M> {
         }
         if let Some(call) = memory.next_stage() {
             self.start_stage(wire, &call);
-        } else if let Some(Job { record, memory, .. }) = self.jobs.pop_front() {
+        } else {
+            if is_unanimous || self.stance == Stance::Overruled {
+                self.stance = Stance::Voting;
+            }
+            self.finish_job(finished);
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    pub fn finish_job(&mut self, finished: &mut Vec<Finished<M>>) {
+        if let Some(Job { record, memory, .. }) = self.jobs.pop_front() {
             self.seq = self.seq.wrapping_add(1);
             finished.push(Finished { record, memory, result: Ok(Success::Collective) });
         }
-        Ok(true)
     }
 
     #[cold]
     fn start_stage<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, call: &Call) {
         let Job { timeout, program, .. } = &self.jobs[0];
-        let options = Options { timeout: *timeout, algorithm: None, reproducible: program.is_reproducible };
+        let options = Options { reproducible: program.is_reproducible, ..Options::new(*timeout) };
         self.jobs[0].program = self.plan(wire, call, &options).expect("a later stage only moves bytes");
     }
 
@@ -118,7 +148,8 @@ impl<M: Memory> Queue<M> {
         let (Some(Job { program, .. }), Some(rank)) = (self.jobs.front(), self.roster.rank_of(peer)) else {
             return false;
         };
-        let group = self.roster.id;
+        let (group, program) =
+            (self.roster.id, self.detour.as_ref().map_or(program, |detour| &detour.program));
         let awaited = |for_room| {
             wire.activity.waits.iter().any(|w| (w.channel, w.peer, w.for_room) == (group, peer, for_room))
         };

@@ -92,6 +92,8 @@ pub(super) struct Context<'a, L: ?Sized> {
     /// The rounds below this have their memory within reach.
     pub ready: usize,
     pub is_hollow: bool,
+    /// This rank could leave the call to the vendor's library.
+    pub assents: bool,
     pub program: &'a Program,
     pub space: Space<'a>,
     pub wire: &'a mut Wire<L>,
@@ -101,6 +103,8 @@ pub(super) struct Context<'a, L: ?Sized> {
 pub(super) struct Run {
     pub sending: Cursor,
     pub writing: Cursor,
+    /// This rank, or one that it has heard from, could not.
+    pub has_dissent: bool,
 }
 
 impl Run {
@@ -133,6 +137,7 @@ impl Run {
         let (rounds, sends, writes) =
             (program.geometry.rounds.count(), &program.schedule.sends, &program.schedule.writes);
         let (mut sent, mut written) = (0, 0);
+        self.has_dissent |= !cx.assents;
         while sent < BURST_BYTES && self.sending.round < rounds.min(cx.ready) {
             let Some((send, dependency)) = sends.get(self.sending.step) else {
                 self.sending.round = rounds;
@@ -185,7 +190,10 @@ impl Run {
         let (id, site) =
             (cx.roster.id, cx.program.geometry.site(&send.from, self.sending.round, self.sending.offset));
         let mut port = cx.wire.port(id, cx.roster.peer(send.to.peer));
-        let header = || cx.program.header(id, cx.seq, send, site);
+        let header = || {
+            let header = cx.program.header(id, cx.seq, send, site);
+            Header { flags: header.flags | if self.has_dissent { 0 } else { Header::ASSENT }, ..header }
+        };
         if cx.is_hollow {
             return hollow::send(&mut port, site, limit, header());
         }
@@ -195,7 +203,7 @@ impl Run {
     /// Does one piece of a write, and returns its length in elements.
     #[inline]
     fn write<L: Link + ?Sized>(
-        &self,
+        &mut self,
         cx: &mut Context<L>,
         write: &Write,
         dependency: Dependency,
@@ -232,6 +240,7 @@ impl Run {
             return Ok(None);
         };
         let Some(limit) = allowance() else { return Ok(None) };
+        self.has_dissent |= arrival.header.flags & Header::ASSENT == 0;
         if cx.is_hollow {
             return Ok(hollow::receive(&mut port, &sites(), incoming, limit));
         }

@@ -6,6 +6,7 @@
 //! other with its cursors where the sprint left them.
 
 use super::Engine;
+use super::delegation::Stance;
 use super::memory::{Memory, Site, Space};
 use super::planner::Program;
 use super::run::Run;
@@ -69,7 +70,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         is_patient: impl FnMut() -> bool,
     ) -> Option<Record> {
         let is_idle = self.is_idle();
-        let queue = &mut self.groups.get_mut(&id).filter(|group| is_idle && group.fault.is_none())?.queue;
+        let queue = &mut self
+            .groups
+            .get_mut(&id)
+            .filter(|group| is_idle && group.fault.is_none() && group.queue.stance != Stance::Voting)?
+            .queue;
         let program = queue.planner.recall(call, options)?;
         let scratch = self.spare_scratch.get_mut(..program.geometry.scratch_bytes)?;
         let mut track =

@@ -14,7 +14,7 @@ use crate::link::Link;
 use crate::plan::Chunks;
 
 /// A send or receive is staged in tiles of this size.
-pub(super) const LETTER_TILE: usize = 1 << 20;
+const LETTER_TILE: usize = 1 << 20;
 /// How long a failed call waits for its copies to end, before it is reported without its memory.
 const DRAIN: Duration = Duration::from_millis(600);
 
@@ -106,6 +106,18 @@ impl Tiles for Program {
 pub(super) struct LetterTiles {
     pub bytes: usize,
     pub is_send: bool,
+}
+
+impl LetterTiles {
+    /// How many bytes after the first `done` are contiguous and within reach, if any are; or zero once all are
+    /// done and in their place.
+    pub fn reach(&self, memory: &mut (impl Memory + ?Sized), done: usize) -> Result<Option<usize>, String> {
+        let left = self.bytes - done;
+        let tile = if left == 0 { self.count() } else { done / LETTER_TILE };
+        let staged = memory.stage(self, tile)?;
+        let is_ready = if left == 0 { staged.is_complete } else { staged.ready > tile };
+        Ok(is_ready.then_some(left.min(LETTER_TILE - done % LETTER_TILE)))
+    }
 }
 
 impl Tiles for LetterTiles {

@@ -1,17 +1,15 @@
 //! The engine's part in symmetric memory: the accesses that travel as frames, and the waits.
 
-use std::sync::Arc;
-
 use super::memory::Memory;
 use super::{Action, Engine};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::notice::Notice;
-use crate::remote::Window;
+use crate::remote::Exposed;
 
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Lets peers reach a window by its number, or with `None` no longer.
-    pub fn expose(&mut self, group: GroupId, number: u64, window: Option<Arc<dyn Window>>) {
+    pub fn expose(&mut self, group: GroupId, number: u64, window: Option<Exposed>) {
         self.mail.expose((group, number), window.filter(|_| self.groups.contains_key(&group)));
     }
 

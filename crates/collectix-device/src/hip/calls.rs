@@ -5,10 +5,11 @@ use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
 
 use super::library::Library;
-use super::table::{self, Status};
-use super::{DeviceInfo, Version};
+use super::table::{self, IpcMemHandle, Status};
 use crate::error::Reason;
-use crate::runtime::{Direction, Failure, Handle, Outcome, Runtime};
+use crate::info::text;
+use crate::runtime::{Direction, Failure, Handle, IpcHandle, Outcome, Runtime, Sharing};
+use crate::{DeviceInfo, Version};
 
 /// A library that has found at least one device.
 pub(crate) struct Hip {
@@ -58,12 +59,16 @@ impl Hip {
     }
 
     pub fn describe(&self, ordinal: usize) -> Outcome<DeviceInfo> {
-        let (mut device, mut name, mut memory) = (0, [0u8; 256], 0);
+        let (mut device, mut memory) = (0, 0);
         call!(self.hipDeviceGet(&mut device, ordinal as c_int))?;
-        call!(self.hipDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
         call!(self.hipDeviceTotalMem(&mut memory, device))?;
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let name = text(|name, len| call!(self.hipDeviceGetName(name, len, device)))?;
         Ok(DeviceInfo { name, memory })
+    }
+
+    pub fn current_device(&self) -> Outcome<usize> {
+        let mut ordinal = 0;
+        call!(self.hipGetDevice(&mut ordinal)).map(|()| ordinal as usize)
     }
 
     pub(super) fn check(&self, call: &'static str, status: Status) -> Outcome {
@@ -89,17 +94,20 @@ fn kind(direction: Direction) -> c_uint {
     match direction {
         Direction::ToHost => table::DEVICE_TO_HOST,
         Direction::ToDevice => table::HOST_TO_DEVICE,
+        Direction::Across => table::DEVICE_TO_DEVICE,
     }
 }
 
 impl Runtime for Hip {
-    fn current_device(&self) -> Outcome<usize> {
-        let mut ordinal = 0;
-        call!(self.hipGetDevice(&mut ordinal)).map(|()| ordinal as usize)
+    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>> {
+        match self.current_device()? {
+            previous if previous == ordinal => Ok(None),
+            previous => call!(self.hipSetDevice(ordinal as c_int)).map(|()| Some(previous)),
+        }
     }
 
-    fn set_device(&self, ordinal: usize) -> Outcome {
-        call!(self.hipSetDevice(ordinal as c_int))
+    fn leave(&self, previous: usize) -> Outcome {
+        call!(self.hipSetDevice(previous as c_int))
     }
 
     fn allocate(&self, bytes: usize) -> Outcome<Handle> {
@@ -180,5 +188,34 @@ impl Runtime for Hip {
             }
             status => self.check("hipEventQuery", status).map(|()| true),
         }
+    }
+}
+
+impl Sharing for Hip {
+    fn bus_id(&self, ordinal: usize) -> Outcome<String> {
+        text(|id, len| call!(self.hipDeviceGetPCIBusId(id, len, ordinal as c_int)))
+    }
+
+    fn enable_peer(&self, ordinal: usize) -> Outcome {
+        // SAFETY: any ordinal may be asked for.
+        let status = unsafe { (self.library.table.hipDeviceEnablePeerAccess)(ordinal as c_int, 0) };
+        self.check("hipDeviceEnablePeerAccess", status).or_else(|failure| {
+            if status == table::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { Err(failure) }
+        })
+    }
+
+    unsafe fn export(&self, memory: Handle) -> Outcome<IpcHandle> {
+        let mut handle = IpcMemHandle { reserved: [0; 64] };
+        call!(self.hipIpcGetMemHandle(&mut handle, memory.0)).map(|()| bytemuck::cast(handle.reserved))
+    }
+
+    unsafe fn import(&self, exported: &IpcHandle) -> Outcome<Handle> {
+        let (handle, mut memory) = (IpcMemHandle { reserved: bytemuck::cast(*exported) }, null_mut());
+        call!(self.hipIpcOpenMemHandle(&mut memory, handle, table::IPC_LAZY_ENABLE_PEER_ACCESS))
+            .map(|()| Handle(memory))
+    }
+
+    unsafe fn close_import(&self, memory: Handle) -> Outcome {
+        call!(self.hipIpcCloseMemHandle(memory.0))
     }
 }

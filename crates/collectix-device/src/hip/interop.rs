@@ -11,7 +11,8 @@ use hip_rs::{MemoryPointer, sys};
 
 use super::calls::Hip;
 use crate::buffer::size_in_bytes;
-use crate::runtime::{Failure, Handle, Outcome, Runtime};
+use crate::device::Vendor;
+use crate::runtime::{Failure, Handle, Outcome};
 use crate::{Device, DeviceBuffer, DeviceError, Event, Stream};
 
 /// The device, address and length in elements of `memory`. If it is empty, the device is the current one.
@@ -107,8 +108,8 @@ fn owner(hip: &Hip, pointer: *mut std::ffi::c_void) -> Outcome<usize> {
 
 /// The device that `question` names. A failure is put down to the current one.
 fn ask(question: impl FnOnce(&Hip) -> Outcome<usize>) -> Result<Device, DeviceError> {
-    super::started().and_then(question).map(Device::known_hip).map_err(|failure| {
+    super::started().and_then(question).map(|ordinal| Vendor::Hip.device(ordinal)).map_err(|failure| {
         let current = super::started().and_then(Hip::current_device);
-        Device::known_hip(current.unwrap_or(0)).error(failure)
+        Vendor::Hip.device(current.unwrap_or(0)).error(failure)
     })
 }

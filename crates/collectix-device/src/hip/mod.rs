@@ -9,20 +9,19 @@ mod calls;
 #[cfg(feature = "hip-rs")]
 pub mod interop;
 mod library;
-#[cfg_attr(unix, path = "search/unix.rs")]
-#[cfg_attr(windows, path = "search/windows.rs")]
-mod search;
 mod table;
 
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use self::calls::Hip;
 use self::library::Library;
-use crate::error::Reason;
-pub use crate::error::Unavailable;
+use crate::Info;
+use crate::error::{Reason, Unavailable};
+use crate::library::Opened;
 use crate::runtime::{Failure, Outcome};
+
+pub(crate) const NAME: &str = "HIP";
 
 static RUNTIME: OnceLock<Result<Hip, Unavailable>> = OnceLock::new();
 
@@ -37,7 +36,9 @@ pub(crate) fn started() -> Outcome<&'static Hip> {
 
 fn runtime_or(load: impl FnOnce() -> Result<Library, Reason>) -> Result<&'static Hip, Unavailable> {
     RUNTIME
-        .get_or_init(|| Ok(Hip::start(Library::linked().map_or_else(load, Ok)?)?))
+        .get_or_init(|| {
+            Library::linked().map_or_else(load, Ok).and_then(Hip::start).map_err(|reason| reason.of(NAME))
+        })
         .as_ref()
         .map_err(Clone::clone)
 }
@@ -55,57 +56,17 @@ pub fn probe() -> Result<Info, Unavailable> {
         let devices = (0..hip.devices()).map(|ordinal| hip.describe(ordinal)).collect::<Result<_, _>>()?;
         Ok(Info { library: library.clone(), version: hip.version()?, devices })
     };
-    describe().map_err(|failure| Reason::Broken { library, failure }.into())
+    describe().map_err(|failure| Reason::Broken { library, failure }.of(NAME))
 }
 
 /// Does what `COLLECTIX_HIP_LIBRARY` does, for a process that already has threads. It fails if the process
 /// has settled on another library.
 #[doc(hidden)]
 pub fn use_library(path: impl AsRef<Path>) -> Result<(), Unavailable> {
-    let wanted = Library::open(path.as_ref())?;
+    let wanted = Library::resolve(Opened::at(path.as_ref())).map_err(|reason| reason.of(NAME))?;
     let used = runtime_or(|| Ok(wanted.clone()))?.library();
     if !used.is(&wanted) {
-        return Err(Reason::Taken { wanted: wanted.path, library: used.path.clone() }.into());
+        return Err(Reason::Taken { wanted: wanted.path, library: used.path.clone() }.of(NAME));
     }
     Ok(())
-}
-
-/// What [`probe`] found.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Info {
-    /// The name or path by which the library was loaded.
-    pub library: PathBuf,
-    /// The runtime's version.
-    pub version: Version,
-    /// The devices, by ordinal. There is at least one.
-    pub devices: Vec<DeviceInfo>,
-}
-
-/// One GPU, as the runtime describes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// The product's name.
-    pub name: String,
-    /// Its memory in bytes.
-    pub memory: usize,
-}
-
-/// A version of HIP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub struct Version {
-    /// The same as ROCm's.
-    pub major: u32,
-    /// The same as ROCm's.
-    pub minor: u32,
-    /// A build number, unrelated to ROCm's patch level.
-    pub patch: u32,
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.major, self.minor, self.patch)
-    }
 }

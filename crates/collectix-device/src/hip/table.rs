@@ -4,9 +4,17 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 #[cfg(feature = "hip-rs")]
+pub use hip_rs::sys::hipIpcMemHandle_t as IpcMemHandle;
+#[cfg(feature = "hip-rs")]
 use hip_rs::sys::{ihipEvent_t as EventObject, ihipStream_t as StreamObject};
 #[cfg(not(feature = "hip-rs"))]
 use {c_void as EventObject, c_void as StreamObject};
+
+#[cfg(not(feature = "hip-rs"))]
+#[repr(C)]
+pub struct IpcMemHandle {
+    pub reserved: [c_char; 64],
+}
 
 pub type Status = c_uint;
 type Event = *mut EventObject;
@@ -15,13 +23,16 @@ type Stream = *mut StreamObject;
 pub const SUCCESS: Status = 0;
 pub const NO_DEVICE: Status = 100;
 pub const NOT_READY: Status = 600;
+pub const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 
 pub const HOST_TO_DEVICE: c_uint = 1;
 pub const DEVICE_TO_HOST: c_uint = 2;
+pub const DEVICE_TO_DEVICE: c_uint = 3;
 
 pub const HOST_MALLOC_PORTABLE: c_uint = 1;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
 // The flags are macros, for which hip-rs has no bindings.
 #[cfg(feature = "hip-rs")]
@@ -30,16 +41,15 @@ const _: () = {
     assert!(SUCCESS == hipError_t_hipSuccess);
     assert!(NO_DEVICE == hipError_t_hipErrorNoDevice);
     assert!(NOT_READY == hipError_t_hipErrorNotReady);
+    assert!(PEER_ACCESS_ALREADY_ENABLED == hipError_t_hipErrorPeerAccessAlreadyEnabled);
+    assert!(DEVICE_TO_DEVICE == hipMemcpyKind_hipMemcpyDeviceToDevice);
     assert!(HOST_TO_DEVICE == hipMemcpyKind_hipMemcpyHostToDevice);
     assert!(DEVICE_TO_HOST == hipMemcpyKind_hipMemcpyDeviceToHost);
 };
 
 macro_rules! table {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        #[derive(Clone)]
-        pub struct Table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
+        crate::library::table! { $($name($($argument),*) -> $result;)* }
 
         impl Table {
             /// Compiles only if each signature is the one in AMD's headers.
@@ -47,14 +57,6 @@ macro_rules! table {
             pub const LINKED: Option<Self> = Some(Self { $($name: hip_rs::sys::$name,)* });
             #[cfg(not(feature = "hip-rs"))]
             pub const LINKED: Option<Self> = None;
-
-            /// Looks up every function, or names the first that is missing.
-            pub fn resolve(library: &'static libloading::Library) -> Result<Self, &'static str> {
-                Ok(Self {$(
-                    // SAFETY: a function of this name has this signature, and the library stays loaded.
-                    $name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,
-                )*})
-            }
         }
     };
 }
@@ -70,6 +72,12 @@ table! {
     hipDeviceTotalMem(*mut usize, c_int) -> Status;
     hipGetDevice(*mut c_int) -> Status;
     hipSetDevice(c_int) -> Status;
+
+    hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> Status;
+    hipDeviceEnablePeerAccess(c_int, c_uint) -> Status;
+    hipIpcGetMemHandle(*mut IpcMemHandle, *mut c_void) -> Status;
+    hipIpcOpenMemHandle(*mut *mut c_void, IpcMemHandle, c_uint) -> Status;
+    hipIpcCloseMemHandle(*mut c_void) -> Status;
 
     hipMalloc(*mut *mut c_void, usize) -> Status;
     hipFree(*mut c_void) -> Status;

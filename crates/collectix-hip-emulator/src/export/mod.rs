@@ -3,4 +3,8 @@
 
 pub mod controls;
 #[cfg(not(feature = "stand-in"))]
+mod cuda;
+#[cfg(not(feature = "stand-in"))]
 mod hip;
+#[cfg(not(feature = "stand-in"))]
+mod nccl;

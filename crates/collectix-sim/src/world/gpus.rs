@@ -35,7 +35,9 @@ impl World {
         let (rates, gpu) = (self.fabric.network.device, self.gpu(rank));
         let (free_at, rate, name) = match way {
             Direction::ToHost => (&mut gpu.to_host, rates.to_host, "copy to host"),
-            Direction::ToDevice => (&mut gpu.to_device, rates.to_device, "copy to device"),
+            Direction::ToDevice | Direction::Across => {
+                (&mut gpu.to_device, rates.to_device, "copy to device")
+            }
         };
         let start = earliest.max(*free_at);
         let end = start.saturating_add(rates.latency).saturating_add(rate.time_for(bytes));

@@ -5,6 +5,7 @@ mod devices;
 mod faults;
 mod programs;
 mod replay;
+mod symmetric;
 mod timing;
 
 use std::time::Duration;

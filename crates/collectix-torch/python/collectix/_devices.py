@@ -21,12 +21,13 @@ def current_stream(device: torch.device) -> Stream | None:
     """Our handle on PyTorch's current stream of a GPU, and nothing for the host."""
     if device.type == "cpu":
         return None
-    # A ROCm build of PyTorch calls its devices "cuda" too.
-    if device.type == "cuda" and torch.version.hip:
-        return Stream.hip(device.index, torch.cuda.current_stream(device).cuda_stream)
+    if device.type == "cuda":
+        # A ROCm build of PyTorch calls its devices "cuda" too.
+        wrap = Stream.hip if torch.version.hip else Stream.cuda
+        return wrap(device.index, torch.cuda.current_stream(device).cuda_stream)
     raise DistBackendError(
-        f"collectix takes tensors on the CPU and on AMD GPUs, and this one is on {device}: "
-        'name another backend for that device, as in "cpu:collectix,cuda:nccl"'
+        f"collectix takes tensors on the CPU and on AMD and NVIDIA GPUs, and this one is on {device}: "
+        'name another backend for that device, as in "cpu:collectix,xpu:xccl"'
     )
 
 

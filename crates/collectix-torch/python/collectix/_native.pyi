@@ -13,6 +13,8 @@ class Line:
 class Stream:
     @staticmethod
     def hip(ordinal: int, handle: int) -> Stream: ...
+    @staticmethod
+    def cuda(ordinal: int, handle: int) -> Stream: ...
 
 @final
 class Operator:

@@ -14,6 +14,7 @@ mod transport_tests;
 use std::io;
 use std::num::NonZero;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use actix::dev::channel;
 use actix::{Actor, Addr, ArbiterHandle, Context, Message, System};
@@ -83,17 +84,32 @@ fn scheduler_thread() -> Result<ArbiterHandle, Error> {
 /// Drops something on a thread that nothing waits for, because freeing device memory waits for the
 /// whole device, and for ever if that has hung.
 pub(crate) fn dispose(garbage: impl Send + 'static) {
+    dispose_when(|| true, garbage);
+}
+
+/// The same, once it is no longer in use.
+pub(crate) fn dispose_when(is_unused: impl Fn() -> bool + Send + 'static, garbage: impl Send + 'static) {
+    const PAUSE: Duration = Duration::from_millis(100);
     let mut threads = threads();
     threads.disposal = threads.disposal.take().or_else(|| start_thread("collectix-disposal").ok());
     let thread = threads.disposal.clone();
     drop(threads);
-    if let Some(thread) = thread {
-        thread.spawn_fn(move || drop(garbage));
+    match thread {
+        Some(thread) => {
+            thread.spawn(async move {
+                while !is_unused() {
+                    tokio::time::sleep(PAUSE).await;
+                }
+                drop(garbage);
+            });
+        }
+        None if is_unused() => drop(garbage),
+        None => std::mem::forget(garbage),
     }
 }
 
 /// A device's actor, which is started anew if it has died.
-fn stream_actor(device: &Device) -> Result<Addr<StreamActor>, Error> {
+pub(crate) fn stream_actor(device: &Device) -> Result<Addr<StreamActor>, Error> {
     let mut threads = threads();
     if let Some(actor) = threads.streams.get(device).filter(|actor| actor.connected()) {
         return Ok(actor.clone());

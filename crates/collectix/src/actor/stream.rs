@@ -1,4 +1,5 @@
-//! The stream actor of a device polls its [`Copier`], on a thread of its own because a driver call can block.
+//! The stream actor of a device polls its [`Copier`] and its [`Operator`], on a thread of its own because a driver
+//! call can block.
 
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use collectix_device::Device;
 use futures::FutureExt;
 
 use crate::staging::{Copier, Transfer};
+use crate::vendor::{Operator, Order};
 
 /// Events are queried without a pause for this long after the last news, and then between naps.
 const EAGER: Duration = Duration::from_micros(50);
@@ -24,25 +26,31 @@ pub(super) fn submit(transfer: Transfer) {
     }
 }
 
-pub(super) struct StreamActor {
+pub(crate) struct StreamActor {
     copier: Copier,
+    operator: Operator,
     last_news: Instant,
     alarm: Option<SpawnHandle>,
 }
 
 impl StreamActor {
     pub fn new(device: Device) -> Self {
-        Self { copier: Copier::new(device), last_news: Instant::now(), alarm: None }
+        Self {
+            copier: Copier::new(device),
+            operator: Operator::default(),
+            last_news: Instant::now(),
+            alarm: None,
+        }
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        if self.copier.poll() {
+        if self.copier.poll() | self.operator.poll() {
             self.last_news = Instant::now();
         }
         if let Some(alarm) = self.alarm.take() {
             context.cancel_future(alarm);
         }
-        if self.copier.is_idle() {
+        if self.copier.is_idle() && self.operator.is_idle() {
             self.alarm = Some(context.run_later(REST, |actor, _| actor.copier.trim()));
             return;
         }
@@ -72,6 +80,16 @@ impl Handler<Transfer> for StreamActor {
 
     fn handle(&mut self, transfer: Transfer, context: &mut Context<Self>) {
         self.copier.accept(transfer);
+        self.last_news = Instant::now();
+        self.poll(context);
+    }
+}
+
+impl Handler<Order> for StreamActor {
+    type Result = ();
+
+    fn handle(&mut self, order: Order, context: &mut Context<Self>) {
+        self.operator.accept(order);
         self.last_news = Instant::now();
         self.poll(context);
     }

@@ -5,7 +5,8 @@ mod foreign;
 
 use std::sync::Arc;
 
-use collectix_device::DeviceBuffer;
+use collectix_device::cudarc::driver::CudaSlice;
+use collectix_device::{DeviceBuffer, cuda};
 
 pub(crate) use self::elements::OnDevice;
 pub use self::elements::{Elements, ElementsMut};
@@ -88,6 +89,24 @@ impl<T: Element> Buffer for DeviceBuffer<T> {
 impl<T: Element> BufferMut for DeviceBuffer<T> {
     fn elements_mut(&mut self) -> ElementsMut<'_, T> {
         ElementsMut::on_device(OnDevice::of(self))
+    }
+}
+
+/// A call follows the work on the slice that cudarc tracks, unless [`Group::after`](crate::Group::after) names a
+/// stream.
+impl<T: Element> Buffer for CudaSlice<T> {
+    type Element = T;
+
+    fn elements(&self) -> Elements<'_, T> {
+        let (device, address) = cuda::locate(self);
+        Elements::on_device(OnDevice { device, address, len: self.len() })
+    }
+}
+
+impl<T: Element> BufferMut for CudaSlice<T> {
+    fn elements_mut(&mut self) -> ElementsMut<'_, T> {
+        let (device, address) = cuda::locate_mut(self);
+        ElementsMut::on_device(OnDevice { device, address, len: self.len() })
     }
 }
 

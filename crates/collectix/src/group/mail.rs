@@ -111,7 +111,7 @@ impl Group {
         rank.check_process()?;
         let letters = self.letters(&transfers)?;
         let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start = |(letter, held)| rank.call(&submission, &letter).start(held, None);
+            let start = |(letter, held)| rank.call(&submission, &letter).start(held, None, None);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, &mut { Duration::MAX });
@@ -180,8 +180,12 @@ impl<S: Buffer, R: BufferMut> Memory for Parcel<S, R> {
 impl<B: BufferMut + 'static> Cargo for Parcel<B, B> {
     fn extents(&mut self) -> Extents {
         match &mut self.0 {
-            Transfer::Send { buffer, .. } => Extents { input: buffer.readable_extents(), output: Vec::new() },
-            Transfer::Recv { buffer, .. } => Extents { input: Vec::new(), output: buffer.writable_extents() },
+            Transfer::Send { buffer, .. } => {
+                Extents { input: buffer.readable_extents(), ..Extents::default() }
+            }
+            Transfer::Recv { buffer, .. } => {
+                Extents { output: buffer.writable_extents(), ..Extents::default() }
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use collectix_core::engine::Memory;
 
 use crate::buffer::{OnDevice, len};
 use crate::staging::{Extent, Extents};
+use crate::vendor::Commission;
 use crate::{Buffer, BufferMut};
 
 /// Stands for the buffer that a call does not have.
@@ -28,12 +29,18 @@ impl<I: Source, O: Sink> Memory for Pair<I, O> {
 pub(super) trait Cargo: Memory + Send + 'static {
     /// The parts that [`Memory::view`] cannot show.
     fn extents(&mut self) -> Extents;
+
+    /// What the vendor's library is to do beside a call on host memory.
+    #[inline(always)]
+    fn commission(&mut self) -> Option<Commission> {
+        None
+    }
 }
 
 impl<I: Source + Send + 'static, O: Sink + Send + 'static> Cargo for Pair<I, O> {
     #[inline(always)]
     fn extents(&mut self) -> Extents {
-        Extents { input: self.0.readable_extents(), output: self.1.writable_extents() }
+        Extents { input: self.0.readable_extents(), output: self.1.writable_extents(), is_copy: false }
     }
 }
 

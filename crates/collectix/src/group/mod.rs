@@ -18,11 +18,11 @@ mod values;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use collectix_core::call::{Call, Options, Origin};
+use collectix_core::call::{Call, Options, Origin, Vendor};
 use collectix_core::engine::{Memory, Success};
 use collectix_core::fault::Fault;
 use collectix_core::roster::Roster;
@@ -35,11 +35,13 @@ use self::shape::Shape;
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
 use self::symmetric::Ledger;
-pub use self::symmetric::{Atom, BlockingSymmetric, Signal, Strided, Symmetric};
+pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Strided, Symmetric};
 use crate::actor::dispose;
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rank::{Rank, Request, Submission, lend};
+use crate::staging::Stager;
+use crate::vendor::{Accord, Commission, Delegate};
 use crate::{Algorithm, Buffer, BufferMut, Work};
 
 /// One rank's membership of a group.
@@ -78,6 +80,8 @@ struct Member {
     roster: Arc<Roster>,
     offspring: Mutex<Offspring>,
     ledger: Mutex<Ledger>,
+    /// From the first call that the vendor's library could run.
+    accord: OnceLock<Arc<Accord>>,
     is_shrinking: AtomicBool,
 }
 
@@ -162,13 +166,19 @@ impl Group {
 
     pub(crate) fn open(rank: Arc<Rank>, roster: Roster, options: Options) -> Self {
         let roster = Arc::new(roster);
-        rank.with_engine(|engine| engine.open(Arc::clone(&roster)));
+        rank.with_engine(|engine| {
+            engine.open(Arc::clone(&roster));
+            if options.vendor == Vendor::Required {
+                engine.delegate_from_the_start(roster.id);
+            }
+        });
         Self {
             member: Arc::new(Member {
                 rank,
                 roster,
                 offspring: Mutex::default(),
                 ledger: Mutex::default(),
+                accord: OnceLock::new(),
                 is_shrinking: AtomicBool::new(false),
             }),
             options,
@@ -205,13 +215,42 @@ impl Group {
         };
         let extents = memory.extents();
         let stager = if extents.is_empty() { None } else { Some(rank.stager(extents, self.after.as_ref())) };
+        let delegate = match (&stager, memory.commission()) {
+            (None, None) => None,
+            (stager, commission) => self.delegate(&request, stager.as_deref(), commission),
+        };
         let mut caller = rank.call(&submission, &request);
         if stager.is_none() && caller.sprint(&mut memory, false) {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
         let desk = stager.as_ref().map(|stager| Arc::clone(stager.desk()));
-        Work::running(rank, desk, memory, conclude, |held| caller.start(held, stager))
+        Work::running(rank, desk, memory, conclude, |held| caller.start(held, stager, delegate))
+    }
+
+    /// What would see a call through the vendor's library.
+    #[inline(never)]
+    fn delegate(
+        &self,
+        request: &Request,
+        stager: Option<&Stager>,
+        commission: Option<Commission>,
+    ) -> Option<Box<Delegate>> {
+        let (Member { rank, roster, accord, .. }, Request::Collective(call)) = (&*self.member, request)
+        else {
+            return None;
+        };
+        match commission {
+            Some(commission) => {
+                Some(Delegate::new(accord.get()?.clone(), roster, rank.desk().into(), commission))
+            }
+            None => Delegate::of_call(
+                || accord.get_or_init(Arc::default).clone(),
+                roster,
+                (call, &self.options),
+                stager?,
+            ),
+        }
     }
 
     /// Runs a call on borrowed memory to its end.

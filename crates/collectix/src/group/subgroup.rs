@@ -1,7 +1,10 @@
 //! Groups made from groups. They share their rank's actors and links, so making one opens nothing.
 
+use std::sync::Arc;
+
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
+use collectix_core::engine::Memory;
 use collectix_core::fault::Fault;
 use collectix_core::frame::GroupId;
 use collectix_core::layout::Layout;
@@ -9,8 +12,10 @@ use collectix_core::signature::{Method, stable_hash};
 use rustc_hash::FxHashMap;
 
 use super::Group;
-use super::memory::Pair;
+use super::memory::{Cargo, Pair};
 use crate::error::{Error, Result};
+use crate::staging::Extents;
+use crate::vendor::{Accord, Commission};
 use crate::{DType, Work};
 
 /// How many subgroups a member has made, from which all members derive the same identity for the next.
@@ -19,6 +24,25 @@ pub(super) struct Offspring {
     splits: u64,
     /// By a hash of the list of members.
     listed: FxHashMap<u64, u64>,
+}
+
+/// This member's colour, key and count of splits, and then everyone's. A communicator splits along with its group.
+struct Wishes(Pair<[u64; 3], Vec<u64>>, Option<Commission>);
+
+impl Memory for Wishes {
+    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
+        self.0.view(input_at, output_at)
+    }
+}
+
+impl Cargo for Wishes {
+    fn extents(&mut self) -> Extents {
+        Extents::default()
+    }
+
+    fn commission(&mut self) -> Option<Commission> {
+        self.1.take()
+    }
 }
 
 /// # Subgroups
@@ -46,18 +70,28 @@ impl Group {
         };
         let wish = [color as u64, key as u64, serial];
         let call = self.draft(AllGather).named(Method::Split).call(DType::U64, Layout::Even(wish.len()));
-        parent.clone().start(
-            call,
-            Pair(wish, vec![0_u64; wish.len() * self.size()]),
-            move |Pair(_, wishes), result| {
-                result.inspect_err(|_| parent.disown(stable_hash([0, serial, wish[0]])))?;
-                let wishes: &[[u64; 3]] = wishes.as_chunks().0;
-                let mut ranks: Vec<usize> =
-                    (0..wishes.len()).filter(|&rank| wishes[rank][0] == wish[0]).collect();
-                ranks.sort_by_key(|&rank| wishes[rank][1]);
-                parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)
-            },
-        )
+        let accord = Arc::new(Accord::default());
+        let commission = i32::try_from(color).ok().zip(i32::try_from(key).ok());
+        let commission =
+            commission.map(|(color, key)| Commission::Split { color, key, child: accord.clone() });
+        let wishes = Wishes(Pair(wish, vec![0; wish.len() * self.size()]), commission);
+        parent.clone().start(call, wishes, move |Wishes(Pair(_, wishes), _), result| {
+            result.inspect_err(|_| parent.disown(stable_hash([0, serial, wish[0]])))?;
+            let wishes: &[[u64; 3]] = wishes.as_chunks().0;
+            let mut ranks: Vec<usize> =
+                (0..wishes.len()).filter(|&rank| wishes[rank][0] == wish[0]).collect();
+            ranks.sort_by_key(|&rank| wishes[rank][1]);
+            let child =
+                parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)?;
+            if accord.has_communicator() {
+                child.member.accord.get_or_init(|| accord);
+                child
+                    .member
+                    .rank
+                    .with_engine(|engine| engine.delegate_from_the_start(child.member.roster.id));
+            }
+            Ok(child)
+        })
     }
 
     /// Makes a group of the listed ranks, numbered in that order. Only they call it, all with the same

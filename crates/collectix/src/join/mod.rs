@@ -111,7 +111,11 @@ async fn join(
     rank.settle_in(patience, FlightLog::new(directory.job(), size, dumps));
     let topology = Arc::new(directory.topology());
     let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);
-    let joining = Group::open(rank, Roster::all(JOINING, "joining".into(), me, topology), options);
+    let joining = Group::open(
+        rank,
+        Roster::all(JOINING, "joining".into(), me, topology),
+        Options::new(options.timeout),
+    );
 
     rendezvous.conclude(joining.barrier().await).await?;
     // After the first, nobody needs the store. After the second, nobody can reach it by joining again.

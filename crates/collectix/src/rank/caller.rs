@@ -19,6 +19,7 @@ use crate::error::Error;
 use crate::host::Host;
 use crate::staging::Stager;
 use crate::telemetry;
+use crate::vendor::Delegate;
 
 /// A call's memory, and how the call ended.
 pub(crate) type Outcome = (Held, Result<Success, Error>);
@@ -94,8 +95,13 @@ impl Caller<'_> {
     }
 
     /// Queues the call and sends what can be sent at once. Returns the ticket for its result.
-    pub fn start(mut self, held: Held, stager: Option<Box<Stager>>) -> usize {
-        let ticket = self.submit(held, stager);
+    pub fn start(
+        mut self,
+        held: Held,
+        stager: Option<Box<Stager>>,
+        delegate: Option<Box<Delegate>>,
+    ) -> usize {
+        let ticket = self.submit(held, stager, delegate);
         self.state.pass();
         self.state.leave_for_now();
         ticket
@@ -103,19 +109,19 @@ impl Caller<'_> {
 
     /// Queues the call and sees it through.
     pub fn run(mut self, held: Held) -> Outcome {
-        let ticket = self.submit(held, None);
+        let ticket = self.submit(held, None, None);
         wait(&mut self.state, self.host, ticket, &mut { Duration::MAX });
         self.state.collect(ticket)
     }
 
     #[inline]
-    fn submit(&mut self, held: Held, stager: Option<Box<Stager>>) -> usize {
+    fn submit(&mut self, held: Held, stager: Option<Box<Stager>>, delegate: Option<Box<Delegate>>) -> usize {
         let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
         let (group, timeout) = (roster.id, options.timeout);
         let ticket = state.slots.insert(Slot::Pending(None));
         let is_hollow = state.is_timing_only
             && self.request.signature().method().is_some_and(|method| !method.reads_its_payload());
-        let memory = Task { ticket, held, stager, is_hollow, _span: self.span.take() };
+        let memory = Task { ticket, held, stager, delegate, is_hollow, _span: self.span.take() };
         state.stalled_since = None;
         match *self.request {
             Request::Collective(ref call) => {

@@ -74,7 +74,17 @@ impl Rank {
 
     /// Prepares to stage a call's device buffers, after what is now queued on `stream`.
     pub fn stager(&self, extents: Extents, stream: Option<&Stream>) -> Box<Stager> {
-        Stager::new(extents, stream, &self.pinned, Desk::new(self.id, Arc::clone(&self.host)))
+        Stager::new(extents, stream, &self.pinned, self.desk())
+    }
+
+    /// What stages memory for peers' accesses. It does not keep the rank alive.
+    pub fn server(&self) -> impl Fn(Extents) -> Box<Stager> + Send + Sync + use<> {
+        let (id, host, pinned) = (self.id, Arc::clone(&self.host), self.pinned.clone());
+        move |extents| Stager::ungated(extents, &pinned, Desk::new(id, Arc::clone(&host)))
+    }
+
+    pub fn desk(&self) -> Desk {
+        Desk::new(self.id, Arc::clone(&self.host))
     }
 
     /// Sets what is known only once the ranks have met.

@@ -6,10 +6,11 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use collectix_core::call::Call;
-use collectix_core::engine::{Memory, Staged, Tiles};
+use collectix_core::engine::{Deputy, Memory, Staged, Tiles};
 use tracing::Span;
 
 use crate::staging::Stager;
+use crate::vendor::Delegate;
 
 /// Memory that was moved into a call, and can be recognised when it comes back.
 pub(crate) trait Job: Memory + Any + Send {}
@@ -89,6 +90,7 @@ pub(crate) struct Task {
     pub(super) ticket: usize,
     pub(super) held: Held,
     pub(super) stager: Option<Box<Stager>>,
+    pub(super) delegate: Option<Box<Delegate>>,
     pub(super) is_hollow: bool,
     pub(super) _span: Option<Box<Span>>,
 }
@@ -133,6 +135,10 @@ impl Memory for Task {
         self.held.memory().next_stage()
     }
 
+    fn deputy(&mut self) -> Option<&mut dyn Deputy> {
+        Some(self.delegate.as_deref_mut()?)
+    }
+
     #[inline]
     fn is_hollow(&self) -> bool {
         self.is_hollow
@@ -150,6 +156,7 @@ impl Memory for Task {
     }
 
     fn quiesce(&mut self) -> bool {
+        self.delegate.iter().for_each(|delegate| delegate.abort());
         self.stager.as_ref().is_none_or(|stager| stager.desk().cancel())
     }
 }

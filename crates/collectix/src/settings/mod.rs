@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collectix_core::call::Options;
+use collectix_core::call::{Options, Vendor};
 
-use self::environment::{Environment, PROCESS, invalid, switch};
+use self::environment::{Environment, PROCESS, invalid, parse, switch};
 use self::meeting::Choice;
 pub(crate) use self::meeting::{Meeting, has_rank, master};
 use crate::error::Result;
@@ -57,6 +57,7 @@ pub enum Transport {
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
+/// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |
 /// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
 ///
 /// ```
@@ -78,6 +79,7 @@ pub struct Builder {
     transport: Option<Transport>,
     timeout: Option<Duration>,
     reproducible: Option<bool>,
+    vendor: Option<Vendor>,
     dump_dir: Option<DumpDir>,
 }
 
@@ -175,6 +177,11 @@ impl Builder {
         Self { reproducible: Some(reproducible), ..self }
     }
 
+    /// Sets whether RCCL or NCCL may run collectives on device buffers. If one rank requires it, all must.
+    pub fn vendor(self, vendor: Vendor) -> Self {
+        Self { vendor: Some(vendor), ..self }
+    }
+
     /// Sets where a rank writes its flight record when a group fails, or with `None` that it does not.
     /// By default, ranks in different processes use a new folder among the system's temporary files, and
     /// ranks in one process write nothing.
@@ -229,6 +236,9 @@ impl Builder {
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
             algorithm: None,
             reproducible: reproducible == Some(true),
+            vendor: environment
+                .or(self.vendor, "COLLECTIX_VENDOR", "auto, off or required", parse)?
+                .unwrap_or_default(),
         })
     }
 }

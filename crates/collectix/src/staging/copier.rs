@@ -7,15 +7,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
 use collectix_device::{Device, DeviceError, Direction, Event, Stream};
 use tracing::Span;
 
 use super::{Copy, Pool, Transfer, Window};
-
-/// The errors after which a device runs nothing more.
-const FATAL: [&str; 3] = ["hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorECCNotCorrectable"];
 
 struct Flight {
     transfer: Transfer,
@@ -37,13 +35,14 @@ pub struct Copier {
     gated: Vec<Transfer>,
     to_host: Lane,
     to_device: Lane,
+    across: Lane,
 }
 
 impl Copier {
     /// One with nothing to do.
     pub fn new(device: Device) -> Self {
-        let (pool, gated, to_host, to_device) = Default::default();
-        Self { device, pool, gated, to_host, to_device }
+        let (pool, gated, to_host, to_device, across) = Default::default();
+        Self { device, pool, gated, to_host, to_device, across }
     }
 
     /// Takes a transfer, which a poll will start.
@@ -56,17 +55,18 @@ impl Copier {
         let waiting = self.gated.len();
         for mut transfer in std::mem::take(&mut self.gated) {
             match transfer.is_gated() {
-                _ if transfer.desk.is_doomed() => transfer.end(),
+                _ if transfer.desk().is_doomed() => transfer.end(),
                 Ok(true) => self.gated.push(transfer),
                 Ok(false) => self.launch(transfer),
                 Err(error) => transfer.fail(&error),
             }
         }
-        self.to_host.land() | self.to_device.land() | (self.gated.len() < waiting)
+        self.to_host.land() | self.to_device.land() | self.across.land() | (self.gated.len() < waiting)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.gated.is_empty() && self.to_host.flights.is_empty() && self.to_device.flights.is_empty()
+        self.gated.is_empty()
+            && [&self.to_host, &self.to_device, &self.across].iter().all(|lane| lane.flights.is_empty())
     }
 
     /// Frees the pinned memory that a burst of calls has left.
@@ -75,11 +75,12 @@ impl Copier {
     }
 
     fn launch(&mut self, mut transfer: Transfer) {
-        let window = transfer.window.take().map_or_else(|| self.pool.lend(&self.device, transfer.size), Ok);
-        let window = match window {
-            Ok(window) => transfer.window.insert(window),
-            Err(error) => return transfer.fail(&error),
-        };
+        if transfer.window.is_none() && transfer.direction != Direction::Across {
+            match self.pool.lend(&self.device, transfer.size) {
+                Ok(window) => transfer.window = Some(window),
+                Err(error) => return transfer.fail(&error),
+            }
+        }
         let copies = transfer.legs.pop_front().map(|leg| leg.copies).unwrap_or_default();
         if copies.is_empty() {
             return transfer.pass_on();
@@ -87,13 +88,14 @@ impl Copier {
         let (lane, direction) = match transfer.direction {
             Direction::ToHost => (&mut self.to_host, "to_host"),
             Direction::ToDevice => (&mut self.to_device, "to_device"),
+            Direction::Across => (&mut self.across, "across"),
         };
-        let (rank, tile) = (transfer.desk.rank(), transfer.tile);
+        let (rank, tile) = (transfer.desk().rank(), transfer.tile);
         let _span = tracing::trace_span!(target: "collectix", "copy", rank, tile, direction);
-        match lane.enqueue(&self.device, window, &copies, transfer.direction) {
+        match lane.enqueue(&self.device, transfer.window.as_mut(), &copies, transfer.direction) {
             Ok(event) => {
                 if transfer.ends_call {
-                    transfer.desk.note_last_copy(&event);
+                    transfer.desk().note_last_copy(&event);
                 }
                 lane.flights.push_back(Flight { transfer, event, _span });
             }
@@ -106,18 +108,20 @@ impl Lane {
     fn enqueue(
         &mut self,
         device: &Device,
-        window: &mut Window,
+        window: Option<&mut Window>,
         copies: &[Copy],
         direction: Direction,
     ) -> Result<Arc<Event>, DeviceError> {
         let stream = self.stream.take().map_or_else(|| Stream::new(device), Ok)?;
-        let (stream, pinned) = (self.stream.insert(stream), window.pinned());
+        let (stream, pinned) = (self.stream.insert(stream), window.map(|window| &*window.pinned()));
         for &Copy { address, in_window, len } in copies {
-            assert!(in_window + len <= pinned.len(), "a tile fits its window");
-            let (host, device) =
-                (pinned.as_mut_ptr().wrapping_add(in_window), std::ptr::with_exposed_provenance_mut(address));
+            let other = pinned.map_or(with_exposed_provenance_mut(in_window), |pinned| {
+                assert!(in_window + len <= pinned.len(), "a tile fits its window");
+                pinned.as_mut_ptr().wrapping_add(in_window)
+            });
+            let device = with_exposed_provenance_mut(address);
             let (target, source) =
-                if matches!(direction, Direction::ToHost) { (host, device) } else { (device, host) };
+                if direction == Direction::ToHost { (other, device) } else { (device, other) };
             // SAFETY: the transfer owns the window, and its desk keeps the device buffer from being freed or
             // returned, until the transfer ends. It ends only after its event or its stream has.
             unsafe { stream.copy(target, source, len, direction)? };
@@ -146,11 +150,12 @@ impl Lane {
     /// Fails a transfer some of whose copies may have been queued.
     fn abort(&self, transfer: Transfer, error: &DeviceError) {
         // The call and its peers hear first, in case the stream never drains.
-        transfer.desk.fail(error.to_string());
-        match self.stream.as_ref().map_or(Ok(()), Stream::synchronize) {
+        transfer.desk().fail(error.to_string());
+        if self.stream.as_ref().is_none_or(Stream::drain) {
+            transfer.end();
+        } else {
             // Nobody knows whether its copies go on, so its window and buffers are never used again.
-            Err(error) if !FATAL.contains(&error.name()) => std::mem::forget(transfer),
-            _ => transfer.end(),
+            std::mem::forget(transfer);
         }
     }
 }

@@ -10,7 +10,6 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Window;
 use crate::actor::dispose;
 use crate::host::Host;
-use crate::rank::Held;
 
 pub(crate) struct Desk {
     rank: usize,
@@ -20,7 +19,7 @@ pub(crate) struct Desk {
 
 #[derive(Default)]
 struct Papers {
-    /// How many transfers may still touch the call's buffers.
+    /// How many duties may still touch the call's buffers.
     under_way: usize,
     /// The windows of transfers that have ended, by tile.
     arrivals: Vec<(usize, Window)>,
@@ -32,7 +31,7 @@ struct Papers {
     /// The callers that are parked until that, or until the call has ended.
     waiters: Vec<Waker>,
     /// The buffers of a call that was given up before its copies ended. They go with the last transfer.
-    orphan: Option<Held>,
+    orphan: Option<Box<dyn Send>>,
 }
 
 impl Papers {
@@ -56,20 +55,6 @@ impl Desk {
         self.rank
     }
 
-    pub fn begin_transfer(&self) {
-        self.papers.lock().under_way += 1;
-    }
-
-    /// No copy of the transfer is under way any more.
-    pub fn end_transfer(&self, tile: usize, window: Option<Window>) {
-        let mut papers = self.papers.lock();
-        papers.under_way -= 1;
-        if !papers.is_cancelled {
-            papers.arrivals.extend(window.map(|window| (tile, window)));
-        }
-        self.host.summon();
-    }
-
     pub fn fail(&self, error: String) {
         self.papers.lock().error.get_or_insert(error);
         self.host.summon();
@@ -78,6 +63,12 @@ impl Desk {
     pub fn collect(&self) -> Result<Vec<(usize, Window)>, String> {
         let mut papers = self.papers.lock();
         papers.error.clone().map_or_else(|| Ok(std::mem::take(&mut papers.arrivals)), Err)
+    }
+
+    /// Whether every duty has ended, or else the error.
+    pub fn is_clear(&self) -> Result<bool, String> {
+        let papers = self.papers.lock();
+        papers.error.clone().map_or(Ok(papers.under_way == 0), Err)
     }
 
     /// Stops further copies from starting, and returns whether none is under way.
@@ -93,8 +84,8 @@ impl Desk {
         self.papers.lock().is_doomed()
     }
 
-    pub fn adopt(&self, buffers: Held) {
-        self.papers.lock().orphan = Some(buffers);
+    pub fn adopt(&self, buffers: impl Send + 'static) {
+        self.papers.lock().orphan = Some(Box::new(buffers));
     }
 
     pub fn note_last_copy(&self, event: &Arc<Event>) {
@@ -120,5 +111,48 @@ impl Desk {
         let mut papers = self.papers.lock();
         change(&mut papers);
         papers.waiters.drain(..).for_each(Waker::wake);
+    }
+}
+
+/// Work of a stream actor that may touch a call's buffers. It fails the call if it is dropped without ending, as it
+/// is when an actor dies.
+pub(crate) struct Duty {
+    desk: Arc<Desk>,
+    has_ended: bool,
+}
+
+impl Duty {
+    pub fn begin(desk: &Arc<Desk>) -> Self {
+        desk.papers.lock().under_way += 1;
+        Self { desk: Arc::clone(desk), has_ended: false }
+    }
+
+    pub fn desk(&self) -> &Arc<Desk> {
+        &self.desk
+    }
+
+    /// Nothing of it may be under way. It gives the call the window of a tile, if it has one.
+    pub fn end(mut self, tile: usize, window: Option<Window>) {
+        self.has_ended = true;
+        let mut papers = self.desk.papers.lock();
+        papers.under_way -= 1;
+        if !papers.is_cancelled {
+            papers.arrivals.extend(window.map(|window| (tile, window)));
+        }
+        self.desk.host.summon();
+    }
+
+    /// Ends it, and fails its call.
+    pub fn fail(self, error: &dyn ToString) {
+        self.desk.fail(error.to_string());
+        self.end(0, None);
+    }
+}
+
+impl Drop for Duty {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.desk.fail("its stream actor stopped".to_owned());
+        }
     }
 }

@@ -18,6 +18,8 @@ pub(crate) struct Extent {
 pub(crate) struct Extents {
     pub input: Vec<Extent>,
     pub output: Vec<Extent>,
+    /// The call is a copy of the input to the output, which one device reaches both of.
+    pub is_copy: bool,
 }
 
 impl Extent {

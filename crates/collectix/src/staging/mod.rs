@@ -24,7 +24,7 @@ use collectix_core::engine::{Memory, Staged, Tile, Tiles, sanitize_bools};
 use collectix_device::{Device, Direction, Event, Stream};
 
 pub use self::copier::Copier;
-pub(crate) use self::desk::Desk;
+pub(crate) use self::desk::{Desk, Duty};
 pub(crate) use self::extent::{Extent, Extents};
 use self::pool::{Pool, Window};
 pub use self::transfer::Transfer;
@@ -87,18 +87,33 @@ impl Stager {
     /// The call will start after what is now queued on `stream`, and on the default streams of the
     /// other devices. There must be an extent.
     pub fn new(extents: Extents, stream: Option<&Stream>, budget: &Budget, desk: Desk) -> Box<Self> {
-        let devices = extents.devices();
-        let (home, desk) = (devices[0].clone(), Arc::new(desk));
+        let (devices, mut stager) = (extents.devices(), Self::ungated(extents, budget, desk));
         let others = devices.iter().filter(|&device| stream.is_none_or(|stream| stream.device() != device));
         let streams = stream.cloned().into_iter().chain(others.map(Stream::default_of));
         let gates = streams.map(|stream| Event::after(&stream).map(Arc::new)).collect::<Result<_, _>>();
-        let gates = gates.inspect_err(|error| desk.fail(error.to_string())).unwrap_or_default();
-        let (budget, berths) = (budget.clone(), VecDeque::new());
+        stager.gates = gates.inspect_err(|error| stager.desk.fail(error.to_string())).unwrap_or_default();
+        stager
+    }
+
+    /// One that follows no work, and so makes no driver call.
+    pub fn ungated(extents: Extents, budget: &Budget, desk: Desk) -> Box<Self> {
+        let (home, desk, budget) = (extents.devices().swap_remove(0), Arc::new(desk), budget.clone());
+        let (gates, berths) = Default::default();
         Box::new(Self { extents, home, gates, desk, budget, berths, retired: 0, released: 0, ready: 0 })
     }
 
     pub fn desk(&self) -> &Arc<Desk> {
         &self.desk
+    }
+
+    pub fn extents(&self) -> &Extents {
+        &self.extents
+    }
+
+    /// What gives the desk a duty that ends when the gates have passed.
+    pub fn gatekeeper(&self) -> impl FnOnce() + Send + use<> {
+        let (desk, device, gates) = (Arc::clone(&self.desk), self.home.clone(), self.gates.clone());
+        move || Transfer::across(&desk, Leg { device, copies: Vec::new() }, gates).pass_on()
     }
 
     /// As [`Memory::stage`]. `host` has the buffers that are not on a device, unless the call is hollow.
@@ -108,6 +123,9 @@ impl Stager {
         tiles: &dyn Tiles,
         done: usize,
     ) -> Result<Staged, String> {
+        if self.extents.is_copy {
+            return self.copy_across();
+        }
         let arrivals = self.desk.collect()?;
         let moved = !arrivals.is_empty();
         if moved {
@@ -158,6 +176,29 @@ impl Stager {
             }
         }
         (&[], &mut [])
+    }
+
+    /// The whole call counts as one tile, which is ready once it has been copied.
+    fn copy_across(&mut self) -> Result<Staged, String> {
+        if std::mem::replace(&mut self.released, 1) == 0 {
+            let mut legs = Vec::new();
+            for source in &self.extents.input {
+                let bytes = source.bytes.start..source.bytes.end.min(source.bytes.start + source.allocated);
+                route(&mut legs, &self.extents.output, &bytes, source.address);
+            }
+            let copies = legs.into_iter().flat_map(|leg| leg.copies).collect();
+            Transfer::across(
+                &self.desk,
+                Leg { device: self.home.clone(), copies },
+                std::mem::take(&mut self.gates),
+            )
+            .pass_on();
+        }
+        Ok(if self.desk.is_clear()? {
+            Staged::IN_REACH
+        } else {
+            Staged { ready: 0, is_complete: false, moved: false }
+        })
     }
 
     /// Asks for the next tile, unless the call is far enough ahead.

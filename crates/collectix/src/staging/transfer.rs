@@ -6,9 +6,9 @@ use std::sync::Arc;
 use actix::Message;
 use collectix_device::{Device, DeviceError, Direction, Event};
 
-use super::{Desk, Window};
+use super::{Desk, Duty, Window};
 
-/// Bytes between a device address and an offset in a window.
+/// Bytes between a device address and an offset in a window. With no window, that is the address of the source.
 pub(crate) struct Copy {
     pub address: usize,
     pub in_window: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Leg {
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Transfer {
-    pub(super) desk: Arc<Desk>,
+    duty: Duty,
     pub(super) tile: usize,
     pub(super) direction: Direction,
     pub(super) legs: VecDeque<Leg>,
@@ -35,22 +35,19 @@ pub struct Transfer {
     /// The size of the window to get, if it has none.
     pub(super) size: usize,
     gates: Vec<Arc<Event>>,
-    guard: Guard,
     pub(super) ends_call: bool,
 }
 
 impl Transfer {
     pub(super) fn new(desk: &Arc<Desk>, tile: usize, direction: Direction, legs: Vec<Leg>) -> Self {
-        desk.begin_transfer();
         Self {
-            desk: Arc::clone(desk),
+            duty: Duty::begin(desk),
             tile,
             direction,
             legs: legs.into(),
             window: None,
             size: 0,
             gates: Vec::new(),
-            guard: Guard(Some(Arc::clone(desk))),
             ends_call: false,
         }
     }
@@ -60,8 +57,17 @@ impl Transfer {
         Self { size, gates, ..self }
     }
 
+    /// Copies within one device's reach, once all the gates have passed.
+    pub(super) fn across(desk: &Arc<Desk>, leg: Leg, gates: Vec<Arc<Event>>) -> Self {
+        Self { gates, ..Self::new(desk, 0, Direction::Across, vec![leg]) }
+    }
+
     pub(super) fn out_of(self, window: Window, ends_call: bool) -> Self {
         Self { window: Some(window), ends_call, ..self }
+    }
+
+    pub(super) fn desk(&self) -> &Arc<Desk> {
+        self.duty.desk()
     }
 
     /// The device of its next leg, which a transfer that is given to a host has.
@@ -71,18 +77,16 @@ impl Transfer {
 
     /// Sends it to the copier of its next leg, or ends it if there is none.
     pub(super) fn pass_on(self) {
-        if self.legs.is_empty() { self.end() } else { Arc::clone(&self.desk).host.copy(self) }
+        if self.legs.is_empty() { self.end() } else { Arc::clone(self.desk()).host.copy(self) }
     }
 
-    pub(super) fn end(mut self) {
-        self.guard.0 = None;
-        self.desk.end_transfer(self.tile, self.window);
+    pub(super) fn end(self) {
+        self.duty.end(self.tile, self.window);
     }
 
     /// Fails its call. No copy of it may be under way.
     pub fn fail(self, error: &dyn ToString) {
-        self.desk.fail(error.to_string());
-        self.end();
+        self.duty.fail(error);
     }
 
     pub(super) fn is_gated(&mut self) -> Result<bool, DeviceError> {
@@ -93,14 +97,5 @@ impl Transfer {
             self.gates.pop();
         }
         Ok(false)
-    }
-}
-
-/// Fails the call if the transfer is dropped without ending, as it is when an actor dies.
-struct Guard(Option<Arc<Desk>>);
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|desk| desk.fail("its stream actor stopped".to_owned()));
     }
 }

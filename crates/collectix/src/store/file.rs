@@ -60,7 +60,7 @@ impl FileStore {
         let mut log = self.0.lock();
         lock(&log.file)?;
         let result = log.replay().and_then(|()| call(&mut log));
-        log.file.unlock()?;
+        files::unlock(&log.file)?;
         result
     }
 }

@@ -173,7 +173,7 @@ mod tests {
             ("node0:29500", "node0:29500 is not an env://, tcp://"),
             ("tcp://node0", "is not tcp://HOST:PORT"),
             ("tcp://node0:0", "is not tcp://HOST:PORT"),
-            ("file://store", "three slashes"),
+            ("file://store", "file:///"),
             ("env://?rank=1", "may end only in the options"),
             ("rediss://me:hunter2@cache", "rediss://***@cache is not"),
             ("redis://:hunter2?@cache", "redis://***@cache may end only"),

@@ -20,6 +20,7 @@ mod reproducible;
 mod resources;
 mod sparse;
 mod subgroups;
+mod symmetric;
 mod untyped;
 mod values;
 mod work;

@@ -1,6 +1,6 @@
 //! Errors and hangs of the device. The emulator aborts the process if memory is freed under a copy.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collectix::ReduceOp::Sum;
 use collectix::device::{Device, DeviceBuffer};
@@ -8,7 +8,7 @@ use collectix::{Error, ErrorKind};
 use collectix_hip_emulator::{Control, Effect, HipError};
 
 use crate::cluster::Link;
-use crate::{emulator, pattern, upload};
+use crate::{emulator, is_cuda, pattern, upload, wait_until};
 
 const LEN: usize = 1_000_000;
 
@@ -21,12 +21,10 @@ fn errors(device: &Device, timeout: Duration, strike: impl FnOnce()) -> [Error; 
     [host.wait().unwrap_err(), struck.wait().unwrap_err()]
 }
 
-fn wait_until(is_so: impl Fn() -> bool) {
-    let deadline = Instant::now() + crate::cluster::TIMEOUT;
-    while !is_so() {
-        assert!(Instant::now() < deadline);
-        std::thread::sleep(Duration::from_millis(1));
-    }
+/// The runtime's names for a function and an error, given HIP's.
+fn names(function: &str, error: &str, on_cuda: &str) -> [String; 2] {
+    let driver = function.replace("hipHostMalloc", "cuMemHostAlloc").replace("hip", "cu");
+    if is_cuda() { [driver, on_cuda.into()] } else { [function.into(), error.into()] }
 }
 
 #[test]
@@ -39,14 +37,12 @@ fn an_error_of_any_driver_call_fails_every_rank_by_its_name() {
         ("hipEventRecord", 3),
         ("hipEventQuery", 1),
     ] {
-        let device = control.claim();
+        let device = crate::device();
         let strike = || control.inject_call(&device, function, nth, Effect::Fail(HipError::OutOfMemory));
         for error in errors(&device, crate::cluster::TIMEOUT, strike) {
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Device, &[1][..]), "{error}");
-            assert!(
-                error.to_string().contains(function) && error.to_string().contains("hipErrorOutOfMemory"),
-                "{error}"
-            );
+            let names = names(function, "hipErrorOutOfMemory", "CUDA_ERROR_OUT_OF_MEMORY");
+            assert!(names.iter().all(|name| error.to_string().contains(name)), "{error}");
         }
     }
 }
@@ -54,12 +50,14 @@ fn an_error_of_any_driver_call_fails_every_rank_by_its_name() {
 #[test]
 fn an_error_within_a_copy_fails_every_rank() {
     let Some(control) = emulator() else { return };
-    let device = control.claim();
+    let device = crate::device();
     let strike = || control.inject_copy(&device, 2, Effect::Fail(HipError::IllegalAddress));
     for error in errors(&device, crate::cluster::TIMEOUT, strike) {
         assert!(
             error.to_string().contains("the device of rank 1 failed")
-                && error.to_string().contains("hipErrorIllegalAddress"),
+                && error
+                    .to_string()
+                    .contains(&names("", "hipErrorIllegalAddress", "CUDA_ERROR_ILLEGAL_ADDRESS")[1]),
             "{error}"
         );
     }
@@ -73,7 +71,7 @@ fn a_hang_is_named_and_its_buffer_is_freed_only_when_it_ends() {
         |control, device| control.inject_call(device, "hipMemcpyAsync", 1, Effect::Hang),
     ];
     for strike in strikes {
-        let device = control.claim();
+        let device = crate::device();
         let [host, mut struck] = errors(&device, Duration::from_secs(2), || strike(control, &device));
         for error in [&host, &struck] {
             assert!(
@@ -92,7 +90,7 @@ fn a_hang_is_named_and_its_buffer_is_freed_only_when_it_ends() {
 #[test]
 fn an_aborted_call_returns_its_buffer_only_once_its_copies_have_ended() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
     let buffer = upload(&device, &[0_u32; 1024]);
     control.inject_copy(&device, 1, Effect::Hang);
     let (work, _sent) = (groups[0].broadcast(buffer, 1), groups[1].broadcast(vec![1_u32; 1024], 1));
@@ -120,7 +118,7 @@ fn a_call_that_fails_for_a_peer_gives_its_buffer_back() {
 #[test]
 fn a_device_error_in_a_receive_fails_the_sender_too() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Tcp.groups(2));
+    let (device, groups) = (crate::device(), Link::Tcp.groups(2));
     let buffer = upload(&device, &[0_u32; 8]);
     control.inject_call(&device, "hipHostMalloc", 1, Effect::Fail(HipError::OutOfMemory));
     let (sent, received) = (groups[0].send([1_u32; 8], 1, 0), groups[1].recv(buffer, 0, 0));
@@ -144,7 +142,7 @@ fn an_absent_rank_is_blamed_and_not_the_devices_that_ran_ahead() {
 #[test]
 fn a_message_that_has_arrived_outlives_its_sender() {
     let Some(control) = emulator() else { return };
-    let (device, mut groups) = (control.claim(), Link::Local.groups(2));
+    let (device, mut groups) = (crate::device(), Link::Local.groups(2));
     let buffer = upload(&device, &[0_u32; 1024]);
     control.inject_copy(&device, 1, Effect::Hang);
     let received = groups[0].recv(buffer, 1, 0);
@@ -157,7 +155,7 @@ fn a_message_that_has_arrived_outlives_its_sender() {
 #[test]
 fn a_hung_device_stops_neither_a_batch_from_failing_nor_the_scheduler() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
     let (group, other) =
         (groups[0].with_timeout(Duration::from_millis(500)), groups[0].new_group(&[0, 1]).wait().unwrap());
     let [hung, idle, abandoned] = [0; 3].map(|_| upload(&device, &[0_u32; 1024]));

@@ -26,7 +26,7 @@ fn sum_behind_kernel(control: &Control, stream: &Stream, is_named: bool) -> Vec<
 #[test]
 fn a_call_starts_after_the_work_queued_on_its_stream() {
     let Some(control) = emulator() else { return };
-    let device = control.claim();
+    let device = crate::device();
     assert_eq!(sum_behind_kernel(control, &Stream::new(&device).unwrap(), true), [11; 4]);
     assert_eq!(sum_behind_kernel(control, &Stream::default_of(&device), false), [11; 4]);
 }
@@ -34,7 +34,7 @@ fn a_call_starts_after_the_work_queued_on_its_stream() {
 #[test]
 fn a_call_that_waits_for_its_stream_holds_up_no_other() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
     let (others, stream) =
         (finish(groups.iter().map(|group| group.split(0, 0))), Stream::new(&device).unwrap());
     let (slow, quick) = (upload(&device, &[0_u32; 4]), [1, 2].map(|value| upload(&device, &[value; 4])));
@@ -73,13 +73,13 @@ fn kernel_after_wait_on(control: &Control, device: &Device) -> Vec<u32> {
 #[test]
 fn a_stream_can_be_made_to_wait_for_the_result() {
     let Some(control) = emulator() else { return };
-    assert_eq!(kernel_after_wait_on(control, &control.claim()), [7; 1024]);
+    assert_eq!(kernel_after_wait_on(control, &crate::device()), [7; 1024]);
 }
 
 #[test]
 fn without_the_event_wait_that_stream_races_the_copy() {
     let Some(control) = emulator() else { return };
-    let device = control.claim();
+    let device = crate::device();
     control.ignore_waits(&device, true);
     assert_ne!(kernel_after_wait_on(control, &device), [7; 1024]);
 }
@@ -95,7 +95,7 @@ fn wait_on_reports_a_call_that_has_failed() {
 #[test]
 fn derived_groups_keep_the_stream() {
     let Some(control) = emulator() else { return };
-    let (device, alone) = (control.claim(), Link::Local.groups(1).remove(0));
+    let (device, alone) = (crate::device(), Link::Local.groups(1).remove(0));
     let stream = Stream::new(&device).unwrap();
     let parent = alone.after(&stream);
     for group in
@@ -110,7 +110,7 @@ fn derived_groups_keep_the_stream() {
 #[test]
 fn messages_that_wait_for_their_stream_hold_up_none_in_host_memory() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
     let (stream, [sent, received]) =
         (Stream::new(&device).unwrap(), [0, 0].map(|_| upload(&device, &[0_u32; 4])));
     control.fill(&stream, &sent, &[10], Duration::from_secs(3));

@@ -9,7 +9,7 @@ use crate::emulator;
 #[test]
 fn pinned_memory_is_bounded_and_reused_whatever_the_size() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Tcp.groups(2));
+    let (device, groups) = (crate::device(), Link::Tcp.groups(2));
     let zeros = |len| DeviceBuffer::<f32>::zeroed(&device, len).unwrap();
     let mut kept = Vec::new();
     for len in [1 << 10, 1 << 15, 1 << 17, 1 << 20, 3 << 22] {
@@ -32,7 +32,7 @@ fn pinned_memory_is_bounded_and_reused_whatever_the_size() {
 #[test]
 fn many_receives_into_a_slow_device_pin_little() {
     let Some(control) = emulator() else { return };
-    let (device, groups) = (control.claim(), Link::Local.groups(2));
+    let (device, groups) = (crate::device(), Link::Local.groups(2));
     let buffers: Vec<_> = (0..100).map(|_| DeviceBuffer::<u8>::zeroed(&device, 1 << 20).unwrap()).collect();
     control.set_rates(&device, 0.0, 2e8);
     let message: std::sync::Arc<[u8]> = vec![1; 1 << 20].into();

@@ -23,4 +23,6 @@ mod networks;
 mod shrinking;
 #[cfg(unix)]
 mod soak;
+mod symmetric;
 mod telemetry;
+mod vendor;

@@ -105,7 +105,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             stall.silent.iter().map(|&peer| Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 });
         let heard =
             stall.answers.iter().filter(|(peer, _)| !stall.silent.contains(peer)).map(|(_, &blame)| blame);
-        let blame = own.or(silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer)));
+        let theirs = silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer));
+        // The vendor's library waits for a stopped member in just the same way as for a hung device.
+        let stopped =
+            theirs.filter(|blame| group.queue.is_delegated() && blame.holdup.state == Stall::Silent);
+        let blame = stopped.or(own).or(theirs);
         let previous = std::mem::replace(&mut stall.blame, blame);
         if previous.map(|blame| blame.holdup) != blame.map(|blame| blame.holdup) {
             stall.askers.clone().into_iter().for_each(|(peer, seq)| self.answer(peer, id, seq));

@@ -67,7 +67,7 @@ impl World {
         let (engine, origin) = (&mut self.engines[rank], Origin::caller());
         match request {
             Request::Collective(call, algorithm) => {
-                let mut options = Options { timeout: TIMEOUT, algorithm, reproducible: false };
+                let mut options = Options { algorithm, ..Options::new(TIMEOUT) };
                 // The second round is for an algorithm that cannot run the call.
                 loop {
                     if engine.sprint(group, (&call, &options, origin), &mut buffers, || false).is_some() {

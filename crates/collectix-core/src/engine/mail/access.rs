@@ -59,9 +59,11 @@ impl<M: Memory> Accesses<M> {
             if self.unanswered.len() >= REPLY_LIMIT || is_behind_a_get && !is_get(access) {
                 return;
             }
+            // Device memory comes within reach only after the work that it follows.
+            let Some(reach) = pending.reach() else { return };
             let description = &bytes_of(access)[*described..];
             if description.is_empty() {
-                let Some(room) = port.room(access.content() - pending.done) else { return };
+                let Some(room) = port.room(reach) else { return };
                 pending.emit(port, Kind::Access, *id, room);
             } else {
                 let (Some(room), record) = (port.room(description.len()), &pending.letter.record) else {
@@ -108,15 +110,22 @@ impl<M: Memory> Accesses<M> {
 
     /// One that has ended, and whether the peer refused it.
     pub fn pop_ended<L: Link + ?Sized>(&mut self, port: &mut Port<L>) -> Option<(Pending<M>, bool)> {
-        self.answered.pop_front().or_else(|| {
-            port.has_flushed(self.flushing.front()?.mark)
-                .then(|| Some((self.flushing.pop_front()?, false)))?
-        })
+        if self
+            .answered
+            .front_mut()
+            .is_some_and(|(pending, is_refused)| *is_refused || pending.reach().is_some())
+        {
+            return self.answered.pop_front();
+        }
+        let first = self.flushing.front_mut()?;
+        (first.reach().is_some() && port.has_flushed(first.mark))
+            .then(|| Some((self.flushing.pop_front()?, false)))?
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = &mut Pending<M>> {
         let under_way = self.unsent.iter_mut().chain(&mut self.unanswered);
-        under_way.map(|sent| &mut sent.pending).chain(&mut self.flushing)
+        let landing = self.answered.iter_mut().map(|(pending, _)| pending);
+        under_way.map(|sent| &mut sent.pending).chain(&mut self.flushing).chain(landing)
     }
 
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Pending<M>>) {
@@ -124,6 +133,8 @@ impl<M: Memory> Accesses<M> {
         for queue in [&mut self.unsent, &mut self.unanswered] {
             withdrawn.extend(extract(queue, |sent| belongs(&sent.pending)).map(|sent| sent.pending));
         }
+        withdrawn
+            .extend(extract(&mut self.answered, |(pending, _)| belongs(pending)).map(|(pending, _)| pending));
         withdrawn.extend(extract(&mut self.flushing, belongs));
     }
 }

@@ -11,6 +11,7 @@
 
 mod access;
 mod correspondence;
+mod passage;
 mod pending;
 mod service;
 
@@ -31,7 +32,7 @@ use crate::fault::{Fault, Testimony};
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::recorder::Record;
-use crate::remote::{Compare, Errand, Window, find_signal};
+use crate::remote::{Compare, Errand, Exposed, Window, find_signal};
 
 /// A peer is read for at most this many frames before others get their turn.
 const BURST_FRAMES: usize = 16;
@@ -133,7 +134,7 @@ impl<M: Memory> Mail<M> {
         }
     }
 
-    pub fn expose(&mut self, key: (GroupId, u64), window: Option<Arc<dyn Window>>) {
+    pub fn expose(&mut self, key: (GroupId, u64), window: Option<Exposed>) {
         self.windows.remove(&key);
         self.windows.extend(window.map(|window| (key, window)));
     }
@@ -159,6 +160,13 @@ impl<M: Memory> Mail<M> {
         for peer in visiting.drain(..) {
             let mut port = wire.port(MAIL, peer);
             for _ in 0..BURST_FRAMES {
+                if self
+                    .one_sided
+                    .get_mut(&peer)
+                    .is_some_and(|(_, service)| service.is_landing(&mut port, &self.windows))
+                {
+                    break;
+                }
                 match port.peek().map(|arrival| self.read(peer, &mut port, &arrival, &is_retired)) {
                     Some(Ok(true)) => {}
                     Some(Err(corrupt)) => port.distrust(corrupt),
@@ -169,6 +177,9 @@ impl<M: Memory> Mail<M> {
             if let Some((accesses, service)) = self.one_sided.get_mut(&peer) {
                 service.write(&mut port);
                 accesses.write(&mut port);
+                let failed =
+                    |(group, message)| Delivery::Failed(group, Fault::Device { peer: self.me, message });
+                self.deliveries.extend(service.device_error.take().map(failed));
             }
             wire.flush();
             let mut port = wire.port(MAIL, peer);

@@ -6,7 +6,7 @@ use super::Letter;
 use crate::dtype::DType;
 use crate::engine::hollow::blank;
 use crate::engine::memory::{Memory, sanitize_bools};
-use crate::engine::staging::{LETTER_TILE, LetterTiles};
+use crate::engine::staging::LetterTiles;
 use crate::engine::wire::Port;
 use crate::frame::{Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
@@ -44,19 +44,19 @@ impl<M: Memory> Pending<M> {
     /// How many more bytes are contiguous and within reach, if any are; or zero once all are done and
     /// in their place.
     pub fn reach(&mut self) -> Option<usize> {
-        let left = self.bytes - self.done;
         if !self.letter.memory.is_staged() {
-            return Some(left);
+            return Some(self.bytes - self.done);
         }
         let tiles = LetterTiles {
             bytes: self.bytes,
-            is_send: self.letter.record.signature.method() == Some(Method::Send),
+            is_send: matches!(self.letter.record.signature.method(), Some(Method::Send | Method::Put)),
         };
-        let tile = if left == 0 { self.bytes.div_ceil(LETTER_TILE) } else { self.done / LETTER_TILE };
-        let staged =
-            self.letter.memory.stage(&tiles, tile).map_err(|error| self.device_error = Some(error)).ok()?;
-        self.awaits_device = if left == 0 { !staged.is_complete } else { staged.ready <= tile };
-        (!self.awaits_device).then_some(left.min(LETTER_TILE - self.done % LETTER_TILE))
+        let reach = tiles
+            .reach(&mut self.letter.memory, self.done)
+            .map_err(|error| self.device_error = Some(error))
+            .ok()?;
+        self.awaits_device = reach.is_none();
+        reach
     }
 
     /// Whether it needs nothing more of its peer, and waits only for its own memory.

@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use super::{LAST_ERROR, Out, Status, call, put};
+use super::{LAST_ERROR, Out, Status, call, put, put_text};
 use crate::error::{HipError, Outcome};
 use crate::machine::{CURRENT, machine};
 use crate::memory::CAPACITY;
@@ -11,7 +11,7 @@ use crate::memory::CAPACITY;
 /// 6.3.0.
 const VERSION: c_int = 60_300_000;
 
-fn existing(ordinal: c_int) -> Outcome<usize> {
+pub fn existing(ordinal: c_int) -> Outcome<usize> {
     usize::try_from(ordinal)
         .ok()
         .filter(|&ordinal| ordinal < machine().gpus.len())
@@ -19,17 +19,17 @@ fn existing(ordinal: c_int) -> Outcome<usize> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipInit(_flags: c_uint) -> Status {
+pub extern "C" fn hipInit(_flags: c_uint) -> Status {
     call("hipInit", |_| Ok(()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipRuntimeGetVersion(version: Out<c_int>) -> Status {
+pub extern "C" fn hipRuntimeGetVersion(version: Out<c_int>) -> Status {
     call("hipRuntimeGetVersion", |_| put(version, VERSION))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipGetErrorName(status: Status) -> *const c_char {
+pub extern "C" fn hipGetErrorName(status: Status) -> *const c_char {
     match status {
         0 => c"hipSuccess".as_ptr(),
         _ => HipError::from_repr(status).unwrap_or(HipError::Unknown).name().as_ptr(),
@@ -37,51 +37,46 @@ extern "C" fn hipGetErrorName(status: Status) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipGetLastError() -> Status {
+pub extern "C" fn hipGetLastError() -> Status {
     LAST_ERROR.take()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipGetDeviceCount(count: Out<c_int>) -> Status {
+pub extern "C" fn hipGetDeviceCount(count: Out<c_int>) -> Status {
     call("hipGetDeviceCount", |_| put(count, machine().gpus.len() as c_int))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceGet(device: Out<c_int>, ordinal: c_int) -> Status {
+pub extern "C" fn hipDeviceGet(device: Out<c_int>, ordinal: c_int) -> Status {
     call("hipDeviceGet", |_| existing(ordinal).and_then(|_| put(device, ordinal)))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn hipDeviceGetName(name: *mut u8, len: c_int, device: c_int) -> Status {
-    call("hipDeviceGetName", |_| {
-        let text = format!("Emulated GPU {}\0", existing(device)?);
-        if name.is_null() || len < text.len() as c_int {
-            return Err(HipError::InvalidValue);
-        }
-        // SAFETY: the caller has room for `len` bytes.
-        unsafe { name.copy_from(text.as_ptr(), text.len()) };
-        Ok(())
+pub unsafe extern "C" fn hipDeviceGetName(name: *mut u8, len: c_int, device: c_int) -> Status {
+    // SAFETY: the caller has room for `len` bytes.
+    call("hipDeviceGetName", |_| unsafe {
+        put_text(name, len, &format!("Emulated GPU {}", existing(device)?))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceTotalMem(bytes: Out<usize>, device: c_int) -> Status {
+pub extern "C" fn hipDeviceTotalMem(bytes: Out<usize>, device: c_int) -> Status {
     call("hipDeviceTotalMem", |_| {
         existing(device).and_then(|_| put(bytes, CAPACITY.try_into().unwrap_or(usize::MAX)))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipGetDevice(ordinal: Out<c_int>) -> Status {
+pub extern "C" fn hipGetDevice(ordinal: Out<c_int>) -> Status {
     call("hipGetDevice", |gpu| put(ordinal, gpu.ordinal as c_int))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipSetDevice(ordinal: c_int) -> Status {
+pub extern "C" fn hipSetDevice(ordinal: c_int) -> Status {
     call("hipSetDevice", |_| existing(ordinal).map(|ordinal| CURRENT.set(ordinal)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceSynchronize() -> Status {
+pub extern "C" fn hipDeviceSynchronize() -> Status {
     call("hipDeviceSynchronize", |gpu| machine().wait_for_device(gpu))
 }

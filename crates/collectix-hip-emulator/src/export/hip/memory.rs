@@ -17,7 +17,7 @@ use crate::work::{Transfer, Work};
 const PORTABLE: c_uint = 1;
 
 #[unsafe(no_mangle)]
-extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
+pub extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
     call("hipMalloc", |gpu| {
         gpu.faults.health()?;
         put(address, if len == 0 { 0 } else { machine().memory.insert(Block::on_device(gpu.ordinal, len)?) })
@@ -25,18 +25,19 @@ extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipFree(address: usize) -> Status {
+pub extern "C" fn hipFree(address: usize) -> Status {
     call("hipFree", |_| {
         if address == 0 {
             return Ok(());
         }
         let block = machine().memory.remove(address);
+        block.storage().end(false);
         machine().wait_for_device(&machine().gpus[block.device])
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> Status {
+pub extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> Status {
     call("hipHostMalloc", |gpu| {
         gpu.faults.health()?;
         if len == 0 {
@@ -49,7 +50,7 @@ extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> S
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipHostFree(address: usize) -> Status {
+pub extern "C" fn hipHostFree(address: usize) -> Status {
     call("hipHostFree", |_| {
         if address == 0 {
             return Ok(());
@@ -63,7 +64,7 @@ extern "C" fn hipHostFree(address: usize) -> Status {
 
 #[repr(C)]
 #[derive(Default)]
-struct PointerAttributes {
+pub struct PointerAttributes {
     /// 0 is unregistered, 1 host and 2 device.
     kind: c_uint,
     device: c_int,
@@ -74,7 +75,7 @@ struct PointerAttributes {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) -> Status {
+pub extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) -> Status {
     call("hipPointerGetAttributes", |_| {
         let known = |kind, device: usize, host_pointer| PointerAttributes {
             kind,
@@ -90,13 +91,13 @@ extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, addres
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn hipMemcpy(target: usize, source: usize, len: usize, kind: c_uint) -> Status {
+pub unsafe extern "C" fn hipMemcpy(target: usize, source: usize, len: usize, kind: c_uint) -> Status {
     // SAFETY: the caller's memory is valid during the call, which waits for the copy.
     call("hipMemcpy", |gpu| wait_for(gpu, unsafe { copy(gpu, target, source, len, kind, None) }?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipMemcpyAsync(
+pub extern "C" fn hipMemcpyAsync(
     target: usize,
     source: usize,
     len: usize,
@@ -120,15 +121,20 @@ unsafe fn copy(
 ) -> Outcome<Option<Done>> {
     let machine = machine();
     let queue = machine.working_stream(stream.unwrap_or(0), gpu)?;
-    let (direction, device, host) = match kind {
-        1 => (Direction::ToDevice, target, source),
-        2 => (Direction::ToHost, source, target),
+    let is_on_device = |address| machine.memory.find(address, 0).is_some();
+    let (direction, device, host) = match (kind, is_on_device(target), is_on_device(source)) {
+        (1, ..) | (4, true, false) => (Direction::ToDevice, target, source),
+        (2, ..) | (4, false, _) => (Direction::ToHost, source, target),
+        (3 | 4, ..) => {
+            let [target, source] = [target, source].map(|address| machine.span_on(gpu, address, len));
+            return Ok(Some(machine.order.lock().submit(queue, Work::Across { target, source }, None)));
+        }
         _ => return Err(HipError::NotSupported),
     };
     if len == 0 {
         return Ok(None);
     }
-    require(machine.memory.find(host, 0).is_none(), "the direction of a copy must match its addresses");
+    require(!is_on_device(host), "the direction of a copy must match its addresses");
     let device = machine.span_on(gpu, device, len);
     let pinned = machine.pinned.find(host, len);
     require(
@@ -141,12 +147,12 @@ unsafe fn copy(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipMemset(target: usize, value: c_int, len: usize) -> Status {
+pub extern "C" fn hipMemset(target: usize, value: c_int, len: usize) -> Status {
     call("hipMemset", |gpu| wait_for(gpu, set(gpu, target, value, len, 0)?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipMemsetAsync(target: usize, value: c_int, len: usize, stream: usize) -> Status {
+pub extern "C" fn hipMemsetAsync(target: usize, value: c_int, len: usize, stream: usize) -> Status {
     call("hipMemsetAsync", |gpu| set(gpu, target, value, len, stream).map(drop))
 }
 

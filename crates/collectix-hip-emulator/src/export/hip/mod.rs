@@ -1,8 +1,9 @@
 //! HIP's own functions, as of ROCm 6.
 
-mod device;
-mod memory;
-mod stream;
+pub mod device;
+pub mod memory;
+pub mod sharing;
+pub mod stream;
 
 use std::cell::Cell;
 
@@ -10,7 +11,7 @@ use crate::error::{HipError, Outcome};
 use crate::gpu::Gpu;
 use crate::machine::machine;
 
-type Status = u32;
+pub type Status = u32;
 
 thread_local! {
     static LAST_ERROR: Cell<Status> = const { Cell::new(0) };
@@ -33,9 +34,22 @@ fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> Outcome) -> Statu
 }
 
 /// A result's place, which may be null or uninitialised.
-type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
+pub type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
 
-fn put<T>(out: Out<T>, value: T) -> Outcome {
+pub fn put<T>(out: Out<T>, value: T) -> Outcome {
     out.ok_or(HipError::InvalidValue)?.write(value);
+    Ok(())
+}
+
+/// # Safety
+/// There must be room for `len` bytes at `place`.
+#[allow(unsafe_code)]
+unsafe fn put_text(place: *mut u8, len: std::ffi::c_int, text: &str) -> Outcome {
+    let text = format!("{text}\0");
+    if place.is_null() || len < text.len() as _ {
+        return Err(HipError::InvalidValue);
+    }
+    // SAFETY: the caller vouches for the room.
+    unsafe { place.copy_from(text.as_ptr(), text.len()) };
     Ok(())
 }

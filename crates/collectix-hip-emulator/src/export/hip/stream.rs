@@ -14,12 +14,12 @@ use crate::work::Work;
 const NON_BLOCKING: c_uint = 1;
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamCreate(stream: Out<usize>) -> Status {
+pub extern "C" fn hipStreamCreate(stream: Out<usize>) -> Status {
     call("hipStreamCreate", |gpu| put(stream, create(gpu, 0)?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamCreateWithFlags(stream: Out<usize>, flags: c_uint) -> Status {
+pub extern "C" fn hipStreamCreateWithFlags(stream: Out<usize>, flags: c_uint) -> Status {
     call("hipStreamCreateWithFlags", |gpu| put(stream, create(gpu, flags)?))
 }
 
@@ -29,7 +29,7 @@ fn create(gpu: &'static Gpu, flags: c_uint) -> Outcome<usize> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamDestroy(stream: usize) -> Status {
+pub extern "C" fn hipStreamDestroy(stream: usize) -> Status {
     call("hipStreamDestroy", |gpu| {
         let rest = machine().order.lock().destroy_stream(stream);
         wait_for(gpu, [rest])
@@ -37,14 +37,14 @@ extern "C" fn hipStreamDestroy(stream: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamGetDevice(stream: usize, device: Out<c_int>) -> Status {
+pub extern "C" fn hipStreamGetDevice(stream: usize, device: Out<c_int>) -> Status {
     call("hipStreamGetDevice", |gpu| {
         put(device, machine().order.lock().stream(stream, gpu).gpu.ordinal as c_int)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
+pub extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
     call("hipStreamSynchronize", |current| {
         let (gpu, work) = queued_on(stream, current);
         wait_for(gpu, work)
@@ -52,7 +52,7 @@ extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamQuery(stream: usize) -> Status {
+pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
     call("hipStreamQuery", |current| {
         let (gpu, work) = queued_on(stream, current);
         query(gpu, work)
@@ -60,7 +60,7 @@ extern "C" fn hipStreamQuery(stream: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) -> Status {
+pub extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) -> Status {
     call("hipStreamWaitEvent", |gpu| {
         let stream = machine().working_stream(stream, gpu)?;
         let (_, recorded) = recorded_in(event);
@@ -72,7 +72,7 @@ extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) ->
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipEventCreateWithFlags(event: Out<usize>, _flags: c_uint) -> Status {
+pub extern "C" fn hipEventCreateWithFlags(event: Out<usize>, _flags: c_uint) -> Status {
     call("hipEventCreateWithFlags", |gpu| {
         gpu.faults.health()?;
         put(event, machine().order.lock().create_event(gpu))
@@ -80,7 +80,7 @@ extern "C" fn hipEventCreateWithFlags(event: Out<usize>, _flags: c_uint) -> Stat
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipEventDestroy(event: usize) -> Status {
+pub extern "C" fn hipEventDestroy(event: usize) -> Status {
     call("hipEventDestroy", |gpu| {
         machine().order.lock().destroy_event(event);
         gpu.faults.health()
@@ -88,7 +88,7 @@ extern "C" fn hipEventDestroy(event: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipEventRecord(event: usize, stream: usize) -> Status {
+pub extern "C" fn hipEventRecord(event: usize, stream: usize) -> Status {
     call("hipEventRecord", |gpu| {
         let stream = machine().working_stream(stream, gpu)?;
         machine().order.lock().record(event, stream);
@@ -97,7 +97,7 @@ extern "C" fn hipEventRecord(event: usize, stream: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipEventQuery(event: usize) -> Status {
+pub extern "C" fn hipEventQuery(event: usize) -> Status {
     call("hipEventQuery", |_| {
         let (gpu, work) = recorded_in(event);
         query(gpu, work)
@@ -105,7 +105,7 @@ extern "C" fn hipEventQuery(event: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipEventSynchronize(event: usize) -> Status {
+pub extern "C" fn hipEventSynchronize(event: usize) -> Status {
     call("hipEventSynchronize", |_| {
         let (gpu, work) = recorded_in(event);
         wait_for(gpu, work)

@@ -1,5 +1,6 @@
 //! Puts and gets, and the two ways in which any access reaches its target.
 
+use std::fmt::Debug;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
@@ -11,10 +12,10 @@ use collectix_core::signature::{Method, Signature};
 use super::{Segment, Shared, Signal, Symmetric};
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
-use crate::group::hand_back;
 use crate::group::memory::{NOTHING, Pair};
+use crate::group::{Group, hand_back};
 use crate::rank::Request;
-use crate::{Buffer, BufferMut, Element, Work};
+use crate::{Buffer, BufferMut, DType, Element, Work};
 
 /// Elements of a symmetric buffer in equal blocks. A plain index converts to one that has no gaps.
 ///
@@ -36,6 +37,35 @@ impl Strided {
     /// Blocks of `block` elements, which begin at `start` and then every `stride` elements.
     pub fn new(start: usize, block: usize, stride: usize) -> Self {
         Self { start, pattern: Some((block, stride)) }
+    }
+
+    /// The place of `count` elements in a buffer of so many bytes.
+    #[inline]
+    pub(super) fn span<T>(
+        self,
+        method: Method,
+        count: usize,
+        bytes: usize,
+        buffer: &dyn Debug,
+    ) -> Result<Span> {
+        let (start, (block, stride)) = (self.start, self.pattern.unwrap_or((count, count)));
+        let [at, block_bytes, stride_bytes, len] =
+            [start, block, stride, count].map(|elements| elements.saturating_mul(size_of::<T>()) as u64);
+        let span = Span { at, block: block_bytes, stride: stride_bytes, len };
+        if span.fits(bytes) {
+            return Ok(span);
+        }
+        let why = match self.pattern {
+            Some(_) if block > stride => format!("blocks of {block} overlap at a stride of {stride}"),
+            Some(_) if !count.is_multiple_of(block) => {
+                format!("{count} elements are no whole blocks of {block}")
+            }
+            Some(_) => {
+                format!("{count} elements from {start} on, at a stride of {stride}, go beyond {buffer:?}")
+            }
+            None => format!("{count} elements from {start} on go beyond {buffer:?}"),
+        };
+        Err(Error::invalid(method, why))
     }
 }
 
@@ -104,11 +134,14 @@ impl<T: Element + Pod> Symmetric<T> {
         match self.try_put(&source, to, at, signal).transpose() {
             None => Work::ready(Ok(source)),
             Some(request) => {
+                let is_made = request.is_ok();
                 let work =
                     self.shared.group.start(request, Pair(source, NOTHING), |Pair(source, _), result| {
                         hand_back(source, result)
                     });
-                self.shared.group.member.ledger.lock().note_put(to);
+                if is_made {
+                    self.shared.group.member.ledger.lock().note_put(to);
+                }
                 work
             }
         }
@@ -155,33 +188,28 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     #[inline]
-    fn span(&self, method: Method, other: &impl Buffer, Strided { start, pattern }: Strided) -> Result<Span> {
-        let count = len(other);
-        let (block, stride) = pattern.unwrap_or((count, count));
-        let [at, block_bytes, stride_bytes, len] =
-            [start, block, stride, count].map(|elements| elements.saturating_mul(size_of::<T>()) as u64);
-        let span = Span { at, block: block_bytes, stride: stride_bytes, len };
-        let is_on_host = other.elements().host_bytes().len() as u64 == len;
-        if is_on_host && block <= stride && span.fits(self.shared.own().bytes()) {
-            return Ok(span);
+    fn span(&self, method: Method, other: &impl Buffer, at: Strided) -> Result<Span> {
+        if other.elements().host_bytes().len() != len(other) * size_of::<T>() {
+            return Err(Error::invalid(method, "the other side must be in host memory"));
         }
-        let why = match pattern {
-            _ if !is_on_host => "the other side must be in host memory".to_owned(),
-            Some(_) if block > stride => format!("blocks of {block} overlap at a stride of {stride}"),
-            Some(_) if !count.is_multiple_of(block) => {
-                format!("{count} elements are no whole blocks of {block}")
-            }
-            Some(_) => {
-                format!("{count} elements from {start} on, at a stride of {stride}, go beyond {self:?}")
-            }
-            None => format!("{count} elements from {start} on go beyond {self:?}"),
-        };
-        Err(Error::invalid(method, why))
+        at.span::<T>(method, len(other), self.shared.own().bytes(), self)
     }
 
     pub(super) fn request(&self, method: Method, count: usize, rank: usize, access: Access) -> Request {
-        let (signature, peer) = (Signature::new(method, T::DTYPE, count), self.shared.group.world_rank(rank));
-        Request::Errand { signature, peer, errand: Box::new(Errand::Access(access)) }
+        self.shared.group.errand(method, (T::DTYPE, count), rank, access)
+    }
+}
+
+impl Group {
+    pub(super) fn errand(
+        &self,
+        method: Method,
+        (dtype, count): (DType, usize),
+        rank: usize,
+        access: Access,
+    ) -> Request {
+        let (signature, errand) = (Signature::new(method, dtype, count), Box::new(Errand::Access(access)));
+        Request::Errand { signature, peer: self.world_rank(rank), errand }
     }
 }
 

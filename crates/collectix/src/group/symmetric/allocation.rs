@@ -8,7 +8,9 @@ use bytemuck::Pod;
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Call;
 use collectix_core::engine::Memory;
+use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
+use collectix_core::remote::Exposed;
 use collectix_core::signature::Method;
 use serde::{Deserialize, Serialize};
 
@@ -29,15 +31,30 @@ enum Card {
     NoMemory,
 }
 
-struct Allocation {
+/// What a rank asks for.
+pub(super) struct Wish<'a> {
+    /// These three are what the ranks compare.
+    pub name: &'a str,
+    pub dtype: DType,
+    pub len: usize,
+    pub bytes: usize,
+    /// For every other rank to read.
+    pub annex: &'a [u8],
+    /// Why it cannot be had, if that is known already.
+    pub lack: Option<String>,
+}
+
+pub(super) struct Allocation {
     shared: Shared,
+    call: Call,
     extent: usize,
     /// Keeps this rank's memory open to the others.
     _name: Option<host::NamedMemory>,
+    lack: Option<String>,
     own: Vec<u8>,
     all: Vec<u8>,
-    /// Known from the second stage on.
-    lacking: Option<Vec<usize>>,
+    /// Each with its annex, from the second stage on.
+    cards: Vec<u8>,
 }
 
 impl Group {
@@ -50,28 +67,59 @@ impl Group {
         if let Err(error) = self.member.rank.check_process() {
             return Work::ready(Err(error));
         }
-        let call = self.draft(AllGather).named(Method::Symmetric).call(DType::U8, Layout::Even(CARD_BYTES));
-        let call = call.map(|call| {
-            call.describing(T::DTYPE, None, len).agreeing_on(name.bytes().map(u64::from)).with_stages()
+        let wish = Wish {
+            name,
+            dtype: T::DTYPE,
+            len,
+            bytes: len.saturating_mul(size_of::<T>()),
+            annex: &[],
+            lack: None,
+        };
+        self.begin_allocation(wish).start(|buffer, _| buffer)
+    }
+
+    pub(super) fn begin_allocation(&self, Wish { name, dtype, len, bytes, annex, lack }: Wish) -> Allocation {
+        let extent = Segment::extent(bytes).ok().filter(|_| lack.is_none());
+        let share = |extent| {
+            let memory = host::create_memory(extent).ok()?;
+            Some((Segment::mapped(host::open_memory(&memory.name(), extent).ok()?), memory))
+        };
+        // One that has no memory still takes part, so that all get the error.
+        let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a heading is small"));
+        let (segment, card, _name) = match extent.filter(|_| !self.neighbours().is_empty()).and_then(share) {
+            Some((segment, memory)) => (segment, Card::Shared(memory.name()), Some(memory)),
+            None => (Segment::private(room), extent.map_or(Card::NoMemory, |_| Card::Private), None),
+        };
+
+        let (member, segment) = (&self.member, Arc::new(segment));
+        let number = member.ledger.lock().next_window();
+        // Now, because a peer may be done, and access it, before this rank has collected the result.
+        member.rank.with_engine(|engine| {
+            engine.expose(member.roster.id, number, Some(Exposed::Host(segment.clone())))
         });
-        let allocation = Allocation::new(self, name, len.saturating_mul(size_of::<T>()));
-        self.automatic().start(
+        let mut segments = vec![None; self.size()];
+        segments[self.rank()] = Some(segment);
+        let shared =
+            Shared { group: self.automatic(), name: name.into(), number, segments, is_all_mapped: false };
+
+        let mut own = codec::encode(&card);
+        own.resize(CARD_BYTES, 0);
+        own.extend(annex);
+        let call =
+            Call::new(AllGather, DType::U8, Layout::Even(own.len())).named(Method::Symmetric).with_stages();
+        let call = call
+            .describing(dtype, None, len)
+            .agreeing_on(name.bytes().map(u64::from).chain([annex.len() as u64]));
+        Allocation {
+            shared,
             call,
-            allocation,
-            move |Allocation { mut shared, all, lacking, .. }, result| {
-                result?;
-                if let Some(ranks @ [first, ..]) = lacking.as_deref() {
-                    let why = format!("symmetric: rank {first} has no memory for {len} × {}", T::DTYPE);
-                    return Err(Error::new(ErrorKind::System, why).blaming(ranks.to_vec()));
-                }
-                shared.is_all_mapped = all.iter().all(|&has_mapped_all| has_mapped_all == 1);
-                if !shared.is_all_mapped {
-                    let member = &shared.group.member;
-                    member.rank.with_engine(|engine| engine.serve(member.roster.id));
-                }
-                Ok(Symmetric { shared: Arc::new(shared), element: PhantomData })
-            },
-        )
+            extent: room,
+            _name,
+            lack,
+            all: vec![0; own.len() * self.size()],
+            own,
+            cards: Vec::new(),
+        }
     }
 
     /// The other members that may be able to map this one's memory.
@@ -84,32 +132,41 @@ impl Group {
 }
 
 impl Allocation {
-    fn new(group: &Group, name: &str, bytes: usize) -> Self {
-        let extent = Segment::extent(bytes).ok();
-        let share = |extent| {
-            let memory = host::create_memory(extent).ok()?;
-            Some((Segment::mapped(host::open_memory(&memory.name(), extent).ok()?), memory))
-        };
-        // One that has no memory still takes part, so that all get the error.
-        let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a heading is small"));
-        let (segment, card, _name) = match extent.filter(|_| !group.neighbours().is_empty()).and_then(share) {
-            Some((segment, memory)) => (segment, Card::Shared(memory.name()), Some(memory)),
-            None => (Segment::private(room), extent.map_or(Card::NoMemory, |_| Card::Private), None),
-        };
-
-        let (member, segment) = (&group.member, Arc::new(segment));
-        let number = member.ledger.lock().next_window();
-        // Now, because a peer may be done, and access it, before this rank has collected the result.
-        member.rank.with_engine(|engine| engine.expose(member.roster.id, number, Some(segment.clone())));
-        let mut segments = vec![None; group.size()];
-        segments[group.rank()] = Some(segment);
-
-        let mut own = codec::encode(&card);
-        own.resize(CARD_BYTES, 0);
-        let shared =
-            Shared { group: group.automatic(), name: name.into(), number, segments, is_all_mapped: false };
-        Self { shared, extent: room, _name, own, all: vec![0; CARD_BYTES * group.size()], lacking: None }
+    pub fn own(&self) -> &Arc<Segment> {
+        self.shared.own()
     }
+
+    /// `finish` gets every rank's annex too.
+    #[track_caller]
+    pub fn start<T, R>(
+        self,
+        finish: impl FnOnce(Symmetric<T>, &mut dyn Iterator<Item = &[u8]>) -> R + Send + 'static,
+    ) -> Work<R> {
+        let (group, call) = (self.shared.group.clone(), self.call.clone());
+        group.start(Ok(call), self, |Self { mut shared, call, lack, all, cards, .. }, result| {
+            result?;
+            let (member, cards) = (&shared.group.member, cards.chunks(cards.len() / all.len()));
+            let lacking =
+                cards.clone().enumerate().filter(|(_, card)| matches!(decode(card), Some(Card::NoMemory)));
+            let lacking: Vec<_> = lacking.map(|(rank, _)| member.roster.peer(rank)).collect();
+            if !lacking.is_empty() {
+                let detail = lack.map(|why| format!(" ({why})")).unwrap_or_default();
+                let why =
+                    format!("{}: {} had no memory for it{detail}", call.signature(), name_ranks(&lacking));
+                return Err(Error::new(ErrorKind::System, why).blaming(lacking));
+            }
+            shared.is_all_mapped = all.iter().all(|&has_mapped_all| has_mapped_all == 1);
+            if !shared.is_all_mapped {
+                member.rank.with_engine(|engine| engine.serve(member.roster.id));
+            }
+            let buffer = Symmetric { shared: Arc::new(shared), element: PhantomData };
+            Ok(finish(buffer, &mut cards.map(|card| &card[CARD_BYTES..])))
+        })
+    }
+}
+
+fn decode(mut card: &[u8]) -> Option<Card> {
+    codec::decode(&mut card).ok()
 }
 
 impl Memory for Allocation {
@@ -118,19 +175,17 @@ impl Memory for Allocation {
     }
 
     fn next_stage(&mut self) -> Option<Call> {
-        if self.lacking.is_some() {
+        if !self.cards.is_empty() {
             return None;
         }
+        self.cards = std::mem::take(&mut self.all);
         let Shared { group, segments, .. } = &mut self.shared;
-        let card = |rank: usize| codec::decode(&mut &self.all[rank * CARD_BYTES..][..CARD_BYTES]);
         for rank in group.neighbours() {
-            if let Ok(Card::Shared(name)) = card(rank) {
+            if let Some(Card::Shared(name)) = decode(&self.cards[rank * self.own.len()..]) {
                 segments[rank] =
                     host::open_memory(&name, self.extent).ok().map(|map| Arc::new(Segment::mapped(map)));
             }
         }
-        let lacking = (0..group.size()).filter(|&rank| matches!(card(rank), Ok(Card::NoMemory)));
-        self.lacking = Some(lacking.filter_map(|rank| group.world_rank(rank)).collect());
         (self.own, self.all) = (vec![segments.iter().all(Option::is_some).into()], vec![0; group.size()]);
         Some(Call::new(AllGather, DType::U8, Layout::Even(1)).named(Method::Symmetric))
     }

@@ -5,6 +5,8 @@ mod access;
 mod allocation;
 mod atomics;
 mod collectives;
+mod copies;
+mod device;
 mod quiet;
 mod segment;
 mod signals;
@@ -18,6 +20,7 @@ use collectix_core::remote::Window;
 
 pub use self::access::{BlockingSymmetric, Strided};
 pub use self::atomics::Atom;
+pub use self::device::DeviceSymmetric;
 pub(super) use self::quiet::Ledger;
 use self::segment::Segment;
 pub use self::signals::Signal;

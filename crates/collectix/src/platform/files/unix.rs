@@ -1,6 +1,7 @@
 //! Files and descriptors, on Unix.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
@@ -11,6 +12,10 @@ pub(crate) fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.mode(0o600);
     options
+}
+
+pub(crate) fn unlock(file: &File) -> io::Result<()> {
+    file.unlock()
 }
 
 /// Lets this process open `wanted` descriptors, or else returns the most that it may.

@@ -1,10 +1,17 @@
 //! Systems on which a file takes its folder's permissions, and sockets have no limit.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
+use std::io;
 use std::path::PathBuf;
 
 pub(crate) fn private() -> OpenOptions {
     OpenOptions::new()
+}
+
+/// The standard library unlocks twice, and Wine refuses the second time with an error that it does not expect.
+pub(crate) fn unlock(file: &File) -> io::Result<()> {
+    const LOCK_VIOLATION: i32 = 33;
+    file.unlock().or_else(|error| if error.raw_os_error() == Some(LOCK_VIOLATION) { Ok(()) } else { Err(error) })
 }
 
 pub(crate) fn allow_descriptors(_wanted: u64) -> Result<(), u64> {

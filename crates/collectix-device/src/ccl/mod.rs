@@ -1,0 +1,157 @@
+//! The vendors' collective libraries: RCCL for HIP devices and NCCL for CUDA devices, which have one interface.
+//!
+//! Each is loaded once, on first use. `COLLECTIX_RCCL_LIBRARY` or `COLLECTIX_NCCL_LIBRARY` names it if that is
+//! set. Otherwise a copy that the process already has comes first, such as PyTorch's.
+#![allow(unsafe_code)]
+
+mod communicator;
+mod operation;
+mod table;
+
+use std::ffi::CStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+pub use self::communicator::Communicator;
+pub use self::operation::Operation;
+use self::table::*;
+use crate::device::Vendor;
+use crate::error::Reason;
+use crate::library::{self, Opened};
+use crate::runtime::{Failure, Outcome};
+use crate::{Device, DeviceError, Unavailable, Version};
+
+/// What the ranks of a new communicator find each other by.
+pub type Id = [u8; 128];
+
+/// The vendor of a collective library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// AMD's.
+    Rccl,
+    /// NVIDIA's.
+    Nccl,
+}
+
+/// A library that has all that we call. It prints as `NCCL 2.27.3 (libnccl.so.2)`.
+pub struct Library {
+    kind: Kind,
+    path: PathBuf,
+    version: Version,
+    table: Table,
+}
+
+impl Kind {
+    /// The one for a device.
+    pub fn of(device: &Device) -> Option<Self> {
+        match device.vendor {
+            Vendor::Hip => Some(Self::Rccl),
+            Vendor::Cuda => Some(Self::Nccl),
+            Vendor::Simulated => None,
+        }
+    }
+
+    /// The library, or why there is none.
+    pub fn library(self) -> Result<&'static Library, Unavailable> {
+        let (variable, names, directory) = match self {
+            Self::Rccl => ("COLLECTIX_RCCL_LIBRARY", library::RCCL, Some(library::rocm_directory)),
+            Self::Nccl => ("COLLECTIX_NCCL_LIBRARY", library::NCCL, None),
+        };
+        self.library_or(|| {
+            Opened::named_by(variable)
+                .unwrap_or_else(|| Opened::find(names, directory.and_then(|find| find())))
+        })
+    }
+
+    /// The same, from this file unless the process has settled on one.
+    pub fn library_at(self, path: &Path) -> Result<&'static Library, Unavailable> {
+        self.library_or(|| Opened::at(path))
+    }
+
+    fn library_or(
+        self,
+        open: impl FnOnce() -> Result<Opened, Reason>,
+    ) -> Result<&'static Library, Unavailable> {
+        static LIBRARIES: [OnceLock<Result<Library, Unavailable>>; 2] = [const { OnceLock::new() }; 2];
+        let load = || {
+            open().and_then(|opened| Library::resolve(self, opened)).map_err(|reason| reason.of(self.name()))
+        };
+        LIBRARIES[self as usize].get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    /// As its vendor writes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rccl => "RCCL",
+            Self::Nccl => "NCCL",
+        }
+    }
+}
+
+impl Library {
+    fn resolve(kind: Kind, opened: Opened) -> Result<Self, Reason> {
+        let (table, mut code) = (Table::resolve(&opened)?, 0);
+        // SAFETY: the output points to a local.
+        unsafe { (table.ncclGetVersion)(&mut code) };
+        let code = code.unsigned_abs();
+        let version = Version { major: code / 10_000, minor: code / 100 % 100, patch: code % 100 };
+        if code < OLDEST {
+            return Err(Reason::TooOld { library: opened.path, version, oldest: "2.18" });
+        }
+        Ok(Self { kind, path: opened.path, version, table })
+    }
+
+    /// Equal for libraries that can form a communicator together.
+    pub fn edition(&self) -> [u32; 4] {
+        [self.kind as u32, self.version.major, self.version.minor, self.version.patch]
+    }
+
+    /// Starts to listen for the ranks of a new communicator.
+    pub fn new_id(&self, device: &Device) -> Result<Id, DeviceError> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: the output points to a local.
+        device.enter(|_| self.check("ncclGetUniqueId", unsafe { (self.table.ncclGetUniqueId)(&mut id) }))?;
+        Ok(id.0)
+    }
+
+    /// Work that is still in progress is no failure.
+    fn check(&self, call: &'static str, status: Status) -> Outcome {
+        let name = match status {
+            table::ncclSuccess | table::ncclInProgress => return Ok(()),
+            table::ncclUnhandledCudaError => "ncclUnhandledCudaError".to_owned(),
+            table::ncclSystemError => "ncclSystemError".to_owned(),
+            table::ncclInternalError => "ncclInternalError".to_owned(),
+            table::ncclInvalidArgument => "ncclInvalidArgument".to_owned(),
+            table::ncclInvalidUsage => "ncclInvalidUsage".to_owned(),
+            table::ncclRemoteError => "ncclRemoteError".to_owned(),
+            _ => format!("error {status}"),
+        };
+        // SAFETY: the argument is ignored, and the answer is a static string.
+        let detail = unsafe {
+            (self.table.ncclGetLastError)(std::ptr::null_mut()).as_ref().map(|text| CStr::from_ptr(text))
+        };
+        let name = match detail.filter(|detail| !detail.is_empty()) {
+            Some(detail) => format!("{name} ({})", detail.to_string_lossy()),
+            None => name,
+        };
+        Err(Failure { call, name: name.into() })
+    }
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({})", self.kind.name(), self.version, self.path.display())
+    }
+}
+
+/// Calls a function of a library's table, and names it if it fails.
+macro_rules! call {
+    ($library:expr, $name:ident($($argument:expr),*)) => {
+        // SAFETY: the communicator is alive and not busy, outputs outlive the work, and addresses come only
+        // through `Communicator::launch`, whose caller vouches for them.
+        $library.check(stringify!($name), unsafe { ($library.table.$name)($($argument),*) })
+    };
+}
+
+use call;

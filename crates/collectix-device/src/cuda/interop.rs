@@ -1,0 +1,39 @@
+//! cudarc's slices and streams as ours.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+
+use crate::device::Vendor;
+use crate::runtime::{Failure, Handle};
+use crate::{Device, DeviceError, Stream};
+
+/// The handle that names another stream on each thread.
+const PER_THREAD: usize = 2;
+
+/// The device and address of a slice. The default stream is made to wait for the writes that cudarc tracks.
+pub fn locate<T>(slice: &CudaSlice<T>) -> (Device, usize) {
+    let stream = slice.context().default_stream();
+    (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr(&stream).0 as usize)
+}
+
+/// The same, and it waits for the reads too.
+pub fn locate_mut<T>(slice: &mut CudaSlice<T>) -> (Device, usize) {
+    let stream = slice.context().default_stream();
+    (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr_mut(&stream).0 as usize)
+}
+
+/// It must be of the device's primary context, as `CudaContext::new` gives.
+impl TryFrom<Arc<CudaStream>> for Stream {
+    type Error = DeviceError;
+
+    fn try_from(stream: Arc<CudaStream>) -> Result<Self, DeviceError> {
+        let (device, handle) = (Vendor::Cuda.device(stream.context().ordinal()), stream.cu_stream());
+        let name = match handle.addr() {
+            PER_THREAD => "the per-thread stream cannot be passed between threads",
+            _ if !stream.context().is_primary() => "the stream is not of the primary context",
+            _ => return Ok(Self::owned_by(&device, Handle(handle.cast()), stream)),
+        };
+        Err(device.error(Failure { call: "Stream::try_from", name: name.into() }))
+    }
+}

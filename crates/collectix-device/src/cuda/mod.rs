@@ -1,0 +1,41 @@
+//! NVIDIA's CUDA driver, through cudarc.
+//!
+//! It is loaded once, on first use, and never unloaded. A device is used through its primary context, which is
+//! the one that the CUDA runtime, PyTorch and cudarc use.
+
+mod calls;
+mod interop;
+
+use std::sync::LazyLock;
+
+use self::calls::Cuda;
+#[doc(hidden)]
+pub use self::interop::{locate, locate_mut};
+use crate::Info;
+use crate::error::{Reason, Unavailable};
+use crate::runtime::{Failure, Outcome};
+
+pub(crate) const NAME: &str = "CUDA";
+
+static DRIVER: LazyLock<Result<Cuda, Unavailable>> =
+    LazyLock::new(|| Cuda::start().map_err(|reason| reason.of(NAME)));
+
+pub(crate) fn runtime() -> Result<&'static Cuda, Unavailable> {
+    DRIVER.as_ref().map_err(Clone::clone)
+}
+
+/// For calls on a device, which cannot say more than CUDA itself would.
+pub(crate) fn started() -> Outcome<&'static Cuda> {
+    runtime().map_err(|_| Failure { call: "cuInit", name: "CUDA_ERROR_NO_DEVICE".into() })
+}
+
+/// Whether there is a driver with at least one device. [`probe`] says why not.
+pub fn is_available() -> bool {
+    runtime().is_ok()
+}
+
+/// Describes the driver and its devices, or says why there are none.
+pub fn probe() -> Result<Info, Unavailable> {
+    let cuda = runtime()?;
+    cuda.describe().map_err(|failure| Reason::Broken { library: cuda.library.clone(), failure }.of(NAME))
+}

@@ -1,0 +1,61 @@
+//! Ranks that fail while the others wait in the vendor's library, which is the emulator's.
+
+use collectix::ReduceOp::Sum;
+use collectix::device::{Device, DeviceBuffer};
+use collectix::{Error, ErrorKind, Group, Result};
+use collectix_hip_emulator::{Control, Effect};
+
+use crate::check::{assert_blames, assert_prompt};
+use crate::stage::{self, Job, Link, board, fate};
+
+fn sum(group: &Group, device: &Device) -> Result<u32> {
+    let sum = group.all_reduce(DeviceBuffer::from_slice(device, &[1 << board::me()]).unwrap(), Sum).wait()?;
+    Ok(sum.to_vec().unwrap()[0])
+}
+
+/// Strikes rank 2 of 4 in the middle of a collective of the library.
+fn strike(group: &Group, blow: fn() -> !) -> (&'static Control, Device, Error) {
+    let control = collectix_hip_emulator::install_with(4);
+    collectix_hip_emulator::install_collectives();
+    let device = Device::hip(board::me()).unwrap();
+    let patient = group.with_timeout(stage::TIMEOUT);
+    assert_eq!([sum(&patient, &device).unwrap(), sum(&patient, &device).unwrap()], [15; 2]);
+    board::meet("ready");
+    if group.rank() == 2 {
+        control.inject_call(&device, "ncclKernel", 1, Effect::Hang);
+        let _work = group.all_reduce(DeviceBuffer::from_slice(&device, &[0_u32]).unwrap(), Sum);
+        board::until(|| control.usage(&device).hanging == 1);
+        board::meet("launched");
+        blow();
+    }
+    let work = group.all_reduce(DeviceBuffer::from_slice(&device, &[0_u32]).unwrap(), Sum);
+    board::until(|| control.calls(&device, "ncclAllReduce") == 2 || work.is_completed());
+    board::meet("launched");
+    (control, device, work.wait().unwrap_err())
+}
+
+#[test]
+fn a_killed_rank_is_named_and_the_survivors_get_a_new_communicator() {
+    stage::run(4, |group| {
+        let (control, device, error) = strike(group, fate::die);
+        assert_prompt("naming a rank that was killed in the vendor's library");
+        assert_blames(&error, ErrorKind::PeerLost, 2, "");
+        board::until(|| control.calls(&device, "ncclCommAbort") == 1);
+
+        let survivors = group.shrink().wait().unwrap();
+        assert_eq!([sum(&survivors, &device).unwrap(), sum(&survivors, &device).unwrap()], [11; 2]);
+        assert_eq!(
+            ["ncclCommInitRankConfig", "ncclAllReduce"].map(|name| control.calls(&device, name)),
+            [2, 3]
+        );
+    });
+}
+
+#[test]
+#[cfg(unix)]
+fn a_stopped_rank_is_named_and_not_the_devices_that_wait_for_it() {
+    Job::new(4, Link::Shm).run(|group| {
+        let (.., error) = strike(&group.with_timeout(4 * crate::check::DEADLINE), fate::stop);
+        assert_blames(&error, ErrorKind::Timeout, 2, crate::check::SILENT);
+    });
+}
