@@ -13,6 +13,8 @@ for mpi in openmpi mpich; do
     gcc -O2 "$here/mpi_bench.c" -I"$peers/$mpi/include" -L"$peers/$mpi/lib" \
         -Wl,-rpath,"$peers/$mpi/lib" -lmpi -o "$peers/bench-$mpi"
 done
+gcc -O2 "$here/mpi_one_sided.c" -I"$peers/openmpi/include" -L"$peers/openmpi/lib" \
+    -Wl,-rpath,"$peers/openmpi/lib" -lmpi -o "$peers/one-sided"
 gcc -O3 -march=native "$here/bare.c" -o "$peers/bare"
 
 [ -x "$peers/venv/bin/python" ] || python3 -m venv "$peers/venv"

@@ -1,6 +1,6 @@
 """Times one collective of a torch.distributed backend, by the method in compare.py.
 
-usage: torch_bench.py BACKEND OP BYTES[,BYTES...]   (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT set)
+usage: torch_bench.py BACKEND OP BYTES[,BYTES...] [DEVICE]   (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT set)
 """
 
 import json
@@ -16,8 +16,8 @@ BATCHES = 7
 BATCH_SECONDS = 0.04
 
 
-def collective(op: str, size: int) -> Callable[[], object]:
-    whole = (torch.arange(size // 4) % 7 + dist.get_rank() + 1).float()
+def collective(op: str, size: int, device: str) -> Callable[[], object]:
+    whole = (torch.arange(size // 4) % 7 + dist.get_rank() + 1).float().to(device)
     other = whole.clone()
     part = whole[: len(whole) // dist.get_world_size()].clone()
     return {
@@ -35,17 +35,19 @@ def batch(call: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     seconds = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return float(seconds.item())
 
 
 def main() -> None:
-    backend, op, sizes = sys.argv[1:]
+    backend, op, sizes, device = [*sys.argv[1:], "cpu"][:4]
     torch.set_num_threads(1)
     dist.init_process_group(backend)
     for size in map(int, sizes.split(",")):
-        call = collective(op, size)
+        call = collective(op, size, device)
         batch(call, 2)
         calls = min(max(int(BATCH_SECONDS / batch(call, 3)), 2), 20000)
         seconds = statistics.median(batch(call, calls) for _ in range(BATCHES))

@@ -84,7 +84,7 @@ impl DType {
 
     /// The inverse of `dtype as u8`.
     #[inline]
-    pub fn from_code(code: u8) -> Option<Self> {
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
     }
 

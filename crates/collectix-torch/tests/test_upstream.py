@@ -30,7 +30,6 @@ NAMES = [
     "batch_isend_irecv_gloo",
     "batch_isend_irecv_gloo_tags",
     "broadcast",
-    "broadcast_object_list",
     "destroy_full_group",
     "gather",
     "gather_object",

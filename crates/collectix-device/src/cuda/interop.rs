@@ -12,12 +12,14 @@ use crate::{Device, DeviceError, Stream};
 const PER_THREAD: usize = 2;
 
 /// The device and address of a slice. The default stream is made to wait for the writes that cudarc tracks.
+#[doc(hidden)]
 pub fn locate<T>(slice: &CudaSlice<T>) -> (Device, usize) {
     let stream = slice.context().default_stream();
     (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr(&stream).0 as usize)
 }
 
 /// The same, and it waits for the reads too.
+#[doc(hidden)]
 pub fn locate_mut<T>(slice: &mut CudaSlice<T>) -> (Device, usize) {
     let stream = slice.context().default_stream();
     (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr_mut(&stream).0 as usize)

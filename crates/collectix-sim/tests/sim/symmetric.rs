@@ -27,5 +27,8 @@ fn every_waiter_names_a_rank_that_has_crashed() {
         assert!(collectix_sim::now() < 2 * SECOND);
         (error.kind(), error.ranks().to_vec())
     });
-    assert_eq!(report.unwrap().into_results().into_iter().flatten().collect::<Vec<_>>(), vec![(ErrorKind::PeerLost, vec![13]); 19]);
+    assert_eq!(
+        report.unwrap().into_results().into_iter().flatten().collect::<Vec<_>>(),
+        vec![(ErrorKind::PeerLost, vec![13]); 19]
+    );
 }

@@ -6,7 +6,7 @@ use collectix::{Error, ErrorKind, Group, Result};
 use collectix_hip_emulator::{Control, Effect};
 
 use crate::check::{assert_blames, assert_prompt};
-use crate::stage::{self, Job, Link, board, fate};
+use crate::stage::{self, board, fate};
 
 fn sum(group: &Group, device: &Device) -> Result<u32> {
     let sum = group.all_reduce(DeviceBuffer::from_slice(device, &[1 << board::me()]).unwrap(), Sum).wait()?;
@@ -54,7 +54,7 @@ fn a_killed_rank_is_named_and_the_survivors_get_a_new_communicator() {
 #[test]
 #[cfg(unix)]
 fn a_stopped_rank_is_named_and_not_the_devices_that_wait_for_it() {
-    Job::new(4, Link::Shm).run(|group| {
+    stage::Job::new(4, stage::Link::Shm).run(|group| {
         let (.., error) = strike(&group.with_timeout(4 * crate::check::DEADLINE), fate::stop);
         assert_blames(&error, ErrorKind::Timeout, 2, crate::check::SILENT);
     });

@@ -11,7 +11,8 @@ pub(crate) fn private() -> OpenOptions {
 /// The standard library unlocks twice, and Wine refuses the second time with an error that it does not expect.
 pub(crate) fn unlock(file: &File) -> io::Result<()> {
     const LOCK_VIOLATION: i32 = 33;
-    file.unlock().or_else(|error| if error.raw_os_error() == Some(LOCK_VIOLATION) { Ok(()) } else { Err(error) })
+    file.unlock()
+        .or_else(|error| if error.raw_os_error() == Some(LOCK_VIOLATION) { Ok(()) } else { Err(error) })
 }
 
 pub(crate) fn allow_descriptors(_wanted: u64) -> Result<(), u64> {

@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Measures symmetric memory beside Open MPI's one-sided calls, and fails if a target is missed.
+
+usage: one_sided.py COLLECTIX. Run setup.sh first. The method is that of compare.py.
+"""
+
+import statistics
+import sys
+
+from compare import PEERS, Process, run
+
+ROUNDS = 7
+# The call, its transport and size, the peer's call, and the least speed-up.
+CASES = [
+    ("signal", "shm", 8, "signal", 1.0),
+    ("signal", "tcp", 8, "signal", 1.0),
+    ("put", "shm", 16 << 20, "memcpy", 0.9),
+    ("put", "shm", 16 << 20, "put", 0),
+    ("put", "tcp", 16 << 20, "put", 0),
+    ("get", "tcp", 8, "get", 0),
+]
+
+
+def openmpi(op: str, transport: str, size: int) -> Process:
+    launcher: list[object] = [PEERS / "openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    btl, osc = ("self,sm", "sm") if transport == "shm" else ("self,tcp", "rdma")
+    settings = {"pml": "ob1", "btl": btl, "osc": osc, "btl_tcp_if_include": "lo"}
+    env = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
+    return [*launcher, PEERS / "one-sided", op, size], env | ({"NEEDS_PROGRESS": "1"} if osc == "rdma" else {})
+
+
+def collectix(op: str, transport: str, size: int) -> Process:
+    return [sys.argv[1], "bench", op, "-n", 2, "--transport", transport, "--sizes", size, "--json"], {}
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    has_missed = False
+    for op, transport, size, peer_op, target in CASES:
+        field = [openmpi(peer_op, transport, size), collectix(op, transport, size)]
+        rounds = [[run([contender])[size] for contender in field] for _ in range(ROUNDS)]
+        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+        peer = "memcpy" if peer_op == "memcpy" else "Open MPI"
+        print(f"{op}, {size} bytes, {transport}: {peer} {theirs:.3f} µs, collectix {ours:.3f} µs, {theirs / ours:.2f}x")
+        has_missed |= theirs / ours < target
+    return int(has_missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
