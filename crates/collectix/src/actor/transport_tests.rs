@@ -64,7 +64,8 @@ fn a_line_is_not_read_far_ahead_of_the_scheduler() {
         };
         let mut line = greet(Purpose::Line(None)).await;
         codec::read::<Reply>(&mut line, 4096).await.unwrap();
-        let _frames = greet(Purpose::Frames).await;
+        let mut frames = greet(Purpose::Frames).await;
+        codec::read::<Reply>(&mut frames, 4096).await.unwrap();
 
         let probe = codec::encode(&Control::Notice(Notice::Probe { group: GroupId::WORLD, seq: 1 }));
         let (flood, mut answered) = (probe.repeat(30_000), 0);

@@ -8,7 +8,7 @@ use collectix::{DeviceSymmetric, ErrorKind, Group, Strided, Transport};
 use collectix_hip_emulator::{Effect, HipError};
 
 use crate::cluster::{Link, SHM, finish, in_processes};
-use crate::{device, emulator, pattern, upload, wait_until};
+use crate::{device, emulator, pattern, upload};
 
 fn allocate(groups: &[Group], devices: &[Device], len: usize) -> Vec<DeviceSymmetric<u32>> {
     finish(groups.iter().zip(devices).map(|(group, device)| group.symmetric_on(device, "test", len)))
@@ -115,7 +115,7 @@ fn a_copy_is_freed_only_when_its_importers_have_closed_it() {
         }
         barrier();
         drop(kept);
-        wait_until(|| control.calls(&device, "hipFree") == 2 - group.rank());
+        crate::wait_until(|| control.calls(&device, "hipFree") == 2 - group.rank());
         barrier();
     });
 }

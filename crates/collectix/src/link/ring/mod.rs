@@ -4,7 +4,8 @@
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-#[cfg(test)]
+// Loom unwinds on stacks of its own, which Wine cannot follow.
+#[cfg(all(test, unix))]
 mod model;
 mod protocol;
 mod region;
