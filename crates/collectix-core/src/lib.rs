@@ -7,6 +7,7 @@
 
 pub mod algorithm;
 pub mod call;
+pub mod copy;
 pub mod cost;
 pub mod council;
 pub mod dtype;

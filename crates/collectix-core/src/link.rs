@@ -1,5 +1,6 @@
 //! What the engine asks of a connection to one peer.
 
+use crate::copy::copy;
 use crate::frame::{Corrupt, Header};
 
 /// The frame at the head of a link.
@@ -49,6 +50,6 @@ pub trait Link {
 #[inline]
 pub fn copy_units(source: &[u8], target: &mut [u8], unit: usize) -> usize {
     let bytes = source.len().min(target.len()) & !(unit - 1);
-    target[..bytes].copy_from_slice(&source[..bytes]);
+    copy(&mut target[..bytes], &source[..bytes]);
     bytes
 }

@@ -88,7 +88,11 @@ impl<'a, T: 'a> Driver<'a, T> {
             match self.world(World::next_step) {
                 Step::Poll(rank) => self.poll(rank)?,
                 Step::Turn(rank) => self.take_turn(rank),
-                Step::Hear(rank, event) => self.guests[rank].hear(event),
+                Step::Hear(rank, event) => {
+                    if self.guests[rank].hear(event) {
+                        self.world(|world| world.summon(rank));
+                    }
+                }
                 Step::Copy(rank, transfers) => self.copy(rank, transfers),
                 Step::Wake(waker) => waker.wake(),
                 Step::Halt(why) => return Err(standstill::explain(why, &self.guests, self.run)),

@@ -74,9 +74,9 @@ impl Guest {
         (Self(Arc::clone(&rank)), Group::open(rank, Roster::world(me, topology), options))
     }
 
-    /// Passes on what a scheduler is told. A turn is due afterwards.
-    pub fn hear(&self, event: Event) {
-        self.0.hear(event);
+    /// Passes on what a scheduler is told, and returns whether a turn is due.
+    pub fn hear(&self, event: Event) -> bool {
+        self.0.hear(event)
     }
 
     /// Takes the scheduler's turn.

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
-use collectix::{Builder, ReduceOp, Transport};
+use collectix::{Builder, ReduceOp, Transport, Vendor};
 
 use crate::Outcome;
 
@@ -19,6 +19,7 @@ pub fn try_out(transport: Transport) -> Outcome {
         .transport(transport)
         .timeout(TIMEOUT)
         .reproducible(false)
+        .vendor(Vendor::Off)
         .dump_dir(None);
     let play = |rank: usize| -> Outcome {
         let group = builder.clone().rank(rank, 2).init().wait()?;

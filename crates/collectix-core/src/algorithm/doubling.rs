@@ -31,6 +31,7 @@ pub fn all_gather(plan: &mut Plan, cube: Cube, parts: Parts) {
         for dimension in cube.dimensions() {
             let other = cube.across(dimension);
             plan.send(cube.leader(other), parts.span(cube.subcube(cube.corner, dimension)));
+            plan.keep(parts.at(cube.team.me));
             plan.recv(cube.leader(other), parts.span(cube.subcube(other, dimension)));
         }
     } else {

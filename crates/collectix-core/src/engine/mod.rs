@@ -250,11 +250,12 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Whether no call is pending.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty()
-            && self.mail.is_idle()
-            && self.sitting.is_empty()
-            && self.untold.is_none()
-            && self.draining.is_empty()
+        self.active.is_empty() && self.has_only_collectives()
+    }
+
+    #[inline]
+    fn has_only_collectives(&self) -> bool {
+        self.mail.is_idle() && self.sitting.is_empty() && self.untold.is_none() && self.draining.is_empty()
     }
 
     /// What the last pass was blocked on. A link may be listed more than once.
@@ -294,12 +295,14 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Takes a link that has opened, whichever side dialled.
-    pub fn attach(&mut self, peer: usize, link: Box<L>) {
+    /// Takes a link that has opened, whichever side dialled. Returns whether a pass may now achieve more.
+    pub fn attach(&mut self, peer: usize, link: Box<L>) -> bool {
         let state = self.wire.peer(peer);
         if state.departure.is_none() {
             state.link = Some(link);
         }
+        // Only a collective always says which link it lacks.
+        !self.has_only_collectives() || self.waits().iter().any(|wait| wait.peer == peer)
     }
 
     /// Drops every link.

@@ -4,6 +4,7 @@
 use super::memory::{Site, Space, elements, sanitize_bools};
 use super::planner::Program;
 use super::wire::Port;
+use crate::copy::copy;
 use crate::dtype::DType;
 use crate::frame::{GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
@@ -128,7 +129,7 @@ impl Program {
         let (source, bytes) = space.read_and_write(sites.operand, sites.target, limit);
         let done = elements(bytes.len(), sites.target.unit);
         match *write {
-            Write::Copy { .. } => source.into_iter().for_each(|source| bytes.copy_from_slice(source)),
+            Write::Copy { .. } => source.into_iter().for_each(|source| copy(bytes, source)),
             Write::Premultiply { .. } if self.replicas > 1 => {
                 self.reducer().convert(Target::Partial(bytes), operand(source, sites));
                 self.fold_replicas(space, sites, done)?;

@@ -5,6 +5,7 @@
 //! - A built-in operator gives the same bits for either order of its operands and at every SIMD level, so
 //!   two ranks that exchange their halves agree on the result.
 
+mod bfloat;
 mod custom;
 mod f16c;
 mod float;
@@ -15,7 +16,7 @@ mod op;
 mod operand;
 mod reducer;
 mod select;
-mod simd;
+pub(crate) mod simd;
 #[cfg(test)]
 mod tests;
 mod widened;

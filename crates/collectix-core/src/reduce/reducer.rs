@@ -4,7 +4,7 @@ use super::fold::{self, Fold, Scale};
 use super::narrow::power_of_two;
 use super::select::{self, Kernel};
 use super::widened::{Widened, Widening};
-use super::{CustomOp, OpKind, Operand, OperatorPanic, Own, ReduceOp, Target, Unsupported};
+use super::{CustomOp, OpKind, Operand, OperatorPanic, Own, ReduceOp, Target, Unsupported, bfloat};
 use crate::dtype::DType;
 
 /// How many bytes an average sums before it divides them, so that they are still in L1.
@@ -98,6 +98,9 @@ impl Reducer {
                 _,
             ) => {
                 fold(bytes, own.bytes(), incoming.bytes);
+            }
+            (Kernel::Widened { .. }, _) if self.dtype == DType::BF16 && self.op != OpKind::Product => {
+                bfloat::sum(bytes, divisor, own.operand(), incoming, self.scale);
             }
             (Kernel::Widened { widening, fold }, _) => {
                 self.widened(widening, fold).reduce(bytes, divisor, own.operand(), Some(incoming));

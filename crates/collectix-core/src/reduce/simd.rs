@@ -38,20 +38,20 @@ at_every_level! {
     }
 
     /// `target[i] = f(left[i], right[i])`.
-    fn zip<T: Pod>(target: &mut [u8], left: &[u8], right: &[u8], f: impl Fn(T, T) -> T) {
-        debug_assert!(target.len() == left.len() && target.len() == right.len());
+    pub fn zip<L: Pod, R: Pod, T: Pod>(target: &mut [u8], left: &[u8], right: &[u8], f: impl Fn(L, R) -> T) {
         let target: &mut [Unaligned<T>] = cast_slice_mut(target);
-        let (left, right): (&[Unaligned<T>], &[Unaligned<T>]) = (cast_slice(left), cast_slice(right));
+        let (left, right): (&[Unaligned<L>], &[Unaligned<R>]) = (cast_slice(left), cast_slice(right));
+        debug_assert!(target.len() == left.len() && target.len() == right.len());
         for ((target, left), right) in target.iter_mut().zip(left).zip(right) {
             target.0 = f(left.0, right.0);
         }
     }
 
     /// `target[i] = f(target[i], right[i])`.
-    fn zip_in_place<T: Pod>(target: &mut [u8], right: &[u8], f: impl Fn(T, T) -> T) {
-        debug_assert_eq!(target.len(), right.len());
+    pub fn zip_in_place<R: Pod, T: Pod>(target: &mut [u8], right: &[u8], f: impl Fn(T, R) -> T) {
         let target: &mut [Unaligned<T>] = cast_slice_mut(target);
-        let right: &[Unaligned<T>] = cast_slice(right);
+        let right: &[Unaligned<R>] = cast_slice(right);
+        debug_assert_eq!(target.len(), right.len());
         for (target, right) in target.iter_mut().zip(right) {
             target.0 = f(target.0, right.0);
         }

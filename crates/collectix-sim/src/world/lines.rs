@@ -88,7 +88,6 @@ impl World {
     }
 
     fn tell(&mut self, rank: usize, news: News) -> Option<Step> {
-        self.summon(rank);
         (!self.nodes[rank].is_offline).then_some(Step::Hear(rank, news))
     }
 

@@ -101,8 +101,9 @@ impl Handler<Event> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, event: Event, context: &mut Context<Self>) {
-        self.rank.hear(event);
-        self.take_turn(context);
+        if self.rank.hear(event) {
+            self.take_turn(context);
+        }
     }
 }
 

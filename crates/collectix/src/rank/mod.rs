@@ -93,19 +93,20 @@ impl Rank {
         (state.patience, state.flight) = (patience, flight);
     }
 
-    /// Takes what the scheduler has been told. It takes a turn next.
-    pub fn hear(&self, event: Event) {
+    /// Takes what the scheduler has been told, and returns whether a turn is due.
+    pub fn hear(&self, event: Event) -> bool {
         match event {
             Event::Wake => {}
             Event::Linked { peer, link, line } => {
                 let mut state = self.lock();
-                state.engine.attach(peer, link);
                 state.connect(peer, line);
+                return state.engine.attach(peer, link) || state.has_closed;
             }
             Event::Heard { peer, notice } => self.tend(|engine| engine.notice(peer, notice)),
             Event::Lost { peer, how } => self.tend(|engine| _ = engine.lose(peer, how)),
             Event::TransportDied => self.tend(|engine| engine.collapse("its transport stopped".to_owned())),
         }
+        true
     }
 
     /// Changes the engine other than by making a call or driving it. Does nothing in a forked child.

@@ -65,7 +65,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 // A receive may still be matched by its own rank.
                 let is_wait = pending.letter.record.signature.method() == Some(Method::WaitUntil);
                 let deserted = first.filter(|_| is_wait && members.is_empty());
-                let silent = members.iter().find(|peer| alarm.is_silent(&self.wire.peers[peer], timeout));
+                let silent = members.iter().find(|&peer| alarm.is_silent(&self.wire.peers[peer], timeout));
                 let expired = has_expired.then_some(match silent {
                     Some(&peer) => {
                         Fault::Timeout { holdup: Holdup { peer, state: Stall::Silent }, after: timeout }

@@ -13,7 +13,8 @@ mod port;
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
 
 use self::channel::Channels;
 pub(super) use self::port::Port;
@@ -61,7 +62,8 @@ pub(super) struct Peer<L: ?Sized> {
 }
 
 pub(super) struct Wire<L: ?Sized> {
-    pub peers: FxHashMap<usize, Peer<L>>,
+    /// Unlike the standard map's, this one's lookups are inlined, and a short call makes several.
+    pub peers: HashMap<usize, Peer<L>, FxBuildHasher>,
     pub activity: Activity,
     pub actions: Vec<Action>,
 }
@@ -82,7 +84,7 @@ pub(super) struct Activity {
 
 impl<L: Link + ?Sized> Wire<L> {
     pub fn new() -> Self {
-        Self { peers: FxHashMap::default(), activity: Activity::default(), actions: Vec::new() }
+        Self { peers: HashMap::default(), activity: Activity::default(), actions: Vec::new() }
     }
 
     /// The record of a peer, without asking for a link to it.

@@ -9,6 +9,7 @@ pub(crate) mod fuzz;
 mod model;
 mod protocol;
 mod region;
+mod scribe;
 
 use std::sync::Arc;
 

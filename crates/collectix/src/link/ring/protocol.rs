@@ -18,6 +18,7 @@ use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
 use super::region::{ALIGNMENT, Shared};
+use super::scribe::{self, Scribe};
 
 const LINE: usize = 64;
 const HEADER_AT: usize = 4;
@@ -98,6 +99,7 @@ pub(super) struct Ring<M> {
     head: Option<Head>,
     /// What this end has done, since it last looked, that the other might be sleeping for.
     news: u32,
+    scribe: Scribe,
 }
 
 impl<M: Shared> Ring<M> {
@@ -120,6 +122,7 @@ impl<M: Shared> Ring<M> {
             released: start,
             head: None,
             news: 0,
+            scribe: Scribe::default(),
         }
     }
 
@@ -145,9 +148,14 @@ impl<M: Shared> Ring<M> {
     pub fn send(&mut self, header: &Header, payload: &[u8]) {
         assert!(self.fits(payload.len()) && payload.len() <= self.until_wrap(self.written), "there is room");
         let slot = self.slot(self.outgoing, self.written);
+        let at = self.payload_at(self.outgoing, self.written, payload.len());
         // SAFETY: the reader has freed this slot and this much data, and will not look before the stamp.
         unsafe {
-            self.memory.write(self.payload_at(self.outgoing, self.written, payload.len()), payload);
+            if payload.len() < scribe::LEAST_BYTES {
+                self.memory.write(at, payload);
+            } else {
+                self.scribe.write(&self.memory, at, payload);
+            }
             self.memory.write(slot + HEADER_AT, header.as_bytes());
         }
         self.written = self.written.after(payload.len());
@@ -157,22 +165,25 @@ impl<M: Shared> Ring<M> {
 
     #[inline]
     pub fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
-        if self.head.is_none() {
-            let slot = self.slot(self.incoming, self.read);
-            if self.memory.load(slot, Acquire) != self.read.frames.wrapping_add(1) {
-                return Ok(None);
-            }
-            // SAFETY: the stamp has handed the slot to this end.
-            let bytes = unsafe { self.memory.read(slot + HEADER_AT..slot + INLINE_AT) };
-            let header = Header::decode(bytes.try_into().expect("the range is a header long"))?;
-            let len = header.len as usize;
-            if len > self.until_wrap(self.read) {
-                return Err(Corrupt("a frame that overruns the ring"));
-            }
-            let at = self.payload_at(self.incoming, self.read, len);
-            self.head = Some(Head { header, payload: at..at + len });
+        if let Some(head) = &self.head {
+            return Ok(Some(Arrival { header: head.header, remaining: head.payload.len() }));
         }
-        Ok(self.head.as_ref().map(|head| Arrival { header: head.header, remaining: head.payload.len() }))
+        let slot = self.slot(self.incoming, self.read);
+        if self.memory.load(slot, Acquire) != self.read.frames.wrapping_add(1) {
+            return Ok(None);
+        }
+        // If the writer is ahead, the next frame crosses while this one is worked on.
+        self.memory.prefetch(self.slot(self.incoming, self.read.after(0)));
+        // SAFETY: the stamp has handed the slot to this end.
+        let bytes = unsafe { self.memory.read(slot + HEADER_AT..slot + INLINE_AT) };
+        let header = Header::decode(bytes.try_into().expect("the range is a header long"))?;
+        let len = header.len as usize;
+        if len > self.until_wrap(self.read) {
+            return Err(Corrupt("a frame that overruns the ring"));
+        }
+        let at = self.payload_at(self.incoming, self.read, len);
+        self.head = Some(Head { header, payload: at..at + len });
+        Ok(Some(Arrival { header, remaining: len }))
     }
 
     #[inline]

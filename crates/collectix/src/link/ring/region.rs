@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
+use collectix_core::copy::copy;
+
 use crate::platform::host::Mapping;
 
 /// Two lines, because neighbouring lines are fetched together.
@@ -18,6 +20,7 @@ pub(super) trait Shared {
     fn fetch_or(&self, at: usize, bits: u32);
     fn take(&self, at: usize) -> u32;
     fn fence(&self);
+    fn prefetch(&self, _at: usize) {}
 
     /// # Safety
     /// The other end must not write these bytes while the slice lives.
@@ -26,6 +29,15 @@ pub(super) trait Shared {
     /// # Safety
     /// Nobody else may be reading or writing these bytes.
     unsafe fn write(&self, at: usize, bytes: &[u8]);
+
+    /// Writes past the cache, if the processor can.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    unsafe fn stream(&self, at: usize, bytes: &[u8]) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.write(at, bytes) }
+    }
 }
 
 /// A handle on zero-initialised shared bytes. Every access is checked against its bounds.
@@ -99,6 +111,15 @@ impl Shared for Region {
         fence(Ordering::SeqCst);
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    fn prefetch(&self, at: usize) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+        // SAFETY: it is only a hint, which every x86-64 processor takes.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(at).cast()) }
+    }
+
     #[inline]
     unsafe fn read(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: the bytes are in bounds and initialised, and the caller rules out writers.
@@ -108,6 +129,27 @@ impl Shared for Region {
     #[inline]
     unsafe fn write(&self, at: usize, bytes: &[u8]) {
         // SAFETY: the bytes are in bounds, and the caller has them to itself, so `bytes` lies elsewhere.
-        unsafe { self.pointer(at, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        copy(unsafe { std::slice::from_raw_parts_mut(self.pointer(at, bytes.len()), bytes.len()) }, bytes);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn stream(&self, at: usize, bytes: &[u8]) {
+        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+        let (head, rest) = bytes.split_at((at.next_multiple_of(64) - at).min(bytes.len()));
+        let (lines, tail) = rest.as_chunks::<64>();
+        let target = self.pointer(at + head.len(), size_of_val(lines)).cast::<__m128i>();
+        // SAFETY: as for `write`, and `target` is aligned because `base` is. The fence orders these stores
+        // before whatever hands the bytes over.
+        unsafe {
+            self.write(at, head);
+            for (index, line) in lines.iter().enumerate() {
+                for (quarter, lanes) in bytemuck::cast::<_, [__m128i; 4]>(*line).into_iter().enumerate() {
+                    _mm_stream_si128(target.add(4 * index + quarter), lanes);
+                }
+            }
+            self.write(at + bytes.len() - tail.len(), tail);
+            _mm_sfence();
+        }
     }
 }
