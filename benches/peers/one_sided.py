@@ -7,7 +7,7 @@ usage: one_sided.py COLLECTIX. Run setup.sh first. The method is that of compare
 import statistics
 import sys
 
-from compare import PEERS, Process, run
+from compare import HERE, PEERS, Process, run
 
 ROUNDS = 7
 # The call, its transport and size, the peer's call, and the least speed-up.
@@ -23,10 +23,11 @@ CASES = [
 
 def openmpi(op: str, transport: str, size: int) -> Process:
     launcher: list[object] = [PEERS / "openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", 2]
-    btl, osc = ("self,sm", "sm") if transport == "shm" else ("self,tcp", "rdma")
-    settings = {"pml": "ob1", "btl": btl, "osc": osc, "btl_tcp_if_include": "lo"}
-    env = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
-    return [*launcher, PEERS / "one-sided", op, size], env | ({"NEEDS_PROGRESS": "1"} if osc == "rdma" else {})
+    program: list[object] = [PEERS / "one-sided", op, size]
+    if transport == "shm":
+        return [*launcher, *program], {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "OMPI_MCA_osc": "sm"}
+    env = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_osc": "rdma", "OVER_TCP": "1"}
+    return [HERE / "as-two-hosts", *launcher, *program], env
 
 
 def collectix(op: str, transport: str, size: int) -> Process:
