@@ -168,7 +168,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             .chain(letters)
             .map(|(record, awaited, memory)| group.failure_awaiting(record, memory, &fault, awaited));
         calls.collect::<Vec<_>>().into_iter().for_each(|call| self.give_up(call));
-        self.active.retain(|&active| active != id);
+        self.active.retain(|active| *active != id);
         self.wire.forget(id);
         self.retire_if_done(id);
     }

@@ -30,6 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 pub use self::delegation::{Deputy, Step};
 use self::diagnosis::{Alarm, MailWatch};
@@ -110,7 +111,7 @@ pub struct Engine<L: ?Sized, M> {
     wire: Wire<L>,
     groups: FxHashMap<GroupId, Group<M>>,
     /// The groups that have collectives queued.
-    active: Vec<GroupId>,
+    active: SmallVec<[GroupId; 1]>,
     retired: VecDeque<Retired>,
     mail: Mail<M>,
     mail_watch: MailWatch,
@@ -139,7 +140,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             alarm: Alarm::default(),
             wire: Wire::new(),
             groups: FxHashMap::default(),
-            active: Vec::new(),
+            active: SmallVec::new(),
             retired: VecDeque::new(),
             mail: Mail::new(me),
             mail_watch: MailWatch::default(),

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 
 use self::channel::Channels;
 pub(super) use self::port::Port;
@@ -68,16 +69,17 @@ pub(super) struct Wire<L: ?Sized> {
     pub actions: Vec<Action>,
 }
 
-/// What the current pass has left to do, and has found.
+/// What the current pass has left to do, and has found. The lists lie inline, because in a large simulation
+/// each pointer that is followed is a cache miss.
 #[derive(Default)]
 pub(super) struct Activity {
-    pub waits: Vec<Wait>,
+    pub waits: SmallVec<[Wait; 2]>,
     /// Something happened that makes another pass worthwhile.
     pub stirred: bool,
     /// These two spare a tick its look at every peer.
     pub has_departures: bool,
     may_have_stashes: bool,
-    unflushed: Vec<usize>,
+    unflushed: SmallVec<[usize; 2]>,
     /// Channels with credits awaited or owed.
     indebted: Vec<(GroupId, usize)>,
 }
