@@ -27,7 +27,8 @@ network.bandwidth = "{MEGABITS * PAYLOAD_SHARE} Mbit/s"
 
 def times(command: list[str], hosts: int) -> dict[int, float]:
     """Milliseconds by bytes."""
-    environment = {**os.environ, "HOSTS": str(hosts), "LINK_RATE": f"{MEGABITS}mbit"}
+    # Reno is on every machine. BBR holds back a link that is used only now and then, which is not modelled.
+    environment = {"CONGESTION": "reno", **os.environ, "HOSTS": str(hosts), "LINK_RATE": f"{MEGABITS}mbit"}
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     return {row["bytes"]: row["time_us"] / 1e3 for row in map(json.loads, output.splitlines())}
 
@@ -36,7 +37,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--collectix", default="target/release/collectix")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--algorithms", nargs="+", default=["ring", "bruck"])
+    parser.add_argument("--algorithms", nargs="+", default=["ring", "halving_doubling"])
     parser.add_argument("--sizes", default="1M,8M,64M")
     args = parser.parse_args()
 

@@ -18,5 +18,5 @@ gcc -O2 "$here/mpi_one_sided.c" -I"$peers/openmpi/include" -L"$peers/openmpi/lib
 gcc -O3 -march=native "$here/bare.c" -o "$peers/bare"
 
 [ -x "$peers/venv/bin/python" ] || python3 -m venv "$peers/venv"
-[ -x "$peers/venv/bin/torchrun" ] || "$peers/venv/bin/pip" install -q torch numpy
+"$peers/venv/bin/pip" install -q matplotlib numpy torch
 echo "$peers"
