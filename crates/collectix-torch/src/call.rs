@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::SIGNAL_INTERVAL;
-use crate::error::translate;
+use crate::error::{Legend, translate};
 
 #[pyclass(frozen, module = "collectix._native")]
 pub struct Call(pub Arc<Progress>);
@@ -23,22 +23,31 @@ pub struct Progress {
     result: OnceLock<collectix::Result<Outcome>>,
     /// A call has room for one waker, which a waiting thread displaces. So each wakes this as it leaves.
     watcher: OnceLock<Waker>,
+    legend: Legend,
 }
 
 impl Call {
     /// A refusal is raised here, since the peers will not hear of the call and nobody may wait for it.
-    pub fn new(work: Work<Outcome>) -> PyResult<Self> {
-        let progress =
-            Progress { work: Mutex::new(Some(work)), result: OnceLock::new(), watcher: OnceLock::new() };
+    pub fn new(work: Work<Outcome>, legend: &Legend) -> PyResult<Self> {
+        let progress = Progress {
+            work: Mutex::new(Some(work)),
+            result: OnceLock::new(),
+            watcher: OnceLock::new(),
+            legend: legend.clone(),
+        };
         progress.wait(Duration::ZERO);
         match progress.result.get() {
-            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(translate(error)),
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(translate(error, legend)),
             _ => Ok(Self(Arc::new(progress))),
         }
     }
 
     fn outcome(&self) -> PyResult<Option<&Outcome>> {
-        self.0.result.get().map(|result| result.as_ref().map_err(translate)).transpose()
+        self.0
+            .result
+            .get()
+            .map(|result| result.as_ref().map_err(|error| translate(error, &self.0.legend)))
+            .transpose()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Our errors as PyTorch's.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use collectix::{Error, ErrorKind};
 use pyo3::PyErr;
@@ -11,12 +12,14 @@ pub fn backend_error(why: impl Display) -> PyErr {
     DistBackendError::new_err(why.to_string())
 }
 
+/// What is added to every error of a group.
+pub type Legend = Arc<str>;
+
 /// The whole message, and the remedy where that differs in PyTorch.
-pub fn translate(error: &Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::Timeout => backend_error(format_args!(
-            "{error}\n  the timeout is that of init_process_group, new_group or set_timeout"
-        )),
-        _ => backend_error(error),
-    }
+pub fn translate(error: &Error, legend: &str) -> PyErr {
+    let remedy = match error.kind() {
+        ErrorKind::Timeout => "\n  the timeout is that of init_process_group, new_group or set_timeout",
+        _ => "",
+    };
+    backend_error(format_args!("{error}{remedy}{legend}"))
 }

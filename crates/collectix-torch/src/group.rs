@@ -7,7 +7,7 @@ use collectix::{Builder, DType};
 use pyo3::prelude::*;
 
 use crate::call::Call;
-use crate::error::{backend_error, translate};
+use crate::error::{Legend, backend_error, translate};
 use crate::memory::{Bytes, Span, Stream};
 use crate::operation::{Operation, Operator};
 use crate::store;
@@ -26,21 +26,29 @@ impl Line {
 
 /// A membership, which ends when this is freed and its calls have ended.
 #[pyclass(frozen, module = "collectix._native")]
-pub struct Group(collectix::Group);
+pub struct Group(collectix::Group, Legend);
 
 #[pymethods]
 impl Group {
     #[staticmethod]
-    fn join(store: &Bound<PyAny>, rank: usize, size: usize, timeout: Duration) -> PyResult<Self> {
-        store::join(store, Builder::new().rank(rank, size).timeout(timeout)).map(Self)
+    fn join(
+        store: &Bound<PyAny>,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+        legend: &str,
+    ) -> PyResult<Self> {
+        let legend = Legend::from(legend);
+        Ok(Self(store::join(store, Builder::new().rank(rank, size).timeout(timeout), &legend)?, legend))
     }
 
     fn subgroup(&self, ranks: Vec<usize>) -> PyResult<Self> {
-        self.0.new_group(&ranks).wait().map(Self).map_err(|error| translate(&error))
+        let group = self.0.new_group(&ranks).wait().map_err(|error| translate(&error, &self.1))?;
+        Ok(Self(group, self.1.clone()))
     }
 
     fn with_timeout(&self, timeout: Duration) -> Self {
-        Self(self.0.with_timeout(timeout))
+        Self(self.0.with_timeout(timeout), self.1.clone())
     }
 
     fn abort(&self) {
@@ -63,7 +71,7 @@ impl Group {
         let [inputs, outputs] =
             [inputs, outputs].map(|spans| spans.into_iter().map(|span| Bytes::new(span, device)).collect());
         let (py, operation) = (operation.py(), operation.get().borrowed());
-        py.detach(|| Call::new(calls.start(operation, inputs, outputs)))
+        py.detach(|| Call::new(calls.start(operation, inputs, outputs), &self.1))
     }
 
     /// `shape` has the sparse dimensions, and then the width of a row.
@@ -81,7 +89,10 @@ impl Group {
         let width = shape.last().map_or(0, |&width| width as usize);
         let (py, op) = (op.py(), op.get().0);
         py.detach(|| {
-            Call::new(calls.all_reduce_sparse(Table { shape: &shape, width, indices: &indices, values }, op))
+            Call::new(
+                calls.all_reduce_sparse(Table { shape: &shape, width, indices: &indices, values }, op),
+                &self.1,
+            )
         })
     }
 }

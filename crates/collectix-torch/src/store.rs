@@ -13,21 +13,21 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::SIGNAL_INTERVAL;
-use crate::error::translate;
+use crate::error::{Legend, translate};
 
 /// It fails only with an exception that must end the join, such as a `KeyboardInterrupt`.
 type Errand = Box<dyn FnOnce(&Bound<PyAny>) -> PyResult<()> + Send>;
 
 struct Proxy(Sender<Errand>);
 
-pub fn join(store: &Bound<PyAny>, builder: Builder) -> PyResult<Group> {
+pub fn join(store: &Bound<PyAny>, builder: Builder, legend: &Legend) -> PyResult<Group> {
     let (py, (sender, errands)) = (store.py(), flume::unbounded());
     let proxy = Arc::new(Proxy(sender));
     let waker = Waker::from(Arc::clone(&proxy));
     let mut work = builder.store(proxy).init();
     loop {
         if let Poll::Ready(result) = work.poll_unpin(&mut Context::from_waker(&waker)) {
-            return result.map_err(|error| translate(&error));
+            return result.map_err(|error| translate(&error, legend));
         }
         if let Ok(errand) = py.detach(|| errands.recv_timeout(SIGNAL_INTERVAL)) {
             errand(store)?;

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import threading
 import time
 from datetime import timedelta
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from collectix._memory import Memory
 from torch.distributed import DistBackendError, ReduceOp
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -85,6 +87,44 @@ def test_an_output_may_hold_its_own_input_and_lists_may_be_uneven(on_ranks):
         assert torch.cat(parts).tolist() == [1, 2, 2]
         dist.reduce_scatter(own := torch.empty(rank), parts)
         assert own.tolist() == [3 * rank] * rank
+
+
+def test_queued_calls_see_each_other_s_results_in_any_layout(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        for first, second in itertools.product([torch.t, torch.flatten], repeat=2):
+            tensor = torch.ones(3, 4)
+            time.sleep(0.1 * rank)
+            works = [dist.all_reduce(view(tensor), async_op=True) for view in (first, second)]
+            assert all(work.wait() for work in works) and tensor.eq(4).all()
+
+        own = (whole := torch.zeros(4))[2 * rank : 2 * rank + 2]
+        time.sleep(0.1 * rank)
+        dist.reduce_scatter_tensor(own, torch.arange(4.0), async_op=True)
+        dist.all_gather_into_tensor(whole, own)
+        assert whole.tolist() == [0, 2, 4, 6]
+
+
+def test_a_contiguous_tensor_is_not_copied():
+    whole = torch.ones(6)
+    memory = Memory([whole[:2]], [whole[2:]], is_written=True)
+    spans = [(start - whole.data_ptr(), length) for _, start, length in memory.inputs + memory.outputs]
+    assert spans == [(0, 8), (8, 16)] and not memory.steps
+
+
+def test_all_to_all_and_mixed_coalescing(on_ranks):
+    @on_ranks(3)
+    def _(rank):
+        sent = [torch.full([to], 10 * rank + to) for to in range(3)]
+        expected = [10 * sender + rank for sender in range(3) for _ in range(rank)]
+        dist.all_to_all(received := [torch.zeros(rank, dtype=torch.int64) for _ in range(3)], sent)
+        assert torch.cat(received).tolist() == expected
+        whole = torch.zeros(3 * rank, dtype=torch.int64)
+        dist.all_to_all_single(whole, torch.cat(sent), [rank] * 3, [0, 1, 2])
+        assert whole.tolist() == expected
+        tensors = [torch.ones(2), torch.ones(3, dtype=torch.int32), torch.ones(1)]
+        dist.group.WORLD.allreduce_coalesced(tensors).wait()
+        assert [tensor.tolist() for tensor in tensors] == [[3] * 2, [3] * 3, [3]]
 
 
 def test_a_work_is_truthful_and_keeps_its_tensor(on_ranks):

@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import fork
 from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -37,6 +38,19 @@ def test_a_death_is_named_in_ddp_s_backward(on_ranks):
         del model
 
 
+def test_a_group_under_another_backend_says_which_global_ranks_it_means(tmp_path):
+    def main(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
+        group = dist.new_group([1, 2], backend="collectix")
+        if rank > 0:
+            with pytest.raises(DistBackendError, match=r"ranks 0 to 1 here are global ranks \[1, 2\]"):
+                dist.all_reduce(torch.ones(rank), group=group)
+        dist.barrier()
+
+    fork(3, main)
+
+
 @pytest.mark.parametrize("wait", ["all_reduce", "recv", "monitored_barrier", "backward"])
 def test_ctrl_c_ends_a_wait(on_ranks, tmp_path, wait):
     @on_ranks(2, timeout=100)
@@ -58,6 +72,7 @@ def test_ctrl_c_ends_a_wait(on_ranks, tmp_path, wait):
                     waits[wait]()
                 finally:
                     print(f"{wait} ended {time.monotonic() - started - 0.3:.2f} s after Ctrl-C")
+            assert time.monotonic() - started < 50, "it was the group's timeout that ended the wait"
             (tmp_path / "interrupted").touch()
         while not (tmp_path / "interrupted").exists():
             time.sleep(0.02)

@@ -11,8 +11,10 @@ def create(options: _DistributedBackendOptions) -> Backend:
     rank, size, members = options.group_rank, options.group_size, options.global_ranks_in_group
     if world := _world():
         return world.subgroup(members, options.timeout)
-    group = Group.join(options.store, rank, size, options.timeout)
-    return Backend(group, rank, members or list(range(size)), options.timeout)
+    members = members or list(range(size))
+    # A group that joins by itself numbers its ranks from zero.
+    legend = "" if members == list(range(size)) else f"\n  ranks 0 to {size - 1} here are global ranks {members}"
+    return Backend(Group.join(options.store, rank, size, options.timeout, legend), rank, members, options.timeout)
 
 
 def _world() -> Backend | None:

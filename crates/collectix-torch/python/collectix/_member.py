@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TypeAlias
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
 from . import _arithmetic, _devices, _sparse
+from ._backlog import Backlog
 from ._memory import Memory, Step
 from ._native import Call, Group, Operation
 from ._origin import calling_line
@@ -27,7 +27,7 @@ class Member:
     def __init__(self, group: Group, timeout: timedelta) -> None:
         self._group: Group | None = group
         self._last_collective: Call | None = None
-        self._unsettled: WeakSet[Work] = WeakSet()
+        self._backlog = Backlog()
         self.collectives = 0
         self.set_timeout(timeout)
 
@@ -48,7 +48,7 @@ class Member:
         timeout: timedelta,
         is_written: bool = True,
     ) -> Work:
-        call, steps = _start(self.group(timeout), operation, inputs, outputs, is_written)
+        call, steps = self._start(self.group(timeout), operation, inputs, outputs, is_written)
         return self._enqueue(call, list(outputs), steps)
 
     def all_reduce_sparse(self, tensor: Tensor, op: _arithmetic.Op, timeout: timedelta) -> Work:
@@ -60,7 +60,7 @@ class Member:
         steps: list[Step] = []
         calls: list[Call] = []
         for operation, part_inputs, part_outputs in parts:
-            call, write_backs = _start(self.group(timeout), operation, part_inputs, part_outputs, True)
+            call, write_backs = self._start(self.group(timeout), operation, part_inputs, part_outputs, True)
             calls.append(call)
             steps += write_backs
         earlier = [step for call in calls[:-1] for step in (call.wait, call.check)]
@@ -68,13 +68,13 @@ class Member:
 
     def barrier(self, timeout: timedelta) -> Work:
         """As with Gloo, the results of all earlier collectives are in their tensors when it ends."""
-        call, _ = _start(self.group(timeout), Operation.Barrier(), [], [], is_written=False)
+        call, _ = self._start(self.group(timeout), Operation.Barrier(), [], [], is_written=False)
         self._last_collective = call
         self.collectives += 1
-        return Work(call, [], [step for work in self._unsettled for step in (work.call.wait, work.settle)])
+        return Work(call, [], [step for work in self._backlog.unsettled for step in (work.call.wait, work.settle)])
 
     def transfer(self, operation: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
-        call, steps = _start(self.group(), operation, inputs, outputs, is_written=True)
+        call, steps = self._start(self.group(), operation, inputs, outputs, is_written=True, is_queued=False)
         work = Work(call, inputs or outputs, steps)
         if steps:
             work.watch()
@@ -87,7 +87,7 @@ class Member:
     def leave(self) -> None:
         last, self._last_collective, self._group = self._last_collective, None, None
         if last is not None and last.wait(_LEAVING_PATIENCE):
-            for work in list(self._unsettled):
+            for work in list(self._backlog.unsettled):
                 work.is_completed()
 
     def _enqueue(self, call: Call, outputs: list[Tensor], steps: list[Step]) -> Work:
@@ -95,19 +95,28 @@ class Member:
         self.collectives += 1
         work = Work(call, outputs, steps)
         if steps:
-            self._unsettled.add(work)
+            self._backlog.unsettled.add(work)
             work.watch()
         return work
 
-
-def _start(
-    group: Group, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], is_written: bool
-) -> tuple[Call, list[Step]]:
-    tensors = [*inputs, *outputs]
-    stream = _devices.current_stream(_devices.common_device(tensors))
-    dtype = _arithmetic.carrier(_common_dtype(tensors))
-    memory = Memory(inputs, outputs, is_written)
-    return group.start(operation, dtype, memory.inputs, memory.outputs, stream, calling_line()), memory.steps
+    def _start(
+        self,
+        group: Group,
+        operation: Operation,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        is_written: bool,
+        is_queued: bool = True,
+    ) -> tuple[Call, list[Step]]:
+        """A send or a receive is not queued behind the collectives."""
+        tensors = [*inputs, *outputs]
+        stream = _devices.current_stream(_devices.common_device(tensors))
+        dtype = _arithmetic.carrier(_common_dtype(tensors))
+        memory = (self._backlog.stage if is_queued else Memory)(inputs, outputs, is_written)
+        call = group.start(operation, dtype, memory.inputs, memory.outputs, stream, calling_line())
+        if is_queued:
+            self._backlog.note(call, memory)
+        return call, memory.steps
 
 
 def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:

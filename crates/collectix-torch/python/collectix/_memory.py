@@ -17,6 +17,8 @@ from . import _devices
 
 # What keeps the bytes allocated, their address and their number.
 Span: TypeAlias = tuple[object, int, int]
+# The addresses at which some bytes start and end.
+Extent: TypeAlias = tuple[int, int]
 # What is left to do once a call has succeeded. It may run on any thread, and again if it is interrupted.
 Step: TypeAlias = Callable[[], object]
 
@@ -24,12 +26,13 @@ Step: TypeAlias = Callable[[], object]
 class Memory:
     """The spans of one call, and the steps that bring its results from any copies to their tensors."""
 
-    __slots__ = ("_written", "inputs", "outputs", "steps")
+    __slots__ = ("has_copies", "inputs", "outputs", "steps", "written")
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], is_written: bool) -> None:
         """`is_written` is false for the root of a broadcast, whose output is only read."""
         self.steps: list[Step] = []
-        self._written: list[tuple[int, int]] = []
+        self.written: list[Extent] = []
+        self.has_copies = False
         self.outputs = [
             self._writable(tensor) if is_written else self._readable(tensor) for tensor in outputs
         ]
@@ -37,26 +40,30 @@ class Memory:
 
     def _readable(self, tensor: Tensor) -> Span:
         span = _span(tensor)
-        return span if span and not self._overlaps_written(span) else _span_of_copy(_copy(tensor))
+        return span if span and not self._overlaps_written(span) else _span_of_copy(self._copy(tensor))
 
     def _writable(self, tensor: Tensor) -> Span:
         span = _span(tensor)
         if span and not self._overlaps_written(span):
             _, start, length = span
             if length:
-                self._written.insert(bisect_left(self._written, (start, 0)), (start, start + length))
+                self.written.insert(bisect_left(self.written, (start, 0)), (start, start + length))
             return span
         if any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
             raise DistBackendError("an expanded tensor cannot hold a result, as its elements share memory")
-        copy = _copy(tensor)
+        copy = self._copy(tensor)
         # `data` has a version counter of its own, so autograd sees no more than with a contiguous tensor.
         self.steps.append(partial(_write_back, tensor.data, copy))
         return _span_of_copy(copy)
 
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.has_copies = True
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
     def _overlaps_written(self, span: Span) -> bool:
         _, start, length = span
-        before_end = bisect_left(self._written, (start + length, 0))
-        return length > 0 and before_end > 0 and self._written[before_end - 1][1] > start
+        before_end = bisect_left(self.written, (start + length, 0))
+        return length > 0 and before_end > 0 and self.written[before_end - 1][1] > start
 
 
 def _span(tensor: Tensor) -> Span | None:
@@ -72,8 +79,9 @@ def _span(tensor: Tensor) -> Span | None:
     return storage, start, length
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+def storage_extents(tensors: Sequence[Tensor]) -> list[Extent]:
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+    return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
 
 
 def _span_of_copy(copy: Tensor) -> Span:

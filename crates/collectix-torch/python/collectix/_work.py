@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from . import _watcher
-from ._memory import Step
+from ._memory import Extent, Step, storage_extents
 from ._native import Call
 
 Future: TypeAlias = torch.futures.Future[list[Tensor]]
@@ -82,6 +82,10 @@ class Work(dist.Work):
             was_watched, self._is_watched = self._is_watched, True
         if not was_watched:
             _watcher.watch(self)
+
+    def unwritten(self) -> list[Extent]:
+        """The memory that its steps may yet write."""
+        return storage_extents(self._outputs) if self._steps else []
 
     def settle(self) -> None:
         """Raises the error of a call that has ended, or brings its results to their tensors."""
