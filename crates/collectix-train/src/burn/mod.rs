@@ -58,19 +58,25 @@ impl Replica {
     /// Checks that all ranks have the same parameters and options, and overwrites all parameters and running
     /// states with rank 0's. A parameter that needs no gradient now can never be trained by this replica.
     pub async fn new<M: Module>(group: &Group, model: &mut M, options: Options) -> Result<Self> {
-        let entries = survey(model);
-        let specs = entries.iter().map(|entry| entry.spec.clone()).collect();
+        let specs = survey(model).into_iter().map(|entry| entry.spec).collect();
         let sync = Synchronizer::check(group, specs, options, None).await?;
+        let mut replica = Self { sync, heirs: Vec::new() };
+        replica.broadcast(model).await?;
+        Ok(replica)
+    }
 
+    /// Overwrites all parameters and running states with rank 0's, between steps. The states differ between
+    /// ranks until then.
+    pub async fn broadcast<M: Module>(&mut self, model: &mut M) -> Result<()> {
         let mut weights = HashMap::new();
-        for entry in entries {
+        for entry in survey(model) {
             let (own, shape, dtype) = entry.tensor.data()?.into_parts();
-            let first = sync.broadcast(own.to_vec()).await?;
+            let first = self.sync.broadcast(own.to_vec()).await?;
             let data = TensorData::try_from_bytes_vec(first, shape, dtype).map_err(Error::tensor)?;
             weights.insert(entry.id, data);
         }
         *model = replace(model, weights);
-        Ok(Self { sync, heirs: Vec::new() })
+        Ok(())
     }
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.

@@ -67,14 +67,20 @@ impl Replica {
         });
         let specs = specs.collect();
         let sync = Synchronizer::check(group, specs, options, None).await?;
+        let mut replica = Self { sync, map: map.clone(), vars: named.into_values().collect() };
+        replica.broadcast().await?;
+        Ok(replica)
+    }
 
-        for var in named.values() {
+    /// Overwrites all variables with rank 0's, between steps. Running statistics differ between ranks until then.
+    pub async fn broadcast(&mut self) -> Result<()> {
+        for var in &self.vars {
             let mut own = Vec::new();
             var.write_bytes(&mut own)?;
-            let first = sync.broadcast(own).await?;
+            let first = self.sync.broadcast(own).await?;
             var.set(&Tensor::from_raw_buffer(&first, var.dtype(), var.dims(), var.device())?)?;
         }
-        Ok(Self { sync, map: map.clone(), vars: named.into_values().collect() })
+        Ok(())
     }
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.

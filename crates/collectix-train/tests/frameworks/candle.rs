@@ -109,6 +109,9 @@ fn tied_narrow_and_integer_variables_and_a_strided_gradient_all_work() {
         let map = map_of([("input", &tied), ("output", &tied), ("counter", &counter)]);
         let mut replica = Replica::new(&group, &map, Options::new().clip_norm(9.0)).await.unwrap();
         assert_eq!(counter.to_vec1::<i64>().unwrap(), [i64::MAX]);
+        counter.set(&Tensor::new(&[7 + group.rank() as i64], CPU).unwrap()).unwrap();
+        replica.broadcast().await.unwrap();
+        assert_eq!(counter.to_vec1::<i64>().unwrap(), [7]);
 
         let gradient = Tensor::new(&[[0_f32, 3.0], [4.0, 0.0]], CPU).unwrap().t().unwrap();
         let mut grads = grads_of(&tied, gradient);
