@@ -25,6 +25,11 @@ pub trait Link {
     /// held in this process, where they would be lost if it ended.
     fn flush(&mut self) -> usize;
 
+    /// Whether a peer that is awake gets a frame before any flush.
+    fn sends_at_once(&self) -> bool {
+        false
+    }
+
     /// The oldest frame that has not been consumed.
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt>;
 

@@ -1,8 +1,6 @@
 //! The flight recorder: a rank's most recent calls. It answers a peer that disputes one, and is
 //! written out when a group fails.
 
-use std::collections::VecDeque;
-
 use crate::call::Origin;
 use crate::engine::Failure;
 use crate::frame::GroupId;
@@ -42,20 +40,23 @@ pub(crate) struct Entry {
 
 #[derive(Default)]
 pub(crate) struct Recorder {
-    entries: VecDeque<Entry>,
+    entries: Vec<Entry>,
+    /// Once it is full, where the oldest lies.
+    oldest: usize,
 }
 
 impl Recorder {
     #[inline]
     pub fn push(&mut self, entry: Entry) {
-        if self.entries.len() == CAPACITY {
-            self.entries.pop_front();
+        if self.entries.len() < CAPACITY {
+            return self.entries.push(entry);
         }
-        self.entries.push_back(entry);
+        self.entries[self.oldest] = entry;
+        self.oldest = (self.oldest + 1) % CAPACITY;
     }
 
     /// Oldest first.
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
-        self.entries.iter()
+        self.entries[self.oldest..].iter().chain(&self.entries[..self.oldest])
     }
 }

@@ -20,6 +20,11 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
+    /// Ends a wait for a signal in the next pass, since no peer needs it. Returns whether there is such a one.
+    pub fn dismiss(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
+        self.mail.dismiss(is_it)
+    }
+
     /// Has those who write this rank's signals directly wake it. One more pass must follow before it sleeps.
     pub fn announce_sleep(&self) {
         self.mail.announce_sleep();

@@ -4,6 +4,8 @@ use super::Chunks;
 
 /// Memory that can hold chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// Word-sized, because padding is copied in pieces that stall the processor.
+#[repr(usize)]
 pub enum Place {
     /// The caller's read-only buffer.
     Input,

@@ -2,6 +2,8 @@
 
 /// What a slice of bytes holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Word-sized, as a `Place` is.
+#[repr(usize)]
 pub enum Form {
     /// The caller's type.
     Element,

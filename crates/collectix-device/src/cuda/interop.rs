@@ -15,14 +15,25 @@ const PER_THREAD: usize = 2;
 #[doc(hidden)]
 pub fn locate<T>(slice: &CudaSlice<T>) -> (Device, usize) {
     let stream = slice.context().default_stream();
-    (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr(&stream).0 as usize)
+    let address = slice.device_ptr(&stream).0 as usize;
+    (device_after(&stream), address)
 }
 
 /// The same, and it waits for the reads too.
 #[doc(hidden)]
 pub fn locate_mut<T>(slice: &mut CudaSlice<T>) -> (Device, usize) {
     let stream = slice.context().default_stream();
-    (Vendor::Cuda.device(slice.ordinal()), slice.device_ptr_mut(&stream).0 as usize)
+    let address = slice.device_ptr_mut(&stream).0 as usize;
+    (device_after(&stream), address)
+}
+
+/// Calls follow the primary context's default stream, so another context's has to be waited for here.
+fn device_after(default_stream: &CudaStream) -> Device {
+    let context = default_stream.context();
+    if !context.is_primary() {
+        context.record_err(default_stream.synchronize());
+    }
+    Vendor::Cuda.device(context.ordinal())
 }
 
 /// It must be of the device's primary context, as `CudaContext::new` gives.

@@ -208,9 +208,12 @@ impl Rank {
         self.lock().collect(ticket)
     }
 
-    /// Gives up the result. The call still runs, because the peers need it.
+    /// Gives up the result. The call still runs, because the peers need it, unless it is a wait for a signal.
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
+        if state.engine.dismiss(|task| task.ticket == ticket) {
+            state.summon();
+        }
         // Whatever is replaced has a destructor that may come back for the lock.
         let replaced = match state.is_done(ticket) {
             true => state.slots.remove(ticket),

@@ -98,6 +98,10 @@ impl<L: Link> collectix_core::link::Link for Metered<L> {
         self.link.flush()
     }
 
+    fn sends_at_once(&self) -> bool {
+        self.link.sends_at_once()
+    }
+
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         self.link.peek()
     }

@@ -239,3 +239,21 @@ fn collectives_give_what_the_plain_ones_do() {
         }
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_buffer_that_cannot_be_mapped_like_the_earlier_ones_is_refused() {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+
+    in_processes(2, SHM, |group| {
+        let (allocate, usual) = (|| group.symmetric::<u8>("test", 1).wait(), getrlimit(Nofile));
+        let _first = allocate().unwrap();
+        if group.rank() == 1 {
+            setrlimit(Nofile, Rlimit { current: Some(0), ..usual }).unwrap();
+        }
+        let error = allocate().unwrap_err();
+        setrlimit(Nofile, usual).unwrap();
+        assert!(error.to_string().contains("out of file descriptors"), "{error}");
+        allocate().unwrap();
+    });
+}

@@ -151,3 +151,16 @@ fn host_and_device_memory_are_not_mixed() {
             .contains("in host memory")
     );
 }
+
+#[test]
+fn puts_find_their_buffer_after_one_rank_has_had_no_memory() {
+    let Some(control) = emulator() else { return };
+    let (devices, groups) = ([device(), device()], Link::Tcp.groups(2));
+    control.inject_call(&devices[1], "hipMalloc", 1, Effect::Fail(HipError::OutOfMemory));
+    let works = [0, 1].map(|rank| groups[rank].symmetric_on::<u32>(&devices[rank], "test", 4));
+    works.into_iter().for_each(|work| assert_eq!(work.wait().unwrap_err().ranks(), [1]));
+
+    let [first, second] = [(); 2].map(|()| allocate(&groups, &devices, 4));
+    first[0].put(upload(&devices[0], &[7; 4]), 1, 0).wait().unwrap();
+    assert_eq!([read(&first[0], 1), read(&first[1], 1), read(&second[1], 1)], [[7; 4], [7; 4], [0; 4]]);
+}

@@ -29,6 +29,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         gone.retain(|&(peer, _)| self.wire.port(MAIL, peer).is_exhausted());
         let (mut faults, mut probes) = (Vec::new(), Vec::new());
         self.groups.values_mut().for_each(|group| group.watch.mail_blame = None);
+        self.mail.excuse_queued();
         for pending in self.mail.pending() {
             let (id, other_end, timeout) =
                 (pending.letter.record.group, pending.letter.peer(), pending.letter.timeout);

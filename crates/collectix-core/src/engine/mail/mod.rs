@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::access::Accesses;
 use self::correspondence::Correspondence;
@@ -59,7 +59,13 @@ struct Pigeonhole<M> {
 }
 
 /// A wait for one of some signals.
-struct Vigil<M>(Pending<M>, Arc<dyn Window>, Arc<[usize]>, Compare);
+struct Vigil<M> {
+    pending: Pending<M>,
+    window: Arc<dyn Window>,
+    indices: Arc<[usize]>,
+    /// Nothing once the wait has been given up.
+    compare: Option<Compare>,
+}
 
 /// What a pass over the mail reports.
 pub(super) enum Delivery<M> {
@@ -79,6 +85,8 @@ pub(super) struct Mail<M> {
     /// How many letters need each peer's link. `None` counts receives from anyone.
     interest: FxHashMap<Option<usize>, usize>,
     visiting: Vec<usize>,
+    /// The peers with which a letter has ended since the deadlines were last looked at.
+    has_delivered: FxHashSet<usize>,
     pub deliveries: Vec<Delivery<M>>,
 }
 
@@ -90,9 +98,31 @@ impl<M> Default for Pigeonhole<M> {
 
 impl<M: Memory> Mail<M> {
     pub fn new(me: usize) -> Self {
-        let (peers, pigeonholes, one_sided, windows, served, vigils, interest, visiting, deliveries) =
-            Default::default();
-        Self { me, peers, pigeonholes, one_sided, windows, served, vigils, interest, visiting, deliveries }
+        let (
+            peers,
+            pigeonholes,
+            one_sided,
+            windows,
+            served,
+            vigils,
+            interest,
+            visiting,
+            has_delivered,
+            deliveries,
+        ) = Default::default();
+        Self {
+            me,
+            peers,
+            pigeonholes,
+            one_sided,
+            windows,
+            served,
+            vigils,
+            interest,
+            visiting,
+            has_delivered,
+            deliveries,
+        }
     }
 
     #[inline]
@@ -129,7 +159,7 @@ impl<M: Memory> Mail<M> {
                     .push(access, pending);
             }
             Errand::Wait(window, indices, compare) => {
-                self.vigils.push(Vigil(pending, window, indices, compare))
+                self.vigils.push(Vigil { pending, window, indices, compare: Some(compare) })
             }
         }
     }
@@ -147,7 +177,27 @@ impl<M: Memory> Mail<M> {
     }
 
     pub fn announce_sleep(&self) {
-        self.vigils.iter().for_each(|Vigil(_, window, ..)| window.announce_sleep());
+        self.vigils.iter().for_each(|vigil| vigil.window.announce_sleep());
+    }
+
+    /// Has a wait end in the next pass. Returns whether there is such a one.
+    pub fn dismiss(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
+        let vigil = self.vigils.iter_mut().find(|vigil| is_it(&vigil.pending.letter.memory));
+        vigil.map(|vigil| vigil.compare = None).is_some()
+    }
+
+    /// Puts off the deadlines of the letters that only queue behind others which have moved since the last time.
+    pub fn excuse_queued(&mut self) {
+        let mut moving = std::mem::take(&mut self.has_delivered);
+        let has_moved = |pending: &&mut Pending<M>| pending.done > 0 && pending.stalled_since.is_none();
+        moving.extend(self.pending().filter(has_moved).filter_map(|pending| pending.letter.peer()));
+        for peer in moving {
+            let accesses =
+                self.one_sided.get_mut(&peer).into_iter().flat_map(|(accesses, _)| accesses.pending());
+            let letters = self.peers.get_mut(&peer).into_iter().flat_map(Correspondence::pending);
+            let queued = accesses.chain(letters.filter(|pending| pending.matched));
+            queued.filter(|pending| !pending.awaits_device).for_each(|pending| pending.stalled_since = None);
+        }
     }
 
     /// Moves the mail of every peer that a letter needs. Offers for retired groups are dropped.
@@ -194,15 +244,18 @@ impl<M: Memory> Mail<M> {
         }
         self.visiting = visiting;
         for at in (0..self.vigils.len()).rev() {
-            let Vigil(_, window, indices, compare) = &self.vigils[at];
-            if let Some((index, value)) = find_signal(&**window, indices, *compare) {
-                let Vigil(pending, ..) = self.vigils.swap_remove(at);
+            let Vigil { window, indices, compare, .. } = &self.vigils[at];
+            if let Some((index, value)) =
+                compare.map_or(Some((0, 0)), |compare| find_signal(&**window, indices, compare))
+            {
+                let Vigil { pending, .. } = self.vigils.swap_remove(at);
                 self.deliver(pending, Success::Signal(index, value));
             }
         }
     }
 
     fn deliver(&mut self, Pending { letter, .. }: Pending<M>, success: Success) {
+        self.has_delivered.extend(letter.peer());
         self.release(letter.peer());
         self.deliveries.push(Delivery::Done(success, letter));
     }
@@ -212,7 +265,7 @@ impl<M: Memory> Mail<M> {
         posted
             .chain(self.peers.values_mut().flat_map(Correspondence::pending))
             .chain(self.one_sided.values_mut().flat_map(|(accesses, _)| accesses.pending()))
-            .chain(self.vigils.iter_mut().map(|vigil| &mut vigil.0))
+            .chain(self.vigils.iter_mut().map(|vigil| &mut vigil.pending))
     }
 
     /// Removes all of a group's mail, and returns its letters.
@@ -222,7 +275,9 @@ impl<M: Memory> Mail<M> {
         self.peers.values_mut().for_each(|mail| mail.withdraw(group, &mut withdrawn));
         self.one_sided.values_mut().for_each(|(accesses, _)| accesses.withdraw(group, &mut withdrawn));
         withdrawn.extend(
-            self.vigils.extract_if(.., |vigil| vigil.0.letter.record.group == group).map(|vigil| vigil.0),
+            self.vigils
+                .extract_if(.., |vigil| vigil.pending.letter.record.group == group)
+                .map(|vigil| vigil.pending),
         );
         if self.served.extract_if(.., |served| *served == group).count() > 0 {
             self.release(None);

@@ -13,7 +13,7 @@ mod port;
 
 use std::time::Duration;
 
-use hashbrown::HashMap;
+use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
@@ -63,8 +63,10 @@ pub(super) struct Peer<L: ?Sized> {
 }
 
 pub(super) struct Wire<L: ?Sized> {
-    /// Unlike the standard map's, this one's lookups are inlined, and a short call makes several.
-    pub peers: HashMap<usize, Peer<L>, FxBuildHasher>,
+    /// None is ever removed, so each keeps its index.
+    pub peers: IndexMap<usize, Peer<L>, FxBuildHasher>,
+    /// The index of the last that was used. A short call comes back to it several times.
+    recent: usize,
     pub activity: Activity,
     pub actions: Vec<Action>,
 }
@@ -79,6 +81,7 @@ pub(super) struct Activity {
     /// These two spare a tick its look at every peer.
     pub has_departures: bool,
     may_have_stashes: bool,
+    /// Indices of peers.
     unflushed: SmallVec<[usize; 2]>,
     /// Channels with credits awaited or owed.
     indebted: Vec<(GroupId, usize)>,
@@ -86,7 +89,7 @@ pub(super) struct Activity {
 
 impl<L: Link + ?Sized> Wire<L> {
     pub fn new() -> Self {
-        Self { peers: HashMap::default(), activity: Activity::default(), actions: Vec::new() }
+        Self { peers: IndexMap::default(), recent: 0, activity: Activity::default(), actions: Vec::new() }
     }
 
     /// The record of a peer, without asking for a link to it.
@@ -102,17 +105,26 @@ impl<L: Link + ?Sized> Wire<L> {
     /// One channel of the link to `peer`. The link is dialled on first use.
     #[inline]
     pub fn port(&mut self, channel: GroupId, peer: usize) -> Port<'_, L> {
-        let state = self.peers.entry(peer).or_insert_with(|| {
+        if self.peers.get_index(self.recent).is_none_or(|(&recent, _)| recent != peer) {
+            self.recent = self.look_up(peer);
+        }
+        let index = self.recent;
+        Port { channel, peer, index, state: &mut self.peers[index], activity: &mut self.activity }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, peer: usize) -> usize {
+        self.peers.get_index_of(&peer).unwrap_or_else(|| {
             self.actions.push(Action::Dial(peer));
-            Peer::new()
-        });
-        Port { channel, peer, state, activity: &mut self.activity }
+            self.peers.insert_full(peer, Peer::new()).0
+        })
     }
 
     #[inline]
     pub fn flush(&mut self) {
         let mut index = 0;
-        while let Some(state) = self.activity.unflushed.get(index).and_then(|peer| self.peers.get_mut(peer)) {
+        while let Some(&unflushed) = self.activity.unflushed.get(index) {
+            let state = &mut self.peers[unflushed];
             let held = state.link.as_mut().map_or(0, |link| link.flush());
             let flushed = state.written - held as u64;
             self.activity.stirred |= flushed > state.flushed;
@@ -160,7 +172,8 @@ impl<L: Link + ?Sized> Wire<L> {
             self.activity.indebted = indebted;
         }
         for index in 0..self.activity.unflushed.len() {
-            let mut port = self.port(group, self.activity.unflushed[index]);
+            let (&peer, _) = self.peers.get_index(self.activity.unflushed[index]).expect("it has been used");
+            let mut port = self.port(group, peer);
             let mark = port.state.channels.get(group).map_or(0, |channel| channel.mark);
             settled &= port.has_flushed(mark);
         }

@@ -17,6 +17,7 @@ const CREDITS: u32 = 4;
 pub(in crate::engine) struct Port<'a, L: ?Sized> {
     pub(super) channel: GroupId,
     pub(super) peer: usize,
+    pub(super) index: usize,
     pub(super) state: &'a mut Peer<L>,
     pub(super) activity: &'a mut Activity,
 }
@@ -53,6 +54,11 @@ impl<L: Link + ?Sized> Port<'_, L> {
         }
         self.touch();
         self.state.written
+    }
+
+    #[inline]
+    pub fn sends_at_once(&self) -> bool {
+        self.state.link.as_ref().is_some_and(|link| link.sends_at_once())
     }
 
     pub fn has_flushed(&mut self, mark: u64) -> bool {
@@ -324,7 +330,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     fn touch(&mut self) {
         self.activity.stirred = true;
         if !std::mem::replace(&mut self.state.needs_flush, true) {
-            self.activity.unflushed.push(self.peer);
+            self.activity.unflushed.push(self.index);
         }
     }
 

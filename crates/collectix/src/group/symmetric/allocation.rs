@@ -31,6 +31,11 @@ enum Card {
     NoMemory,
 }
 
+/// What a rank says in the second stage.
+const HAS_MAPPED_SOME: u8 = 0;
+const HAS_MAPPED_ALL: u8 = 1;
+const HAS_LOST_REACH: u8 = 2;
+
 /// What a rank asks for.
 pub(super) struct Wish<'a> {
     /// These three are what the ranks compare.
@@ -94,8 +99,12 @@ impl Group {
         let (member, segment) = (&self.member, Arc::new(segment));
         let number = member.ledger.lock().next_window();
         // Now, because a peer may be done, and access it, before this rank has collected the result.
+        let has_strangers = self.neighbours().len() + 1 < self.size();
         member.rank.with_engine(|engine| {
-            engine.expose(member.roster.id, number, Some(Exposed::Host(segment.clone())))
+            engine.expose(member.roster.id, number, Some(Exposed::Host(segment.clone())));
+            if has_strangers {
+                engine.serve(member.roster.id);
+            }
         });
         let mut segments = vec![None; self.size()];
         segments[self.rank()] = Some(segment);
@@ -155,7 +164,15 @@ impl Allocation {
                     format!("{}: {} had no memory for it{detail}", call.signature(), name_ranks(&lacking));
                 return Err(Error::new(ErrorKind::System, why).blaming(lacking));
             }
-            shared.is_all_mapped = all.iter().all(|&has_mapped_all| has_mapped_all == 1);
+            if let Some(rank) = all.iter().position(|&report| report == HAS_LOST_REACH) {
+                let peer = member.roster.peer(rank);
+                let why = format!(
+                    "{}: rank {peer} could not map every copy on its host, which may be out of file descriptors",
+                    call.signature()
+                );
+                return Err(Error::new(ErrorKind::System, why).blaming(vec![peer]));
+            }
+            shared.is_all_mapped = all.iter().all(|&report| report == HAS_MAPPED_ALL);
             if !shared.is_all_mapped {
                 member.rank.with_engine(|engine| engine.serve(member.roster.id));
             }
@@ -180,13 +197,25 @@ impl Memory for Allocation {
         }
         self.cards = std::mem::take(&mut self.all);
         let Shared { group, segments, .. } = &mut self.shared;
-        for rank in group.neighbours() {
-            if let Some(Card::Shared(name)) = decode(&self.cards[rank * self.own.len()..]) {
-                segments[rank] =
-                    host::open_memory(&name, self.extent).ok().map(|map| Arc::new(Segment::mapped(map)));
-            }
+        let has_memory = !matches!(decode(&self.own), Some(Card::NoMemory));
+        let (mut ledger, mut has_lost_reach) = (group.member.ledger.lock(), false);
+        for rank in group.neighbours().into_iter().filter(|_| has_memory) {
+            segments[rank] = match decode(&self.cards[rank * self.own.len()..]) {
+                Some(Card::NoMemory) => continue,
+                Some(Card::Shared(name)) if ledger.is_mapped.get(&rank) != Some(&false) => {
+                    host::open_memory(&name, self.extent).ok().map(|map| Arc::new(Segment::mapped(map)))
+                }
+                _ => None,
+            };
+            let is_mapped = segments[rank].is_some();
+            has_lost_reach |= *ledger.is_mapped.entry(rank).or_insert(is_mapped) != is_mapped;
         }
-        (self.own, self.all) = (vec![segments.iter().all(Option::is_some).into()], vec![0; group.size()]);
+        let report = match segments.iter().all(Option::is_some) {
+            true => HAS_MAPPED_ALL,
+            false if has_lost_reach => HAS_LOST_REACH,
+            false => HAS_MAPPED_SOME,
+        };
+        (self.own, self.all) = (vec![report], vec![0; group.size()]);
         Some(Call::new(AllGather, DType::U8, Layout::Even(1)).named(Method::Symmetric))
     }
 }

@@ -72,7 +72,10 @@ impl Copies {
             lack,
         });
         let own = buffer.ok().map(|buffer| Arc::new(Own { buffer, importers: allocation.own().clone() }));
-        let exposure = own.clone().map(|own| Exposure::new(group, own));
+        // Even with no memory, or this rank's later numbers would differ from the others'.
+        let (member, number) = (&group.member, group.member.ledger.lock().next_window());
+        let exposure = own.clone().map(|own| Exposure::new(group, number, own));
+        member.rank.with_engine(|engine| engine.serve(member.roster.id));
         allocation.start(move |importers: Symmetric<u64>, annexes| {
             let (own, exposure) = own.zip(exposure).expect("every rank has its memory");
             let Symmetric { shared, .. } = &importers;
@@ -81,9 +84,7 @@ impl Copies {
                 bytemuck::pod_read_unaligned::<Annex>(annex).open(&own.buffer, segment)
             };
             let others = annexes.enumerate().map(open).collect();
-            let member = &shared.group.member;
-            member.rank.with_engine(|engine| engine.serve(member.roster.id));
-            finish(Self { number: exposure.number, own, importers, others, _exposure: exposure })
+            finish(Self { number, own, importers, others, _exposure: exposure })
         })
     }
 
@@ -184,8 +185,8 @@ struct Exposure {
 }
 
 impl Exposure {
-    fn new(group: &Group, own: Arc<Own>) -> Self {
-        let (member, number) = (&group.member, group.member.ledger.lock().next_window());
+    fn new(group: &Group, number: u64, own: Arc<Own>) -> Self {
+        let member = &group.member;
         let window = Exposed::Staged(Arc::new(Served(own, member.rank.server())));
         member.rank.with_engine(|engine| engine.expose(member.roster.id, number, Some(window)));
         Self { group: group.clone(), number }

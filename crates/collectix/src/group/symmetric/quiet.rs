@@ -19,6 +19,8 @@ pub(in crate::group) struct Ledger {
     puts: u64,
     /// The ranks with puts on their way, and the number of the latest.
     unconfirmed: BTreeMap<usize, u64>,
+    /// Whether a rank's copies are mapped. It is all or none, or a direct access could overtake one in a link.
+    pub(super) is_mapped: BTreeMap<usize, bool>,
 }
 
 impl Ledger {

@@ -49,6 +49,10 @@ impl collectix_core::link::Link for RingLink {
         0
     }
 
+    fn sends_at_once(&self) -> bool {
+        true
+    }
+
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         self.ring.peek()
     }

@@ -172,8 +172,6 @@ impl<M: Shared> Ring<M> {
         if self.memory.load(slot, Acquire) != self.read.frames.wrapping_add(1) {
             return Ok(None);
         }
-        // If the writer is ahead, the next frame crosses while this one is worked on.
-        self.memory.prefetch(self.slot(self.incoming, self.read.after(0)));
         // SAFETY: the stamp has handed the slot to this end.
         let bytes = unsafe { self.memory.read(slot + HEADER_AT..slot + INLINE_AT) };
         let header = Header::decode(bytes.try_into().expect("the range is a header long"))?;

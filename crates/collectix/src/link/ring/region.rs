@@ -20,7 +20,6 @@ pub(super) trait Shared {
     fn fetch_or(&self, at: usize, bits: u32);
     fn take(&self, at: usize) -> u32;
     fn fence(&self);
-    fn prefetch(&self, _at: usize) {}
 
     /// # Safety
     /// The other end must not write these bytes while the slice lives.
@@ -109,15 +108,6 @@ impl Shared for Region {
     #[inline]
     fn fence(&self) {
         fence(Ordering::SeqCst);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline]
-    fn prefetch(&self, at: usize) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
-        // SAFETY: it is only a hint, which every x86-64 processor takes.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(at).cast()) }
     }
 
     #[inline]
