@@ -264,6 +264,15 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         &self.wire.activity.waits
     }
 
+    /// Whether the last pass was blocked, and only on links that are flushed into a buffer, as sockets are. Mail
+    /// does not count, since a peer may be waiting for its answer.
+    pub fn waits_on_buffered_links(&self) -> bool {
+        let link = |wait: &Wait| self.wire.peers.get(&wait.peer)?.link.as_deref();
+        self.mail.is_idle()
+            && !self.waits().is_empty()
+            && self.waits().iter().all(|wait| link(wait).is_some_and(|link| !link.sends_at_once()))
+    }
+
     /// The link to a peer, if it is open and that peer may still send.
     pub fn link(&mut self, peer: usize) -> Option<&mut L> {
         self.wire.peers.get_mut(&peer)?.link.as_deref_mut()

@@ -14,7 +14,7 @@ use socket2::SockRef;
 use super::conduit::seal;
 use super::{Conduit, Link, Wake};
 use crate::net::tls::Session;
-use crate::platform::host::SEND_FLAGS;
+use crate::platform::host::{SEND_FLAGS, set_low_water};
 
 /// Long enough to make a system call cheap, and short enough to be reduced from the cache.
 const SEGMENT: usize = 256 << 10;
@@ -34,6 +34,8 @@ pub(crate) struct TcpLink {
     start: usize,
     end: usize,
     head: Option<Arrival>,
+    /// How many bytes it takes to wake this rank.
+    low_water: usize,
     cannot_send: bool,
     cannot_receive: bool,
 }
@@ -50,6 +52,7 @@ impl TcpLink {
             start: 0,
             end: 0,
             head: None,
+            low_water: 1,
             cannot_send: false,
             cannot_receive: false,
         })
@@ -196,6 +199,12 @@ impl collectix_core::link::Link for TcpLink {
 
 impl Link for TcpLink {
     fn watch(&mut self, for_room: bool) -> Wake<'_> {
+        // The rest of a frame is sure to come, so a slow link need not wake this rank for every packet.
+        let lacking = self.head.filter(|_| self.session.is_none()).map_or(0, |head| head.remaining);
+        let low_water = lacking.saturating_sub(self.end - self.start).clamp(1, SEGMENT);
+        if !for_room && std::mem::replace(&mut self.low_water, low_water) != low_water {
+            set_low_water(&self.socket, low_water as u32);
+        }
         let is_broken = if for_room { self.cannot_send } else { self.cannot_receive };
         if is_broken { Wake::Never } else { Wake::Socket(&self.socket) }
     }

@@ -211,6 +211,7 @@ impl Rank {
     /// Gives up the result. The call still runs, because the peers need it, unless it is a wait for a signal.
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
+        state.is_awaited &= !matches!(state.slots[ticket], Slot::Pending(Some(_)));
         if state.engine.dismiss(|task| task.ticket == ticket) {
             state.summon();
         }
@@ -232,6 +233,7 @@ impl State {
         {
             self.wakers.extend(held.replace(waker.clone()));
         }
+        self.is_awaited = true;
     }
 
     #[inline]

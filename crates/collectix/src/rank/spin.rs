@@ -64,9 +64,10 @@ impl Patience {
         }
     }
 
-    /// The scheduler may be taking its core from the caller's computation, so it spins the least.
-    pub(super) fn of_scheduler(self) -> Limits {
-        let stall = if self.crowded { Duration::ZERO } else { Duration::from_micros(50) };
+    /// The scheduler may be taking its core from the caller's computation, so it spins the least, and not
+    /// at all in the background, where sockets have buffers to keep the link busy.
+    pub(super) fn of_scheduler(self, is_in_background: bool) -> Limits {
+        let stall = if self.crowded || is_in_background { Duration::ZERO } else { Duration::from_micros(50) };
         Limits { slice: Duration::from_micros(500), stall }
     }
 }
@@ -95,7 +96,7 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
             fruitful > FREE_PASSES
         } else {
             fruitless += 1;
-            must_yield || fruitless.is_multiple_of(PASSES_PER_READING)
+            must_yield || limits.stall.is_zero() || fruitless.is_multiple_of(PASSES_PER_READING)
         };
         if is_reading_due {
             let now = state.read_clock();

@@ -59,6 +59,8 @@ pub(super) struct State {
     pub stalled_since: Option<u64>,
     /// How many callers are driving.
     pub drivers: usize,
+    /// A caller has gone to sleep on a call since one was last woken.
+    pub is_awaited: bool,
     /// A wake-up is in the scheduler's mailbox.
     pub is_summoned: bool,
     /// The scheduler will look again in a moment of its own accord.
@@ -86,6 +88,7 @@ impl State {
             patience: Patience::default(),
             stalled_since: None,
             drivers: 0,
+            is_awaited: false,
             is_summoned: false,
             is_polling: false,
             was_visited: false,
@@ -168,6 +171,7 @@ impl State {
             self.host.note_call(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];
             if let Slot::Pending(waker) = slot {
+                self.is_awaited &= waker.is_none();
                 self.wakers.extend(waker.take());
                 let explain =
                     |failure: Box<_>| Error::from_failure(&record, &failure, self.flight_record.as_deref());

@@ -56,7 +56,9 @@ impl Rank {
 
 fn drive(state: &mut Guard) -> Turn {
     state.read_clock();
-    let limits = state.patience.of_scheduler();
+    let is_in_background =
+        !state.patience.crowded && !state.is_awaited && state.engine.waits_on_buffered_links();
+    let limits = state.patience.of_scheduler(is_in_background);
     let spun = spin(state, limits, |state| state.engine.is_idle() || state.drivers > 0);
     state.read_clock();
     let at_most = state.shielded(Engine::tick);

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
@@ -20,6 +21,14 @@ pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
 pub(crate) const CAN_REBIND: bool = true;
 
 pub(crate) type Mapping = MmapRaw;
+
+/// Has a socket count as readable only once it holds so many bytes, or has ended.
+#[allow(unsafe_code)]
+pub(crate) fn set_low_water(socket: &TcpStream, bytes: u32) {
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the option is an integer of this size, and is only read.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+}
 
 /// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.
 pub(crate) fn memory_domain() -> Option<u64> {

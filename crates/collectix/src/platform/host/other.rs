@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) const SEND_FLAGS: i32 = 0;
 pub(crate) const CAN_REBIND: bool = true;
 
+pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
+
 pub(crate) type Mapping = MmapRaw;
 
 pub(crate) fn memory_domain() -> Option<u64> {

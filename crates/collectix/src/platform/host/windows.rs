@@ -22,6 +22,8 @@ pub(crate) const SEND_FLAGS: i32 = 0;
 /// Here `SO_REUSEADDR` would take the port from whoever has it.
 pub(crate) const CAN_REBIND: bool = false;
 
+pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
+
 /// Equal for processes that can map each other's memory.
 pub(crate) fn memory_domain() -> Option<u64> {
     let mut session = 0;
