@@ -58,12 +58,15 @@ fn run() -> Outcome<ExitCode> {
         return Err("this needs two ranks, which scripts/bench-train starts".into());
     }
     let mut rig = Rig::new(&group)?;
-    say(&group, format!("{} MiB of gradients; medians of {ROUNDS}", size_of_val(&rig.flat[..]) >> 20));
+    say(
+        &group,
+        format!("{} MiB of gradients; the median of {ROUNDS} rounds", size_of_val(&rig.flat[..]) >> 20),
+    );
     say(&group, "computing               batch   alone  exchange alone  together  hidden");
     let mut is_met = true;
     for (passes, name) in [(Passes::Backward, "backward"), (Passes::Both, "forward and backward")] {
-        let [compute, exchange, together] = rig.measure(passes)?;
-        let hidden = (compute + exchange - together) / exchange;
+        let round @ [compute, exchange, together] = rig.measure(passes)?;
+        let hidden = hidden(round);
         let times = format!("{compute:>5.0} ms  {exchange:>11.0} ms  {together:>5.0} ms");
         say(&group, format!("{name:<22}{:>7}{times}  {:>5.1}%", rig.batch, 100.0 * hidden));
         is_met &= passes == Passes::Both || (hidden >= LEAST_HIDDEN && compute <= MOST_IMBALANCE * exchange);
@@ -75,6 +78,10 @@ fn run() -> Outcome<ExitCode> {
         );
     }
     Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn hidden([compute, exchange, together]: [f64; 3]) -> f64 {
+    (compute + exchange - together) / exchange
 }
 
 impl Rig {
@@ -89,27 +96,31 @@ impl Rig {
         Ok(Self { group: group.clone(), sync, layers, inputs: Vec::new(), batch: 16, flat })
     }
 
-    /// Returns the median milliseconds of computing, of the exchange, and of both in a step.
+    /// Returns the milliseconds of computing, of the exchange, and of both in a step, in the median round.
     fn measure(&mut self, passes: Passes) -> Outcome<[f64; 3]> {
         let exchange = self.time(Self::exchange)?;
-        for _ in 0..4 {
-            self.forward();
-            let compute = self.time(|rig| rig.compute(passes, |_, _, _| Ok(())))?;
-            self.batch = (self.batch as f64 * exchange / compute).round().max(1.0) as usize;
-        }
         self.forward();
+        for _ in 0..3 {
+            self.compute_and_resize(passes, exchange)?;
+        }
         self.step(passes)?;
 
-        // In turns, so that a change in the machine's speed falls on all three.
+        // The machine's speed drifts, so each round sizes the next one's batch, and has its own baseline.
         let mut rounds = Vec::new();
         for _ in 0..ROUNDS {
-            let compute = self.time(|rig| rig.compute(passes, |_, _, _| Ok(())))?;
-            rounds.push([compute, self.time(Self::exchange)?, self.time(|rig| rig.step(passes))?]);
+            let (exchange, together) = (self.time(Self::exchange)?, self.time(|rig| rig.step(passes))?);
+            rounds.push([self.compute_and_resize(passes, exchange)?, exchange, together]);
         }
-        Ok([0, 1, 2].map(|column| {
-            rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
-            rounds[ROUNDS / 2][column]
-        }))
+        rounds.sort_by(|a, b| hidden(*a).total_cmp(&hidden(*b)));
+        Ok(rounds[ROUNDS / 2])
+    }
+
+    /// Returns how long computing takes, and sizes the batch so that it would take `wanted`.
+    fn compute_and_resize(&mut self, passes: Passes, wanted: f64) -> Outcome<f64> {
+        let compute = self.time(|rig| rig.compute(passes, |_, _, _| Ok(())))?;
+        self.batch = (self.batch as f64 * wanted / compute).round().max(1.0) as usize;
+        self.forward();
+        Ok(compute)
     }
 
     /// The milliseconds of the slower rank.
