@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time an all-reduce at odd lengths from 4 B to 256 MiB, and show where the time a byte rises most.
 
-With no cliff, a longer call is never much slower a byte than a shorter one. Leaving the caches costs up to 2x.
+With no cliff, a longer call is never much slower a byte than a shorter one.
 """
 
 import argparse
@@ -36,7 +36,9 @@ def main() -> None:
     print(f"{'bytes':>10}" + "".join(f"{name:>10}" for name in runs))
     for size in SIZES:
         print(f"{size:>10}" + "".join(f"{run[size]:>10.1f}" for run in runs.values()))
-    steps = [max(run[long] / long * short / run[short] for short, long in pairwise(SIZES)) for run in runs.values()]
+    steps = [
+        max(run[long] / long * short / run[short] for short, long in pairwise(SIZES)) for run in runs.values()
+    ]
     print(f"{'worst step':>10}" + "".join(f"{step:>9.1f}x" for step in steps))
 
 

@@ -22,7 +22,13 @@ CASES = [
 
 
 def openmpi(op: str, transport: str, size: int) -> Process:
-    launcher: list[object] = [PEERS / "openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    launcher: list[object] = [
+        PEERS / "openmpi/bin/mpiexec",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        2,
+    ]
     program: list[object] = [PEERS / "one-sided", op, size]
     if transport == "shm":
         return [*launcher, *program], {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "OMPI_MCA_osc": "sm"}
@@ -43,7 +49,8 @@ def main() -> int:
         rounds = [[run([contender])[size] for contender in field] for _ in range(ROUNDS)]
         theirs, ours = map(statistics.median, zip(*rounds, strict=True))
         peer = "memcpy" if peer_op == "memcpy" else "Open MPI"
-        print(f"{op}, {size} bytes, {transport}: {peer} {theirs:.3f} µs, collectix {ours:.3f} µs, {theirs / ours:.2f}x")
+        times = f"{peer} {theirs:.3f} µs, collectix {ours:.3f} µs"
+        print(f"{op}, {size} bytes, {transport}: {times}, {theirs / ours:.2f}x")
         has_missed |= theirs / ours < target
     return int(has_missed)
 

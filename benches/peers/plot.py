@@ -10,7 +10,12 @@ from pathlib import Path
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-LINES = {"collectix": ("collectix", "C3"), "openmpi": ("Open MPI", "C0"), "mpich": ("MPICH", "C2"), "gloo": ("Gloo", "C7")}
+LINES = {
+    "collectix": ("collectix", "C3"),
+    "openmpi": ("Open MPI", "C0"),
+    "mpich": ("MPICH", "C2"),
+    "gloo": ("Gloo", "C7"),
+}
 
 
 def spell(size: int) -> str:
@@ -36,7 +41,9 @@ def main() -> None:
         sys.exit(__doc__)
     tables = [Path(name).read_text() for name in sys.argv[2:]]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "collectix"})
-    figure, panels = pyplot.subplots(1, len(tables), figsize=(5 * len(tables), 4), squeeze=False, layout="tight")
+    figure, panels = pyplot.subplots(
+        1, len(tables), figsize=(5 * len(tables), 4), squeeze=False, layout="tight"
+    )
     for axes, table in zip(panels[0], tables, strict=True):
         draw(axes, table)
     figure.savefig(sys.argv[1], metadata={"Date": None})

@@ -7,21 +7,23 @@ use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use collectix_device::Direction;
+use parking_lot::Mutex;
 
 use crate::error::broken;
 use crate::gpu::Gpu;
 
-static FILE: OnceLock<File> = OnceLock::new();
+/// Locked, because an append is not atomic under Wine.
+static FILE: OnceLock<Mutex<File>> = OnceLock::new();
 
 pub fn open(path: &Path) {
     let file = File::options().create(true).append(true).open(path);
     FILE.get_or_init(|| {
-        file.unwrap_or_else(|error| broken(&format!("cannot open {}: {error}", path.display())))
+        Mutex::new(file.unwrap_or_else(|error| broken(&format!("cannot open {}: {error}", path.display()))))
     });
 }
 
 pub fn record(gpu: &Gpu, direction: Direction, bytes: usize, start: SystemTime) {
-    let Some(mut file) = FILE.get() else { return };
+    let Some(file) = FILE.get() else { return };
     let nanoseconds =
         |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
     let line = serde_json::json!({
@@ -34,7 +36,7 @@ pub fn record(gpu: &Gpu, direction: Direction, bytes: usize, start: SystemTime) 
         "pinned_peak": gpu.usage.lock().pinned_peak,
     });
     // One write, so that the lines of several processes do not mix.
-    if let Err(error) = file.write_all(format!("{line}\n").as_bytes()) {
+    if let Err(error) = file.lock().write_all(format!("{line}\n").as_bytes()) {
         broken(&format!("cannot write the trace: {error}"));
     }
 }

@@ -186,7 +186,9 @@ class Backend(c10d.Backend):
     def split(self, store: c10d.Store, ranks: list[int], opts: c10d.Backend.Options) -> Backend | None:
         return self.subgroup(ranks, opts._timeout) if self._rank in ranks else None
 
-    def shrink(self, excluded: list[int], flags: int = 0, opts: c10d.Backend.Options | None = None) -> Backend:
+    def shrink(
+        self, excluded: list[int], flags: int = 0, opts: c10d.Backend.Options | None = None
+    ) -> Backend:
         survivors = [rank for rank in range(len(self._members)) if rank not in excluded]
         return self.subgroup(survivors, opts._timeout if opts else self._member.timeout)
 

@@ -13,8 +13,12 @@ def create(options: _DistributedBackendOptions) -> Backend:
         return world.subgroup(members, options.timeout)
     members = members or list(range(size))
     # A group that joins by itself numbers its ranks from zero.
-    legend = "" if members == list(range(size)) else f"\n  ranks 0 to {size - 1} here are global ranks {members}"
-    return Backend(Group.join(options.store, rank, size, options.timeout, legend), rank, members, options.timeout)
+    legend = (
+        "" if members == list(range(size)) else f"\n  ranks 0 to {size - 1} here are global ranks {members}"
+    )
+    return Backend(
+        Group.join(options.store, rank, size, options.timeout, legend), rank, members, options.timeout
+    )
 
 
 def _world() -> Backend | None:

@@ -71,7 +71,9 @@ class Member:
         call, _ = self._start(self.group(timeout), Operation.Barrier(), [], [], is_written=False)
         self._last_collective = call
         self.collectives += 1
-        return Work(call, [], [step for work in self._backlog.unsettled for step in (work.call.wait, work.settle)])
+        return Work(
+            call, [], [step for work in self._backlog.unsettled for step in (work.call.wait, work.settle)]
+        )
 
     def transfer(self, operation: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
         call, steps = self._start(self.group(), operation, inputs, outputs, is_written=True, is_queued=False)
