@@ -25,7 +25,7 @@
 //!
 //! A line has `pid`, `device`, `direction` (`to_host` or `to_device`), `bytes`, `start` and `end` in Unix
 //! nanoseconds, and `pinned_peak`, the most bytes that had been pinned through that device.
-#![cfg_attr(feature = "stand-in", allow(dead_code))]
+#![cfg_attr(feature = "stand-in", allow(dead_code, unused_imports))]
 
 mod config;
 mod control;

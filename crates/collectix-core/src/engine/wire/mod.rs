@@ -150,9 +150,8 @@ impl<L: Link + ?Sized> Wire<L> {
     #[inline]
     pub fn pay_debts(&mut self, group: GroupId) {
         for index in 0..self.activity.indebted.len() {
-            if let (channel, peer) = self.activity.indebted[index]
-                && channel == group
-            {
+            let (channel, peer) = self.activity.indebted[index];
+            if channel == group {
                 self.port(group, peer).pay();
             }
         }
