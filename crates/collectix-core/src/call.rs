@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::panic::Location;
+use std::str::FromStr;
 use std::time::Duration;
 
 use crate::algorithm::{Algorithm, Collective};
 use crate::dtype::DType;
 use crate::layout::Layout;
+use crate::name::{self, UnknownName};
 use crate::reduce::{OpKind, ReduceOp};
 use crate::signature::{Method, Signature, stable_hash};
 
@@ -151,8 +153,8 @@ impl Options {
 }
 
 /// Whether collectives on device buffers go to the GPU vendor's library, which is RCCL or NCCL.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Vendor {
     /// If every member has the library, and a device of its own.
@@ -162,6 +164,14 @@ pub enum Vendor {
     Off,
     /// From the first call on. It is an error if the library is missing, or if members share a device.
     Required,
+}
+
+impl FromStr for Vendor {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        name::parse("vendor setting", &[Self::Auto, Self::Off, Self::Required], text)
+    }
 }
 
 /// A collective that has nothing of ours about it.

@@ -7,6 +7,8 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
+use crate::name::{self, UnknownName};
+
 /// The type of a buffer's elements.
 ///
 /// ```
@@ -120,22 +122,11 @@ impl fmt::Display for DType {
 }
 
 impl FromStr for DType {
-    type Err = UnknownDType;
+    type Err = UnknownName;
 
-    /// Reads what `Display` writes, in either case and with any space around it.
-    fn from_str(text: &str) -> Result<Self, UnknownDType> {
-        let found = Self::ALL.iter().find(|dtype| dtype.name().eq_ignore_ascii_case(text.trim()));
-        found.copied().ok_or_else(|| UnknownDType(text.to_owned()))
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        name::parse("dtype", Self::ALL, text)
     }
-}
-
-/// Text that names no [`DType`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown dtype {:?}: expected one of {}", .0, known_names())]
-pub struct UnknownDType(String);
-
-fn known_names() -> String {
-    DType::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ")
 }
 
 /// A Rust type that a collective can carry. It has no padding, and all-zero bytes are a valid value.

@@ -20,6 +20,7 @@ pub mod frame;
 pub mod fuzz;
 pub mod layout;
 pub mod link;
+pub mod name;
 pub mod notice;
 pub mod plan;
 pub mod recorder;

@@ -1,6 +1,8 @@
 //! The flight recorder: a rank's most recent calls. It answers a peer that disputes one, and is
 //! written out when a group fails.
 
+use std::collections::VecDeque;
+
 use crate::call::Origin;
 use crate::engine::Failure;
 use crate::frame::GroupId;
@@ -39,24 +41,19 @@ pub(crate) struct Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Recorder {
-    entries: Vec<Entry>,
-    /// Once it is full, where the oldest lies.
-    oldest: usize,
-}
+pub(crate) struct Recorder(VecDeque<Entry>);
 
 impl Recorder {
     #[inline]
     pub fn push(&mut self, entry: Entry) {
-        if self.entries.len() < CAPACITY {
-            return self.entries.push(entry);
+        if self.0.len() == CAPACITY {
+            self.0.pop_front();
         }
-        self.entries[self.oldest] = entry;
-        self.oldest = (self.oldest + 1) % CAPACITY;
+        self.0.push_back(entry);
     }
 
     /// Oldest first.
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
-        self.entries[self.oldest..].iter().chain(&self.entries[..self.oldest])
+        self.0.iter()
     }
 }

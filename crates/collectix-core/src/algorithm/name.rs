@@ -1,6 +1,10 @@
 //! The names of collectives and algorithms. Their codes travel in frames, so new ones go last.
 
+use std::str::FromStr;
+
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+
+use crate::name::{self, UnknownName};
 
 /// An operation that all ranks of a group call together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, VariantArray)]
@@ -54,8 +58,9 @@ impl Collective {
 /// A cost model picks one for each call, so naming one is for experiments and benchmarks. Each works
 /// for any number of ranks, but only for the collectives that it lists. Names parse and print in
 /// snake case, such as `halving_doubling`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, VariantArray)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[cfg_attr(test, derive(VariantArray))]
 #[non_exhaustive]
 #[repr(u8)]
 pub enum Algorithm {
@@ -93,12 +98,32 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: &[Self] = Self::VARIANTS;
+    pub const ALL: &[Self] = &[
+        Self::Ring,
+        Self::RecursiveDoubling,
+        Self::HalvingDoubling,
+        Self::Bcube,
+        Self::BinomialTree,
+        Self::DoubleBinaryTree,
+        Self::Direct,
+        Self::Bruck,
+        Self::Pairwise,
+        Self::Dissemination,
+        Self::TwoLevel,
+    ];
 
     /// The inverse of `as u8`.
     #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        name::parse("algorithm", Self::ALL, text)
     }
 }
 
@@ -108,7 +133,7 @@ mod tests {
 
     #[test]
     fn names_and_codes_round_trip() {
-        for &algorithm in Algorithm::ALL {
+        for &algorithm in Algorithm::VARIANTS {
             assert_eq!(algorithm.to_string().to_uppercase().parse(), Ok(algorithm));
             assert_eq!(Algorithm::from_code(algorithm as u8), Some(algorithm));
         }

@@ -17,7 +17,9 @@ pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Parts) {
 pub fn all_gather(plan: &mut Plan, ring: Team, parts: Parts) {
     for step in 1..ring.len {
         plan.send(ring.next(), parts.at(ring.behind(step - 1)));
-        plan.keep(parts.at(ring.me));
+        if step == 1 {
+            plan.keep(parts.at(ring.me));
+        }
         plan.recv(ring.previous(), parts.at(ring.behind(step)));
     }
 }

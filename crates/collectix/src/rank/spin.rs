@@ -66,8 +66,9 @@ impl Patience {
 
     /// The scheduler may be taking its core from the caller's computation, so it spins the least, and not
     /// at all in the background, where sockets have buffers to keep the link busy.
-    pub(super) fn of_scheduler(self, is_in_background: bool) -> Limits {
-        let stall = if self.crowded || is_in_background { Duration::ZERO } else { Duration::from_micros(50) };
+    pub(super) fn of_scheduler(self, is_in_background: impl FnOnce() -> bool) -> Limits {
+        let stall =
+            if self.crowded || is_in_background() { Duration::ZERO } else { Duration::from_micros(50) };
         Limits { slice: Duration::from_micros(500), stall }
     }
 }

@@ -56,9 +56,7 @@ impl Rank {
 
 fn drive(state: &mut Guard) -> Turn {
     state.read_clock();
-    let is_in_background =
-        !state.patience.crowded && !state.is_awaited && state.engine.waits_on_buffered_links();
-    let limits = state.patience.of_scheduler(is_in_background);
+    let limits = state.patience.of_scheduler(|| !state.is_awaited && state.engine.waits_on_buffered_links());
     let spun = spin(state, limits, |state| state.engine.is_idle() || state.drivers > 0);
     state.read_clock();
     let at_most = state.shielded(Engine::tick);

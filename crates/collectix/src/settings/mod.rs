@@ -9,10 +9,12 @@ mod tests;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use collectix_core::call::{Options, Vendor};
+use collectix_core::name::{self, UnknownName};
 
 use self::environment::{Environment, PROCESS, invalid, parse, switch};
 use self::meeting::Choice;
@@ -29,8 +31,8 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub const MAX_RANKS: usize = 1 << 17;
 
 /// How ranks in different processes exchange data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
     /// Shared memory where two ranks can share it, and TCP elsewhere.
@@ -40,6 +42,14 @@ pub enum Transport {
     Shm,
     /// TCP, even within a host.
     Tcp,
+}
+
+impl FromStr for Transport {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        name::parse("transport", &[Self::Auto, Self::Shm, Self::Tcp], text)
+    }
 }
 
 /// Forms a group. What is not set here is read from the environment.

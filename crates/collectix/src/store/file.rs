@@ -3,6 +3,7 @@
 //! Every call locks the file and first replays what others have logged. A record that a dying writer
 //! left unfinished counts for nothing, and the next writer overwrites it.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::Path;
@@ -113,6 +114,12 @@ impl Log {
 
 fn damaged() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "the store's file is damaged")
+}
+
+impl fmt::Debug for FileStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FileStore").finish_non_exhaustive()
+    }
 }
 
 impl Store for FileStore {

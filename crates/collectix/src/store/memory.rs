@@ -1,5 +1,6 @@
 //! A store for the threads of one process.
 
+use std::fmt;
 use std::io;
 use std::time::Duration;
 
@@ -34,6 +35,12 @@ impl MemoryStore {
         let result = change(&mut self.table.lock());
         self.changed.notify_all();
         result
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
     }
 }
 

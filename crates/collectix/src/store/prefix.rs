@@ -1,5 +1,6 @@
 //! Keeps the users of one store apart.
 
+use std::fmt;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +38,12 @@ impl PrefixStore {
     fn with_keys<T>(&self, keys: &[&str], call: impl FnOnce(&[&str]) -> T) -> T {
         let keys: Vec<_> = keys.iter().map(|key| self.key(key)).collect();
         call(&Vec::from_iter(keys.iter().map(String::as_str)))
+    }
+}
+
+impl fmt::Debug for PrefixStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PrefixStore").field("prefix", &self.prefix).finish_non_exhaustive()
     }
 }
 

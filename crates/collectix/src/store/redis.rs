@@ -1,5 +1,6 @@
 //! A store on a Redis server.
 
+use std::fmt;
 use std::io;
 use std::time::Duration;
 
@@ -62,6 +63,13 @@ impl RedisStore {
                 error,
             )
         })
+    }
+}
+
+// Its URL may hold a password.
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisStore").finish_non_exhaustive()
     }
 }
 

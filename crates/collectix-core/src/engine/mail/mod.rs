@@ -98,30 +98,18 @@ impl<M> Default for Pigeonhole<M> {
 
 impl<M: Memory> Mail<M> {
     pub fn new(me: usize) -> Self {
-        let (
-            peers,
-            pigeonholes,
-            one_sided,
-            windows,
-            served,
-            vigils,
-            interest,
-            visiting,
-            has_delivered,
-            deliveries,
-        ) = Default::default();
         Self {
             me,
-            peers,
-            pigeonholes,
-            one_sided,
-            windows,
-            served,
-            vigils,
-            interest,
-            visiting,
-            has_delivered,
-            deliveries,
+            peers: FxHashMap::default(),
+            pigeonholes: FxHashMap::default(),
+            one_sided: FxHashMap::default(),
+            windows: Windows::default(),
+            served: Vec::new(),
+            vigils: Vec::new(),
+            interest: FxHashMap::default(),
+            visiting: Vec::new(),
+            has_delivered: FxHashSet::default(),
+            deliveries: Vec::new(),
         }
     }
 

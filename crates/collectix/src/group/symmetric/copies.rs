@@ -34,12 +34,11 @@ struct Annex {
 }
 
 pub(super) struct Copies {
-    pub number: u64,
     pub own: Arc<Own>,
     pub importers: Symmetric<u64>,
     /// By rank, the others' that this device reaches.
     others: Vec<Option<DeviceBuffer<u8>>>,
-    _exposure: Exposure,
+    exposure: Exposure,
 }
 
 /// This rank's copy. It may be dropped under the rank's lock.
@@ -84,8 +83,12 @@ impl Copies {
                 bytemuck::pod_read_unaligned::<Annex>(annex).open(&own.buffer, segment)
             };
             let others = annexes.enumerate().map(open).collect();
-            finish(Self { number, own, importers, others, _exposure: exposure })
+            finish(Self { own, importers, others, exposure })
         })
+    }
+
+    pub fn window(&self) -> u64 {
+        self.exposure.number
     }
 
     pub fn group(&self) -> &Group {

@@ -185,7 +185,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
             method,
         });
         let access = Access {
-            window: self.copies.number,
+            window: self.copies.window(),
             span: if shortcut.is_some() { Span::default() } else { span },
             update: signal.map(|signal| signal.update).unwrap_or_default(),
             reply: if method == Method::Get && shortcut.is_none() { Access::SPAN } else { Access::SILENT },

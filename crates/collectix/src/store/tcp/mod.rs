@@ -9,6 +9,7 @@ mod session;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
@@ -101,6 +102,12 @@ impl TcpStore {
         let reply = sent.and_then(|()| reply(&mut connection)).map_err(connection::explain)?;
         self.idle.lock().push(connection);
         Ok(reply)
+    }
+}
+
+impl fmt::Debug for TcpStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TcpStore").field("address", &self.address).finish_non_exhaustive()
     }
 }
 
