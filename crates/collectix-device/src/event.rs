@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use crate::runtime::Handle;
+use crate::runtime::{Failure, Handle};
 use crate::{Device, DeviceError, Stream};
 
 /// Finished events, so that a steady pipeline creates none. It never outgrows the most that were alive at once.
@@ -42,8 +42,13 @@ impl Event {
         Ok(done)
     }
 
-    pub(crate) fn handle(&self) -> Handle {
-        self.handle
+    /// The handle, if it means anything to that device's runtime.
+    pub(crate) fn handle_for(&self, device: &Device) -> Result<Handle, DeviceError> {
+        if device.vendor == self.device.vendor {
+            return Ok(self.handle);
+        }
+        let name = format!("a stream cannot wait for {}, which is another vendor's", self.device);
+        Err(device.error(Failure { call: "wait_on", name: name.into() }))
     }
 }
 
@@ -61,5 +66,25 @@ impl Drop for Event {
             // SAFETY: nothing else has the handle, and the runtime itself defers the end of a pending event.
             let _ = self.device.enter(|runtime| unsafe { runtime.destroy_event(self.handle) });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::ManuallyDrop;
+
+    use super::*;
+    use crate::device::Vendor;
+
+    #[test]
+    fn one_vendor_is_never_handed_the_event_of_another() {
+        let (device, handle) = (Vendor::Hip.device(1), Handle(std::ptr::dangling_mut()));
+        let event = ManuallyDrop::new(Event { device, handle, seen_done: AtomicBool::new(false) });
+        let error = Stream::default_of(&Vendor::Cuda.device(0)).wait(&event).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "wait_on on cuda:0: a stream cannot wait for hip:1, which is another vendor's"
+        );
+        assert!(event.handle_for(&Vendor::Hip.device(0)).is_ok());
     }
 }

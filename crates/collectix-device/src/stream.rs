@@ -70,11 +70,12 @@ impl Stream {
         self.synchronize().map_or_else(|error| error.is_fatal(), |()| true)
     }
 
-    /// Holds back all later work until `event`, of any device, is done. The host does not block.
+    /// Holds back all later work until `event`, of any device of the same vendor, is done. The host does not block.
     #[doc(hidden)]
     pub fn wait(&self, event: &Event) -> Result<(), DeviceError> {
-        // SAFETY: both are alive, and the wait does not need the event to stay so.
-        self.device().enter(|runtime| unsafe { runtime.queue_wait(self.0.handle, event.handle()) })
+        let event = event.handle_for(self.device())?;
+        // SAFETY: both are alive and of this runtime, and the wait does not need the event to stay so.
+        self.device().enter(|runtime| unsafe { runtime.queue_wait(self.0.handle, event) })
     }
 
     /// Queues a copy of `len` bytes and returns at once.

@@ -56,7 +56,8 @@ pub fn run<'a, T: 'a>(
         trace_hash: world.trace.hash(),
         messages: world.messages,
     };
-    if simulation.leaks {
+    let is_blocked = |program: &Option<Program<T>>| matches!(program, Some(Program::Blocked(_)));
+    if simulation.leaks && !driver.programs.iter().any(is_blocked) {
         std::mem::forget((driver, world));
     }
     Ok(report)

@@ -35,7 +35,8 @@ pub enum Program<'a, T> {
     Panicked(Box<dyn Any + Send>),
 }
 
-/// A poll that has blocked. Dropping it unwinds it, so the call that it waits for must have ended by then.
+/// A poll that has blocked. Dropping it unwinds it, so the call that it waits for must have ended by then. It
+/// must be dropped, because it may have lent what it borrows to scoped threads.
 pub struct Fiber<'a, T>(Option<Box<Polling<'a, T>>>);
 
 type Polling<'a, T> = Coroutine<(), (), Program<'a, T>, DefaultStack>;
@@ -50,8 +51,7 @@ impl<'a, T: 'a> Program<'a, T> {
             Self::Awaiting(task) => {
                 let stack = stacks.0.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok)?;
                 let body = move |exit: &Yielder<(), ()>, ()| poll(task, &waker, exit);
-                // SAFETY: the coroutine's type has the lifetime of all that it borrows. If it is leaked it
-                // is never resumed, and its stack is never freed.
+                // SAFETY: the coroutine's type has the lifetime of all that it borrows, and it is never leaked.
                 Box::new(unsafe { Coroutine::with_stack_unchecked(stack, body) })
             }
             Self::Blocked(mut fiber) => fiber.0.take().expect("only resuming or dropping empties a fiber"),
@@ -84,7 +84,9 @@ impl<T> Drop for Fiber<'_, T> {
     fn drop(&mut self) {
         let Some(mut coroutine) = self.0.take() else { return };
         if cfg!(panic = "abort") {
-            return std::mem::forget(coroutine);
+            panic!(
+                "the simulation has ended with a rank in a blocking call, which needs `panic = \"unwind\"`"
+            );
         }
         IS_DOOMED.set(true);
         let ended = coroutine.resume(());

@@ -8,7 +8,6 @@ mod communicator;
 mod operation;
 mod table;
 
-use std::ffi::CStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -127,15 +126,20 @@ impl Library {
             table::ncclRemoteError => "ncclRemoteError".to_owned(),
             _ => format!("error {status}"),
         };
-        // SAFETY: the argument is ignored, and the answer is a static string.
-        let detail = unsafe {
-            (self.table.ncclGetLastError)(std::ptr::null_mut()).as_ref().map(|text| CStr::from_ptr(text))
-        };
-        let name = match detail.filter(|detail| !detail.is_empty()) {
-            Some(detail) => format!("{name} ({})", detail.to_string_lossy()),
-            None => name,
-        };
+        let detail = self.last_error();
+        let name = if detail.is_empty() { name } else { format!("{name} ({detail})") };
         Err(Failure { call, name: name.into() })
+    }
+
+    /// Any thread of the library may be rewriting the text, so each byte is read once.
+    fn last_error(&self) -> String {
+        const BUFFER_BYTES: usize = 1024;
+        // SAFETY: the argument is ignored.
+        let text = unsafe { (self.table.ncclGetLastError)(std::ptr::null_mut()) }.cast::<u8>();
+        let readable = if text.is_null() { 0 } else { BUFFER_BYTES };
+        // SAFETY: the buffer is static, and the reading stops at a zero or at its end.
+        let bytes = (0..readable).map(|index| unsafe { text.add(index).read_volatile() });
+        String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into_owned()
     }
 }
 

@@ -43,7 +43,8 @@ pub const OLDEST: c_uint = 21800;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-/// As the oldest version has it. Later ones only add fields, and give those their defaults.
+/// As the oldest version has it, and one field more, which 2.26 reads from what was padding. Later versions
+/// give the fields that they add their defaults.
 #[repr(C)]
 pub struct Config {
     size: usize,
@@ -55,7 +56,10 @@ pub struct Config {
     maxCTAs: c_int,
     netName: *const c_char,
     splitShare: c_int,
+    trafficClass: c_int,
 }
+
+const _: () = assert!(std::mem::offset_of!(Config, trafficClass) + size_of::<c_int>() == size_of::<Config>());
 
 impl Config {
     pub fn non_blocking() -> Self {
@@ -70,6 +74,7 @@ impl Config {
             maxCTAs: UNSET,
             netName: std::ptr::null(),
             splitShare: UNSET,
+            trafficClass: UNSET,
         }
     }
 }

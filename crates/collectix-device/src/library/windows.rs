@@ -1,5 +1,5 @@
 //! Where the vendors' libraries are on Windows. Neither the current directory nor `PATH` is searched, since anyone who can leave a
-//! file there could then run code in this process.
+//! file there could then run code in this process. cudarc makes its own search, once ours has found a driver.
 #![allow(unsafe_code)]
 
 use std::path::{Path, PathBuf};
