@@ -9,6 +9,8 @@ use crate::algorithm::{Problem, SLICES, bases};
 
 const LOCAL_COPY: Link = Link { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
 const SHARED_MEMORY: Link = Link { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
+/// Where ranks take turns at the cores, each message waits for a switch.
+const CROWDED_MEMORY: Link = Link { latency: 2_000_000, ..SHARED_MEMORY }; // 2 µs
 const NETWORK: Link = Link { latency: 15_000_000, per_byte: 400 }; // 15 µs, 2.5 GB/s
 
 /// About how many bytes a rank must receive before it can forward any.
@@ -39,6 +41,10 @@ struct Link {
 }
 
 impl Link {
+    fn within_host(problem: &Problem) -> Self {
+        if problem.topology.is_crowded() { CROWDED_MEMORY } else { SHARED_MEMORY }
+    }
+
     /// Messages of `bytes` in all, each of which waits for the one before.
     fn steps(self, messages: u64, bytes: u64) -> u64 {
         messages * self.latency + bytes * self.per_byte
@@ -64,7 +70,7 @@ struct Round<'a> {
 
 impl<'a> Round<'a> {
     fn new(problem: &'a Problem<'a>, bytes: u64) -> Self {
-        let link = if problem.topology.hosts().len() == 1 { SHARED_MEMORY } else { NETWORK };
+        let link = if problem.topology.hosts().len() == 1 { Link::within_host(problem) } else { NETWORK };
         let widened = problem.collective.reduces() && problem.arithmetic.widened;
         let partial = if widened { 2 * bytes } else { bytes };
         Self { problem, link, ranks: problem.topology.ranks() as u64, bytes, partial }
@@ -140,7 +146,9 @@ impl<'a> Round<'a> {
             (Broadcast | Reduce | Scan | ExclusiveScan, Ring) => {
                 self.ranks.saturating_sub(2) * hop(self.link)
             }
-            (Broadcast, TwoLevel) => (self.problem.topology.largest_host() as u64 - 1) * hop(SHARED_MEMORY),
+            (Broadcast, TwoLevel) => {
+                (self.problem.topology.largest_host() as u64 - 1) * hop(Link::within_host(self.problem))
+            }
             _ => 0,
         }
     }
@@ -152,7 +160,7 @@ impl<'a> Round<'a> {
             // With one level missing, it is a flat algorithm under another name.
             return u64::MAX;
         }
-        let within = |ranks| Self { link: SHARED_MEMORY, ranks, ..self };
+        let within = |ranks| Self { link: Link::within_host(self.problem), ranks, ..self };
         let (carriers, tree) = (within(stripes), within(largest.div_ceil(stripes)));
         let (bytes, partial) = (self.bytes / stripes, self.partial / stripes);
         let hosts = Self { ranks: topology.hosts().len() as u64, bytes, partial, ..self };
@@ -212,6 +220,14 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn ranks_that_share_cores_keep_to_few_steps_for_longer() {
+        let choice =
+            |is_crowded| choose(&Problem::new(AllReduce, &cluster(1, 8).crowded(is_crowded)), 8 << 10);
+        assert_ne!(choice(false), RecursiveDoubling);
+        assert_eq!(choice(true), RecursiveDoubling);
     }
 
     #[test]

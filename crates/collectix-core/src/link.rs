@@ -25,8 +25,8 @@ pub trait Link {
     /// held in this process, where they would be lost if it ended.
     fn flush(&mut self) -> usize;
 
-    /// Whether a peer that is awake gets a frame before any flush.
-    fn sends_at_once(&self) -> bool {
+    /// Whether both ends see the same memory, so that a frame arrives whole and before any flush.
+    fn is_in_memory(&self) -> bool {
         false
     }
 

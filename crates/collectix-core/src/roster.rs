@@ -45,7 +45,8 @@ impl Roster {
     /// The group of the given distinct ranks of this one, in that order, if this member is among them.
     pub fn subgroup(&self, id: GroupId, name: Arc<str>, ranks: &[usize]) -> Option<Self> {
         let rank = ranks.iter().position(|&rank| rank == self.rank)?;
-        let topology = Arc::new(Topology::new(ranks.iter().map(|&rank| self.topology.host_of(rank))));
+        let hosts = ranks.iter().map(|&rank| self.topology.host_of(rank));
+        let topology = Arc::new(Topology::new(hosts).crowded(self.topology.is_crowded()));
         let peers: Vec<usize> = ranks.iter().map(|&rank| self.peer(rank)).collect();
         let ranks = peers.iter().enumerate().map(|(rank, &peer)| (peer, rank)).collect();
         Some(Self { id, name, rank, topology, subset: Some(Subset { peers, ranks }) })

@@ -12,13 +12,20 @@ pub struct Topology {
     hosts: Vec<Vec<usize>>,
     smallest_host: usize,
     largest_host: usize,
+    is_crowded: bool,
 }
 
 impl Topology {
     /// Takes one key for each rank; ranks with equal keys share a host.
     pub fn new<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Self {
         let mut numbers = FxHashMap::default();
-        let mut topology = Self { host_of: Vec::new(), hosts: Vec::new(), smallest_host: 0, largest_host: 0 };
+        let mut topology = Self {
+            host_of: Vec::new(),
+            hosts: Vec::new(),
+            smallest_host: 0,
+            largest_host: 0,
+            is_crowded: false,
+        };
         for (rank, key) in keys.into_iter().enumerate() {
             let host = *numbers.entry(key).or_insert_with(|| {
                 topology.hosts.push(Vec::new());
@@ -36,6 +43,16 @@ impl Topology {
     /// All ranks on one host.
     pub fn one_host(ranks: usize) -> Self {
         Self::new((0..ranks).map(|_| ()))
+    }
+
+    /// The same, with or without more ranks than cores.
+    pub fn crowded(self, is_crowded: bool) -> Self {
+        Self { is_crowded, ..self }
+    }
+
+    /// Whether the ranks of a host take turns at its cores.
+    pub fn is_crowded(&self) -> bool {
+        self.is_crowded
     }
 
     /// The number of ranks.

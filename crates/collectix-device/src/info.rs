@@ -7,7 +7,7 @@ use std::path::PathBuf;
 /// A GPU runtime that works.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Info {
+pub struct RuntimeInfo {
     /// The name or path by which the library was loaded.
     pub library: PathBuf,
     /// The runtime's version.

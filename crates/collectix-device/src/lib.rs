@@ -34,7 +34,7 @@ mod stream;
 pub use buffer::DeviceBuffer;
 pub use device::Device;
 pub use error::{DeviceError, Unavailable};
-pub use info::{DeviceInfo, Info, Version};
+pub use info::{DeviceInfo, RuntimeInfo, Version};
 pub use stream::Stream;
 #[doc(hidden)]
 pub use {cudarc, event::Event, pinned::Pinned, runtime::Direction};

@@ -23,7 +23,7 @@ pub enum Error {
     },
     /// An argument makes no sense, or a call came out of turn.
     #[error("{0}")]
-    Invalid(String),
+    InvalidArgument(String),
     /// A device or a framework could not read or write a tensor.
     #[error(transparent)]
     Tensor(Box<dyn std::error::Error + Send + Sync>),
@@ -42,8 +42,8 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Returns [`Error::Invalid`] with a formatted message.
+/// Returns [`Error::InvalidArgument`] with a formatted message.
 macro_rules! refuse {
-    ($($message:tt)*) => { return Err($crate::Error::Invalid(format!($($message)*))) };
+    ($($message:tt)*) => { return Err($crate::Error::InvalidArgument(format!($($message)*))) };
 }
 pub(crate) use refuse;

@@ -49,7 +49,7 @@ impl Sampler {
     }
 
     /// This rank's share of a whole epoch, for a loader that makes its own batches.
-    pub fn shard(&self, epoch: usize, group: &Group) -> impl ExactSizeIterator<Item = usize> + Send + use<> {
+    pub fn epoch(&self, epoch: usize, group: &Group) -> impl ExactSizeIterator<Item = usize> + Send + use<> {
         self.deal(epoch, 0..self.len, group)
     }
 

@@ -28,5 +28,5 @@
 #[doc(hidden)]
 pub use collectix_device::ccl;
 pub use collectix_device::{
-    Device, DeviceBuffer, DeviceError, DeviceInfo, Info, Stream, Unavailable, Version, cuda, hip,
+    Device, DeviceBuffer, DeviceError, DeviceInfo, RuntimeInfo, Stream, Unavailable, Version, cuda, hip,
 };

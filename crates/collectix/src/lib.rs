@@ -55,6 +55,7 @@ mod telemetry;
 mod vendor;
 mod work;
 
+pub use bytemuck::Pod;
 pub use collectix_core::algorithm::Algorithm;
 pub use collectix_core::call::Vendor;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};

@@ -3,7 +3,7 @@
 use std::io;
 
 use collectix::device::ccl::Kind;
-use collectix::device::{Device, DeviceBuffer, Info, Unavailable, cuda, hip};
+use collectix::device::{Device, DeviceBuffer, RuntimeInfo, Unavailable, cuda, hip};
 
 use super::report::Report;
 use crate::Outcome;
@@ -19,7 +19,7 @@ pub fn examine(report: &mut Report) -> io::Result<()> {
 
 fn examine_vendor(
     report: &mut Report,
-    runtime: Result<Info, Unavailable>,
+    runtime: Result<RuntimeInfo, Unavailable>,
     open: Open,
     kind: Kind,
 ) -> io::Result<()> {

@@ -270,7 +270,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let link = |wait: &Wait| self.wire.peers.get(&wait.peer)?.link.as_deref();
         self.mail.is_idle()
             && !self.waits().is_empty()
-            && self.waits().iter().all(|wait| link(wait).is_some_and(|link| !link.sends_at_once()))
+            && self.waits().iter().all(|wait| link(wait).is_some_and(|link| !link.is_in_memory()))
     }
 
     /// The link to a peer, if it is open and that peer may still send.

@@ -20,6 +20,9 @@ use crate::signature::Signature;
 /// A cache that grows to this is emptied, so that ever-changing lengths cannot grow it further.
 const CACHE_LIMIT: usize = 1024;
 
+/// An output this long would not stay in the cache, and would push the links' memory out of it.
+const UNCACHED_BYTES: usize = 8 << 20;
+
 /// Why a call cannot be run.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -45,6 +48,8 @@ pub(super) struct Program {
     pub synchronises: bool,
     /// How many contributions each rank makes.
     pub replicas: usize,
+    /// Copies into the output go past the cache.
+    pub streams_output: bool,
     pub schedule: Arc<Schedule>,
     pub geometry: Geometry,
     pub course: Option<Box<[Stride]>>,
@@ -150,6 +155,12 @@ impl Planner {
             Arc::new(schedule)
         });
         let partial_size = reducer.map_or(call.dtype.size(), |reducer| reducer.partial_size());
+        let geometry = Geometry::new(call, partial_size, schedule, roster.topology.round_bytes() / replicas);
+        let output = &schedule.buffers.output;
+        let output_len = match call.layout {
+            Layout::Flat(len) => len,
+            _ => geometry.rounds.origin(output.end) - geometry.rounds.origin(output.start),
+        };
         Ok(Program {
             signature: match call.signature.algorithm {
                 Signature::VOTE => call.signature,
@@ -161,7 +172,8 @@ impl Planner {
             is_reproducible: reproducible,
             synchronises: matches!(collective, AllGather | AllReduce | AllToAll | Barrier | ReduceScatter),
             replicas,
-            geometry: Geometry::new(call, partial_size, schedule, roster.topology.round_bytes() / replicas),
+            streams_output: output_len >= UNCACHED_BYTES / call.dtype.size() && !schedule.reads_output(),
+            geometry,
             schedule: Arc::clone(schedule),
             course: None,
         })

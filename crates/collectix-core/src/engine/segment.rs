@@ -4,11 +4,11 @@
 use super::memory::{Site, Space, elements, sanitize_bools};
 use super::planner::Program;
 use super::wire::Port;
-use crate::copy::copy;
+use crate::copy::{copy, stream};
 use crate::dtype::DType;
 use crate::frame::{GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
-use crate::plan::{Region, Send, Write};
+use crate::plan::{Place, Region, Send, Write};
 use crate::reduce::{Form, Operand, OperatorPanic, Own, Reducer, Target};
 use crate::signature::Signature;
 
@@ -91,7 +91,12 @@ impl Program {
     ) -> Result<Option<usize>, OperatorPanic> {
         if let Write::Recv { .. } = write {
             let target = space.write(sites.target, limit.min(elements(arrival.remaining, unit)));
-            let landed = port.land(arrival, target, unit);
+            let landed = if self.streams_into(sites) && port.is_in_memory() {
+                stream(target, &port.payload()[..target.len()]);
+                port.consume(arrival, target.len()).then_some(target.len())
+            } else {
+                port.land(arrival, target, unit)
+            };
             if self.dtype == DType::Bool {
                 sanitize_bools(&mut target[..landed.unwrap_or(0)]);
             }
@@ -129,6 +134,9 @@ impl Program {
         let (source, bytes) = space.read_and_write(sites.operand, sites.target, limit);
         let done = elements(bytes.len(), sites.target.unit);
         match *write {
+            Write::Copy { .. } if self.streams_into(sites) => {
+                source.into_iter().for_each(|source| stream(bytes, source))
+            }
             Write::Copy { .. } => source.into_iter().for_each(|source| copy(bytes, source)),
             Write::Premultiply { .. } if self.replicas > 1 => {
                 self.reducer().convert(Target::Partial(bytes), operand(source, sites));
@@ -141,6 +149,11 @@ impl Program {
             _ => self.reducer().convert(Target::Partial(bytes), operand(source, sites)),
         }
         Ok(done)
+    }
+
+    #[inline]
+    fn streams_into(&self, sites: &Sites) -> bool {
+        self.streams_output && sites.target.place == Place::Output
     }
 
     /// The length of each of a rank's replicas.

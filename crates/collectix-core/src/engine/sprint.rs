@@ -126,7 +126,7 @@ impl<L: Link + ?Sized> Track<'_, L> {
                     let header = || Header { seq, ..*header };
                     let mut port = self.wire.port(id, *peer);
                     let done = segment::send(&mut port, &mut self.space, *site, usize::MAX, header)?;
-                    must_flush |= !port.sends_at_once();
+                    must_flush |= !port.is_in_memory();
                     (&mut run.sending, site.len, done)
                 }
                 Stride::Receive { from, sites } => {

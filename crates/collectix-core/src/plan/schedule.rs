@@ -48,6 +48,13 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// Whether any step reads the caller's writable buffer.
+    pub fn reads_output(&self) -> bool {
+        let sent = self.sends.iter().map(|(send, _)| &send.from);
+        let operands = self.writes.iter().filter_map(|(write, _)| write.operand());
+        sent.chain(operands).any(|region| region.place == Place::Output)
+    }
+
     /// Derives lanes and dependencies from steps in program order.
     pub fn new(buffers: Buffers, steps: Vec<Step>) -> Self {
         let (mut sends, mut writes) = (Vec::new(), Vec::new());

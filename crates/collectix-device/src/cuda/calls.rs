@@ -12,7 +12,7 @@ use crate::error::Reason;
 use crate::info::text;
 use crate::library::{CUDA, Opened};
 use crate::runtime::{Direction, Failure, Handle, IpcHandle, Outcome, Runtime, Sharing};
-use crate::{DeviceInfo, Info, Version};
+use crate::{DeviceInfo, RuntimeInfo, Version};
 
 /// The newest of the functions below, from CUDA 11.1. cudarc panics on one that is missing.
 const NEWEST: &str = "cuIpcOpenMemHandle_v2";
@@ -70,7 +70,7 @@ impl Cuda {
         self.contexts.len()
     }
 
-    pub fn describe(&self) -> Outcome<Info> {
+    pub fn describe(&self) -> Outcome<RuntimeInfo> {
         let mut packed = 0;
         call!(cuDriverGetVersion(&mut packed))?;
         let version = Version { major: packed as u32 / 1000, minor: packed as u32 % 1000 / 10, patch: 0 };
@@ -80,7 +80,7 @@ impl Cuda {
             Ok(DeviceInfo { name: text(|name, len| call!(cuDeviceGetName(name, len, device)))?, memory })
         };
         let devices = (0..self.devices()).map(describe).collect::<Outcome<_>>()?;
-        Ok(Info { library: self.library.clone(), version, devices })
+        Ok(RuntimeInfo { library: self.library.clone(), version, devices })
     }
 
     fn context(&self, ordinal: usize) -> Outcome<sys::CUcontext> {

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use self::calls::Cuda;
 #[doc(hidden)]
 pub use self::interop::{locate, locate_mut};
-use crate::Info;
+use crate::RuntimeInfo;
 use crate::error::{Reason, Unavailable};
 use crate::runtime::{Failure, Outcome};
 
@@ -35,7 +35,7 @@ pub fn is_available() -> bool {
 }
 
 /// Describes the driver and its devices, or says why there are none.
-pub fn probe() -> Result<Info, Unavailable> {
+pub fn probe() -> Result<RuntimeInfo, Unavailable> {
     let cuda = runtime()?;
     cuda.describe().map_err(|failure| Reason::Broken { library: cuda.library.clone(), failure }.of(NAME))
 }

@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 
 use self::calls::Hip;
 use self::library::Library;
-use crate::Info;
+use crate::RuntimeInfo;
 use crate::error::{Reason, Unavailable};
 use crate::library::Opened;
 use crate::runtime::{Failure, Outcome};
@@ -49,12 +49,12 @@ pub fn is_available() -> bool {
 }
 
 /// Describes the runtime and its devices, or says why there are none.
-pub fn probe() -> Result<Info, Unavailable> {
+pub fn probe() -> Result<RuntimeInfo, Unavailable> {
     let hip = runtime()?;
     let library = hip.library().path.clone();
     let describe = || {
         let devices = (0..hip.devices()).map(|ordinal| hip.describe(ordinal)).collect::<Result<_, _>>()?;
-        Ok(Info { library: library.clone(), version: hip.version()?, devices })
+        Ok(RuntimeInfo { library: library.clone(), version: hip.version()?, devices })
     };
     describe().map_err(|failure| Reason::Broken { library, failure }.of(NAME))
 }

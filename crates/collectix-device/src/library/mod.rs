@@ -18,7 +18,9 @@ pub struct Opened {
 impl Opened {
     /// The library that a variable names, if it is set.
     pub fn named_by(variable: &str) -> Option<Result<Self, Reason>> {
-        std::env::var_os(variable).filter(|path| !path.is_empty()).map(|path| Self::at(path.as_ref()))
+        let value = std::env::var_os(variable)?;
+        let path = value.to_str().map_or(&*value, |text| text.trim().as_ref());
+        (!path.is_empty()).then(|| Self::at(path.as_ref()))
     }
 
     /// The first of these on the system's search path, or else in `directory`.

@@ -157,7 +157,7 @@ impl Network {
     }
 
     /// The host of a rank.
-    pub fn host_of(&self, rank: usize) -> usize {
+    pub(crate) fn host_of(&self, rank: usize) -> usize {
         rank / self.ranks_per_host
     }
 

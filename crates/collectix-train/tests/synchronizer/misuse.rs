@@ -9,7 +9,7 @@ use crate::{gradients, on_ranks, start};
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: Result<T>, reason: &str) {
     match result {
-        Err(Error::Invalid(message)) => assert!(message.contains(reason), "{message}"),
+        Err(Error::InvalidArgument(message)) => assert!(message.contains(reason), "{message}"),
         other => panic!("{other:?} is no refusal"),
     }
 }

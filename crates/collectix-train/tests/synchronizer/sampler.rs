@@ -3,7 +3,7 @@
 use collectix_train::Sampler;
 
 fn epoch(sampler: &Sampler, epoch: usize, ranks: usize) -> Vec<usize> {
-    collectix::local(ranks).unwrap().iter().flat_map(|group| sampler.shard(epoch, group)).collect()
+    collectix::local(ranks).unwrap().iter().flat_map(|group| sampler.epoch(epoch, group)).collect()
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn each_sample_is_as_likely_in_each_place() {
     let (sampler, group) = (Sampler::new(LEN, 1, 0).unwrap(), &collectix::local(1).unwrap()[0]);
     let mut counts = [[0_usize; LEN]; LEN];
     for epoch in 0..EPOCHS {
-        sampler.shard(epoch, group).enumerate().for_each(|(place, sample)| counts[place][sample] += 1);
+        sampler.epoch(epoch, group).enumerate().for_each(|(place, sample)| counts[place][sample] += 1);
     }
     // Five standard deviations.
     assert!(counts.as_flattened().iter().all(|count| count.abs_diff(EPOCHS / LEN) < 106), "{counts:?}");

@@ -10,6 +10,7 @@ use super::directory::{Card, Directory};
 use super::post::{Layout, Post, Word};
 use super::roll::{Claim, Refusal};
 use super::venue::{Path, Venue};
+use crate::actor::cores;
 use crate::deadline::Deadline;
 use crate::net::{Network, Reach, interfaces};
 use crate::secret::{Nonce, Secret};
@@ -113,7 +114,7 @@ impl Attendee {
             Ok((listener, endpoint)) => {
                 let _ = self.progress.send(Progress::Listening(listener));
                 let Identity { key, memory_domain, core_domain, .. } = self.identity;
-                Word::Card(Card { endpoint, key, memory_domain, core_domain })
+                Word::Card(Card { endpoint, key, memory_domain, core_domain, cores: cores() })
             }
             Err(error) => Word::CannotListen(error.to_string()),
         }

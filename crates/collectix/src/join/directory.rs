@@ -16,6 +16,7 @@ pub(super) struct Card {
     /// Absent if the rank shares no memory.
     pub memory_domain: Option<u64>,
     pub core_domain: Option<u64>,
+    pub cores: usize,
 }
 
 /// The cards of all ranks, in order.
@@ -32,18 +33,20 @@ impl Directory {
         stable_hash(self.0.iter().map(|card| card.key))
     }
 
+    /// All ranks must see the same, so rank 0's cores stand for everyone's.
     pub fn topology(&self) -> Topology {
         Topology::new(self.0.iter().enumerate().map(|(rank, card)| card.memory_domain.ok_or(rank)))
+            .crowded(self.is_crowded(0))
     }
 
-    /// How many ranks, this one included, run on its cores.
-    pub fn rivals(&self, rank: usize) -> usize {
+    /// Whether more ranks run on this one's cores than there are of those.
+    pub fn is_crowded(&self, rank: usize) -> bool {
         let own = &self.0[rank];
         let is_rival = |card: &&Card| match own.core_domain {
             Some(_) => card.core_domain == own.core_domain,
             None => card.endpoint.machine == own.endpoint.machine,
         };
-        self.0.iter().filter(is_rival).count()
+        self.0.iter().filter(is_rival).count() > own.cores
     }
 
     pub fn route(&self, from: usize, to: usize, must_share: bool) -> Route {

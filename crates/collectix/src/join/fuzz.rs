@@ -21,7 +21,7 @@ use crate::net::{Endpoint, LOOPBACK};
 /// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
 pub fn control(input: &[u8]) {
     let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
-    let card = Card { endpoint, key: 2, memory_domain: Some(3), core_domain: None };
+    let card = Card { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
     let words = [Word::Claim(claim()), Word::Card(card.clone())];
     let words = words
         .iter()

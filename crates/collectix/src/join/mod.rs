@@ -46,8 +46,8 @@ pub(crate) fn threads(size: usize, options: Options, dumps: DumpDir) -> Result<V
     let address = switchboard.address.clone();
     switchboard.fill(&transport_thread()?, || Switchboard::new(addresses));
 
-    let topology = Arc::new(Topology::one_host(size));
-    let patience = Patience { crowded: size > cores(), in_process: true, is_simulated: false };
+    let topology = Arc::new(Topology::one_host(size).crowded(size > cores()));
+    let patience = Patience { crowded: topology.is_crowded(), in_process: true, is_simulated: false };
     let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dumps);
     let start = |(me, vacancy)| {
         let rank = Scheduler::start(vacancy, me, address.clone().recipient())?;
@@ -106,8 +106,7 @@ async fn join(
     let directory =
         rendezvous.directory(directory, |directory| address.do_send(News::Directory(directory))).await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let patience =
-        Patience { crowded: directory.rivals(me) > cores(), in_process: false, is_simulated: false };
+    let patience = Patience { crowded: directory.is_crowded(me), in_process: false, is_simulated: false };
     rank.settle_in(patience, FlightLog::new(directory.job(), size, dumps));
     let topology = Arc::new(directory.topology());
     let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);

@@ -98,8 +98,8 @@ impl<L: Link> collectix_core::link::Link for Metered<L> {
         self.link.flush()
     }
 
-    fn sends_at_once(&self) -> bool {
-        self.link.sends_at_once()
+    fn is_in_memory(&self) -> bool {
+        self.link.is_in_memory()
     }
 
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {

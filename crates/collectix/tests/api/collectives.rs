@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use collectix::{Algorithm, DType, ErrorKind, Group, Transport};
+use collectix::{Algorithm, DType, ErrorKind, Group, ReduceOp, Transport};
 use collectix_core::algorithm::Collective::{self, *};
 
 use crate::cluster::{Link, SHM, finish, in_processes, on_every_link, with_every_link};
@@ -82,6 +82,19 @@ fn every_algorithm_is_right_across_rounds_and_the_credit_window() {
     for (link, size) in [(Link::Local, 3), (Link::Shm, 2), (Link::Tcp, 3), (Link::Mixed, 4)] {
         link.run(size, |group| sweep_sizes(&group, link as usize, LONG));
     }
+}
+
+#[test]
+fn outputs_that_are_too_long_for_the_cache_are_right() {
+    Link::Shm.run(2, |group| {
+        let mut random = Random::seeded(0);
+        for (collective, dtype) in [(AllGather, DType::U64), (AllToAll, DType::F64), (Broadcast, DType::I128)]
+        {
+            let lengths = vec![(5 << 20) / dtype.size() + 1; 2];
+            let case = draw(&mut random, collective, 2, 0);
+            check(&Case { dtype, op: ReduceOp::Sum, lengths, uneven: false, ..case }, &group);
+        }
+    });
 }
 
 #[test]

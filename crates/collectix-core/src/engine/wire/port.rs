@@ -57,8 +57,8 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     #[inline]
-    pub fn sends_at_once(&self) -> bool {
-        self.state.link.as_ref().is_some_and(|link| link.sends_at_once())
+    pub fn is_in_memory(&self) -> bool {
+        self.state.link.as_ref().is_some_and(|link| link.is_in_memory())
     }
 
     pub fn has_flushed(&mut self, mark: u64) -> bool {

@@ -49,7 +49,7 @@ impl collectix_core::link::Link for RingLink {
         0
     }
 
-    fn sends_at_once(&self) -> bool {
+    fn is_in_memory(&self) -> bool {
         true
     }
 

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use collectix_core::copy::copy;
+use collectix_core::copy::{copy, stream};
 
 use crate::platform::host::Mapping;
 
@@ -122,24 +122,8 @@ impl Shared for Region {
         copy(unsafe { std::slice::from_raw_parts_mut(self.pointer(at, bytes.len()), bytes.len()) }, bytes);
     }
 
-    #[cfg(target_arch = "x86_64")]
     unsafe fn stream(&self, at: usize, bytes: &[u8]) {
-        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-
-        let (head, rest) = bytes.split_at((at.next_multiple_of(64) - at).min(bytes.len()));
-        let (lines, tail) = rest.as_chunks::<64>();
-        let target = self.pointer(at + head.len(), size_of_val(lines)).cast::<__m128i>();
-        // SAFETY: as for `write`, and `target` is aligned because `base` is. The fence orders these stores
-        // before whatever hands the bytes over.
-        unsafe {
-            self.write(at, head);
-            for (index, line) in lines.iter().enumerate() {
-                for (quarter, lanes) in bytemuck::cast::<_, [__m128i; 4]>(*line).into_iter().enumerate() {
-                    _mm_stream_si128(target.add(4 * index + quarter), lanes);
-                }
-            }
-            self.write(at + bytes.len() - tail.len(), tail);
-            _mm_sfence();
-        }
+        // SAFETY: as for `write`.
+        stream(unsafe { std::slice::from_raw_parts_mut(self.pointer(at, bytes.len()), bytes.len()) }, bytes);
     }
 }
