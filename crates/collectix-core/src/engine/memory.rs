@@ -50,7 +50,7 @@ pub trait Memory {
 /// Where the contiguous rest of a region begins.
 #[derive(Clone, Copy)]
 pub(super) struct Site {
-    place: Place,
+    pub place: Place,
     /// In bytes, within the caller's buffer or the scratch.
     at: usize,
     /// In elements.

@@ -38,6 +38,21 @@ fn a_paused_rank_is_named_as_silent_after_a_deadline_of_half_an_hour() {
 }
 
 #[test]
+fn a_mismatch_waits_for_the_other_source_line_only_while_it_may_come() {
+    let paused = || Fault::pause(1).at(50 * MILLISECOND);
+    let crashed = Fault::crash(1).at(50 * MILLISECOND);
+    for (fault, lines, second) in [(paused().lasting(3 * SECOND), 2, 3), (paused(), 1, 6), (crashed, 1, 1)] {
+        let report = Simulation::new(2).fault(fault).run(async |group| {
+            group.barrier().await.unwrap();
+            compute((1 - group.rank() as u32) * SECOND).await;
+            let error = group.all_reduce(vec![0; 1 + group.rank()], Sum).await.unwrap_err();
+            (error.kind(), error.to_string().matches(file!()).count(), now().as_secs())
+        });
+        assert_eq!(report.unwrap().results()[0], Some((ErrorKind::Mismatch, lines, second)));
+    }
+}
+
+#[test]
 fn a_computation_stands_still_in_a_pause_and_crawls_on_a_straggler() {
     let simulation = Simulation::new(4)
         .fault(Fault::pause(1).at(SECOND).lasting(5 * SECOND))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::testimony::Dispute;
-use super::{GRACE, probe_pause};
+use super::{GRACE, probe_pause, silence};
 use crate::engine::Engine;
 use crate::engine::memory::Memory;
 use crate::engine::queue::precedes;
@@ -59,7 +59,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let group = self.groups.get_mut(&id)?;
         let (seq, timeout) = (group.queue.seq, group.queue.jobs.front()?.timeout);
         if let Some(dispute) = &mut group.watch.dispute {
-            return self.alarm.has_lasted(&mut dispute.since, GRACE).then(|| dispute.fault());
+            // Only the other side knows its source line, so it is waited for until it has gone or is silent.
+            let is_final = gone.iter().any(|&(peer, _)| peer == dispute.opponent())
+                || self.alarm.has_lasted(&mut dispute.since, silence(timeout));
+            return is_final.then(|| dispute.fault());
         }
         if let Some((peer, how)) = gone.iter().find(|&&(peer, _)| group.queue.misses(&mut self.wire, peer)) {
             return Some(Fault::Lost { peer: *peer, how: how.clone() });

@@ -74,7 +74,7 @@ impl Alarm {
     }
 
     fn is_silent<L: ?Sized>(&mut self, peer: &Peer<L>, timeout: Duration) -> bool {
-        peer.probed_at.is_some_and(|at| self.has_passed(at, SILENCE.min(timeout / 2)))
+        peer.probed_at.is_some_and(|at| self.has_passed(at, silence(timeout)))
     }
 }
 
@@ -175,6 +175,10 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         gone.sort_unstable_by_key(|&(order, _)| order);
         gone.into_iter().map(|((.., peer), how)| (peer, how)).collect()
     }
+}
+
+fn silence(timeout: Duration) -> Duration {
+    SILENCE.min(timeout / 2)
 }
 
 /// How long to leave between probes of a call that has been still for so long. Each wakes two threads

@@ -21,6 +21,10 @@ pub(super) struct Dispute {
 }
 
 impl Dispute {
+    pub fn opponent(&self) -> usize {
+        self.theirs.peer
+    }
+
     pub fn fault(&self) -> Fault {
         Fault::Mismatch { seq: Some(self.seq), calls: Box::new([self.theirs.clone(), self.ours.clone()]) }
     }
@@ -95,7 +99,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     ) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         if let Some(dispute) = &mut group.watch.dispute {
-            if (dispute.theirs.peer, dispute.seq) == (peer, seq) {
+            if (dispute.opponent(), dispute.seq) == (peer, seq) {
                 let Testimony { signature, origin, .. } = call.unwrap_or_else(|| dispute.theirs.clone());
                 dispute.theirs =
                     Testimony { peer, signature: dispute.theirs.signature.or(signature), origin };
