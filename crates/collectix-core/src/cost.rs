@@ -10,7 +10,7 @@ use crate::algorithm::{Problem, SLICES, bases};
 const LOCAL_COPY: Link = Link { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
 const SHARED_MEMORY: Link = Link { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
 /// Where ranks take turns at the cores, each message waits for a switch.
-const CROWDED_MEMORY: Link = Link { latency: 2_000_000, ..SHARED_MEMORY }; // 2 µs
+const CROWDED_MEMORY: Link = Link { latency: 5_000_000, ..SHARED_MEMORY }; // 5 µs
 const NETWORK: Link = Link { latency: 15_000_000, per_byte: 400 }; // 15 µs, 2.5 GB/s
 
 /// About how many bytes a rank must receive before it can forward any.

@@ -25,7 +25,7 @@ pub trait Link {
     /// held in this process, where they would be lost if it ended.
     fn flush(&mut self) -> usize;
 
-    /// Whether both ends see the same memory, so that a frame arrives whole and before any flush.
+    /// Whether both ends see the same memory, so that a frame arrives whole.
     fn is_in_memory(&self) -> bool {
         false
     }

@@ -21,8 +21,6 @@ use crate::roster::Roster;
 
 const MAX_STEPS: usize = 32;
 const MAX_STEP_BYTES: usize = 16 << 10;
-/// How often a frame is looked for before the links are flushed, which wakes any peer that sleeps.
-const EARLY_LOOKS: usize = 16;
 
 /// A step that is done in one piece. Peers are world ranks.
 pub(super) enum Stride {
@@ -117,8 +115,6 @@ impl<L: Link + ?Sized> Track<'_, L> {
     #[inline(always)]
     fn run(&mut self, course: &[Stride], run: &mut Run, mut is_patient: impl FnMut() -> bool) -> Option<()> {
         let Self { id, seq, program, .. } = *self;
-        // A flush waits for what was sent to reach the peer's cache, which can as well happen while this rank looks.
-        let mut must_flush = false;
         for stride in course {
             let step = program.schedule.writes.get(run.writing.step).map(|(write, _)| write);
             let (cursor, len, done) = match stride {
@@ -126,21 +122,12 @@ impl<L: Link + ?Sized> Track<'_, L> {
                     let header = || Header { seq, ..*header };
                     let mut port = self.wire.port(id, *peer);
                     let done = segment::send(&mut port, &mut self.space, *site, usize::MAX, header)?;
-                    must_flush |= !port.is_in_memory();
                     (&mut run.sending, site.len, done)
                 }
                 Stride::Receive { from, sites } => {
-                    let (write, mut port, mut looks) = (step?, self.wire.port(id, from.peer), 0..EARLY_LOOKS);
-                    let mut arrival = match std::mem::take(&mut must_flush) {
-                        true => None,
-                        false => port.await_frame(|| looks.next().is_some()),
-                    };
-                    if arrival.is_none() {
-                        self.wire.flush();
-                        port = self.wire.port(id, from.peer);
-                        arrival = port.await_frame(&mut is_patient);
-                    }
-                    let arrival = arrival?;
+                    self.wire.flush();
+                    let (write, mut port) = (step?, self.wire.port(id, from.peer));
+                    let arrival = port.await_frame(&mut is_patient)?;
                     if arrival.header.seq != seq || arrival.header.signature != program.signature {
                         return None;
                     }

@@ -41,7 +41,7 @@ impl Directory {
 
     /// Whether more ranks run on this one's cores than there are of those.
     pub fn is_crowded(&self, rank: usize) -> bool {
-        let own = &self.0[rank];
+        let Some(own) = self.0.get(rank) else { return false };
         let is_rival = |card: &&Card| match own.core_domain {
             Some(_) => card.core_domain == own.core_domain,
             None => card.endpoint.machine == own.endpoint.machine,

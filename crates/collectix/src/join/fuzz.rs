@@ -76,7 +76,7 @@ fn consult(directory: &Directory) {
     assert_eq!(directory.topology().ranks(), directory.size());
     directory.job();
     for rank in 0..directory.size() {
-        assert!(directory.rivals(rank) > 0);
+        assert!(directory.size() > 1 || directory.is_crowded(rank) == (directory.0[rank].cores == 0));
         let route = directory.route(0, rank, false);
         assert!(route.neighbours.is_none_or(|ranks| Shape::among(ranks).bytes() < 2 << 20));
     }

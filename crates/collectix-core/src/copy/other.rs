@@ -1,0 +1,9 @@
+//! The C library's copy.
+
+pub use self::copy as stream;
+
+/// Copies.
+#[inline]
+pub fn copy(target: &mut [u8], source: &[u8]) {
+    target.copy_from_slice(source);
+}
