@@ -19,7 +19,8 @@ pub fn me() -> usize {
 pub fn post(name: &str, text: &str) {
     let draft = folder().join(format!("{name}.{}.draft", me()));
     fs::write(&draft, text).unwrap();
-    fs::rename(draft, folder().join(name)).unwrap();
+    // Windows does not replace a note while another rank reads it.
+    until(|| fs::rename(&draft, folder().join(name)).is_ok());
 }
 
 pub fn has(name: &str) -> bool {
