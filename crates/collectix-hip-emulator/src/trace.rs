@@ -1,7 +1,7 @@
 //! The file with a line for each copy. Its times are the clock's, not those that were due.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use crate::error::broken;
 use crate::gpu::Gpu;
 
-/// Locked, because an append is not atomic under Wine.
+/// Locked against threads and against processes, because an append is not atomic under Wine.
 static FILE: OnceLock<Mutex<File>> = OnceLock::new();
 
 pub fn open(path: &Path) {
-    let file = File::options().create(true).append(true).open(path);
+    let file = File::options().create(true).read(true).append(true).open(path);
     FILE.get_or_init(|| {
         Mutex::new(file.unwrap_or_else(|error| broken(&format!("cannot open {}: {error}", path.display()))))
     });
@@ -35,8 +35,15 @@ pub fn record(gpu: &Gpu, direction: Direction, bytes: usize, start: SystemTime) 
         "end": nanoseconds(SystemTime::now()),
         "pinned_peak": gpu.usage.lock().pinned_peak,
     });
-    // One write, so that the lines of several processes do not mix.
-    if let Err(error) = file.lock().write_all(format!("{line}\n").as_bytes()) {
+    if let Err(error) = append(&file.lock(), &format!("{line}\n")) {
         broken(&format!("cannot write the trace: {error}"));
     }
+}
+
+fn append(mut file: &File, text: &str) -> io::Result<()> {
+    file.lock()?;
+    let written = file.write_all(text.as_bytes());
+    // Wine reports an error even though it has unlocked.
+    let _ = file.unlock();
+    written
 }
