@@ -6,6 +6,7 @@
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use collectix_core::frame::{Corrupt, GRAIN, Header};
 use collectix_core::link::{Arrival, copy_units};
@@ -20,6 +21,8 @@ use crate::platform::host::{SEND_FLAGS, set_low_water};
 const SEGMENT: usize = 256 << 10;
 /// Frames are gathered into one write up to this size, and headers are read this far ahead.
 const SMALL: usize = 16 << 10;
+/// A peer that has gone may leave its socket open. After so long with nothing from it, no more is expected.
+const LINGER: Duration = Duration::from_secs(5);
 
 pub(crate) struct TcpLink {
     socket: TcpStream,
@@ -38,6 +41,8 @@ pub(crate) struct TcpLink {
     low_water: usize,
     cannot_send: bool,
     cannot_receive: bool,
+    /// Since when a peer that has gone is known to have sent nothing.
+    quiet_since: Option<Instant>,
 }
 
 impl TcpLink {
@@ -55,6 +60,7 @@ impl TcpLink {
             low_water: 1,
             cannot_send: false,
             cannot_receive: false,
+            quiet_since: None,
         })
     }
 
@@ -109,7 +115,9 @@ impl TcpLink {
 
     fn received(&mut self, result: io::Result<usize>) -> usize {
         self.cannot_receive |= result.as_ref().map_or_else(|error| !is_transient(error), |&len| len == 0);
-        result.unwrap_or(0)
+        let len = result.unwrap_or(0);
+        self.quiet_since.take_if(|_| len > 0);
+        len
     }
 
     fn advance_head(&mut self, bytes: usize) {
@@ -193,7 +201,7 @@ impl collectix_core::link::Link for TcpLink {
     }
 
     fn is_settled(&mut self) -> bool {
-        self.cannot_receive
+        self.cannot_receive || self.quiet_since.get_or_insert_with(Instant::now).elapsed() >= LINGER
     }
 }
 
@@ -227,4 +235,27 @@ fn read_sealed(mut socket: &TcpStream, session: &Session, target: &mut [u8]) -> 
 
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use collectix_core::link::Link;
+
+    use super::*;
+    use crate::fuzz::{RUNTIME, socket_pair};
+
+    #[test]
+    fn a_socket_that_is_left_open_settles_once_it_has_long_been_quiet() {
+        let (mut peer, socket) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
+        let mut link = TcpLink::new(Conduit { socket, session: None }).unwrap();
+        assert!(!link.is_settled());
+        link.quiet_since = link.quiet_since.map(|since| since - LINGER);
+        assert!(link.is_settled());
+
+        peer.write_all(&[0; Header::SIZE]).unwrap();
+        while link.peek().unwrap().is_none() {}
+        assert!(!link.is_settled());
+    }
 }
