@@ -1,7 +1,9 @@
 //! Memory, descriptors, threads and CPU time, each measured in processes that do nothing else.
+//!
+//! `TEST_STRICT_TIMING=1` holds a waiting rank to 1% of a core, which takes a quiet machine.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use collectix::ReduceOp::Sum;
 use collectix::{Builder, Group, Transport};
@@ -64,25 +66,29 @@ fn wait_for_a_late_peer(transport: Transport) {
     };
     in_processes(3, transport, |group| {
         reduce(&group);
-        let (started, before) = (Instant::now(), usage::cpu_time());
+        let (started, cpu_time, sleeps) = (Instant::now(), usage::cpu_time(), usage::sleeps());
         if group.rank() == 0 {
             thread::sleep(LATENESS);
             return reduce(&group);
         }
         reduce(&group);
-        let percent = 100.0 * (usage::cpu_time() - before).div_duration_f64(started.elapsed().max(LATENESS));
-        println!("waiting over {transport} took {percent:.2}% of a core");
-        assert!(percent < 1.0);
+        let seconds = started.elapsed().max(LATENESS).as_secs_f64();
+        let percent = 100.0 * (usage::cpu_time() - cpu_time).as_secs_f64() / seconds;
+        let wakings = (usage::sleeps() - sleeps) as f64 / seconds;
+        println!("waiting over {transport} took {percent:.2}% of a core, and {wakings:.0} wakings a second");
+        // The cost of a waking is the machine's. Spinning would take 50% or more, and polling 1,000 wakings.
+        let most_percent = if env::var_os("TEST_STRICT_TIMING").is_some() { 1.0 } else { 10.0 };
+        assert!(percent < most_percent && wakings < 200.0);
     });
 }
 
 #[test]
-fn waiting_over_shared_memory_takes_under_a_hundredth_of_a_core() {
+fn waiting_over_shared_memory_neither_spins_nor_polls() {
     wait_for_a_late_peer(Transport::Shm);
 }
 
 #[test]
-fn waiting_over_tcp_takes_under_a_hundredth_of_a_core() {
+fn waiting_over_tcp_neither_spins_nor_polls() {
     wait_for_a_late_peer(Transport::Tcp);
 }
 

@@ -34,15 +34,25 @@ pub fn peak_resident_bytes() -> usize {
 
 /// Of the living threads. Unlike the process's own total, theirs is counted in nanoseconds.
 pub fn cpu_time() -> Duration {
-    let of_thread = |thread: fs::DirEntry| {
-        let text = fs::read_to_string(thread.path().join("schedstat")).unwrap();
-        Duration::from_nanos(text.split(' ').next().unwrap().parse().unwrap())
-    };
-    fs::read_dir("/proc/self/task").unwrap().flatten().map(of_thread).sum()
+    let nanos = |text: String| text.split(' ').next().unwrap().parse().unwrap();
+    of_each_thread("schedstat").map(nanos).map(Duration::from_nanos).sum()
 }
 
-fn status(field: &str) -> usize {
-    let text = fs::read_to_string("/proc/self/status").unwrap();
-    let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+/// How often the living threads have gone to sleep.
+pub fn sleeps() -> usize {
+    of_each_thread("status").map(|text| field(&text, "voluntary_ctxt_switches:")).sum()
+}
+
+fn of_each_thread(file: &str) -> impl Iterator<Item = String> {
+    let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+    threads.map(move |thread| fs::read_to_string(thread.path().join(file)).unwrap())
+}
+
+fn status(name: &str) -> usize {
+    field(&fs::read_to_string("/proc/self/status").unwrap(), name)
+}
+
+fn field(status: &str, name: &str) -> usize {
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
