@@ -258,4 +258,37 @@ mod tests {
         while link.peek().unwrap().is_none() {}
         assert!(!link.is_settled());
     }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_sleeper_is_woken_by_the_end_of_a_frame_and_then_by_any_header() {
+        use collectix_core::frame::{GroupId, Kind};
+        use collectix_core::signature::{Method, Signature};
+
+        fn wakes_within(link: &mut TcpLink, millis: u64) -> bool {
+            let Wake::Socket(socket) = crate::link::Link::watch(link, false) else { panic!("it broke") };
+            let socket = socket.try_clone().unwrap();
+            let wait = async {
+                let socket = tokio::net::TcpStream::from_std(socket).unwrap();
+                tokio::time::timeout(Duration::from_millis(millis), socket.readable()).await.is_ok()
+            };
+            RUNTIME.with(|runtime| runtime.block_on(wait))
+        }
+
+        let (mut peer, socket) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
+        let mut link = TcpLink::new(Conduit { socket, session: None }).unwrap();
+        let empty = Header::new(Kind::Data, GroupId::WORLD, 0, Signature::bare(Method::Barrier));
+        peer.write_all(Header { len: 1000, ..empty }.as_bytes()).unwrap();
+        while link.peek().unwrap().is_none() {}
+
+        peer.write_all(&[0; 999]).unwrap();
+        assert!(!wakes_within(&mut link, 50));
+        peer.write_all(&[0]).unwrap();
+        assert!(wakes_within(&mut link, 30_000));
+        assert_eq!(link.payload().len(), 1000);
+        link.consume(1000);
+
+        peer.write_all(empty.as_bytes()).unwrap();
+        assert!(wakes_within(&mut link, 30_000));
+    }
 }
