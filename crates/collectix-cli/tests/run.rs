@@ -4,6 +4,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -41,6 +42,15 @@ impl Launcher {
 
     fn spawn(command: &mut Command) -> Self {
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // The tests themselves may be under `nohup`, which the launcher would inherit and respect.
+        #[allow(unsafe_code)]
+        // SAFETY: `signal` is async-signal-safe.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut child = command.spawn().unwrap();
         Self {
             stdout: lines(child.stdout.take().unwrap()),
@@ -229,6 +239,15 @@ fn signals_are_forwarded() {
         assert_eq!(outcome.stdout, ["[rank 0] bye", "[rank 1] bye"]);
         outcome.assert_reports(128 + signal.as_raw(), &format!("the job was interrupted by SIG{name}"));
     }
+}
+
+#[test]
+fn a_job_under_nohup_outlives_a_hang_up() {
+    let job = Launcher::in_shell(r#"exec nohup "$0" run -n 1 -- sh -c 'echo $$; exec sleep 600'"#);
+    job.pids(1);
+    job.signal(Signal::HUP);
+    job.signal(Signal::TERM);
+    job.finish().assert_reports(143, "the job was interrupted by SIGTERM");
 }
 
 #[test]
