@@ -2,7 +2,7 @@
 //! heap are not, Zen 4 takes up to twice as long over that as over a loop of vector moves. On Zen 5 it is the
 //! loop that takes half as long again.
 
-use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm_stream_si128};
 use std::hint::black_box;
 use std::sync::LazyLock;
 
@@ -53,6 +53,16 @@ pub fn stream(target: &mut [u8], source: &[u8]) {
             }
         }
         _mm_sfence();
+    }
+}
+
+/// Says that these bytes are about to be read.
+#[inline]
+#[allow(unsafe_code, unused_unsafe, reason = "only older compilers take a prefetch for unsafe")]
+pub fn prefetch(bytes: &[u8]) {
+    for line in bytes.chunks(LINE) {
+        // SAFETY: a prefetch has no effect that the program can see.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
     }
 }
 

@@ -14,6 +14,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use collectix_core::copy::prefetch;
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
@@ -24,6 +25,8 @@ const LINE: usize = 64;
 const HEADER_AT: usize = 4;
 const INLINE_AT: usize = HEADER_AT + Header::SIZE;
 const INLINE_BYTES: usize = LINE - INLINE_AT;
+/// So much of a payload is fetched while its header is being checked. The processor follows on by itself.
+const PREFETCH_BYTES: usize = 512;
 
 // Within a direction: the reader's counters, what the reader sleeps for, then slots and data.
 const FRAMES_READ_AT: usize = 0;
@@ -57,6 +60,17 @@ impl Shape {
 
     fn direction_bytes(self) -> usize {
         self.data_at() + self.data
+    }
+
+    /// Where the frame after one with this payload begins.
+    ///
+    /// A short payload is followed by a gap, because the processor reads ahead and would take the lines that the
+    /// writer is about to fill. No payload takes more room than a longer one.
+    #[inline]
+    fn after(self, position: Position, payload: usize) -> Position {
+        let len = if payload <= INLINE_BYTES { 0 } else { payload.next_multiple_of(LINE) };
+        let room = len.max((2 * len).min(self.segment / 4));
+        Position { frames: position.frames.wrapping_add(1), bytes: position.bytes.wrapping_add(room as u32) }
     }
 
     fn data_at(self) -> usize {
@@ -149,16 +163,16 @@ impl<M: Shared> Ring<M> {
         assert!(self.fits(payload.len()) && payload.len() <= self.until_wrap(self.written), "there is room");
         let slot = self.slot(self.outgoing, self.written);
         let at = self.payload_at(self.outgoing, self.written, payload.len());
-        // SAFETY: the reader has freed this slot and this much data, and will not look before the stamp.
+        // SAFETY: the reader has freed this slot and that much data, and will not look before the stamp.
         unsafe {
             if payload.len() < scribe::LEAST_BYTES {
                 self.memory.write(at, payload);
             } else {
-                self.scribe.write(&self.memory, at, payload);
+                self.scribe.write(&self.memory, at..at + self.free_bytes(), payload);
             }
             self.memory.write(slot + HEADER_AT, header.as_bytes());
         }
-        self.written = self.written.after(payload.len());
+        self.written = self.shape.after(self.written, payload.len());
         self.memory.store(slot, self.written.frames, Release);
         self.news |= FOR_FRAMES;
     }
@@ -181,6 +195,9 @@ impl<M: Shared> Ring<M> {
         }
         let at = self.payload_at(self.incoming, self.read, len);
         self.head = Some(Head { header, payload: at..at + len });
+        if len > INLINE_BYTES {
+            prefetch(&self.payload()[..len.min(PREFETCH_BYTES)]);
+        }
         Ok(Some(Arrival { header, remaining: len }))
     }
 
@@ -195,7 +212,7 @@ impl<M: Shared> Ring<M> {
         let Some(head) = &mut self.head else { return };
         head.payload.start += bytes;
         if head.payload.is_empty() {
-            self.read = self.read.after(head.header.len as usize);
+            self.read = self.shape.after(self.read, head.header.len as usize);
             self.head = None;
             // Releasing costs a fence. A writer never needs more than the half that this leaves it.
             if self.read.frames.wrapping_sub(self.released.frames) as usize >= self.shape.slots / 2
@@ -228,9 +245,15 @@ impl<M: Shared> Ring<M> {
 
     #[inline]
     fn fits(&self, len: usize) -> bool {
-        let next = self.written.after(len);
+        let next = self.shape.after(self.written, len);
         next.frames.wrapping_sub(self.freed.frames) as usize <= self.shape.slots
             && next.bytes.wrapping_sub(self.freed.bytes) as usize <= self.shape.data
+    }
+
+    /// How much of the data area the writer has in one piece.
+    fn free_bytes(&self) -> usize {
+        let unread = self.written.bytes.wrapping_sub(self.freed.bytes) as usize;
+        (self.shape.data - unread).min(self.until_wrap(self.written))
     }
 
     #[inline]
@@ -253,10 +276,37 @@ impl<M: Shared> Ring<M> {
     }
 }
 
-impl Position {
-    #[inline]
-    fn after(self, payload: usize) -> Self {
-        let data = if payload <= INLINE_BYTES { 0 } else { payload.next_multiple_of(LINE) };
-        Self { frames: self.frames.wrapping_add(1), bytes: self.bytes.wrapping_add(data as u32) }
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use bytemuck::Zeroable;
+
+    use super::super::Region;
+    use super::*;
+
+    /// Each ring is kept full, so that gaps and the scribe's trials lie right against unread frames.
+    #[test]
+    fn frames_of_mixed_lengths_come_through_a_full_ring_intact() {
+        for shape in [2, 128].map(Shape::among) {
+            let region = Region::private(shape.bytes());
+            let [mut writer, mut reader] =
+                [Side::Dialler, Side::Acceptor].map(|side| Ring::new(region.clone(), shape, side));
+            let mut lengths = (0..).map(|index: usize| index * 7919 % (16 << (index % 13))).peekable();
+            let mut unread = VecDeque::new();
+            for turn in 0..10_000 {
+                while let Some(len) = writer.room(*lengths.peek().unwrap()) {
+                    assert!((0..len).step_by(LINE).all(|less| writer.fits(less)));
+                    let payload = vec![((turn + unread.len()) % 255 + 1) as u8; len];
+                    writer.send(&Header { len: len as u32, ..Header::zeroed() }, &payload);
+                    unread.push_back(payload);
+                    lengths.next();
+                }
+                let expected = unread.pop_front().expect("an empty ring has room");
+                assert_eq!(reader.peek().unwrap().unwrap().remaining, expected.len());
+                assert!(reader.payload() == expected, "frame {turn}");
+                reader.consume(expected.len());
+            }
+        }
     }
 }
