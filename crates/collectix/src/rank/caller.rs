@@ -12,7 +12,7 @@ use tracing::Span;
 
 use super::Rank;
 use super::guard::Guard;
-use super::spin::{Limits, Spun, countdown, spin};
+use super::spin::{Limits, Spun, spin};
 use super::state::{Slot, State};
 use super::task::{Held, Task};
 use crate::error::Error;
@@ -81,7 +81,7 @@ impl Caller<'_> {
     pub fn sprint(&mut self, memory: &mut dyn Memory, will_block: bool) -> bool {
         let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
         let (Request::Collective(call), false) = (self.request, state.is_timing_only) else { return false };
-        let is_patient = countdown(self.host, state.patience.of_sprint(will_block));
+        let is_patient = state.patience.of_sprint(self.host, will_block);
         let Some(record) =
             state.shielded(|engine| engine.sprint(roster.id, (call, options, origin), memory, is_patient))
         else {

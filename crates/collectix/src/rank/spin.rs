@@ -12,7 +12,7 @@ const YIELD_AFTER: Duration = Duration::from_micros(30);
 const PASSES_PER_READING: u32 = 64;
 /// Nor is it read for the first passes that make progress.
 const FREE_PASSES: u32 = 8;
-/// A countdown is asked this many times for each reading of the clock.
+/// A sprint looks for a frame this many times for each reading of the clock.
 const ASKS_PER_READING: u32 = 8;
 
 /// Whether spinning can help a rank, which depends on who else needs the core.
@@ -41,13 +41,28 @@ impl Patience {
     /// Outlasts a sleeping peer's waking, or two ranks would keep putting each other to sleep.
     const CALLER_STALL: Duration = Duration::from_millis(1);
 
-    /// In nanoseconds. Even a caller that has other things to do is better off waiting this long than queueing its call.
+    /// A function that says whether a sprint is to go on waiting for a peer. Even a caller that has other things to
+    /// do is better off waiting a little than queueing its call.
     #[inline]
-    pub(super) fn of_sprint(self, will_block: bool) -> u64 {
-        match (self.crowded, will_block) {
-            (true, _) => 0,
+    pub(super) fn of_sprint(self, host: &dyn Host, will_block: bool) -> impl FnMut() -> bool {
+        let nanos = match (self.crowded, will_block) {
             (false, true) => 5_000,
             (false, false) => 500,
+            // It yields with its rank's lock, which must not hold up a thread that schedules other ranks too.
+            (true, true) if !self.in_process => 50_000,
+            (true, _) => 0,
+        };
+        let (mut asks, mut end) = (0_u32, None);
+        let mut has_time = move || {
+            let now = host.now_ns();
+            now < *end.get_or_insert(now + nanos)
+        };
+        move || {
+            if self.crowded {
+                return (nanos > 0 && has_time()).then(std::thread::yield_now).is_some();
+            }
+            asks += 1;
+            !asks.is_multiple_of(ASKS_PER_READING) || has_time()
         }
     }
 
@@ -118,19 +133,5 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
         } else {
             state.bump();
         }
-    }
-}
-
-/// A function that is true until it has been asked for about so many nanoseconds.
-#[inline]
-pub(super) fn countdown(host: &dyn Host, nanos: u64) -> impl FnMut() -> bool {
-    let (mut asks, mut end) = (0_u32, None);
-    move || {
-        asks += 1;
-        nanos > 0
-            && (!asks.is_multiple_of(ASKS_PER_READING) || {
-                let now = host.now_ns();
-                now < *end.get_or_insert(now + nanos)
-            })
     }
 }
