@@ -17,11 +17,11 @@ const REPORT_LIMIT: usize = 4096;
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Fault {
     /// Two ranks made different calls. `seq` is absent for a send and its receive.
-    Mismatch { seq: Option<u32>, calls: Box<[Testimony; 2]> },
+    Mismatch { seq: Option<u32>, calls: Box<[CallReport; 2]> },
     /// A rank that was still needed is gone.
-    Lost { peer: usize, how: Departure },
+    Lost { peer: usize, how: DisconnectReason },
     /// Nothing moved for this long.
-    Timeout { holdup: Holdup, after: Duration },
+    Timeout { holdup: StalledRank, after: Duration },
     /// Nothing came for this long to a rank that would receive from anyone.
     NoSender { peer: usize, after: Duration },
     /// A rank gave the group up.
@@ -38,7 +38,7 @@ pub enum Fault {
 
 /// What one rank called.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Testimony {
+pub struct CallReport {
     /// Who made the call.
     pub peer: usize,
     /// Absent if the call was so long ago that the rank has forgotten it.
@@ -49,7 +49,7 @@ pub struct Testimony {
 
 /// How a rank went away.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Departure {
+pub enum DisconnectReason {
     /// Its connection ended with no farewell.
     Died,
     /// It dropped the group, or ended in good order.
@@ -64,7 +64,7 @@ pub enum Departure {
 
 /// The rank at the end of a chain of waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holdup {
+pub struct StalledRank {
     /// Who it is.
     pub peer: usize,
     /// What is known of it.
@@ -86,7 +86,7 @@ pub enum Stall {
     Device,
 }
 
-impl Departure {
+impl DisconnectReason {
     /// Whether the rank has ended, as opposed to being out of reach.
     pub fn is_certain(&self) -> bool {
         matches!(self, Self::Died | Self::Left | Self::Vanished)
@@ -97,8 +97,10 @@ impl Fault {
     /// Cuts a peer's report down to a size that can be kept for every group.
     pub(crate) fn abridge(&mut self) {
         match self {
-            Self::Mismatch { calls, .. } => calls.iter_mut().for_each(Testimony::abridge),
-            Self::Lost { how: Departure::Unreachable(text) | Departure::Corrupt(text), .. }
+            Self::Mismatch { calls, .. } => calls.iter_mut().for_each(CallReport::abridge),
+            Self::Lost {
+                how: DisconnectReason::Unreachable(text) | DisconnectReason::Corrupt(text), ..
+            }
             | Self::Panic { message: text, .. }
             | Self::Device { message: text, .. } => abridge(text),
             Self::NoQuorum { silent, .. } => *silent = silent[..silent.len().min(REPORT_LIMIT)].to_vec(),
@@ -115,7 +117,7 @@ impl Fault {
         match self {
             Self::Mismatch { calls, .. } => calls.iter().map(|call| call.peer).collect(),
             Self::NoQuorum { silent, .. } if !silent.is_empty() => silent.clone(),
-            Self::Timeout { holdup: Holdup { peer, .. }, .. }
+            Self::Timeout { holdup: StalledRank { peer, .. }, .. }
             | Self::NoQuorum { peer, .. }
             | Self::LeftOut { peer }
             | Self::Device { peer, .. }
@@ -137,13 +139,19 @@ impl fmt::Display for Fault {
                 other.write_beside(one, f)
             }
             Self::Lost { peer, how } => match how {
-                Departure::Died => write!(f, "rank {peer} died: its connection ended without a farewell"),
-                Departure::Left => write!(f, "rank {peer} left without making this call"),
-                Departure::Vanished => write!(f, "rank {peer} is gone: nothing listens at its address"),
-                Departure::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
-                Departure::Corrupt(what) => write!(f, "rank {peer} broke the protocol: it sent {what}"),
+                DisconnectReason::Died => {
+                    write!(f, "rank {peer} died: its connection ended without a farewell")
+                }
+                DisconnectReason::Left => write!(f, "rank {peer} left without making this call"),
+                DisconnectReason::Vanished => {
+                    write!(f, "rank {peer} is gone: nothing listens at its address")
+                }
+                DisconnectReason::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
+                DisconnectReason::Corrupt(what) => {
+                    write!(f, "rank {peer} broke the protocol: it sent {what}")
+                }
             },
-            Self::Timeout { holdup: Holdup { peer, state }, after } => {
+            Self::Timeout { holdup: StalledRank { peer, state }, after } => {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
                     Stall::Absent => "is alive but has not made the call",
@@ -189,7 +197,7 @@ pub fn name_ranks(ranks: &[usize]) -> String {
     if ranks.len() > SHOWN { format!("{names} and {} more", ranks.len() - SHOWN) } else { names }
 }
 
-impl Testimony {
+impl CallReport {
     /// A rank's account of its own call.
     pub fn of(peer: usize, signature: Signature, origin: Origin) -> Self {
         Self { peer, signature: Some(signature), origin: Some(origin.to_string()) }

@@ -7,9 +7,10 @@
 
 pub mod algorithm;
 pub mod call;
+pub mod control;
 pub mod copy;
 pub mod cost;
-pub mod council;
+pub mod critical;
 pub mod dtype;
 pub mod dump;
 pub mod engine;
@@ -20,8 +21,8 @@ pub mod frame;
 pub mod fuzz;
 pub mod layout;
 pub mod link;
+pub mod membership;
 pub mod name;
-pub mod notice;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;

@@ -229,7 +229,7 @@ pub fn find_signal(
 
 /// A one-sided call that the engine sees through.
 #[derive(Clone)]
-pub enum Errand {
+pub enum RmaOp {
     /// An access to another rank.
     Access(Access),
     /// A wait for one of this rank's own words.

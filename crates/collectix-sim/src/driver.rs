@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use collectix::Group;
-use collectix::host::{Copier, Guest, Transfer, Turn};
+use collectix::driver::{Copier, DrivenRank, NextWake, Transfer};
 use collectix_core::call::Options;
 use collectix_core::fault::describe_panic;
 use collectix_core::topology::Topology;
@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fiber::{Program, Stacks, Task};
 use crate::time::NEVER;
-use crate::world::{Run, SimulatedHost, Step, Tenancy, World};
+use crate::world::{Run, SimulatedRuntime, Step, Tenancy, World};
 use crate::{Error, ErrorKind, Report, Simulation, device, standstill};
 
 /// How many steps pass between two reports of progress.
@@ -23,7 +23,7 @@ const WATCH_EVERY: u64 = 1 << 14;
 struct Driver<'a, T> {
     run: Run,
     tenancy: Tenancy,
-    guests: Vec<Guest>,
+    guests: Vec<DrivenRank>,
     /// One is absent only while it runs.
     programs: Vec<Option<Program<'a, T>>>,
     stacks: Stacks,
@@ -72,8 +72,8 @@ impl<'a, T: 'a> Driver<'a, T> {
         let options = Options::new(simulation.timeout);
         let (guests, programs) = (0..simulation.ranks)
             .map(|rank| {
-                let host = Arc::new(SimulatedHost::new(&tenancy, rank));
-                let (guest, group) = Guest::start(rank, Arc::clone(&topology), options, host);
+                let host = Arc::new(SimulatedRuntime::new(&tenancy, rank));
+                let (guest, group) = DrivenRank::start(rank, Arc::clone(&topology), options, host);
                 (guest, Some(Program::Awaiting(start(group))))
             })
             .unzip();
@@ -88,10 +88,10 @@ impl<'a, T: 'a> Driver<'a, T> {
         for count in 0_u64.. {
             match self.world(World::next_step) {
                 Step::Poll(rank) => self.poll(rank)?,
-                Step::Turn(rank) => self.take_turn(rank),
+                Step::NextWake(rank) => self.take_turn(rank),
                 Step::Hear(rank, event) => {
                     if self.guests[rank].hear(event) {
-                        self.world(|world| world.summon(rank));
+                        self.world(|world| world.wake_scheduler(rank));
                     }
                 }
                 Step::Copy(rank, transfers) => self.copy(rank, transfers),
@@ -123,12 +123,12 @@ impl<'a, T: 'a> Driver<'a, T> {
 
     fn take_turn(&self, rank: usize) {
         match self.guests[rank].take_turn() {
-            Turn::Idle => self.world(|world| world.set_alarm(rank, NEVER)),
-            Turn::Busy => self.world(|world| world.summon(rank)),
-            Turn::Sleep { at_most, .. } => {
+            NextWake::Idle => self.world(|world| world.set_alarm(rank, NEVER)),
+            NextWake::Busy => self.world(|world| world.wake_scheduler(rank)),
+            NextWake::Sleep { at_most, .. } => {
                 self.world(|world| world.set_alarm(rank, world.after(at_most.max(Duration::from_nanos(1)))));
             }
-            Turn::Ended => self.guests[rank].stop("its scheduler stopped"),
+            NextWake::Ended => self.guests[rank].stop("its scheduler stopped"),
         }
     }
 

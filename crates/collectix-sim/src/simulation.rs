@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use collectix::Group;
-use collectix::host::{DEFAULT_TIMEOUT, MAX_RANKS};
+use collectix::driver::{DEFAULT_TIMEOUT, MAX_RANKS};
 
 use crate::{Error, Fault, Network, Report, driver};
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use collectix::host::Guest;
+use collectix::driver::DrivenRank;
 use collectix_core::dump::{CallRecord, CallState, Dump};
 use collectix_core::fault::name_ranks;
 
@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind};
 /// How many ranks are described.
 const SHOWN: usize = 100;
 
-pub fn explain(why: Halt, guests: &[Guest], run: Run) -> Error {
+pub fn explain(why: Halt, guests: &[DrivenRank], run: Run) -> Error {
     let lives = run.with(|world| world.lives()).unwrap_or_default();
     let (kind, mut message) = match why {
         Halt::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),

@@ -6,11 +6,11 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use tokio::runtime::{Builder, Runtime};
 
-pub use crate::group::fuzz::values;
-pub use crate::join::fuzz::control;
-pub use crate::link::ring::fuzz::ring;
-pub use crate::link::tcp_fuzz::tcp;
+pub use crate::api::fuzz::values;
+pub use crate::bootstrap::fuzz::control;
 pub use crate::store::tcp::fuzz::store;
+pub use crate::transport::ring::fuzz::ring;
+pub use crate::transport::tcp_fuzz::tcp;
 
 thread_local! {
     pub(crate) static RUNTIME: Runtime = Builder::new_current_thread().enable_all().build().unwrap();

@@ -30,30 +30,29 @@
 //! - Every rank gets the same bits. [`ReduceOp`] has the arithmetic.
 
 mod actor;
+mod api;
+mod bootstrap;
 mod buffer;
 mod codec;
 mod deadline;
 pub mod device;
+#[doc(hidden)]
+pub mod driver;
 mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod group;
-#[doc(hidden)]
-pub mod host;
-mod join;
+mod gpu;
 pub mod launch;
-mod link;
 mod net;
 mod platform;
-mod rank;
+mod progress;
+mod runtime;
 mod secret;
 mod settings;
-mod staging;
 pub mod store;
 mod telemetry;
-mod vendor;
-mod work;
+mod transport;
 
 pub use bytemuck::Pod;
 pub use collectix_core::algorithm::Algorithm;
@@ -63,16 +62,16 @@ pub use collectix_core::name::UnknownName;
 pub use collectix_core::reduce::{CustomOp, ReduceOp};
 pub use collectix_core::remote::Compare;
 
-pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
-pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
-pub use self::group::untyped;
-pub use self::group::{
+pub use self::api::untyped;
+pub use self::api::work::Work;
+pub use self::api::{
     Atom, Blocking, BlockingSymmetric, DeviceSymmetric, Group, Signal, Sparse, Strided, Symmetric, Transfer,
 };
-pub use self::join::UniqueId;
+pub use self::bootstrap::UniqueId;
+pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
+pub use self::error::{Error, ErrorKind, Result};
 pub use self::settings::{Builder, Transport};
-pub use self::work::Work;
 
 /// Joins the ranks that the environment describes, or makes a group of one if it describes none.
 ///

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use collectix::Algorithm;
-use collectix::host::MAX_RANKS;
+use collectix::driver::MAX_RANKS;
 use collectix_core::algorithm::{Collective, Problem};
 use collectix_core::topology::Topology;
 use collectix_sim::Network;

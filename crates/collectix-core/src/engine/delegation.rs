@@ -25,14 +25,14 @@ use crate::signature::Signature;
 
 /// What could run a call in the engine's place. When it has news, it has the engine driven again. Its errors are
 /// the device's, and its memory is that of a [`Step::Exchange`].
-pub trait Deputy: Memory {
+pub trait Offload: Memory {
     /// Whether it would run the call, once the work before the call has ended.
     fn vote(&mut self) -> Result<Option<bool>, String>;
     /// Every member's would.
     fn proceed(&mut self) -> Result<Step, String>;
 }
 
-/// How far a [`Deputy`] has come. All members' take the same steps.
+/// How far a [`Offload`] has come. All members' take the same steps.
 pub enum Step {
     /// It needs this collective first.
     Exchange(Call),

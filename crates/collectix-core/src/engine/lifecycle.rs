@@ -11,10 +11,10 @@ use super::memory::Memory;
 use super::motion::Session;
 use super::queue::Queue;
 use super::{Action, Engine, Failure, Finished};
+use crate::control::ControlMessage;
 use crate::fault::Fault;
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
 use crate::recorder::Record;
 use crate::roster::Roster;
 
@@ -145,15 +145,16 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         for (&peer, state) in &self.wire.peers {
             if peer != self.me && state.departure.is_none() && roster.rank_of(peer).is_some() {
-                self.wire
-                    .actions
-                    .push(Action::Tell(peer, Notice::Failed { group: id, fault: Arc::clone(&fault) }));
+                self.wire.actions.push(Action::Send(
+                    peer,
+                    ControlMessage::Failed { group: id, fault: Arc::clone(&fault) },
+                ));
                 if state.is_opening() && self.collapse.is_none() {
                     self.untold.get_or_insert(Untold { peers: Vec::new(), since: None }).peers.push(peer);
                 }
             }
         }
-        self.wire.actions.push(Action::Mourn(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
+        self.wire.actions.push(Action::GroupFailed(Arc::clone(&group.queue.roster.name), Arc::clone(&fault)));
         let jobs = group
             .queue
             .abandon()

@@ -1,6 +1,6 @@
 //! The memory that a call works on: the caller's buffers, and scratch.
 
-use super::delegation::Deputy;
+use super::delegation::Offload;
 use super::staging::{Staged, Tiles};
 use crate::call::Call;
 use crate::layout::Rounds;
@@ -20,7 +20,7 @@ pub trait Memory {
     }
 
     /// What could run the call in the engine's place.
-    fn deputy(&mut self) -> Option<&mut dyn Deputy> {
+    fn deputy(&mut self) -> Option<&mut dyn Offload> {
         None
     }
 

@@ -1,9 +1,9 @@
 //! The engine: runs every call of one rank over whatever links it is given.
 //!
-//! It has no thread, socket or clock. Its driver submits calls, calls [`Engine::progress`] while that
-//! returns true, sleeps on [`Engine::waits`] when it does not, and calls [`Engine::tick`] from time
+//! It has no thread, socket or clock. Its driver submits calls, calls [`Engine::poll_progress`] while that
+//! returns true, sleeps on [`Engine::waits`] when it does not, and calls [`Engine::handle_timeout`] from time
 //! to time while calls are pending. After any of these, the driver carries out the
-//! [actions](Engine::actions), and only then [reports](Engine::report) the finished calls: a
+//! [actions](Engine::poll_actions), and only then [reports](Engine::report) the finished calls: a
 //! program may exit on an error, and its peers must have been told the cause by then.
 
 mod account;
@@ -32,7 +32,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use self::delegation::{Deputy, Step};
+pub use self::delegation::{Offload, Step};
 use self::diagnosis::{Alarm, MailWatch};
 pub use self::hollow::{blank, is_blank};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
@@ -47,24 +47,24 @@ pub use self::staging::{Staged, Tile, Tiles};
 pub use self::wire::Wait;
 use self::wire::Wire;
 use crate::call::{Call, Options, Origin};
-use crate::council::Decision;
-use crate::fault::{Departure, Fault};
+use crate::control::ControlMessage;
+use crate::fault::{DisconnectReason, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
+use crate::membership::Decision;
 use crate::recorder::{Entry, Record, Recorder};
-use crate::remote::Errand;
+use crate::remote::RmaOp;
 use crate::signature::{Method, Signature};
 
 /// What the engine asks of its driver.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Open a link to this peer, and answer with [`Engine::attach`] or [`Engine::lose`].
+    /// Open a link to this peer, and answer with [`Engine::handle_link`] or [`Engine::handle_disconnect`].
     Dial(usize),
     /// Send this peer a notice, once there is a link to it.
-    Tell(usize, Notice),
+    Send(usize, ControlMessage),
     /// The group of this name has just failed, so now is the time for a [dump](Engine::dump).
-    Mourn(Arc<str>, Arc<Fault>),
+    GroupFailed(Arc<str>, Arc<Fault>),
 }
 
 /// A call that has ended, with its memory.
@@ -83,7 +83,7 @@ pub enum Success {
     /// Of a collective, nothing.
     Collective,
     /// Of a send or receive, the world rank at the other end.
-    Mail(usize),
+    Peer(usize),
     /// Of an access, that this world rank has freed the buffer.
     Freed(usize),
     /// Of a wait, the index of a signal and its value.
@@ -159,7 +159,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Sets the time in nanoseconds from any fixed moment. The time since it was last set is charged to
     /// the peers that the last pass waited for, and `on_wait` hears of each.
     #[inline]
-    pub fn set_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
+    pub fn handle_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
         let elapsed_ns = now_ns.saturating_sub(self.now_ns);
         self.now_ns += elapsed_ns;
         if !self.waits().is_empty() && elapsed_ns > 0 && !self.is_idle() {
@@ -205,7 +205,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn post(
         &mut self,
         id: GroupId,
-        (signature, errand): (Signature, Option<Errand>),
+        (signature, errand): (Signature, Option<RmaOp>),
         peer: Option<usize>,
         timeout: Duration,
         origin: Origin,
@@ -228,7 +228,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Gives every pending call one bounded burst. Returns whether another pass may achieve more.
     #[inline]
-    pub fn progress(&mut self) -> bool {
+    pub fn poll_progress(&mut self) -> bool {
         self.wire.activity.waits.clear();
         self.wire.activity.stirred = false;
         self.wire.flush();
@@ -279,7 +279,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// Takes what the driver is asked to do.
-    pub fn actions(&mut self) -> Vec<Action> {
+    pub fn poll_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.wire.actions)
     }
 
@@ -306,7 +306,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// Takes a link that has opened, whichever side dialled. Returns whether a pass may now achieve more.
-    pub fn attach(&mut self, peer: usize, link: Box<L>) -> bool {
+    pub fn handle_link(&mut self, peer: usize, link: Box<L>) -> bool {
         let state = self.wire.peer(peer);
         if state.departure.is_none() {
             state.link = Some(link);
@@ -322,15 +322,15 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Notes that a peer is gone. What it sent before is still delivered, and the next tick fails
     /// the calls that need more of it. Returns whether this is news.
-    pub fn lose(&mut self, peer: usize, how: Departure) -> bool {
-        if how == Departure::Died {
+    pub fn handle_disconnect(&mut self, peer: usize, how: DisconnectReason) -> bool {
+        if how == DisconnectReason::Died {
             self.note_death(peer);
         }
         self.wire.activity.has_departures = true;
         let departure = &mut self.wire.peer(peer).departure;
         let is_news = departure.is_none();
         // That a link broke says less than why.
-        if matches!(departure, None | Some(Departure::Unreachable(_))) {
+        if matches!(departure, None | Some(DisconnectReason::Unreachable(_))) {
             *departure = Some(how);
         }
         is_news

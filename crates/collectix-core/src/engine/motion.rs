@@ -8,11 +8,11 @@ use std::time::Duration;
 use super::memory::Memory;
 use super::{Action, Engine, Finished, Success};
 use crate::call::Origin;
-use crate::council::{Council, Decision, Word};
-use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::control::ControlMessage;
+use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
+use crate::membership::{Council, Decision, Word};
 use crate::recorder::Record;
 use crate::roster::Roster;
 use crate::signature::{Method, Signature};
@@ -107,7 +107,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 .map(|verdict| Word::Decided(Arc::clone(&verdict.decision)))
                 .or(is_known.then_some(Word::Gone));
             if let Some(word) = answer.filter(|_| is_question) {
-                self.wire.actions.push(Action::Tell(peer, Notice::Word { group: id, number, word }));
+                self.wire.actions.push(Action::Send(peer, ControlMessage::Word { group: id, number, word }));
             } else if let (false, None, Word::Decided(decision)) = (is_known, verdict, word) {
                 // This rank is yet to open the group. By then its members may have exited, and would
                 // pass for dead.
@@ -144,7 +144,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let departures =
             self.wire.peers.iter().filter_map(|(&peer, state)| Some((peer, state.departure.as_ref()?)));
         let reported = group.fault.as_deref().and_then(|fault| match fault {
-            Fault::Lost { peer, how: how @ Departure::Died } => Some((*peer, how)),
+            Fault::Lost { peer, how: how @ DisconnectReason::Died } => Some((*peer, how)),
             _ => None,
         });
         // A member with a link would have passed a decision on. The others may have made one, and finished
@@ -157,7 +157,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             departures.chain(reported).filter_map(|(peer, how)| Some((roster.rank_of(peer)?, how)))
         {
             match how {
-                Departure::Vanished if may_be_given_up => _ = vanished.insert(rank),
+                DisconnectReason::Vanished if may_be_given_up => _ = vanished.insert(rank),
                 _ if how.is_certain() => council.bury(rank),
                 _ => council.excuse(rank),
             }
@@ -171,7 +171,9 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let again = council.step(self.alarm.now());
         for (rank, word) in council.outbox() {
             self.wire.dial(roster.peer(rank));
-            self.wire.actions.push(Action::Tell(roster.peer(rank), Notice::Word { group: id, number, word }));
+            self.wire
+                .actions
+                .push(Action::Send(roster.peer(rank), ControlMessage::Word { group: id, number, word }));
         }
         match again {
             Some(_) => self.sitting.push((id, number)),
@@ -228,7 +230,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         let missing = decision.missing.iter().filter(|&&rank| rank < roster.size() && rank != roster.rank);
         for peer in missing.map(|&rank| roster.peer(rank)).filter(|peer| self.wire.peers.contains_key(peer)) {
             let word = Word::Decided(Arc::clone(&decision));
-            self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
+            self.wire.actions.push(Action::Send(peer, ControlMessage::Word { group, number, word }));
         }
         self.keep(Verdict { group, number, decision });
     }
@@ -240,7 +242,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         for (&peer, state) in &self.wire.peers {
             if peer != self.me && state.departure.is_none() && roster.rank_of(peer).is_some() {
                 let word = Word::Decided(Arc::clone(decision));
-                self.wire.actions.push(Action::Tell(peer, Notice::Word { group, number, word }));
+                self.wire.actions.push(Action::Send(peer, ControlMessage::Word { group, number, word }));
             }
         }
     }
@@ -255,8 +257,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     fn absence(&self, peer: usize, is_dead: bool, after: Duration) -> Fault {
         match self.wire.peers.get(&peer).and_then(|state| state.departure.clone()) {
             Some(how) => Fault::Lost { peer, how },
-            None if is_dead => Fault::Lost { peer, how: Departure::Vanished },
-            None => Fault::Timeout { holdup: Holdup { peer, state: Stall::Missing }, after },
+            None if is_dead => Fault::Lost { peer, how: DisconnectReason::Vanished },
+            None => Fault::Timeout { holdup: StalledRank { peer, state: Stall::Missing }, after },
         }
     }
 

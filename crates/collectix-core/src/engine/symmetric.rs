@@ -2,9 +2,9 @@
 
 use super::memory::Memory;
 use super::{Action, Engine};
+use crate::control::ControlMessage;
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
 use crate::remote::Exposed;
 
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
@@ -34,7 +34,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     pub fn nudge(&mut self, peer: usize) {
         if peer != self.me {
             self.wire.dial(peer);
-            self.wire.actions.push(Action::Tell(peer, Notice::Heartbeat));
+            self.wire.actions.push(Action::Send(peer, ControlMessage::Heartbeat));
         }
     }
 }

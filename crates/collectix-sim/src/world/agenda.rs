@@ -15,7 +15,7 @@ pub enum Event {
     /// A rank's program runs.
     Poll(u32),
     /// A rank's scheduler runs.
-    Turn(u32),
+    NextWake(u32),
     /// A scheduler's sleep may be over.
     Alarm(u32),
     /// A computation may be over.

@@ -1,6 +1,6 @@
 //! How long the work on each rank's device takes.
 
-use collectix::host::Transfer;
+use collectix::driver::Transfer;
 use collectix_device::Direction;
 
 use super::agenda::Event;

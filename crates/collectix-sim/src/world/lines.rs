@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use collectix::host::{Event as News, Line};
-use collectix_core::fault::Departure;
-use collectix_core::notice::Notice;
+use collectix::driver::{ControlChannel, Event as News};
+use collectix_core::control::ControlMessage;
+use collectix_core::fault::DisconnectReason;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::agenda::Event;
@@ -42,7 +42,7 @@ impl World {
     }
 
     pub(super) fn refuse(&mut self, acceptor: usize, dialler: usize) -> Option<Step> {
-        self.tell(dialler, News::Lost { peer: acceptor, how: Departure::Vanished })
+        self.tell(dialler, News::Lost { peer: acceptor, how: DisconnectReason::Vanished })
     }
 
     /// Gives the acceptor its end of a new link now, and the dialler its own after a delay.
@@ -62,7 +62,7 @@ impl World {
     pub(super) fn hang_up(&mut self, rank: usize) {
         self.nodes[rank].is_offline = true;
         for pipe in std::mem::take(&mut self.nodes[rank].outgoing) {
-            self.close(pipe, Departure::Died);
+            self.close(pipe, DisconnectReason::Died);
         }
     }
 
@@ -80,8 +80,8 @@ impl World {
             let (link, line) = (PipeLink::new(self.run, back, id), PipeLine(self.run, back));
             News::Linked { peer, link: Box::new(link), line: Arc::new(line) }
         };
-        if let News::Heard { notice: Notice::Probe { .. }, .. } = news {
-            self.post(back, |peer| News::Heard { peer, notice: Notice::Heartbeat });
+        if let News::Heard { notice: ControlMessage::Probe { .. }, .. } = news {
+            self.post(back, |peer| News::Heard { peer, notice: ControlMessage::Heartbeat });
         }
         self.trace.digest([self.now(), peer as u64, rank as u64]);
         self.tell(rank, news)
@@ -101,7 +101,7 @@ impl World {
         }
     }
 
-    fn close(&mut self, id: PipeId, how: Departure) {
+    fn close(&mut self, id: PipeId, how: DisconnectReason) {
         self.post(id, |peer| News::Lost { peer, how });
         self.pipe(id).is_closed = true;
     }
@@ -127,8 +127,8 @@ fn pair(one: usize, other: usize) -> (u32, u32) {
 /// The line beside an outgoing pipe.
 struct PipeLine(Run, PipeId);
 
-impl Line for PipeLine {
-    fn tell(&self, notice: Notice) {
+impl ControlChannel for PipeLine {
+    fn tell(&self, notice: ControlMessage) {
         self.0.with(|world| world.post(self.1, |peer| News::Heard { peer, notice }));
     }
 
@@ -137,6 +137,6 @@ impl Line for PipeLine {
     }
 
     fn farewell(&self) {
-        self.0.with(|world| world.close(self.1, Departure::Left));
+        self.0.with(|world| world.close(self.1, DisconnectReason::Left));
     }
 }

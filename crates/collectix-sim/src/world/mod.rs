@@ -6,17 +6,17 @@ mod access;
 mod agenda;
 mod fabric;
 mod gpus;
-mod host;
 mod lines;
 mod nodes;
 mod pipes;
+mod runtime;
 mod timers;
 mod troubles;
 
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix::host::{Event as News, Transfer};
+use collectix::driver::{Event as News, Transfer};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -24,11 +24,11 @@ pub use self::access::{Run, Tenancy, with};
 use self::agenda::{Agenda, Event};
 use self::fabric::Fabric;
 use self::gpus::Gpu;
-pub use self::host::SimulatedHost;
 use self::lines::Lines;
 pub use self::nodes::Life;
 use self::nodes::Node;
 use self::pipes::Pipe;
+pub use self::runtime::SimulatedRuntime;
 use self::timers::Timer;
 use self::troubles::Troubles;
 use crate::Simulation;
@@ -38,7 +38,7 @@ use crate::trace::Trace;
 /// What the driver does next.
 pub enum Step {
     Poll(usize),
-    Turn(usize),
+    NextWake(usize),
     Hear(usize, News),
     Copy(usize, Vec<Transfer>),
     Wake(Waker),
@@ -149,7 +149,7 @@ impl World {
     fn dispatch(&mut self, event: Event) -> Option<Step> {
         match event {
             Event::Poll(rank) => return self.begin_poll(rank as usize),
-            Event::Turn(rank) => return self.begin_turn(rank as usize),
+            Event::NextWake(rank) => return self.begin_turn(rank as usize),
             Event::Timer(key) => return self.ring_timer(key as usize),
             Event::Copy(rank) => return self.begin_copying(rank as usize),
             Event::Post(pipe) => return self.deliver(pipe),

@@ -152,9 +152,9 @@ impl World {
 
 /// # Schedulers
 impl World {
-    pub fn summon(&mut self, rank: usize) {
+    pub fn wake_scheduler(&mut self, rank: usize) {
         if !std::mem::replace(&mut self.nodes[rank].is_summoned, true) {
-            self.agenda.book_in(0, Event::Turn(rank as u32));
+            self.agenda.book_in(0, Event::NextWake(rank as u32));
         }
     }
 
@@ -173,7 +173,7 @@ impl World {
             node.alarm_booked = NEVER;
             match node.alarm_wanted {
                 later if later > now => self.set_alarm(rank, later),
-                _ => self.summon(rank),
+                _ => self.wake_scheduler(rank),
             }
         }
     }
@@ -181,6 +181,6 @@ impl World {
     pub(super) fn begin_turn(&mut self, rank: usize) -> Option<Step> {
         let node = &mut self.nodes[rank];
         node.is_summoned = false;
-        (!node.is_offline).then_some(Step::Turn(rank))
+        (!node.is_offline).then_some(Step::NextWake(rank))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use collectix::host::{Link, Wake};
+use collectix::driver::{Link, Wake};
 use collectix_core::engine::{blank, is_blank};
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
@@ -137,7 +137,7 @@ impl World {
         let (Header { len, seq, .. }, (from, to)) = (pipe.frames[pipe.arrived as usize].header, pipe.ends());
         (pipe.arrived, pipe.in_flight) = (pipe.arrived + 1, pipe.in_flight - 1);
         if std::mem::take(&mut pipe.is_reader_waiting) {
-            self.summon(to);
+            self.wake_scheduler(to);
         }
         self.trace.digest([now, from as u64, to as u64, u64::from(seq) << 32 | u64::from(len)]);
     }
@@ -163,7 +163,7 @@ impl World {
         pipe.buffered -= frame.size() as u32;
         if std::mem::take(&mut pipe.is_writer_waiting) {
             let (from, _) = pipe.ends();
-            self.summon(from);
+            self.wake_scheduler(from);
         }
     }
 }

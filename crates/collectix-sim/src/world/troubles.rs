@@ -90,7 +90,7 @@ impl World {
             return false;
         }
         let (runner, way) = match event {
-            Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) => (Some(rank as usize), None),
+            Event::Poll(rank) | Event::NextWake(rank) | Event::Copy(rank) => (Some(rank as usize), None),
             Event::Dial { from, to } | Event::Refusal { from, to } => {
                 (Some(to as usize), Some((from as usize, to as usize)))
             }

@@ -11,17 +11,18 @@ use actix::{
     Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle,
     WrapFuture,
 };
-use collectix_core::fault::Departure;
-use collectix_core::notice::Notice;
+use collectix_core::control::ControlMessage;
+use collectix_core::fault::DisconnectReason;
 use futures::FutureExt;
 use futures::future::select_all;
 use tokio::io::Interest;
 
-use super::crew::Crew;
-use super::{Dial, Vacancy, scheduler_thread};
+use super::Dial;
+use super::runtime::ActorRuntime;
 use crate::error::Error;
-use crate::link::{Line, Link};
-use crate::rank::{Rank, Turn};
+use crate::progress::{NextWake, Rank};
+use crate::runtime::threads::{PendingActor, scheduler_thread};
+use crate::transport::{ControlChannel, Link};
 
 /// What a scheduler is told.
 #[derive(Message)]
@@ -33,15 +34,15 @@ pub enum Event {
     Linked {
         peer: usize,
         link: Box<dyn Link>,
-        line: Arc<dyn Line>,
+        line: Arc<dyn ControlChannel>,
     },
     Heard {
         peer: usize,
-        notice: Notice,
+        notice: ControlMessage,
     },
     Lost {
         peer: usize,
-        how: Departure,
+        how: DisconnectReason,
     },
     /// The rank's transport has panicked.
     TransportDied,
@@ -55,9 +56,14 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     /// Starts the scheduler of world rank `me`. It stops once the rank's groups have all ended.
-    pub fn start(vacancy: Vacancy<Self>, me: usize, transport: Recipient<Dial>) -> Result<Arc<Rank>, Error> {
+    pub fn start(
+        vacancy: PendingActor<Self>,
+        me: usize,
+        transport: Recipient<Dial>,
+    ) -> Result<Arc<Rank>, Error> {
         let thread = scheduler_thread()?;
-        let rank = Arc::new(Rank::new(me, Arc::new(Crew::new(me, vacancy.address.clone(), transport))));
+        let rank =
+            Arc::new(Rank::new(me, Arc::new(ActorRuntime::new(me, vacancy.address.clone(), transport))));
         let scheduler = Self { rank: Arc::clone(&rank), alarm: None };
         vacancy.fill(&thread, || scheduler);
         Ok(rank)
@@ -68,10 +74,10 @@ impl Scheduler {
             context.cancel_future(alarm);
         }
         let alarm = match self.rank.take_turn() {
-            Turn::Ended => return context.stop(),
-            Turn::Idle => return,
-            Turn::Busy => tokio::task::yield_now().boxed_local(),
-            Turn::Sleep { sockets, at_most } => sleep(sockets, at_most).boxed_local(),
+            NextWake::Ended => return context.stop(),
+            NextWake::Idle => return,
+            NextWake::Busy => tokio::task::yield_now().boxed_local(),
+            NextWake::Sleep { sockets, at_most } => sleep(sockets, at_most).boxed_local(),
         };
         self.alarm = Some(context.spawn(alarm.into_actor(self).map(|(), scheduler, context| {
             scheduler.alarm = None;
@@ -85,7 +91,7 @@ async fn sleep(sockets: Vec<(TcpStream, Interest)>, at_most: Duration) {
         Box::pin(async move {
             let watched = async { tokio::net::TcpStream::from_std(socket)?.ready(interest).await };
             if watched.await.is_err() {
-                tokio::time::sleep(Turn::POLL).await;
+                tokio::time::sleep(NextWake::POLL).await;
             }
         })
         .left_future()

@@ -3,12 +3,15 @@
 
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
 use collectix_device::Device;
 use futures::FutureExt;
+use rustc_hash::FxHashMap;
 
-use crate::staging::{Copier, Transfer};
-use crate::vendor::{Operator, Order};
+use crate::error::Error;
+use crate::gpu::ccl::{Operator, Order};
+use crate::gpu::staging::{Copier, Transfer};
+use crate::runtime::threads::{PendingActor, PerProcess, start_thread};
 
 /// Events are queried without a pause for this long after the last news, and then between naps.
 const EAGER: Duration = Duration::from_micros(50);
@@ -18,9 +21,23 @@ const DROWSY: Duration = Duration::from_millis(5);
 /// The pool is trimmed after this long at rest.
 const REST: Duration = Duration::from_secs(1);
 
+/// A device's actor, which is started anew if it has died.
+pub(crate) fn stream_actor(device: &Device) -> Result<Addr<StreamActor>, Error> {
+    static ACTORS: PerProcess<FxHashMap<Device, Addr<StreamActor>>> = PerProcess::new();
+    let mut actors = ACTORS.lock();
+    if let Some(actor) = actors.get(device).filter(|actor| actor.connected()) {
+        return Ok(actor.clone());
+    }
+    let (pending, owned) = (PendingActor::new(), device.clone());
+    let actor = pending.address.clone();
+    pending.fill(&start_thread("collectix-stream")?, || StreamActor::new(owned));
+    actors.insert(device.clone(), actor.clone());
+    Ok(actor)
+}
+
 /// Sends a transfer to the actor of its next leg.
 pub(super) fn submit(transfer: Transfer) {
-    match super::stream_actor(transfer.device()) {
+    match stream_actor(transfer.device()) {
         Ok(actor) => actor.do_send(transfer),
         Err(error) => transfer.fail(&error),
     }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use actix::{Actor, Addr, Context, Handler, WeakAddr};
-use collectix_core::fault::Departure;
-use collectix_core::notice::Notice;
+use collectix_core::control::ControlMessage;
+use collectix_core::fault::DisconnectReason;
 use rustc_hash::FxHashSet;
 
 use super::Dial;
 use super::scheduler::{Event, Scheduler};
-use crate::link::Line;
-use crate::link::ring::{Region, RingLink, Shape, Side};
 use crate::telemetry::Metered;
+use crate::transport::ControlChannel;
+use crate::transport::ring::{Region, RingLink, Shape, Side};
 
 pub(crate) struct Switchboard {
     schedulers: Vec<WeakAddr<Scheduler>>,
@@ -41,11 +41,11 @@ impl Handler<Dial> for Switchboard {
             return;
         };
         let Some(acceptor) = self.scheduler(to) else {
-            return dialler.do_send(Event::Lost { peer: to, how: Departure::Left });
+            return dialler.do_send(Event::Lost { peer: to, how: DisconnectReason::Left });
         };
         let shape = Shape::among(self.schedulers.len());
         let region = Region::private(shape.bytes());
-        // Held until both ends are sent, or the first could end, and say so, before the second has its link.
+        // OpBuffers until both ends are sent, or the first could end, and say so, before the second has its link.
         let to_dialler = Arc::new(LocalLine { from: to, to: dialler.clone() });
         let to_acceptor = Arc::new(LocalLine { from, to: acceptor.clone() });
         acceptor.do_send(linked(region.clone(), shape, Side::Acceptor, &to_dialler, from));
@@ -66,7 +66,7 @@ pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
 }
 
 fn linked(region: Region, shape: Shape, side: Side, line: &Arc<LocalLine>, peer: usize) -> Event {
-    let (rank, line): (_, Arc<dyn Line>) = (line.from, Arc::clone(line) as _);
+    let (rank, line): (_, Arc<dyn ControlChannel>) = (line.from, Arc::clone(line) as _);
     let link = Metered::boxed(RingLink::new(region, shape, side, Arc::clone(&line)), "local", rank, peer);
     Event::Linked { peer, link, line }
 }
@@ -76,8 +76,8 @@ struct LocalLine {
     to: Addr<Scheduler>,
 }
 
-impl Line for LocalLine {
-    fn tell(&self, notice: Notice) {
+impl ControlChannel for LocalLine {
+    fn tell(&self, notice: ControlMessage) {
         self.to.do_send(Event::Heard { peer: self.from, notice });
     }
 
@@ -91,6 +91,6 @@ impl Line for LocalLine {
 
 impl Drop for LocalLine {
     fn drop(&mut self) {
-        self.to.do_send(Event::Lost { peer: self.from, how: Departure::Left });
+        self.to.do_send(Event::Lost { peer: self.from, how: DisconnectReason::Left });
     }
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
-use collectix_core::fault::Departure;
-use collectix_core::notice::Notice;
+use collectix_core::control::ControlMessage;
+use collectix_core::fault::DisconnectReason;
 use futures::FutureExt;
 use futures::future::OptionFuture;
 use rustc_hash::FxHashMap;
@@ -21,15 +21,15 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::Dial;
 use super::scheduler::{Event, Scheduler};
-use crate::join::Directory;
-use crate::link::control::{Control, ControlLine, ControlReader};
-use crate::link::greeting::{Pass, is_hangup, is_refusal};
-use crate::link::handshake::{self, Carrier, Connection, Greeting, Purpose};
-use crate::link::{Conduit, Line};
+use crate::bootstrap::Directory;
 use crate::net::tls::Credentials;
 use crate::net::{self, Lobby};
 use crate::secret::Secret;
 use crate::telemetry::Metered;
+use crate::transport::control::{Control, ControlLine, ControlReader};
+use crate::transport::greeting::{Pass, is_hangup, is_refusal};
+use crate::transport::handshake::{self, Carrier, Connection, Greeting, Purpose};
+use crate::transport::{Conduit, ControlChannel};
 
 /// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
 const REDIAL: Duration = Duration::from_millis(100);
@@ -84,7 +84,7 @@ pub(crate) enum News {
     Dialled(usize, io::Result<Option<Connection>>),
     Accepted(usize, io::Result<Connection>),
     Directory(Arc<Directory>),
-    Hangup(usize, Departure),
+    Hangup(usize, DisconnectReason),
     Panicked,
 }
 
@@ -159,7 +159,7 @@ impl Transport {
                 drop(frames.take().map(|frames| frames.send(socket)))
             }
             (Purpose::Frames, _) => {}
-            (Purpose::Line(invitation), progress)
+            (Purpose::ControlChannel(invitation), progress)
                 if progress
                     .as_ref()
                     .is_none_or(|progress| matches!(progress, Progress::Dialling) && from < self.me) =>
@@ -170,7 +170,7 @@ impl Transport {
                     Some(News::Accepted(from, handshake::accept(socket, invitation, frames).await))
                 });
             }
-            (Purpose::Line(_), _) => {
+            (Purpose::ControlChannel(_), _) => {
                 self.spawn(context, async move {
                     handshake::turn_away(socket).await;
                     None
@@ -201,7 +201,7 @@ impl Transport {
         });
     }
 
-    fn end(&mut self, peer: usize, how: Departure) {
+    fn end(&mut self, peer: usize, how: DisconnectReason) {
         tracing::debug!(target: "collectix", rank = self.me, peer, ?how, "link ended");
         self.peers.insert(peer, Progress::Ended);
         self.scheduler.do_send(Event::Lost { peer, how });
@@ -227,7 +227,7 @@ async fn listen(
     line: &ControlLine,
     scheduler: &Addr<Scheduler>,
     transport: &WeakAddr<Transport>,
-) -> Departure {
+) -> DisconnectReason {
     let (mut marked_at, mut mark) = (0, None);
     loop {
         // A mailbox takes any number of events. Waiting only for the stretch before the last leaves
@@ -238,19 +238,19 @@ async fn listen(
         }
         match reader.next().await {
             Ok(Control::Bell) => scheduler.do_send(Event::Wake),
-            Ok(Control::Notice(notice)) => {
-                if matches!(notice, Notice::Probe { .. }) {
-                    line.tell(Notice::Heartbeat);
+            Ok(Control::ControlMessage(notice)) => {
+                if matches!(notice, ControlMessage::Probe { .. }) {
+                    line.tell(ControlMessage::Heartbeat);
                 }
                 scheduler.do_send(Event::Heard { peer, notice });
             }
             Ok(Control::Directory(directory)) => report(transport, News::Directory(directory)),
-            Ok(Control::Farewell) => return Departure::Left,
+            Ok(Control::Farewell) => return DisconnectReason::Left,
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                return Departure::Corrupt(error.to_string());
+                return DisconnectReason::Corrupt(error.to_string());
             }
-            Err(error) if is_hangup(&error) => return Departure::Died,
-            Err(error) => return Departure::Unreachable(error.to_string()),
+            Err(error) if is_hangup(&error) => return DisconnectReason::Died,
+            Err(error) => return DisconnectReason::Unreachable(error.to_string()),
         }
     }
 }
@@ -301,7 +301,7 @@ impl Handler<News> for Transport {
                 self.open(peer, connection, context);
             }
             News::Dialled(peer, Err(error)) if is_refusal(&error) => {
-                self.end(peer, Departure::Vanished);
+                self.end(peer, DisconnectReason::Vanished);
             }
             // It took the call and hung up, so it may be exiting. The next call will tell.
             News::Dialled(peer, Err(error)) if is_hangup(&error) => self.dial(peer, REDIAL, context),
@@ -309,7 +309,7 @@ impl Handler<News> for Transport {
                 self.dial(peer, REDIAL, context);
             }
             News::Dialled(peer, Err(error)) | News::Accepted(peer, Err(error)) => {
-                self.end(peer, Departure::Unreachable(error.to_string()));
+                self.end(peer, DisconnectReason::Unreachable(error.to_string()));
             }
             News::Directory(directory) => {
                 if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.size) {

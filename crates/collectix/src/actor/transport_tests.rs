@@ -4,26 +4,26 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use actix::{Actor, Addr, System};
+use collectix_core::control::ControlMessage;
 use collectix_core::frame::GroupId;
-use collectix_core::notice::Notice;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::Vacancy;
 use super::scheduler::Scheduler;
 use super::transport::{Setup, Transport};
 use crate::codec;
-use crate::link::control::Control;
-use crate::link::greeting::Pass;
-use crate::link::handshake::{Greeting, Purpose, Reply};
 use crate::net::Lobby;
+use crate::runtime::threads::PendingActor;
 use crate::secret::Secret;
+use crate::transport::control::Control;
+use crate::transport::greeting::Pass;
+use crate::transport::handshake::{Greeting, Purpose, Reply};
 
 const KEY: u64 = 7;
 
-async fn start(scheduler: &Vacancy<Scheduler>) -> (Addr<Transport>, SocketAddr) {
+async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketAddr) {
     let listener = crate::net::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
     let setup = Setup {
@@ -43,7 +43,7 @@ async fn start(scheduler: &Vacancy<Scheduler>) -> (Addr<Transport>, SocketAddr) 
 #[test]
 fn the_oldest_of_many_silent_connections_is_dropped() {
     System::new().block_on(async {
-        let scheduler = Vacancy::new();
+        let scheduler = PendingActor::new();
         let (_transport, address) = start(&scheduler).await;
         let mut silent = Vec::new();
         for _ in 0..=Lobby::CAPACITY {
@@ -56,18 +56,19 @@ fn the_oldest_of_many_silent_connections_is_dropped() {
 #[test]
 fn a_line_is_not_read_far_ahead_of_the_scheduler() {
     System::new().block_on(async {
-        let scheduler = Vacancy::new();
+        let scheduler = PendingActor::new();
         let (_transport, address) = start(&scheduler).await;
         let greet = async |purpose| {
             let answered = Pass::new(&Secret::default(), KEY, None).call(&[address]).await.unwrap();
             answered.greet(&Greeting { from: 1, purpose }).await.unwrap()
         };
-        let mut line = greet(Purpose::Line(None)).await;
+        let mut line = greet(Purpose::ControlChannel(None)).await;
         codec::read::<Reply>(&mut line, 4096).await.unwrap();
         let mut frames = greet(Purpose::Frames).await;
         codec::read::<Reply>(&mut frames, 4096).await.unwrap();
 
-        let probe = codec::encode(&Control::Notice(Notice::Probe { group: GroupId::WORLD, seq: 1 }));
+        let probe =
+            codec::encode(&Control::ControlMessage(ControlMessage::Probe { group: GroupId::WORLD, seq: 1 }));
         let (flood, mut answered) = (probe.repeat(30_000), 0);
         let (mut reader, mut writer) = line.socket.into_split();
         let _flooding = actix::spawn(async move {

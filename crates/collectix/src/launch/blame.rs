@@ -13,9 +13,9 @@ use crate::platform::process::Signal;
 const NEWS_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub(super) struct Blame(Option<(Cause, Instant)>);
+pub(super) struct WaitChain(Option<(Cause, Instant)>);
 
-impl Blame {
+impl WaitChain {
     pub(super) fn record(&mut self, cause: Cause, now: Instant) {
         let came_first = self.0.as_ref().is_none_or(|(first, seen)| {
             now - *seen < NEWS_DELAY && is_sudden_death(&cause) && may_be_a_reaction(first)
@@ -50,7 +50,7 @@ mod tests {
 
     /// Rank `i` is seen to end with wait status `ends[i].0` after `ends[i].1` milliseconds.
     fn culprit(ends: &[(i32, u64)]) -> usize {
-        let (mut blame, start) = (Blame::default(), Instant::now());
+        let (mut blame, start) = (WaitChain::default(), Instant::now());
         for (rank, &(status, millis)) in ends.iter().enumerate() {
             let cause = Cause::Ended { rank, status: ExitStatusExt::from_raw(status) };
             blame.record(cause, start + Duration::from_millis(millis));

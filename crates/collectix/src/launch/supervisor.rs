@@ -9,7 +9,7 @@ use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
-use super::blame::Blame;
+use super::blame::WaitChain;
 use super::failure::Cause;
 use super::output::Output;
 use super::port::Port;
@@ -32,7 +32,7 @@ pub(super) async fn run(job: &Job) -> Result<(), Cause> {
         signals: broadcast::Sender::new(16),
         next_signal: None,
         interrupted: false,
-        blame: Blame::default(),
+        blame: WaitChain::default(),
     };
 
     if let Err(cause) = supervisor.start(port.address, output, failures).await {
@@ -57,7 +57,7 @@ struct Supervisor<'a> {
     /// What the ranks will be sent, and when, unless they end first.
     next_signal: Option<(Signal, Instant)>,
     interrupted: bool,
-    blame: Blame,
+    blame: WaitChain,
 }
 
 impl Supervisor<'_> {

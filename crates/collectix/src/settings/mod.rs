@@ -19,8 +19,8 @@ use collectix_core::name::{self, UnknownName};
 use self::environment::{Environment, PROCESS, invalid, parse, switch};
 use self::meeting::Choice;
 pub(crate) use self::meeting::{Meeting, has_rank, master};
+use crate::bootstrap::{self, UniqueId, Venue};
 use crate::error::Result;
-use crate::join::{self, UniqueId, Venue};
 use crate::secret::Secret;
 use crate::store::Store;
 use crate::{Group, Work};
@@ -203,9 +203,12 @@ impl Builder {
     pub fn init(self) -> Work<Group> {
         let start = || {
             Ok(match self.meeting(&PROCESS)? {
-                Some((meeting, venue)) => {
-                    join::processes(meeting, venue, self.options(&PROCESS)?, self.dumps(DumpDir::Temporary)?)
-                }
+                Some((meeting, venue)) => bootstrap::processes(
+                    meeting,
+                    venue,
+                    self.options(&PROCESS)?,
+                    self.dumps(DumpDir::Temporary)?,
+                ),
                 None => Work::ready(Ok(self.clone().local(1)?.remove(0))),
             })
         };
@@ -215,7 +218,7 @@ impl Builder {
     /// Starts `ranks` ranks in this process. See [`local`](crate::local).
     pub fn local(self, ranks: usize) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
-        join::threads(ranks, self.options(&PROCESS)?, self.dumps(DumpDir::Nowhere)?)
+        bootstrap::threads(ranks, self.options(&PROCESS)?, self.dumps(DumpDir::Nowhere)?)
     }
 
     /// Reads every setting as `init` would, and joins nobody. For `collectix doctor` only.

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use collectix_core::dump::Dump;
 
-use crate::rank::Engine;
+use crate::progress::Engine;
 use crate::settings::DumpDir;
 
 /// What a flight record says of its job, and where it goes when a group fails.

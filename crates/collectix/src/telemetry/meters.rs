@@ -6,7 +6,7 @@ use collectix_core::recorder::Record;
 use metrics::{Counter, Histogram, counter, histogram};
 use rustc_hash::FxHashMap;
 
-use crate::link::{Link, Wake};
+use crate::transport::{Link, Wake};
 
 pub(crate) struct Meters {
     rank: usize,

@@ -6,13 +6,13 @@ use rustc_hash::FxHashMap;
 
 use super::testimony::Dispute;
 use super::{GRACE, probe_pause, silence};
+use crate::control::WaitChain;
 use crate::engine::Engine;
 use crate::engine::memory::Memory;
 use crate::engine::queue::precedes;
-use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Blame;
 
 /// What is known of why a group's calls are not moving.
 #[derive(Default)]
@@ -22,9 +22,9 @@ pub(in crate::engine) struct Watch {
     /// Members that have closed the group, before which call, and since when a letter has known that.
     pub(super) closed: FxHashMap<usize, (u32, Option<Duration>)>,
     /// What each peer that a letter waits for last answered.
-    pub(super) mail_answers: FxHashMap<usize, Blame>,
+    pub(super) mail_answers: FxHashMap<usize, WaitChain>,
     /// A silent rank that a letter waits for, directly or through others.
-    pub(super) mail_blame: Option<Blame>,
+    pub(super) mail_blame: Option<WaitChain>,
 }
 
 #[derive(Default)]
@@ -32,10 +32,10 @@ pub(super) struct Stalled {
     pub since: Duration,
     probed_at: Duration,
     /// What each awaited peer last answered.
-    pub answers: FxHashMap<usize, Blame>,
+    pub answers: FxHashMap<usize, WaitChain>,
     /// The awaited peers that answer nothing.
     silent: Vec<usize>,
-    pub blame: Option<Blame>,
+    pub blame: Option<WaitChain>,
     /// Peers that wait for this rank, and in which call. They hear of every change of blame.
     pub askers: FxHashMap<usize, u32>,
 }
@@ -54,7 +54,7 @@ impl Watch {
 
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Returns what the group must fail with, if anything.
-    pub(super) fn examine(&mut self, id: GroupId, gone: &[(usize, Departure)]) -> Option<Fault> {
+    pub(super) fn examine(&mut self, id: GroupId, gone: &[(usize, DisconnectReason)]) -> Option<Fault> {
         let (awaited, now) = (self.awaited(id), self.alarm.now());
         let group = self.groups.get_mut(&id)?;
         let (seq, timeout) = (group.queue.seq, group.queue.jobs.front()?.timeout);
@@ -70,7 +70,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         if let Some((&peer, _)) =
             group.watch.closed.iter().find(|(_, (next_seq, _))| !precedes(seq, *next_seq))
         {
-            return Some(Fault::Lost { peer, how: Departure::Left });
+            return Some(Fault::Lost { peer, how: DisconnectReason::Left });
         }
 
         let stall = group
@@ -91,21 +91,23 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             self.alarm.ring_within(probe_pause(now - stall.since, timeout));
             awaited.iter().for_each(|&peer| self.probe(peer, id, seq));
         }
-        let slow = awaited.first().map(|&peer| Holdup { peer, state: Stall::Slow });
+        let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
         let holdup = self.review_blame(id).map(|blame| blame.holdup).or(slow);
         holdup.filter(|_| has_expired).map(|holdup| Fault::Timeout { holdup, after: timeout })
     }
 
     /// Works out whom a stalled group blames, and passes a change on to the ranks that wait for it.
-    pub(super) fn review_blame(&mut self, id: GroupId) -> Option<Blame> {
+    pub(super) fn review_blame(&mut self, id: GroupId) -> Option<WaitChain> {
         let group = self.groups.get_mut(&id)?;
         let stall = group.watch.stall.as_mut()?;
         let own = group
             .queue
             .awaits_device
-            .then_some(Blame { holdup: Holdup { peer: self.me, state: Stall::Device }, hops: 0 });
-        let silent =
-            stall.silent.iter().map(|&peer| Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 });
+            .then_some(WaitChain { holdup: StalledRank { peer: self.me, state: Stall::Device }, hops: 0 });
+        let silent = stall
+            .silent
+            .iter()
+            .map(|&peer| WaitChain { holdup: StalledRank { peer, state: Stall::Silent }, hops: 0 });
         let heard =
             stall.answers.iter().filter(|(peer, _)| !stall.silent.contains(peer)).map(|(_, &blame)| blame);
         let theirs = silent.chain(heard).min_by_key(|blame| (blame.hops, blame.holdup.peer));

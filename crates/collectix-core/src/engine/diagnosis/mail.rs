@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::{GRACE, SHORT_GRACE, probe_pause};
+use crate::control::WaitChain;
 use crate::engine::Engine;
 use crate::engine::memory::Memory;
 use crate::engine::wire::MAIL;
-use crate::fault::{Departure, Fault, Holdup, Stall};
+use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::link::Link;
-use crate::notice::Blame;
 use crate::signature::Method;
 
 /// When the letters were last looked through, and their peers last probed.
@@ -19,7 +19,7 @@ pub(in crate::engine) struct MailWatch {
 }
 
 impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
-    pub(super) fn examine_mail(&mut self, mut gone: Vec<(usize, Departure)>) {
+    pub(super) fn examine_mail(&mut self, mut gone: Vec<(usize, DisconnectReason)>) {
         // Ticks come with every event, and there may be thousands of letters.
         if self.mail.is_idle() || !self.alarm.has_passed(self.mail_watch.examined_at, SHORT_GRACE / 2) {
             return;
@@ -46,8 +46,8 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                     self.wire.dial(dead);
                 }
                 // Any other member could still send, so one that has left in good order is not missed.
-                let is_missed = |(peer, how): &&(usize, Departure)| {
-                    *how != Departure::Left && group.queue.roster.rank_of(*peer).is_some()
+                let is_missed = |(peer, how): &&(usize, DisconnectReason)| {
+                    *how != DisconnectReason::Left && group.queue.roster.rank_of(*peer).is_some()
                 };
                 let lost = gone
                     .iter()
@@ -69,12 +69,13 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 let silent = members.iter().find(|&peer| alarm.is_silent(&self.wire.peers[peer], timeout));
                 let expired = has_expired.then_some(match silent {
                     Some(&peer) => {
-                        Fault::Timeout { holdup: Holdup { peer, state: Stall::Silent }, after: timeout }
+                        Fault::Timeout { holdup: StalledRank { peer, state: Stall::Silent }, after: timeout }
                     }
                     None => Fault::NoSender { peer: self.me, after: timeout },
                 });
-                let fault =
-                    lost.or(deserted.map(|peer| Fault::Lost { peer, how: Departure::Left })).or(expired);
+                let fault = lost
+                    .or(deserted.map(|peer| Fault::Lost { peer, how: DisconnectReason::Left }))
+                    .or(expired);
                 faults.extend(fault.map(|fault| (id, fault)));
                 if alarm.has_passed(since.max(self.mail_watch.probed_at), pause) {
                     alarm.ring_within(probe_pause(now - since, timeout));
@@ -90,7 +91,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 .get(&peer)
                 .is_some_and(|state| alarm.is_silent(state, timeout.min(2 * GRACE)));
             let suspect = if is_quiet {
-                Some(Blame { holdup: Holdup { peer, state: Stall::Silent }, hops: 0 })
+                Some(WaitChain { holdup: StalledRank { peer, state: Stall::Silent }, hops: 0 })
             } else {
                 heard
             };
@@ -103,14 +104,18 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             let closed = group.watch.closed.get_mut(&peer).filter(|_| !pending.matched);
             let has_left = closed.is_some_and(|(_, since)| alarm.has_lasted(since, GRACE));
             let departure = gone.iter().find(|(gone, _)| *gone == peer).map(|(_, how)| how.clone());
-            if let Some(how) =
-                departure.or(has_left.then_some(Departure::Left)).filter(|_| !pending.is_only_landing())
+            if let Some(how) = departure
+                .or(has_left.then_some(DisconnectReason::Left))
+                .filter(|_| !pending.is_only_landing())
             {
                 faults.push((id, Fault::Lost { peer, how }));
             } else if has_expired && pending.awaits_device {
                 faults.push((
                     id,
-                    Fault::Timeout { holdup: Holdup { peer: self.me, state: Stall::Device }, after: timeout },
+                    Fault::Timeout {
+                        holdup: StalledRank { peer: self.me, state: Stall::Device },
+                        after: timeout,
+                    },
                 ));
             } else if has_expired {
                 let state = match self.wire.peers.get(&peer) {
@@ -120,7 +125,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
                 };
                 let holdup = heard
                     .filter(|_| state != Stall::Silent)
-                    .map_or(Holdup { peer, state }, |blame| blame.holdup);
+                    .map_or(StalledRank { peer, state }, |blame| blame.holdup);
                 faults.push((id, Fault::Timeout { holdup, after: timeout }));
             } else if peer != self.me && alarm.has_passed(since.max(self.mail_watch.probed_at), pause) {
                 alarm.ring_within(probe_pause(now - since, timeout));

@@ -1,7 +1,7 @@
 //! Finds out why a call is not moving, and fails it with the right rank's name.
 //!
 //! A stalled rank probes the peers that it waits for. Each answers with its own call of that number,
-//! which exposes a mismatch even when nobody sends, and with whom it waits for in turn. Blame thus
+//! which exposes a mismatch even when nobody sends, and with whom it waits for in turn. WaitChain thus
 //! travels up the chain of waits, and at the deadline every rank already knows the end of it.
 
 mod collective;
@@ -18,10 +18,10 @@ use super::lifecycle::has_ended;
 use super::memory::Memory;
 use super::wire::{MAIL, Peer};
 use super::{Action, Engine};
-use crate::fault::{Departure, Testimony};
+use crate::control::ControlMessage;
+use crate::fault::{CallReport, DisconnectReason};
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
 
 /// Probes begin after the first of these, and come ever more rarely up to the second.
 const PROBE_PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_millis(700));
@@ -82,7 +82,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     /// Checks deadlines and lost peers, probes, and carries motions on. It judges by the last pass, so
     /// call it right after one, with the time set. Returns how soon it must be called again if nothing
     /// happens meanwhile.
-    pub fn tick(&mut self) -> Duration {
+    pub fn handle_timeout(&mut self) -> Duration {
         self.alarm.begin_tick(self.now_ns);
         let gone = self.gone();
         for id in self.active.clone() {
@@ -99,27 +99,27 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     }
 
     /// Takes a notice from a peer.
-    pub fn notice(&mut self, peer: usize, notice: Notice) {
+    pub fn handle_control(&mut self, peer: usize, notice: ControlMessage) {
         self.wire.peer(peer).probed_at = None;
         match notice {
-            Notice::Heartbeat => {}
-            Notice::Probe { group, seq } => self.answer(peer, group, seq),
-            Notice::Status { group, seq, mut call, blame } => {
-                call.iter_mut().for_each(Testimony::abridge);
+            ControlMessage::Heartbeat => {}
+            ControlMessage::Probe { group, seq } => self.answer(peer, group, seq),
+            ControlMessage::Status { group, seq, mut call, blame } => {
+                call.iter_mut().for_each(CallReport::abridge);
                 self.hear(peer, group, seq, call, blame);
             }
-            Notice::Closed { group, next_seq } => {
+            ControlMessage::Closed { group, next_seq } => {
                 if let Some(group) = self.groups.get_mut(&group) {
                     group.watch.closed.entry(peer).or_insert((next_seq, None));
                 }
             }
-            Notice::Failed { group, mut fault } => {
+            ControlMessage::Failed { group, mut fault } => {
                 Arc::make_mut(&mut fault).abridge();
                 self.hear_of_failure(group, fault);
             }
-            Notice::Word { group, number, word } => self.hear_word(peer, group, number, word),
-            Notice::Died { peer } => self.note_death(peer),
-            Notice::Outlived { group, seq, dead } => self.hear_of_deaths(group, seq, &dead),
+            ControlMessage::Word { group, number, word } => self.hear_word(peer, group, number, word),
+            ControlMessage::Died { peer } => self.note_death(peer),
+            ControlMessage::Outlived { group, seq, dead } => self.hear_of_deaths(group, seq, &dead),
         }
     }
 
@@ -151,25 +151,25 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
     fn probe(&mut self, peer: usize, group: GroupId, seq: u32) {
         self.wire.dial(peer);
         self.wire.peer(peer).probed_at.get_or_insert(self.alarm.now);
-        self.wire.actions.push(Action::Tell(peer, Notice::Probe { group, seq }));
+        self.wire.actions.push(Action::Send(peer, ControlMessage::Probe { group, seq }));
     }
 
     /// The peers that are gone, likeliest culprit first. One may have exited on another's fault, so news
     /// of that gets time to come by another way.
-    fn gone(&mut self) -> Vec<(usize, Departure)> {
+    fn gone(&mut self) -> Vec<(usize, DisconnectReason)> {
         if !self.wire.activity.has_departures {
             return Vec::new();
         }
         let mut gone = Vec::new();
         for (&peer, state) in &mut self.wire.peers {
             let Some(how) = &state.departure else { continue };
-            let grace = if matches!(how, Departure::Unreachable(_) | Departure::Vanished) {
+            let grace = if matches!(how, DisconnectReason::Unreachable(_) | DisconnectReason::Vanished) {
                 GRACE
             } else {
                 SHORT_GRACE
             };
             if self.alarm.has_lasted(&mut state.departed_at, grace) {
-                gone.push(((*how == Departure::Left, state.departed_at, peer), how.clone()));
+                gone.push(((*how == DisconnectReason::Left, state.departed_at, peer), how.clone()));
             }
         }
         gone.sort_unstable_by_key(|&(order, _)| order);

@@ -4,12 +4,12 @@
 
 use std::sync::Arc;
 
+use crate::control::ControlMessage;
 use crate::engine::memory::Memory;
 use crate::engine::{Action, Engine};
-use crate::fault::{Departure, Fault};
+use crate::fault::{DisconnectReason, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
-use crate::notice::Notice;
 
 /// How many deaths a rank passes on, so that a large job that exits with no farewells makes little noise.
 const OBITUARY_LIMIT: usize = 16;
@@ -23,7 +23,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         self.deaths.push(dead);
         for (&peer, state) in &self.wire.peers {
             if peer != self.me && peer != dead && state.departure.is_none() {
-                self.wire.actions.push(Action::Tell(peer, Notice::Died { peer: dead }));
+                self.wire.actions.push(Action::Send(peer, ControlMessage::Died { peer: dead }));
             }
         }
     }
@@ -36,7 +36,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
             && queue.jobs.front().is_some_and(|job| job.program.synchronises)
             && let Some(&peer) = dead.iter().find(|&&peer| queue.roster.rank_of(peer).is_some())
         {
-            self.fail(id, Arc::new(Fault::Lost { peer, how: Departure::Died }));
+            self.fail(id, Arc::new(Fault::Lost { peer, how: DisconnectReason::Died }));
         }
     }
 }

@@ -7,11 +7,11 @@ use super::Dice;
 use super::calls::GROUPS;
 use super::pipe::Frame;
 use super::world::World;
-use crate::council::{Decision, Word};
+use crate::control::{ControlMessage, WaitChain};
 use crate::engine::wire::MAIL;
-use crate::fault::{Departure, Fault, Holdup, Stall, Testimony};
+use crate::fault::{CallReport, DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::{GroupId, Header, Kind};
-use crate::notice::{Blame, Notice};
+use crate::membership::{Decision, Word};
 use crate::signature::{Method, Signature};
 
 pub(super) fn strike(world: &mut World, dice: &mut Dice, from: usize, to: usize) {
@@ -36,7 +36,7 @@ pub(super) fn strike(world: &mut World, dice: &mut Dice, from: usize, to: usize)
         }
         10..=13 => way.notices.push_back(notice(dice)),
         14 => way.notices.clear(),
-        _ => _ = world.engines[to].lose(from, departure(dice)),
+        _ => _ = world.engines[to].handle_disconnect(from, departure(dice)),
     }
 }
 
@@ -56,19 +56,20 @@ fn alter(dice: &mut Dice, mut frame: Frame) -> Option<Frame> {
     Some(frame)
 }
 
-fn notice(dice: &mut Dice) -> Notice {
+fn notice(dice: &mut Dice) -> ControlMessage {
     let (group, seq) = (group(dice), dice.pick(&[1, 2, 3, 0, 1 << 31, u32::MAX]));
     match dice.below(10) {
-        0 => Notice::Probe { group, seq },
+        0 => ControlMessage::Probe { group, seq },
         1 => {
-            let blame = dice.flip().then(|| Blame { holdup: holdup(dice), hops: dice.pick(&[0, u32::MAX]) });
-            Notice::Status { group, seq, call: dice.flip().then(|| testimony(dice)), blame }
+            let blame =
+                dice.flip().then(|| WaitChain { holdup: holdup(dice), hops: dice.pick(&[0, u32::MAX]) });
+            ControlMessage::Status { group, seq, call: dice.flip().then(|| testimony(dice)), blame }
         }
-        2 => Notice::Closed { group, next_seq: seq },
-        3 => Notice::Failed { group, fault: Arc::new(fault(dice)) },
-        4 => Notice::Died { peer: rank(dice) },
-        5 => Notice::Outlived { group, seq, dead: ranks(dice) },
-        _ => Notice::Word {
+        2 => ControlMessage::Closed { group, next_seq: seq },
+        3 => ControlMessage::Failed { group, fault: Arc::new(fault(dice)) },
+        4 => ControlMessage::Died { peer: rank(dice) },
+        5 => ControlMessage::Outlived { group, seq, dead: ranks(dice) },
+        _ => ControlMessage::Word {
             group,
             number: dice.pick(&[0, 0, 1, 1000, u64::MAX - 1, u64::MAX]),
             word: word(dice),
@@ -108,8 +109,8 @@ fn word(dice: &mut Dice) -> Word {
     }
 }
 
-fn testimony(dice: &mut Dice) -> Testimony {
-    Testimony { peer: rank(dice), signature: dice.flip().then(|| signature(dice)), origin: None }
+fn testimony(dice: &mut Dice) -> CallReport {
+    CallReport { peer: rank(dice), signature: dice.flip().then(|| signature(dice)), origin: None }
 }
 
 fn signature(dice: &mut Dice) -> Signature {
@@ -117,12 +118,12 @@ fn signature(dice: &mut Dice) -> Signature {
     Signature { dtype, root, count, ..Signature::bare(Method::Send) }
 }
 
-fn holdup(dice: &mut Dice) -> Holdup {
-    Holdup { peer: rank(dice), state: dice.pick(&[Stall::Silent, Stall::Absent]) }
+fn holdup(dice: &mut Dice) -> StalledRank {
+    StalledRank { peer: rank(dice), state: dice.pick(&[Stall::Silent, Stall::Absent]) }
 }
 
-fn departure(dice: &mut Dice) -> Departure {
-    dice.pick(&[Departure::Died, Departure::Left, Departure::Unreachable(String::new())])
+fn departure(dice: &mut Dice) -> DisconnectReason {
+    dice.pick(&[DisconnectReason::Died, DisconnectReason::Left, DisconnectReason::Unreachable(String::new())])
 }
 
 fn group(dice: &mut Dice) -> GroupId {

@@ -8,11 +8,11 @@ use super::pipe::Frame;
 use super::world::World;
 use crate::algorithm::Collective;
 use crate::call::Call;
+use crate::control::ControlMessage;
 use crate::dtype::DType;
 use crate::fault::Fault;
 use crate::frame::{GroupId, Header, Kind};
 use crate::layout::Layout;
-use crate::notice::Notice;
 use crate::signature::{Method, Signature};
 
 fn world() -> World {
@@ -105,7 +105,7 @@ fn little_is_kept_of_the_failures_of_invented_groups() {
     let engine = &mut world().engines[0];
     for epoch in 0..2000 {
         let fault = Fault::Panic { peer: 1, message: "€".repeat(5000) }.into();
-        engine.notice(1, Notice::Failed { group: GroupId { key: 2, epoch }, fault });
+        engine.handle_control(1, ControlMessage::Failed { group: GroupId { key: 2, epoch }, fault });
     }
     let kept = engine.retired.iter().flat_map(|retired| &retired.fault).map(|fault| fault.to_string().len());
     assert!(kept.sum::<usize>() < 5 << 20);

@@ -8,8 +8,8 @@ use super::TIMEOUT;
 use super::calls::{Buffers, GROUPS, Part, Request};
 use super::pipe::{End, Pipe};
 use crate::call::{Options, Origin};
+use crate::control::ControlMessage;
 use crate::engine::{Action, Engine, Finished, Motion, Success};
-use crate::notice::Notice;
 use crate::roster::Roster;
 use crate::topology::Topology;
 
@@ -20,7 +20,7 @@ const DEADLINE: Duration = TIMEOUT.saturating_add(Duration::from_secs(32));
 #[derive(Default)]
 pub(super) struct Way {
     pub frames: Pipe,
-    pub notices: VecDeque<Notice>,
+    pub notices: VecDeque<ControlMessage>,
     is_dialled: bool,
     is_open: bool,
 }
@@ -92,16 +92,16 @@ impl World {
     }
 
     pub fn pass(&mut self, rank: usize) -> bool {
-        let moved = self.engines[rank].progress();
+        let moved = self.engines[rank].poll_progress();
         self.publish(rank);
         moved
     }
 
     pub fn tick(&mut self, rank: usize, after: Duration) {
         self.now += after;
-        self.engines[rank].set_time(self.now.as_nanos() as u64, |_, _| {});
+        self.engines[rank].handle_time(self.now.as_nanos() as u64, |_, _| {});
         self.pass(rank);
-        self.engines[rank].tick();
+        self.engines[rank].handle_timeout();
         self.publish(rank);
     }
 
@@ -119,7 +119,7 @@ impl World {
             if !std::mem::replace(&mut self.ways[from][to].is_open, true) {
                 let (outgoing, incoming) =
                     (self.ways[from][to].frames.clone(), self.ways[to][from].frames.clone());
-                self.engines[from].attach(to, Box::new(End { outgoing, incoming, ..self.template.clone() }));
+                self.engines[from].handle_link(to, Box::new(End { outgoing, incoming, ..self.template.clone() }));
             }
         }
     }
@@ -128,7 +128,7 @@ impl World {
     pub fn tell(&mut self, from: usize, to: usize) -> bool {
         let way = &mut self.ways[from][to];
         let Some(notice) = way.is_open.then(|| way.notices.pop_front()).flatten() else { return false };
-        self.engines[to].notice(from, notice);
+        self.engines[to].handle_control(from, notice);
         self.publish(to);
         true
     }
@@ -165,11 +165,11 @@ impl World {
 
     fn publish(&mut self, rank: usize) {
         let engine = &mut self.engines[rank];
-        for action in engine.actions() {
+        for action in engine.poll_actions() {
             match action {
                 Action::Dial(peer) => self.ways[rank][peer].is_dialled = true,
-                Action::Tell(peer, notice) => self.ways[rank][peer].notices.push_back(notice),
-                Action::Mourn(_, fault) => assert!(self.is_tampered, "{fault}"),
+                Action::Send(peer, notice) => self.ways[rank][peer].notices.push_back(notice),
+                Action::GroupFailed(_, fault) => assert!(self.is_tampered, "{fault}"),
             }
         }
         if engine.has_finished() {

@@ -28,11 +28,11 @@ use self::service::{Service, Windows};
 use super::Success;
 use super::memory::Memory;
 use super::wire::{MAIL, Port, Wire};
-use crate::fault::{Fault, Testimony};
+use crate::fault::{CallReport, Fault};
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::recorder::Record;
-use crate::remote::{Compare, Errand, Exposed, Window, find_signal};
+use crate::remote::{Compare, Exposed, RmaOp, Window, find_signal};
 
 /// A peer is read for at most this many frames before others get their turn.
 const BURST_FRAMES: usize = 16;
@@ -136,17 +136,17 @@ impl<M: Memory> Mail<M> {
         self.tidy(key);
     }
 
-    pub fn run(&mut self, errand: Errand, letter: Letter<M>) {
+    pub fn run(&mut self, errand: RmaOp, letter: Letter<M>) {
         let (peer, pending) = (letter.peer(), self.admit(letter));
         match errand {
-            Errand::Access(access) => {
+            RmaOp::Access(access) => {
                 self.one_sided
                     .entry(peer.expect("an access has a target"))
                     .or_default()
                     .0
                     .push(access, pending);
             }
-            Errand::Wait(window, indices, compare) => {
+            RmaOp::Wait(window, indices, compare) => {
                 self.vigils.push(Vigil { pending, window, indices, compare: Some(compare) })
             }
         }
@@ -222,12 +222,12 @@ impl<M: Memory> Mail<M> {
             wire.flush();
             let mut port = wire.port(MAIL, peer);
             while let Some(pending) = self.peers.get_mut(&peer).and_then(|mail| mail.pop_flushed(&mut port)) {
-                self.deliver(pending, Success::Mail(peer));
+                self.deliver(pending, Success::Peer(peer));
             }
             while let Some((pending, is_refused)) =
                 self.one_sided.get_mut(&peer).and_then(|(accesses, _)| accesses.pop_ended(&mut port))
             {
-                self.deliver(pending, if is_refused { Success::Freed(peer) } else { Success::Mail(peer) });
+                self.deliver(pending, if is_refused { Success::Freed(peer) } else { Success::Peer(peer) });
             }
         }
         self.visiting = visiting;
@@ -336,8 +336,8 @@ impl<M: Memory> Mail<M> {
         receive.letter.record.peer = Some(peer as u32);
         let Record { group, signature: ours, origin, .. } = receive.letter.record;
         if let Err(theirs) = self.peers.entry(peer).or_default().pair(id, receive) {
-            let sender = Testimony { peer, signature: Some(theirs), origin: None };
-            let calls = Box::new([sender, Testimony::of(self.me, ours, origin)]);
+            let sender = CallReport { peer, signature: Some(theirs), origin: None };
+            let calls = Box::new([sender, CallReport::of(self.me, ours, origin)]);
             self.deliveries.push(Delivery::Failed(group, Fault::Mismatch { seq: None, calls }));
         }
     }

@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 use self::channel::Channels;
 pub(super) use self::port::Port;
 use super::Action;
-use crate::fault::Departure;
+use crate::fault::DisconnectReason;
 use crate::frame::GroupId;
 use crate::link::Link;
 
@@ -42,7 +42,7 @@ pub struct Wait {
 
 pub(super) struct Peer<L: ?Sized> {
     pub link: Option<Box<L>>,
-    pub departure: Option<Departure>,
+    pub departure: Option<DisconnectReason>,
     /// When the departure was first seen by a tick.
     pub departed_at: Option<Duration>,
     /// When the oldest unanswered probe was sent.

@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::channel::{CHANNEL_COST, FRAME_COST, Stashed};
 use super::{Activity, MAIL, Peer, STASH_LIMIT, Wait};
-use crate::fault::Departure;
+use crate::fault::DisconnectReason;
 use crate::frame::{Corrupt, GRAIN, GroupId, Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
 use crate::signature::Signature;
@@ -160,7 +160,7 @@ impl<L: Link + ?Sized> Port<'_, L> {
     }
 
     pub fn distrust(&mut self, Corrupt(what): Corrupt) {
-        (self.state.link, self.state.departure) = (None, Some(Departure::Corrupt(what.to_owned())));
+        (self.state.link, self.state.departure) = (None, Some(DisconnectReason::Corrupt(what.to_owned())));
         self.activity.has_departures = true;
         self.wait(false);
     }

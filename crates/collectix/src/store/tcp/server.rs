@@ -11,8 +11,8 @@ use tokio::task::JoinSet;
 
 use super::protocol::GREETING;
 use super::session::Session;
-use crate::actor::transport_thread;
 use crate::net::{self, Lobby};
+use crate::runtime::threads::transport_thread;
 
 /// How long a connection may hold a descriptor before it shows that it is a client.
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);

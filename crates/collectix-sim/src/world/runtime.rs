@@ -1,0 +1,95 @@
+//! The world, as one rank sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Waker;
+use std::time::Duration;
+
+use collectix::driver::{Runtime, Transfer};
+use collectix_core::fault::Fault;
+use collectix_core::recorder::Record;
+
+use super::{Run, Tenancy};
+use crate::{device, fiber};
+
+pub struct SimulatedRuntime {
+    run: Run,
+    rank: usize,
+    is_over: Arc<AtomicBool>,
+}
+
+impl SimulatedRuntime {
+    pub fn new(tenancy: &Tenancy, rank: usize) -> Self {
+        Self { run: tenancy.run, rank, is_over: Arc::clone(&tenancy.is_over) }
+    }
+}
+
+impl Runtime for SimulatedRuntime {
+    /// Every call asks this first, so it is where a group that has strayed is caught.
+    fn now_ns(&self) -> u64 {
+        self.run.with(|world| world.now()).unwrap_or_else(|| {
+            assert!(self.is_over.load(Relaxed), "a simulated group must stay on its simulation's thread");
+            0
+        })
+    }
+
+    fn wake_scheduler(&self) {
+        self.run.with(|world| world.wake_scheduler(self.rank));
+    }
+
+    fn dial(&self, peer: usize) {
+        self.run.with(|world| world.dial(self.rank, peer));
+    }
+
+    fn hang_up(&self) {
+        self.run.with(|world| world.hang_up(self.rank));
+    }
+
+    fn copy(&self, transfer: Transfer) {
+        if *transfer.device() != device::of(self.rank) {
+            let why = format!("{} is not this simulated rank's device", transfer.device());
+            return transfer.fail(&why);
+        }
+        // One that is dropped calls back, so it must not be dropped within the world.
+        let mut transfer = Some(transfer);
+        self.run.with(|world| transfer.take().map(|transfer| world.submit_transfer(self.rank, transfer)));
+    }
+
+    fn unparker(&self) -> Waker {
+        self.run.waker(self.run.with(|world| world.polled).flatten().unwrap_or(self.rank))
+    }
+
+    fn park(&self, timeout: Duration) {
+        self.run.with(|world| world.wake_at(world.after(timeout)));
+        fiber::block();
+    }
+
+    fn yield_hint(&self) {
+        if self.run.with(|world| world.polled.map(|rank| world.wake(rank))).flatten().is_some() {
+            fiber::block();
+        }
+        self.resume();
+    }
+
+    fn resume(&self) {
+        fiber::leave_if_doomed();
+    }
+
+    /// Accesses then travel as frames, which take time and meet faults.
+    fn can_share_memory(&self) -> bool {
+        false
+    }
+
+    fn is_timing_only(&self) -> bool {
+        self.run.with(|world| world.is_timing_only).unwrap_or(false)
+    }
+
+    fn note_call(&self, record: &Record, has_succeeded: bool, time_ns: u64) {
+        self.run.with(|world| world.note_call(self.rank, record, has_succeeded, time_ns));
+    }
+
+    fn note_failure(&self, fault: &Fault) {
+        let is_timeout = matches!(fault, Fault::Timeout { .. } | Fault::NoSender { .. });
+        self.run.with(|world| world.note_failure(is_timeout));
+    }
+}

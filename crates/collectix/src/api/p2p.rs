@@ -1,0 +1,226 @@
+//! Sends and receives between two ranks.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use collectix_core::engine::{Memory, Success};
+use collectix_core::signature::{Method, Signature};
+
+use super::memory::{Cargo, NOTHING, Pair, Sink, Source};
+use super::{Group, hand_back};
+use crate::api::work::Pending;
+use crate::buffer::len;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::staging::Extents;
+use crate::progress::{Request, lend_all};
+use crate::{Buffer, BufferMut, Element, Work};
+
+/// One send or receive of a [batch](Group::batch).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Transfer<S, R = S> {
+    /// As [`Group::send`].
+    Send {
+        /// What to send.
+        buffer: S,
+        /// The receiver's rank.
+        to: usize,
+        /// Matches the receive.
+        tag: u32,
+    },
+    /// As [`Group::recv`].
+    Recv {
+        /// Where to receive.
+        buffer: R,
+        /// The sender's rank.
+        from: usize,
+        /// Matches the send.
+        tag: u32,
+    },
+}
+
+/// # Point to point
+///
+/// A send matches the receive with its tag, in whatever order they were made. Messages from one rank
+/// with one tag match in order. Both sides must have the same type and length. These calls have no
+/// place in the order of the collectives, and run beside them.
+///
+/// ```
+/// let groups = collectix::local(2)?;
+/// let sends = [groups[0].send(vec![1], 1, 7), groups[0].send(vec![2], 1, 8)];
+/// assert_eq!(groups[1].recv(vec![0], 0, 8).wait()?, [2]);
+/// assert_eq!(groups[1].recv_any(vec![0], 7).wait()?, (vec![1], 0));
+/// # for send in sends { send.wait()?; }
+/// # Ok::<(), collectix::Error>(())
+/// ```
+impl Group {
+    /// Sends to a rank, which may be this one. However short the message, this ends only once a receive
+    /// has matched it.
+    #[track_caller]
+    pub fn send<B: Buffer + 'static>(&self, buffer: B, to: usize, tag: u32) -> Work<B> {
+        let letter = self.letter(Method::Send, &buffer, Some(to), tag);
+        self.start(letter, Pair(buffer, NOTHING), |Pair(buffer, _), result| hand_back(buffer, result))
+    }
+
+    /// Receives from a rank.
+    #[track_caller]
+    pub fn recv<B: BufferMut + 'static>(&self, buffer: B, from: usize, tag: u32) -> Work<B> {
+        self.in_place(self.letter(Method::Recv, &buffer, Some(from), tag), buffer)
+    }
+
+    /// Receives from whichever rank sends with this tag, and says which that was.
+    #[track_caller]
+    pub fn recv_any<B: BufferMut + 'static>(&self, buffer: B, tag: u32) -> Work<(B, usize)> {
+        let (letter, group) = (self.letter(Method::Recv, &buffer, None, tag), self.clone());
+        self.start(letter, Pair(NOTHING, buffer), move |Pair(_, buffer), result| {
+            match result.and_then(|success| group.sender(success)) {
+                Ok(sender) => Ok((buffer, sender)),
+                Err(error) => Err(error.returning(buffer)),
+            }
+        })
+    }
+
+    /// Runs the transfers together, so that no order among them can deadlock, and returns their buffers
+    /// in the order given. If any is refused, none starts.
+    #[track_caller]
+    pub fn batch<B: BufferMut + 'static>(
+        &self,
+        transfers: impl IntoIterator<Item = Transfer<B>>,
+    ) -> Work<Vec<B>> {
+        let transfers: Vec<_> = transfers.into_iter().collect();
+        let letters = match self.letters(&transfers) {
+            Ok(letters) => letters,
+            Err(error) => {
+                let buffers: Vec<B> = transfers.into_iter().map(Transfer::into_buffer).collect();
+                return Work::ready(Err(error.returning(buffers)));
+            }
+        };
+        let mut works = Vec::new();
+        for (letter, transfer) in letters.into_iter().zip(transfers) {
+            works.push(self.start(Ok(letter), Parcel(transfer), |parcel, result| {
+                Ok((parcel.0.into_buffer(), result.err()))
+            }));
+        }
+        Work::pending(Batch { works, collected: 0, buffers: Vec::new(), error: None })
+    }
+
+    #[track_caller]
+    pub(super) fn run_batch<S: Buffer, R: BufferMut>(&self, transfers: Vec<Transfer<S, R>>) -> Result<()> {
+        let (rank, submission) = (&self.member.rank, self.submission());
+        rank.check_process()?;
+        let letters = self.letters(&transfers)?;
+        let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
+            let start = |(letter, held)| rank.call(&submission, &letter).start(held, None, None);
+            let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
+            let finish = |ticket| {
+                rank.wait(ticket, &mut { Duration::MAX });
+                rank.collect(ticket)
+            };
+            let (loans, results): (_, Vec<_>) = tickets.into_iter().map(finish).unzip();
+            (loans, results.into_iter().try_for_each(|result| result.map(drop)))
+        });
+        rank.runtime().resume();
+        result
+    }
+
+    pub(super) fn letter<B: Buffer>(
+        &self,
+        method: Method,
+        buffer: &B,
+        rank: Option<usize>,
+        tag: u32,
+    ) -> Result<Request> {
+        self.address(Signature::new(method, B::Element::DTYPE, len(buffer)), rank, tag)
+    }
+
+    pub(super) fn address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
+        let method = message.method().expect("the signature was made here");
+        let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
+        let signature = Signature { root: tag, ..message };
+        Ok(Request::Mail { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
+    }
+
+    /// The rank of the peer that a receive matched.
+    pub(super) fn sender(&self, success: Success) -> Result<usize> {
+        let Success::Peer(peer) = success else { unreachable!("a receive ends with its sender") };
+        self.member.roster.rank_of(peer).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidData, format!("recv: rank {peer} sent, but is not in the group"))
+                .blaming(vec![peer])
+        })
+    }
+
+    fn letters<S: Buffer, R: Buffer>(&self, transfers: &[Transfer<S, R>]) -> Result<Vec<Request>> {
+        let letter = |transfer: &Transfer<S, R>| match *transfer {
+            Transfer::Send { ref buffer, to, tag } => self.letter(Method::Send, buffer, Some(to), tag),
+            Transfer::Recv { ref buffer, from, tag } => self.letter(Method::Recv, buffer, Some(from), tag),
+        };
+        transfers.iter().map(letter).collect()
+    }
+}
+
+impl<B> Transfer<B> {
+    fn into_buffer(self) -> B {
+        let (Self::Send { buffer, .. } | Self::Recv { buffer, .. }) = self;
+        buffer
+    }
+}
+
+struct Parcel<S, R>(Transfer<S, R>);
+
+impl<S: Buffer, R: BufferMut> Memory for Parcel<S, R> {
+    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
+        match &mut self.0 {
+            Transfer::Send { buffer, .. } => (buffer.read_from(input_at.unwrap_or(0)), &mut []),
+            Transfer::Recv { buffer, .. } => (&[], buffer.write_from(output_at.unwrap_or(0))),
+        }
+    }
+}
+
+impl<B: BufferMut + 'static> Cargo for Parcel<B, B> {
+    fn extents(&mut self) -> Extents {
+        match &mut self.0 {
+            Transfer::Send { buffer, .. } => {
+                Extents { input: buffer.readable_extents(), ..Extents::default() }
+            }
+            Transfer::Recv { buffer, .. } => {
+                Extents { output: buffer.writable_extents(), ..Extents::default() }
+            }
+        }
+    }
+}
+
+struct Batch<B> {
+    works: Vec<Work<(B, Option<Error>)>>,
+    /// How many of the works have been collected, and the buffers that they gave back.
+    collected: usize,
+    buffers: Vec<B>,
+    error: Option<Error>,
+}
+
+impl<B: Send + 'static> Pending<Vec<B>> for Batch<B> {
+    fn is_completed(&self) -> bool {
+        self.works.iter().all(Work::is_completed)
+    }
+
+    fn wait_within(&self, budget: &mut Duration) -> bool {
+        self.works.iter().all(|work| work.wait_within(budget))
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.works.iter().find_map(Work::error)
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Poll<Result<Vec<B>>> {
+        while let Some(work) = self.works.get_mut(self.collected) {
+            let (buffer, error) = match ready!(Pin::new(work).poll(context)) {
+                Ok((buffer, error)) => (Some(buffer), error),
+                Err(error) => (None, Some(error)),
+            };
+            self.collected += 1;
+            self.buffers.extend(buffer);
+            self.error = self.error.take().or(error);
+        }
+        Poll::Ready(hand_back(std::mem::take(&mut self.buffers), self.error.take().map_or(Ok(()), Err)))
+    }
+}

@@ -1,0 +1,85 @@
+//! Decodes every kind of control message, and uses it as a rank would.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use collectix_core::control::ControlMessage;
+use futures::executor::block_on;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Directory;
+use super::directory::Card;
+use super::post::{Answer, Letter, Word};
+use super::roll::{Claim, Roll};
+use crate::codec;
+use crate::net::{Endpoint, LOOPBACK};
+use crate::transport::control::Control;
+use crate::transport::handshake::{Greeting, Reply};
+use crate::transport::ring::Shape;
+
+/// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
+pub fn control(input: &[u8]) {
+    let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
+    let card = Card { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
+    let words = [Word::Claim(claim()), Word::Card(card.clone())];
+    let words = words
+        .iter()
+        .flat_map(|word| [0_usize, 1].map(|rank| codec::encode(&(rank, word))))
+        .flatten()
+        .collect();
+    let directory = codec::encode(&Control::Directory(Arc::new(Directory(vec![card; 3]))));
+    try_all(input);
+    try_all(&[&(input.len() as u32).to_le_bytes(), input].concat());
+    for mut good in [words, directory] {
+        for &[at, byte] in input.as_chunks().0.iter().take(4) {
+            let at = usize::from(at) % good.len();
+            good[at] = byte;
+        }
+        try_all(&good);
+    }
+}
+
+fn try_all(mut bytes: &[u8]) {
+    let _ = (read::<Greeting>(bytes), read::<Reply>(bytes), read::<Letter>(bytes), read::<Answer>(bytes));
+    match read(bytes) {
+        Some(Control::Directory(directory)) => consult(&directory),
+        Some(Control::ControlMessage(ControlMessage::Failed { fault, .. })) => {
+            drop((fault.to_string(), fault.culprits()))
+        }
+        _ => {}
+    }
+    let mut roll = Roll::new(claim());
+    while let Ok((rank, word)) = codec::decode(&mut bytes) {
+        match word {
+            Word::Claim(claim) => drop(roll.admit(rank, claim)),
+            Word::Card(card) => roll.file(rank, card).iter().for_each(consult),
+            _ => roll.note_stranger(rank),
+        }
+    }
+    roll.absentees(Duration::MAX);
+}
+
+fn claim() -> Claim {
+    let (who, store, memory_domain) = (String::new(), Some(LOOPBACK), Some(3));
+    Claim { size: 2, who, machine: 4, store, memory_domain, must_share: true, uses_tls: false }
+}
+
+/// A stream and a slice must read alike, and what was read must survive being passed on.
+fn read<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let streamed = block_on(codec::read::<T>(&mut &*bytes, codec::LIMIT)).ok();
+    let encoded = streamed.as_ref().map(codec::encode);
+    assert_eq!(codec::decode::<T>(&mut &*bytes).ok().as_ref().map(codec::encode), encoded);
+    assert!(encoded.is_none_or(|encoded| codec::decode::<T>(&mut &encoded[..]).is_ok()));
+    streamed
+}
+
+fn consult(directory: &Directory) {
+    assert_eq!(directory.topology().ranks(), directory.size());
+    directory.job();
+    for rank in 0..directory.size() {
+        assert!(directory.size() > 1 || directory.is_crowded(rank) == (directory.0[rank].cores == 0));
+        let route = directory.route(0, rank, false);
+        assert!(route.neighbours.is_none_or(|ranks| Shape::among(ranks).bytes() < 2 << 20));
+    }
+}

@@ -1,0 +1,61 @@
+//! What a rank needs of its surroundings: a clock, a scheduler, a transport and device streams.
+//!
+//! In a real job those are the actors. `collectix-sim` supplies its own, and runs a [`DrivenRank`] on them.
+//!
+//! **This module is internal**, and may change in any release.
+
+use std::sync::Arc;
+
+use collectix_core::call::Options;
+use collectix_core::dump::Dump;
+use collectix_core::roster::Roster;
+use collectix_core::topology::Topology;
+
+use crate::Group;
+pub use crate::actor::scheduler::Event;
+pub use crate::gpu::staging::{Copier, Transfer};
+pub use crate::progress::NextWake;
+use crate::progress::{Rank, WaitPolicy};
+pub use crate::runtime::Runtime;
+use crate::settings::DumpDir;
+pub use crate::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
+use crate::telemetry::FlightLog;
+pub use crate::transport::{ControlChannel, Link, Wake};
+
+/// A rank whose host does the work of its actors, on one thread and by its own clock.
+#[derive(Clone)]
+pub struct DrivenRank(Arc<Rank>);
+
+impl DrivenRank {
+    /// Starts world rank `me`.
+    pub fn start(
+        me: usize,
+        topology: Arc<Topology>,
+        options: Options,
+        host: Arc<dyn Runtime>,
+    ) -> (Self, Group) {
+        let rank = Arc::new(Rank::new(me, host));
+        rank.settle_in(WaitPolicy::NONE, FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
+        (Self(Arc::clone(&rank)), Group::open(rank, Roster::world(me, topology), options))
+    }
+
+    /// Passes on what a scheduler is told, and returns whether a turn is due.
+    pub fn hear(&self, event: Event) -> bool {
+        self.0.hear(event)
+    }
+
+    /// Takes the scheduler's turn.
+    pub fn take_turn(&self) -> NextWake {
+        self.0.take_turn()
+    }
+
+    /// Fails every pending and later call, and lets go of the links.
+    pub fn stop(&self, why: &str) {
+        self.0.stop(why);
+    }
+
+    /// The flight record, with times by the host's clock.
+    pub fn dump(&self) -> Dump {
+        self.0.dump()
+    }
+}

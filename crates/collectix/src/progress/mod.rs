@@ -1,0 +1,164 @@
+//! The state of one rank, which its callers and its scheduler take turns to drive.
+//!
+//! Invariant: while a call is pending and no caller is driving, the scheduler either sleeps on the
+//! links that the engine waits for, or is about to look. So work advances with nobody polling it,
+//! and yet a call that its caller sees through to the end wakes no thread.
+
+mod caller;
+mod guard;
+mod spin;
+mod state;
+mod task;
+mod turn;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use collectix_core::dump::Dump;
+use collectix_core::frame::GroupId;
+use parking_lot::Mutex;
+
+pub(crate) use self::caller::{Outcome, Request, Submission};
+use self::guard::Guard;
+pub(crate) use self::spin::WaitPolicy;
+use self::state::State;
+pub(crate) use self::task::{OpBuffers, lend, lend_all};
+pub use self::turn::NextWake;
+use crate::actor::scheduler::Event;
+use crate::device::Stream;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::staging::{Budget, Desk, Extents, Stager};
+use crate::platform::fork;
+use crate::runtime::Runtime;
+use crate::telemetry::FlightLog;
+use crate::transport::Link;
+
+pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
+
+pub(crate) struct Rank {
+    id: usize,
+    /// Of the process that made it.
+    generation: usize,
+    runtime: Arc<dyn Runtime>,
+    pinned: Budget,
+    state: Mutex<State>,
+}
+
+impl Rank {
+    pub fn new(id: usize, runtime: Arc<dyn Runtime>) -> Self {
+        let state = Mutex::new(State::new(id, Arc::clone(&runtime)));
+        Self { id, generation: fork::generation(), runtime, pinned: Budget::default(), state }
+    }
+
+    /// Its rank in the world.
+    #[inline]
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    #[inline]
+    pub fn runtime(&self) -> &dyn Runtime {
+        &*self.runtime
+    }
+
+    /// Refuses a forked child. Only the methods that say so may be called without this check.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.generation == fork::generation() {
+            return Ok(());
+        }
+        let why = format!("this process was forked from rank {}, and cannot use its groups", self.id);
+        Err(Error::new(ErrorKind::Forked, why))
+    }
+
+    /// Prepares to stage a call's device buffers, after what is now queued on `stream`.
+    pub fn stager(&self, extents: Extents, stream: Option<&Stream>) -> Box<Stager> {
+        Stager::new(extents, stream, &self.pinned, self.desk())
+    }
+
+    /// What stages memory for peers' accesses. It does not keep the rank alive.
+    pub fn server(&self) -> impl Fn(Extents) -> Box<Stager> + Send + Sync + use<> {
+        let (id, runtime, pinned) = (self.id, Arc::clone(&self.runtime), self.pinned.clone());
+        move |extents| Stager::ungated(extents, &pinned, Desk::new(id, Arc::clone(&runtime)))
+    }
+
+    pub fn desk(&self) -> Desk {
+        Desk::new(self.id, Arc::clone(&self.runtime))
+    }
+
+    /// Sets what is known only once the ranks have met.
+    pub fn settle_in(&self, patience: WaitPolicy, flight: FlightLog) {
+        let mut state = self.lock();
+        (state.patience, state.flight) = (patience, flight);
+    }
+
+    /// Takes what the scheduler has been told, and returns whether a turn is due.
+    pub fn hear(&self, event: Event) -> bool {
+        match event {
+            Event::Wake => {}
+            Event::Linked { peer, link, line } => {
+                let mut state = self.lock();
+                state.connect(peer, line);
+                return state.engine.handle_link(peer, link) || state.has_closed;
+            }
+            Event::Heard { peer, notice } => self.tend(|engine| engine.handle_control(peer, notice)),
+            Event::Lost { peer, how } => self.tend(|engine| _ = engine.handle_disconnect(peer, how)),
+            Event::TransportDied => self.tend(|engine| engine.collapse("its transport stopped".to_owned())),
+        }
+        true
+    }
+
+    /// Changes the engine other than by making a call or driving it. Does nothing in a forked child.
+    pub fn with_engine(&self, change: impl FnOnce(&mut Engine)) {
+        if self.check_process().is_ok() {
+            let mut state = self.lock();
+            state.shielded(change);
+            state.publish();
+            state.leave_for_now();
+        }
+    }
+
+    /// Ends a group after its pending calls, and the rank after its last group. Does nothing in a
+    /// forked child.
+    pub fn close(&self, group: GroupId) {
+        if self.check_process().is_ok() {
+            let mut state = self.lock();
+            state.shielded(|engine| engine.close(group));
+            state.publish();
+            state.has_closed = true;
+            if state.take_leave_if_deserted() {
+                state.wake_scheduler();
+            }
+        }
+    }
+
+    /// Fails every call, and lets go of the links and the transport. Results that have not been collected remain.
+    pub fn stop(&self, why: &str) {
+        self.tend(|engine| engine.collapse(why.to_owned()));
+        self.lock().disconnect();
+    }
+
+    pub fn dump(&self) -> Dump {
+        let state = &mut *self.lock();
+        let now_ns = state.read_clock();
+        state.flight.dump(&mut state.engine, now_ns)
+    }
+
+    pub fn write_flight_record(&self, dir: &Path) -> io::Result<PathBuf> {
+        let state = &mut *self.lock();
+        state.read_clock();
+        state.flight.write(&mut state.engine, dir)
+    }
+
+    fn tend(&self, change: impl FnOnce(&mut Engine)) {
+        let mut state = self.lock();
+        state.shielded(change);
+        state.publish();
+    }
+
+    #[inline]
+    fn lock(&self) -> Guard<'_> {
+        Guard(self.state.lock())
+    }
+}

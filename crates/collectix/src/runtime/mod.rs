@@ -1,0 +1,54 @@
+//! What a rank runs on: the [`Runtime`] trait, the process's threads, and the worker for whatever blocks.
+
+pub(crate) mod threads;
+pub(crate) mod worker;
+
+use std::task::Waker;
+use std::time::Duration;
+
+use collectix_core::fault::Fault;
+use collectix_core::recorder::Record;
+
+use crate::gpu::staging::Transfer;
+
+/// The surroundings of one rank. Only [`park`](Self::park), [`yield_hint`](Self::yield_hint) and
+/// [`resume`](Self::resume) are called without the rank's lock, so no other method may call the rank.
+pub trait Runtime: Send + Sync {
+    /// Nanoseconds since some fixed moment.
+    fn now_ns(&self) -> u64;
+    /// Has the scheduler take a turn.
+    fn wake_scheduler(&self);
+    /// Asks for a link to a peer, which may be the rank itself. An [`Event`] answers.
+    fn dial(&self, peer: usize);
+    /// Says that the rank has ended, and will dial no more.
+    fn hang_up(&self);
+    /// Passes a transfer to the [`Copier`] of its device.
+    fn copy(&self, transfer: Transfer);
+
+    /// Runs a job that may block or take long. It is safe to call this under the rank's lock.
+    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {
+        worker::spawn(job);
+    }
+
+    /// What ends the caller's next [`park`](Self::park).
+    fn unparker(&self) -> Waker;
+    /// Blocks the caller for at most this long. It may return early for no reason.
+    fn park(&self, timeout: Duration);
+    /// Says that the caller has found a call unfinished, and may ask again in a loop.
+    fn yield_hint(&self) {}
+    /// Says that a caller that may have parked has nothing on loan to the engine, so this may unwind.
+    fn resume(&self) {}
+
+    /// Whether ranks of one host may map each other's symmetric memory.
+    fn can_share_memory(&self) -> bool {
+        true
+    }
+    /// Whether calls are only timed, and move no payload.
+    fn is_timing_only(&self) -> bool {
+        false
+    }
+    /// Says that a call has ended, so many nanoseconds after it was made.
+    fn note_call(&self, _record: &Record, _has_succeeded: bool, _time_ns: u64) {}
+    /// Says that a group has failed.
+    fn note_failure(&self, _fault: &Fault) {}
+}

@@ -1,0 +1,78 @@
+//! The link between ranks that share memory, within a process or across two.
+
+#![allow(unsafe_code)]
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+// Loom unwinds on stacks of its own, which Wine cannot follow.
+#[cfg(all(test, unix))]
+mod model;
+mod protocol;
+mod region;
+mod scribe;
+
+use std::sync::Arc;
+
+use collectix_core::frame::{Corrupt, Header};
+use collectix_core::link::Arrival;
+
+use self::protocol::Ring;
+pub(crate) use self::protocol::{Shape, Side};
+pub(crate) use self::region::Region;
+use super::{ControlChannel, Link, Wake};
+
+pub(crate) struct RingLink {
+    ring: Ring<Region>,
+    line: Arc<dyn ControlChannel>,
+}
+
+impl RingLink {
+    /// One end of the link that lives in `region`, which was zeroed when it was made.
+    pub fn new(region: Region, shape: Shape, side: Side, line: Arc<dyn ControlChannel>) -> Self {
+        Self { ring: Ring::new(region, shape, side), line }
+    }
+}
+
+impl collectix_core::link::Link for RingLink {
+    fn room(&mut self, wanted: usize) -> Option<usize> {
+        self.ring.room(wanted)
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) {
+        self.ring.send(header, payload);
+    }
+
+    fn flush(&mut self) -> usize {
+        if self.ring.must_wake_peer() {
+            self.line.ring();
+        }
+        0
+    }
+
+    fn is_in_memory(&self) -> bool {
+        true
+    }
+
+    fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
+        self.ring.peek()
+    }
+
+    fn payload(&mut self) -> &[u8] {
+        self.ring.payload()
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.ring.consume(bytes);
+    }
+
+    fn is_settled(&mut self) -> bool {
+        true
+    }
+}
+
+impl Link for RingLink {
+    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+        self.ring.announce_sleep(for_room);
+        Wake::Bell
+    }
+}
