@@ -66,7 +66,7 @@ impl Call {
         self
     }
 
-    /// Says that the call's memory will ask for [another stage](crate::engine::Memory::next_stage).
+    /// Says that this is the first collective of a call with several [stages](crate::operation::Stages).
     pub fn with_stages(self) -> Self {
         Self { has_stages: true, ..self }
     }

@@ -23,6 +23,7 @@ pub mod layout;
 pub mod link;
 pub mod membership;
 pub mod name;
+pub mod operation;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;

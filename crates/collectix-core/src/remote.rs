@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::engine::Memory;
+use crate::operation::{Buffers, Staging};
 
 /// A rank's copy of a symmetric buffer. Others may write it at any time, so it is never lent as a slice.
 /// Offsets count bytes, and a method panics on one that is out of bounds.
@@ -29,8 +29,13 @@ pub trait StagedWindow: Send + Sync {
     /// Its length.
     fn bytes(&self) -> usize;
     /// The blocks of a span that fits, end to end: as an input if they are to be read, and else as an output.
-    fn open(&self, span: &Span, is_read: bool) -> Box<dyn Memory + Send>;
+    fn open(&self, span: &Span, is_read: bool) -> Box<dyn StagedAccess>;
 }
+
+/// The bytes of one access to a [`StagedWindow`], on their way through host memory.
+pub trait StagedAccess: Buffers + Staging + Send {}
+
+impl<A: Buffers + Staging + Send> StagedAccess for A {}
 
 /// What peers can reach by its number.
 #[derive(Clone)]

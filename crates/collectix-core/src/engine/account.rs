@@ -1,14 +1,14 @@
 //! The engine's account of itself, for a flight-recorder dump.
 
-use super::memory::Memory;
 use super::{Engine, Failure};
 use crate::algorithm::Algorithm;
 use crate::dump::{CallRecord, CallState, Dump, FaultRecord, GroupRecord, PeerRecord};
 use crate::fault::Fault;
 use crate::link::Link;
+use crate::operation::Operation;
 use crate::recorder::Record;
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// The recent and pending calls, the groups and the peers. `unix_ns` is the present time.
     pub fn dump(&mut self, job: &str, world_size: usize, unix_ns: u64) -> Dump {
         let now_ns = self.now_ns;

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use super::memory::{Memory, Space};
+use super::memory::{NoBuffers, Space};
 use super::planner::Program;
 use super::queue::Queue;
 use super::run::{Context, Halt, Run};
@@ -21,19 +21,20 @@ use crate::dtype::DType;
 use crate::frame::GroupId;
 use crate::layout::Layout;
 use crate::link::Link;
+use crate::operation::{Buffers, Operation};
 use crate::signature::Signature;
 
 /// What could run a call in the engine's place. When it has news, it has the engine driven again. Its errors are
-/// the device's, and its memory is that of a [`Step::Exchange`].
-pub trait Offload: Memory {
+/// the device's, and its memory is that of a [`OffloadStep::Exchange`].
+pub trait Offload: Buffers {
     /// Whether it would run the call, once the work before the call has ended.
     fn vote(&mut self) -> Result<Option<bool>, String>;
     /// Every member's would.
-    fn proceed(&mut self) -> Result<Step, String>;
+    fn proceed(&mut self) -> Result<OffloadStep, String>;
 }
 
 /// How far a [`Offload`] has come. All members' take the same steps.
-pub enum Step {
+pub enum OffloadStep {
     /// It needs this collective first.
     Exchange(Call),
     /// It is busy.
@@ -74,22 +75,14 @@ enum Phase {
     },
 }
 
-struct Nothing;
-
-impl Memory for Nothing {
-    fn view(&mut self, _: Option<usize>, _: Option<usize>) -> (&[u8], &mut [u8]) {
-        (&[], &mut [])
-    }
-}
-
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Has a new group vote from its first call on. All members must do so.
     pub fn delegate_from_the_start(&mut self, id: GroupId) {
         self.groups.get_mut(&id).into_iter().for_each(|group| group.queue.stance = Stance::Voting);
     }
 }
 
-impl<M: Memory> Queue<M> {
+impl<M: Operation> Queue<M> {
     /// Whether the first job waits in the library, and so perhaps for another member.
     pub fn is_delegated(&self) -> bool {
         self.detour.as_ref().is_some_and(|detour| detour.phase == Phase::Work)
@@ -106,7 +99,7 @@ impl<M: Memory> Queue<M> {
             self.enter(Phase::Vote, wire, None);
             return Ok(true);
         };
-        let deputy = self.jobs[0].memory.deputy();
+        let deputy = self.jobs[0].memory.offload();
         let assents = match (phase, deputy) {
             (Phase::Work, Some(deputy)) => {
                 let step = deputy.proceed().map_err(Halt::Device)?;
@@ -133,14 +126,14 @@ impl<M: Memory> Queue<M> {
     }
 
     /// Returns whether that is any progress.
-    fn follow<L: Link + ?Sized>(&mut self, step: Step, wire: &mut Wire<L>) -> bool {
-        self.awaits_device = matches!(step, Step::Working);
+    fn follow<L: Link + ?Sized>(&mut self, step: OffloadStep, wire: &mut Wire<L>) -> bool {
+        self.awaits_device = matches!(step, OffloadStep::Working);
         match step {
-            Step::Exchange(call) => self.enter(Phase::Exchange, wire, Some(call)),
-            Step::Done => self.enter(Phase::Close { ends_call: true }, wire, None),
-            Step::Assisted => self.enter(Phase::Close { ends_call: false }, wire, None),
-            Step::Declined => self.end_detour(Stance::Declined),
-            Step::Working => {
+            OffloadStep::Exchange(call) => self.enter(Phase::Exchange, wire, Some(call)),
+            OffloadStep::Done => self.enter(Phase::Close { ends_call: true }, wire, None),
+            OffloadStep::Assisted => self.enter(Phase::Close { ends_call: false }, wire, None),
+            OffloadStep::Declined => self.end_detour(Stance::Declined),
+            OffloadStep::Working => {
                 // Each member watches the one before it, so that one that stops or dies is named.
                 let (roster, size) = (&self.roster, self.roster.size());
                 if size > 1 {
@@ -178,9 +171,9 @@ impl<M: Memory> Queue<M> {
         let Some(Detour { phase, program, scratch }) = self.detour.as_deref_mut() else {
             return Ok((false, true));
         };
-        let memory: &mut dyn Memory = match self.jobs[0].memory.deputy() {
+        let memory: &mut dyn Buffers = match self.jobs[0].memory.offload() {
             Some(deputy) if *phase == Phase::Exchange => deputy,
-            _ => &mut Nothing,
+            _ => &mut NoBuffers,
         };
         let (roster, seq, space) = (&*self.roster, self.seq, Space { memory, scratch });
         let mut context =

@@ -1,4 +1,4 @@
-//! Steps on [hollow](super::Memory::is_hollow) memory. They send the same frames at the same moments as
+//! Steps on hollow memory. They send the same frames at the same moments as
 //! real ones, and touch no bytes, so that a simulation can time more data than its machine could hold.
 
 use std::sync::LazyLock;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::diagnosis::Watch;
-use super::memory::Memory;
 use super::motion::Session;
 use super::queue::Queue;
 use super::{Action, Engine, Failure, Finished};
@@ -15,6 +14,7 @@ use crate::control::ControlMessage;
 use crate::fault::Fault;
 use crate::frame::GroupId;
 use crate::link::Link;
+use crate::operation::Operation;
 use crate::recorder::Record;
 use crate::roster::Roster;
 
@@ -55,7 +55,7 @@ pub(super) struct Retired {
     pub fault: Option<Arc<Fault>>,
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Makes a group ready for calls. Frames that peers have already sent for it are kept.
     pub fn open(&mut self, roster: Arc<Roster>) {
         let (id, queue, fault) = (roster.id, Queue::new(roster), self.collapse.clone());
@@ -205,7 +205,7 @@ pub(super) fn has_ended<M>(
     }
 }
 
-impl<M: Memory> Group<M> {
+impl<M: Operation> Group<M> {
     #[cold]
     pub fn failure(&self, record: Record, memory: M, fault: &Arc<Fault>) -> Finished<M> {
         self.failure_awaiting(record, memory, fault, Vec::new())

@@ -1,51 +1,10 @@
 //! The memory that a call works on: the caller's buffers, and scratch.
 
-use super::delegation::Offload;
-use super::staging::{Staged, Tiles};
 use crate::call::Call;
 use crate::layout::Rounds;
+use crate::operation::Buffers;
 use crate::plan::{Place, Region, Schedule};
 use crate::reduce::Form;
-
-/// The caller's buffers. The engine holds them from submission until it reports the call finished.
-pub trait Memory {
-    /// The input and the output from the given byte offsets on, each as far as it is contiguous.
-    /// What is not asked for may be empty. Pieces hold whole elements.
-    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]);
-
-    /// Called when a collective has succeeded. A call that it returns runs next, under the same
-    /// number, so that a length can be exchanged before the data it describes.
-    fn next_stage(&mut self) -> Option<Call> {
-        None
-    }
-
-    /// What could run the call in the engine's place.
-    fn deputy(&mut self) -> Option<&mut dyn Offload> {
-        None
-    }
-
-    /// Whether the call is only being timed. Then [`view`](Self::view) is never asked, and its frames are blank.
-    fn is_hollow(&self) -> bool {
-        false
-    }
-
-    /// Whether [`view`](Self::view) shows only the tiles that [`stage`](Self::stage) has brought in.
-    fn is_staged(&self) -> bool {
-        false
-    }
-
-    /// Says that the first `done` tiles can go back, and that those after them are wanted. When that
-    /// moves on, the memory has the engine driven again. The error is the device's.
-    fn stage(&mut self, _tiles: &dyn Tiles, _done: usize) -> Result<Staged, String> {
-        Ok(Staged::IN_REACH)
-    }
-
-    /// Stops staging, and returns whether no copy is under way. If a call is reported while this is
-    /// false, its memory must be kept from the caller.
-    fn quiesce(&mut self) -> bool {
-        true
-    }
-}
 
 /// Where the contiguous rest of a region begins.
 #[derive(Clone, Copy)]
@@ -124,9 +83,18 @@ impl Geometry {
     }
 }
 
+/// Stands for the buffers of a call that has none.
+pub(super) struct NoBuffers;
+
+impl Buffers for NoBuffers {
+    fn view(&mut self, _: Option<usize>, _: Option<usize>) -> (&[u8], &mut [u8]) {
+        (&[], &mut [])
+    }
+}
+
 /// Every place of one call.
 pub(super) struct Space<'a> {
-    pub memory: &'a mut dyn Memory,
+    pub memory: &'a mut dyn Buffers,
     pub scratch: &'a mut [u8],
 }
 

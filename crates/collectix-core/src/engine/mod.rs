@@ -3,7 +3,7 @@
 //! It has no thread, socket or clock. Its driver submits calls, calls [`Engine::poll_progress`] while that
 //! returns true, sleeps on [`Engine::waits`] when it does not, and calls [`Engine::handle_timeout`] from time
 //! to time while calls are pending. After any of these, the driver carries out the
-//! [actions](Engine::poll_actions), and only then [reports](Engine::report) the finished calls: a
+//! [actions](Engine::poll_actions), and only then [reports](Engine::poll_finished) the finished calls: a
 //! program may exit on an error, and its peers must have been told the cause by then.
 
 mod account;
@@ -32,13 +32,12 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use self::delegation::{Offload, Step};
+pub use self::delegation::{Offload, OffloadStep};
 use self::diagnosis::{Alarm, MailWatch};
 pub use self::hollow::{blank, is_blank};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
-pub use self::memory::{Memory, sanitize_bools};
-pub use self::motion::Motion;
+pub use self::memory::sanitize_bools;
 use self::motion::Verdict;
 pub use self::planner::Refusal;
 use self::queue::Job;
@@ -52,6 +51,7 @@ use crate::fault::{DisconnectReason, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::membership::Decision;
+use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
 use crate::remote::RmaOp;
 use crate::signature::{Method, Signature};
@@ -65,6 +65,61 @@ pub enum Action {
     Send(usize, ControlMessage),
     /// The group of this name has just failed, so now is the time for a [dump](Engine::dump).
     GroupFailed(Arc<str>, Arc<Fault>),
+}
+
+/// What a call asks for. Its arguments have been checked, and its peers are world ranks.
+pub enum Request {
+    /// A collective, which takes the next place in its group's order.
+    Collective(Call),
+    /// A send or a receive, as the signature says.
+    Message {
+        /// The tag stands in place of the root.
+        signature: Signature,
+        /// The other end, which a receive may leave open.
+        peer: Option<usize>,
+    },
+    /// A one-sided call.
+    Rma {
+        /// How the call is recorded.
+        signature: Signature,
+        /// The target, which a wait for a signal does not have.
+        peer: Option<usize>,
+        /// What to do.
+        op: Box<RmaOp>,
+    },
+    /// An agreement, with this rank's vote.
+    Agree(bool),
+    /// The agreement on who remains in the group.
+    Shrink,
+}
+
+impl Request {
+    /// How the call is recorded.
+    pub fn signature(&self) -> Signature {
+        match self {
+            Self::Collective(call) => call.signature(),
+            Self::Message { signature, .. } | Self::Rma { signature, .. } => *signature,
+            Self::Agree(_) => Signature::bare(Method::Agree),
+            Self::Shrink => Signature::bare(Method::Shrink),
+        }
+    }
+}
+
+impl From<Call> for Request {
+    #[inline(always)]
+    fn from(call: Call) -> Self {
+        Self::Collective(call)
+    }
+}
+
+/// On which group, with which options and from which source line a call is made.
+pub struct Submission<'a> {
+    /// A group that is open.
+    pub group: GroupId,
+    /// The timeout and the choice of algorithm.
+    pub options: &'a Options,
+    /// Where the user made the call.
+    pub origin: Origin,
 }
 
 /// A call that has ended, with its memory.
@@ -131,7 +186,7 @@ pub struct Engine<L: ?Sized, M> {
     finished: Vec<Finished<M>>,
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// The engine of world rank `me`, with no groups or links.
     pub fn new(me: usize) -> Self {
         Self {
@@ -167,14 +222,39 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
     }
 
-    /// Queues a collective on an open group. A call that is refused takes no number.
+    /// Starts a call. A collective that is refused takes no number, and its operation comes back at once.
     #[inline]
-    pub fn submit(
+    pub fn handle_call(
         &mut self,
-        id: GroupId,
+        submission: &Submission,
+        request: &Request,
+        operation: M,
+    ) -> Result<(), (M, Box<Refusal>)> {
+        let &Submission { group, options, origin } = submission;
+        let record = |peer: Option<usize>| Record {
+            peer: peer.map(|peer| peer as u32),
+            ..Record::new(group, request.signature(), origin, self.now_ns)
+        };
+        match *request {
+            Request::Collective(ref call) => return self.submit(submission, call, operation),
+            Request::Message { peer, .. } => {
+                self.post(Letter { record: record(peer), timeout: options.timeout, memory: operation }, None)
+            }
+            Request::Rma { peer, ref op, .. } => self.post(
+                Letter { record: record(peer), timeout: options.timeout, memory: operation },
+                Some(RmaOp::clone(op)),
+            ),
+            Request::Agree(yes) => self.propose(record(None), Some(yes), options.timeout, operation),
+            Request::Shrink => self.propose(record(None), None, options.timeout, operation),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn submit(
+        &mut self,
+        &Submission { group: id, options, origin }: &Submission,
         call: &Call,
-        options: &Options,
-        origin: Origin,
         memory: M,
     ) -> Result<(), (M, Box<Refusal>)> {
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
@@ -196,29 +276,23 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
         }
         let record =
             Record { seq: Some(queue.next_seq()), ..Record::new(id, program.signature, origin, self.now_ns) };
-        queue.jobs.push_back(Job { record, timeout: options.timeout, memory, program });
+        queue.jobs.push_back(Job {
+            record,
+            timeout: options.timeout,
+            memory,
+            program,
+            is_between_stages: call.has_stages,
+        });
         Ok(())
     }
 
-    /// Starts an errand, or else a send or a receive as the signature says, on an open group. `peer` is a
-    /// world rank, which a receive may leave open. The memory must be contiguous.
-    pub fn post(
-        &mut self,
-        id: GroupId,
-        (signature, errand): (Signature, Option<RmaOp>),
-        peer: Option<usize>,
-        timeout: Duration,
-        origin: Origin,
-        memory: M,
-    ) {
-        let record =
-            Record { peer: peer.map(|peer| peer as u32), ..Record::new(id, signature, origin, self.now_ns) };
+    fn post(&mut self, letter: Letter<M>, errand: Option<RmaOp>) {
+        let Record { group: id, signature, .. } = letter.record;
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &group.fault {
-            return self.finished.push(group.failure(record, memory, fault));
+            return self.finished.push(group.failure(letter.record, letter.memory, fault));
         }
         group.letters += 1;
-        let letter = Letter { record, timeout, memory };
         match errand {
             Some(errand) => self.mail.run(errand, letter),
             None if signature.method() == Some(Method::Send) => self.mail.send(letter),
@@ -297,7 +371,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Hands over the calls that have ended, each with the nanoseconds from its making until now.
     #[inline]
-    pub fn report(&mut self, mut receive: impl FnMut(Finished<M>, u64)) {
+    pub fn poll_finished(&mut self, mut receive: impl FnMut(Finished<M>, u64)) {
         for finished in self.finished.drain(..) {
             let (record, failure) = (finished.record, finished.result.as_ref().err().cloned());
             self.recorder.push(Entry { record, ended_ns: self.now_ns, failure });

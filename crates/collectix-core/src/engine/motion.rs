@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::memory::Memory;
 use super::{Action, Engine, Finished, Success};
-use crate::call::Origin;
+use crate::operation::Operation;
+
 use crate::control::ControlMessage;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
@@ -15,7 +15,6 @@ use crate::link::Link;
 use crate::membership::{Council, Decision, Word};
 use crate::recorder::Record;
 use crate::roster::Roster;
-use crate::signature::{Method, Signature};
 
 /// The number of a group's one shrinking. Agreements count from zero.
 const SHRINK: u64 = u64::MAX;
@@ -23,27 +22,6 @@ const SHRINK: u64 = u64::MAX;
 const LOOKAHEAD: u64 = 1024;
 /// How many decisions are remembered, for members that ask late.
 const VERDICT_LIMIT: usize = 256;
-
-/// A call to agree or to shrink.
-pub struct Motion<M> {
-    /// The group that decides.
-    pub group: GroupId,
-    /// This member's vote, or nothing in order to shrink.
-    pub vote: Option<bool>,
-    /// How long to wait for the other members to make the call.
-    pub timeout: Duration,
-    /// Where the user made the call.
-    pub origin: Origin,
-    /// Comes back with the decision.
-    pub memory: M,
-}
-
-impl<M> Motion<M> {
-    /// How a motion with this vote is recorded.
-    pub fn signature(vote: Option<bool>) -> Signature {
-        Signature::bare(if vote.is_some() { Method::Agree } else { Method::Shrink })
-    }
-}
 
 pub(super) struct Session<M> {
     council: Council,
@@ -64,11 +42,11 @@ impl Verdict {
     }
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Starts a motion on an open group, which the next tick carries on. Shrinking aborts the group, and
     /// may be tried again only after it has failed.
-    pub fn propose(&mut self, Motion { group: id, vote, timeout, origin, memory }: Motion<M>) {
-        let record = Record::new(id, Motion::<M>::signature(vote), origin, self.now_ns);
+    pub(super) fn propose(&mut self, record: Record, vote: Option<bool>, timeout: Duration, memory: M) {
+        let id = record.group;
         let group = self.groups.get_mut(&id).expect("calls are made on open groups");
         if let Some(fault) = &self.collapse {
             return self.finished.push(group.failure(record, memory, fault));

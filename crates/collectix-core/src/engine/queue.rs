@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::delegation::{Detour, Stance};
-use super::memory::{Memory, Space};
+use super::memory::{NoBuffers, Space};
 use super::planner::{Planner, Program, Refusal};
 use super::run::{Context, Halt, Run};
+use super::staging::Staged;
 use super::wire::Wire;
 use super::{Finished, Success};
 use crate::call::{Call, Options};
 use crate::link::Link;
+use crate::operation::{Operation, Step};
 use crate::recorder::Record;
 use crate::roster::Roster;
 
@@ -20,6 +22,8 @@ pub(super) struct Job<M> {
     pub timeout: Duration,
     pub memory: M,
     pub program: Arc<Program>,
+    /// Set while a call of several stages is between two collectives, or before its first.
+    pub is_between_stages: bool,
 }
 
 pub(super) struct Queue<M> {
@@ -38,7 +42,7 @@ pub(super) struct Queue<M> {
     pub detour: Option<Box<Detour>>,
 }
 
-impl<M: Memory> Queue<M> {
+impl<M: Operation> Queue<M> {
     pub fn new(roster: Arc<Roster>) -> Self {
         let (jobs, run, scratch, planner) = Default::default();
         Self {
@@ -83,22 +87,27 @@ impl<M: Memory> Queue<M> {
         spare: &mut Vec<u8>,
         finished: &mut Vec<Finished<M>>,
     ) -> Result<bool, Box<Halt>> {
+        if self.jobs.front().is_some_and(|job| job.is_between_stages) {
+            return Ok(self.step_stages(wire, finished));
+        }
         if self.stance == Stance::Voting && !self.jobs.is_empty() {
             return self.advance_detour(wire, finished);
         }
         let roster = &*self.roster;
         let Some(Job { program, memory, .. }) = self.jobs.front_mut() else { return Ok(false) };
-        let (scratch_bytes, is_hollow) = (program.geometry.scratch_bytes, memory.is_hollow());
+        let (scratch_bytes, is_hollow) = (program.geometry.scratch_bytes, memory.buffers().is_none());
         if self.scratch.len() < scratch_bytes && !is_hollow {
             self.scratch =
                 if spare.len() >= scratch_bytes { std::mem::take(spare) } else { vec![0; scratch_bytes] };
         }
-        let staged = memory.stage(&**program, self.run.rounds_done()).map_err(Halt::Device)?;
-        let assents = memory.is_staged()
-            && self.stance == Stance::Untried
-            && program.synchronises
-            && memory.deputy().is_some();
-        let space = Space { memory, scratch: &mut self.scratch };
+        let (staged, is_staged) = match memory.staging() {
+            Some(staging) => (staging.stage(&**program, self.run.rounds_done()).map_err(Halt::Device)?, true),
+            None => (Staged::IN_REACH, false),
+        };
+        let assents =
+            is_staged && self.stance == Stance::Untried && program.synchronises && memory.offload().is_some();
+        let mut no_buffers = NoBuffers;
+        let space = Space { memory: memory.buffers().unwrap_or(&mut no_buffers), scratch: &mut self.scratch };
         let mut context =
             Context { roster, seq: self.seq, ready: staged.ready, is_hollow, assents, program, space, wire };
         let moved = self.run.advance(&mut context)? | staged.moved;
@@ -116,15 +125,37 @@ impl<M: Memory> Queue<M> {
                 *spare = scratch;
             }
         }
-        if let Some(call) = memory.next_stage() {
-            self.start_stage(wire, &call);
+        if memory.stages().is_some() {
+            self.jobs[0].is_between_stages = true;
         } else {
-            if is_unanimous || self.stance == Stance::Overruled {
-                self.stance = Stance::Voting;
-            }
-            self.finish_job(finished);
+            self.end_job(is_unanimous, finished);
         }
         Ok(true)
+    }
+
+    /// Has the first job do one step of its local work. Returns whether it moved.
+    #[cold]
+    fn step_stages<L: Link + ?Sized>(&mut self, wire: &mut Wire<L>, finished: &mut Vec<Finished<M>>) -> bool {
+        let job = &mut self.jobs[0];
+        let step = job.memory.stages().map_or(Step::Begin, |stages| stages.step());
+        job.is_between_stages = !matches!(step, Step::Begin | Step::Run(_));
+        self.awaits_device = matches!(step, Step::Waiting { on_device: true });
+        match step {
+            Step::Begin => {}
+            Step::Run(call) => self.start_stage(wire, &call),
+            Step::Worked(bytes) => crate::critical::charge(bytes),
+            Step::Waiting { .. } => return false,
+            Step::Done => self.end_job(false, finished),
+        }
+        true
+    }
+
+    #[inline]
+    fn end_job(&mut self, is_unanimous: bool, finished: &mut Vec<Finished<M>>) {
+        if is_unanimous || self.stance == Stance::Overruled {
+            self.stance = Stance::Voting;
+        }
+        self.finish_job(finished);
     }
 
     #[inline]
@@ -145,7 +176,8 @@ impl<M: Memory> Queue<M> {
     /// Whether the running call can no longer finish, given that `peer` has gone. A peer that did its
     /// part before it went is not missed.
     pub fn misses<L: Link + ?Sized>(&self, wire: &mut Wire<L>, peer: usize) -> bool {
-        let (Some(Job { program, .. }), Some(rank)) = (self.jobs.front(), self.roster.rank_of(peer)) else {
+        let running = self.jobs.front().filter(|job| !job.is_between_stages);
+        let (Some(Job { program, .. }), Some(rank)) = (running, self.roster.rank_of(peer)) else {
             return false;
         };
         let (group, program) =

@@ -5,16 +5,17 @@
 //! At the first thing that is out of the ordinary the sprint stops, and the call is queued like any
 //! other with its cursors where the sprint left them.
 
-use super::Engine;
 use super::delegation::Stance;
-use super::memory::{Memory, Site, Space};
+use super::memory::{Site, Space};
 use super::planner::Program;
 use super::run::Run;
 use super::segment::{self, Sites};
 use super::wire::Wire;
-use crate::call::{Call, Options, Origin};
+use super::{Engine, Submission};
+use crate::call::Call;
 use crate::frame::{GroupId, Header};
 use crate::link::Link;
+use crate::operation::{Buffers, Operation};
 use crate::plan::{Dependency, Message};
 use crate::recorder::{Entry, Record};
 use crate::roster::Roster;
@@ -57,16 +58,16 @@ pub(super) fn course(program: &Program, roster: &Roster) -> Option<Box<[Stride]>
     Some(strides.into())
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Tries to run a call to its end at once, waiting for a peer for as long as `is_patient` says. If
-    /// that fails, the very next use of the engine must be to [`submit`](Self::submit) the same call on
-    /// the same memory. If it succeeds, the record is to be given to [`Self::note_sprint`].
+    /// that fails, the very next use of the engine must be to [submit](Self::handle_call) the same call on
+    /// the same memory. If it succeeds, the record is to be given to [`Self::record_fast_path`].
     #[inline]
-    pub fn sprint(
+    pub fn try_fast_path(
         &mut self,
-        id: GroupId,
-        (call, options, origin): (&Call, &Options, Origin),
-        memory: &mut dyn Memory,
+        &Submission { group: id, options, origin }: &Submission,
+        call: &Call,
+        memory: &mut dyn Buffers,
         is_patient: impl FnMut() -> bool,
     ) -> Option<Record> {
         let is_idle = self.is_idle();
@@ -96,7 +97,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     /// Records a call as ending now, and returns how many nanoseconds it took.
     #[inline]
-    pub fn note_sprint(&mut self, record: Record) -> u64 {
+    pub fn record_fast_path(&mut self, record: Record) -> u64 {
         self.recorder.push(Entry { record, ended_ns: self.now_ns, failure: None });
         self.now_ns - record.made_ns
     }

@@ -6,11 +6,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::memory::Memory;
 use super::planner::Program;
 use super::{Engine, Finished};
 use crate::dtype::DType;
 use crate::link::Link;
+use crate::operation::{Operation, Staging};
 use crate::plan::Chunks;
 
 /// A send or receive is staged in tiles of this size.
@@ -111,10 +111,10 @@ pub(super) struct LetterTiles {
 impl LetterTiles {
     /// How many bytes after the first `done` are contiguous and within reach, if any are; or zero once all are
     /// done and in their place.
-    pub fn reach(&self, memory: &mut (impl Memory + ?Sized), done: usize) -> Result<Option<usize>, String> {
+    pub fn reach(&self, staging: &mut dyn Staging, done: usize) -> Result<Option<usize>, String> {
         let left = self.bytes - done;
         let tile = if left == 0 { self.count() } else { done / LETTER_TILE };
-        let staged = memory.stage(self, tile)?;
+        let staged = staging.stage(self, tile)?;
         let is_ready = if left == 0 { staged.is_complete } else { staged.ready > tile };
         Ok(is_ready.then_some(left.min(LETTER_TILE - done % LETTER_TILE)))
     }
@@ -135,10 +135,10 @@ impl Tiles for LetterTiles {
     }
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Reports a failed call, once no copy can touch its memory any more.
     pub(super) fn give_up(&mut self, mut call: Finished<M>) {
-        if call.memory.quiesce() || self.collapse.is_some() {
+        if call.memory.cancel() || self.collapse.is_some() {
             self.finished.push(call);
         } else {
             self.draining.push((call, None));
@@ -147,7 +147,7 @@ impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
 
     pub(super) fn review_draining(&mut self) {
         let is_over = |(call, since): &mut (Finished<M>, _)| {
-            call.memory.quiesce() || self.collapse.is_some() || self.alarm.has_lasted(since, DRAIN)
+            call.memory.cancel() || self.collapse.is_some() || self.alarm.has_lasted(since, DRAIN)
         };
         self.finished.extend(self.draining.extract_if(.., is_over).map(|(call, _)| call));
     }

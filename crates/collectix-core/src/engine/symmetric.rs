@@ -1,13 +1,13 @@
 //! The engine's part in symmetric memory: the accesses that travel as frames, and the waits.
 
-use super::memory::Memory;
 use super::{Action, Engine};
 use crate::control::ControlMessage;
 use crate::frame::GroupId;
 use crate::link::Link;
+use crate::operation::Operation;
 use crate::remote::Exposed;
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Lets peers reach a window by its number, or with `None` no longer.
     pub fn expose(&mut self, group: GroupId, number: u64, window: Option<Exposed>) {
         self.mail.expose((group, number), window.filter(|_| self.groups.contains_key(&group)));

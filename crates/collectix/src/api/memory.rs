@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use collectix_core::engine::Memory;
+use collectix_core::operation::Buffers;
 
 use crate::buffer::{OnDevice, len};
-use crate::gpu::ccl::Commission;
 use crate::gpu::staging::{Extent, Extents};
+use crate::progress::OwnedBuffers;
 use crate::{Buffer, BufferMut};
 
 /// Stands for the buffer that a call does not have.
@@ -15,7 +15,7 @@ pub(super) const NOTHING: [u8; 0] = [];
 /// An input and an output. An in-place call has only the output.
 pub(super) struct Pair<I, O>(pub I, pub O);
 
-impl<I: Source, O: Sink> Memory for Pair<I, O> {
+impl<I: Source, O: Sink> Buffers for Pair<I, O> {
     #[inline]
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (
@@ -25,19 +25,7 @@ impl<I: Source, O: Sink> Memory for Pair<I, O> {
     }
 }
 
-/// Memory that can be moved into a call.
-pub(super) trait Cargo: Memory + Send + 'static {
-    /// The parts that [`Memory::view`] cannot show.
-    fn extents(&mut self) -> Extents;
-
-    /// What the vendor's library is to do beside a call on host memory.
-    #[inline(always)]
-    fn commission(&mut self) -> Option<Commission> {
-        None
-    }
-}
-
-impl<I: Source + Send + 'static, O: Sink + Send + 'static> Cargo for Pair<I, O> {
+impl<I: Source + Send + 'static, O: Sink + Send + 'static> OwnedBuffers for Pair<I, O> {
     #[inline(always)]
     fn extents(&mut self) -> Extents {
         Extents { input: self.0.readable_extents(), output: self.1.writable_extents(), is_copy: false }

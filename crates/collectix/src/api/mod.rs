@@ -24,13 +24,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use collectix_core::call::{Call, Options, Origin, Vendor};
-use collectix_core::engine::{Memory, Success};
+use collectix_core::engine::{Request, Submission, Success};
 use collectix_core::fault::Fault;
+use collectix_core::operation::Buffers;
 use collectix_core::roster::Roster;
 use parking_lot::Mutex;
 
 pub use self::blocking::Blocking;
-use self::memory::{Cargo, NOTHING, Pair};
+use self::memory::{NOTHING, Pair};
 pub use self::p2p::Transfer;
 use self::shape::Shape;
 pub use self::sparse::Sparse;
@@ -39,9 +40,10 @@ use self::symmetric::RmaState;
 pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Strided, Symmetric};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::DeviceCall;
 use crate::gpu::ccl::{Accord, Commission, Delegate};
 use crate::gpu::staging::Stager;
-use crate::progress::{Rank, Request, Submission, lend};
+use crate::progress::{OwnedBuffers, Rank, lend};
 use crate::runtime::worker::dispose;
 use crate::{Algorithm, Buffer, BufferMut, Work};
 
@@ -203,7 +205,7 @@ impl Group {
     /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
     #[track_caller]
     #[inline(always)]
-    fn start<M: Cargo, T>(
+    fn start<M: OwnedBuffers, T>(
         &self,
         request: Result<impl Into<Request>>,
         mut memory: M,
@@ -220,13 +222,14 @@ impl Group {
             (None, None) => None,
             (stager, commission) => self.delegate(&request, stager.as_deref(), commission),
         };
-        let mut caller = rank.call(&submission, &request);
-        if stager.is_none() && caller.sprint(&mut memory, false) {
+        let device = DeviceCall::new(stager, delegate);
+        let desk = device.as_ref().and_then(|device| device.tracker().cloned());
+        let mut caller = rank.call(&self.member.roster.name, &submission, &request);
+        if desk.is_none() && caller.sprint(&mut memory, false) {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
-        let desk = stager.as_ref().map(|stager| Arc::clone(stager.desk()));
-        Work::running(rank, desk, memory, conclude, |held| caller.start(held, stager, delegate))
+        Work::running(rank, desk, memory, conclude, |held| caller.start(held, device))
     }
 
     /// What would see a call through the vendor's library.
@@ -257,11 +260,11 @@ impl Group {
     /// Runs a call on borrowed memory to its end.
     #[track_caller]
     #[inline(always)]
-    fn run(&self, request: impl Into<Request>, mut memory: impl Memory + Send) -> Result<Success> {
+    fn run(&self, request: impl Into<Request>, mut memory: impl Buffers + Send) -> Result<Success> {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
         let request = request.into();
-        let mut caller = rank.call(&submission, &request);
+        let mut caller = rank.call(&self.member.roster.name, &submission, &request);
         if caller.sprint(&mut memory, true) {
             return Ok(Success::Collective);
         }
@@ -274,7 +277,7 @@ impl Group {
     #[inline]
     fn submission(&self) -> Submission<'_> {
         let origin = self.origin.unwrap_or(Origin::caller());
-        Submission { roster: &self.member.roster, options: &self.options, origin }
+        Submission { group: self.member.roster.id, options: &self.options, origin }
     }
 
     #[track_caller]

@@ -4,17 +4,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use collectix_core::engine::{Memory, Success};
+use collectix_core::engine::Success;
+use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, Signature};
 
-use super::memory::{Cargo, NOTHING, Pair, Sink, Source};
+use super::memory::{NOTHING, Pair, Sink, Source};
 use super::{Group, hand_back};
 use crate::api::work::Pending;
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::staging::Extents;
-use crate::progress::{Request, lend_all};
+use crate::progress::OwnedBuffers;
+use crate::progress::lend_all;
 use crate::{Buffer, BufferMut, Element, Work};
+use collectix_core::engine::Request;
 
 /// One send or receive of a [batch](Group::batch).
 #[derive(Debug)]
@@ -111,7 +114,8 @@ impl Group {
         rank.check_process()?;
         let letters = self.letters(&transfers)?;
         let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start = |(letter, held)| rank.call(&submission, &letter).start(held, None, None);
+            let start =
+                |(letter, held)| rank.call(&self.member.roster.name, &submission, &letter).start(held, None);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, &mut { Duration::MAX });
@@ -138,7 +142,7 @@ impl Group {
         let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
         let signature = Signature { root: tag, ..message };
-        Ok(Request::Mail { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
+        Ok(Request::Message { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
     }
 
     /// The rank of the peer that a receive matched.
@@ -168,7 +172,7 @@ impl<B> Transfer<B> {
 
 struct Parcel<S, R>(Transfer<S, R>);
 
-impl<S: Buffer, R: BufferMut> Memory for Parcel<S, R> {
+impl<S: Buffer, R: BufferMut> Buffers for Parcel<S, R> {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         match &mut self.0 {
             Transfer::Send { buffer, .. } => (buffer.read_from(input_at.unwrap_or(0)), &mut []),
@@ -177,7 +181,7 @@ impl<S: Buffer, R: BufferMut> Memory for Parcel<S, R> {
     }
 }
 
-impl<B: BufferMut + 'static> Cargo for Parcel<B, B> {
+impl<B: BufferMut + 'static> OwnedBuffers for Parcel<B, B> {
     fn extents(&mut self) -> Extents {
         match &mut self.0 {
             Transfer::Send { buffer, .. } => {

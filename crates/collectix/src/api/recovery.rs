@@ -10,7 +10,7 @@ use super::Group;
 use super::memory::{NOTHING, Pair};
 use crate::Work;
 use crate::error::Error;
-use crate::progress::Request;
+use collectix_core::engine::Request;
 
 /// # Recovery
 ///
@@ -48,7 +48,7 @@ impl Group {
     /// If some member took no part, the answer still holds, and the group has failed.
     #[track_caller]
     pub fn agree(&self, yes: bool) -> Work<bool> {
-        self.start(Ok(Request::Motion { vote: Some(yes) }), Pair(NOTHING, NOTHING), |_, result| {
+        self.start(Ok(Request::Agree(yes)), Pair(NOTHING, NOTHING), |_, result| {
             Ok(matches!(result?, Success::Decided(decision) if decision.approved))
         })
     }
@@ -67,7 +67,7 @@ impl Group {
             )));
         }
         let old = self.automatic();
-        self.start(Ok(Request::Motion { vote: None }), Pair(NOTHING, NOTHING), move |_, result| {
+        self.start(Ok(Request::Shrink), Pair(NOTHING, NOTHING), move |_, result| {
             let Success::Decided(decision) =
                 result.inspect_err(|_| old.member.is_shrinking.store(false, Relaxed))?
             else {

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
-use collectix_core::engine::Memory;
 use collectix_core::fault::Fault;
 use collectix_core::frame::GroupId;
 use collectix_core::layout::Layout;
+use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, stable_hash};
 use rustc_hash::FxHashMap;
 
 use super::Group;
-use super::memory::{Cargo, Pair};
+use super::memory::Pair;
 use crate::error::{Error, Result};
 use crate::gpu::ccl::{Accord, Commission};
-use crate::gpu::staging::Extents;
+use crate::progress::OwnedBuffers;
+
 use crate::{DType, Work};
 
 /// How many subgroups a member has made, from which all members derive the same identity for the next.
@@ -29,17 +30,13 @@ pub(super) struct Offspring {
 /// This member's colour, key and count of splits, and then everyone's. A communicator splits along with its group.
 struct Wishes(Pair<[u64; 3], Vec<u64>>, Option<Commission>);
 
-impl Memory for Wishes {
+impl Buffers for Wishes {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.0.view(input_at, output_at)
     }
 }
 
-impl Cargo for Wishes {
-    fn extents(&mut self) -> Extents {
-        Extents::default()
-    }
-
+impl OwnedBuffers for Wishes {
     fn commission(&mut self) -> Option<Commission> {
         self.1.take()
     }

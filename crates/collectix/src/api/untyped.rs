@@ -17,8 +17,8 @@ use super::memory::{Joined, Pair};
 use super::shape::{Draft, Shape};
 use crate::buffer::len;
 use crate::error::{Error, Result};
-use crate::progress::Request;
 use crate::{Buffer, BufferMut, DType, ReduceOp, Sparse, Work};
+use collectix_core::engine::Request;
 
 /// A call without its memory. Those that work in place have only an output. Lengths count elements.
 #[derive(Clone, Copy, Debug)]

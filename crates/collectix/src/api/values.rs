@@ -4,17 +4,18 @@
 use collectix_core::algorithm::Collective::{self, *};
 use collectix_core::call::Call;
 use collectix_core::dtype::DType;
-use collectix_core::engine::Memory;
 use collectix_core::layout::{Layout, Parts};
+use collectix_core::operation::Buffers;
 use collectix_core::signature::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Group;
-use super::memory::{Cargo, Sink, Source};
+use super::memory::{Sink, Source};
 use crate::Work;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::staging::Extents;
+use crate::progress::OwnedBuffers;
+use collectix_core::operation::{self, Step};
 
 /// The most that all ranks together may contribute, since peers decide how much is allocated.
 const LIMIT: u64 = 4 << 30;
@@ -110,6 +111,7 @@ impl Group {
         let signature = call.signature();
         let root = (collective != AllGather).then_some(signature.root as usize);
         let pool = Pool {
+            has_begun: false,
             collective,
             method: signature.method().expect("the call was made here"),
             root,
@@ -124,6 +126,7 @@ impl Group {
 }
 
 struct Pool {
+    has_begun: bool,
     collective: Collective,
     method: Method,
     root: Option<usize>,
@@ -162,13 +165,23 @@ impl Pool {
     }
 }
 
-impl Cargo for Pool {
-    fn extents(&mut self) -> Extents {
-        Extents::default()
+impl OwnedBuffers for Pool {
+    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
+        Some(self)
     }
 }
 
-impl Memory for Pool {
+impl operation::Stages for Pool {
+    fn step(&mut self) -> Step {
+        if std::mem::replace(&mut self.has_begun, true) {
+            self.next_stage().map_or(Step::Done, Step::Run)
+        } else {
+            Step::Begin
+        }
+    }
+}
+
+impl Buffers for Pool {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         let (input_at, output_at) = (input_at.unwrap_or(0), output_at.unwrap_or(0));
         match &mut self.all {
@@ -176,7 +189,9 @@ impl Memory for Pool {
             Some(all) => (self.own.read_from(input_at), all.write_from(output_at)),
         }
     }
+}
 
+impl Pool {
     fn next_stage(&mut self) -> Option<Call> {
         // Some algorithms hand a rank its own length back, and a false one would overrun its bytes.
         if self.collective != Broadcast {
@@ -225,6 +240,7 @@ mod tests {
     #[test]
     fn a_rank_believes_no_peer_about_its_own_length() {
         let mut pool = Pool {
+            has_begun: false,
             collective: AllGather,
             method: Method::AllGatherValue,
             root: None,

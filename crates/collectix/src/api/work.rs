@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use collectix_core::call::Call;
-use collectix_core::engine::{Memory, Success};
+use collectix_core::engine::Success;
 use parking_lot::{Condvar, Mutex};
 
 use crate::device::{DeviceError, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::staging::Desk;
-use crate::progress::{OpBuffers, Outcome, Rank};
+use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Rank};
 
 /// A call that is running. Await it under any executor, or [`wait`](Self::wait) for it with none.
 ///
@@ -43,7 +42,12 @@ pub struct Work<T> {
 
 enum State<T> {
     Ready(Result<T>),
-    Running { rank: Arc<Rank>, ticket: usize, desk: Option<Arc<Desk>>, conclude: fn(Outcome) -> Result<T> },
+    Running {
+        rank: Arc<Rank>,
+        ticket: usize,
+        desk: Option<Arc<Desk>>,
+        conclude: Box<dyn FnOnce(Outcome) -> Result<T> + Send>,
+    },
     Other(Box<dyn Pending<T>>),
 }
 
@@ -142,19 +146,16 @@ impl<T> Work<T> {
         submit: impl FnOnce(OpBuffers) -> usize,
     ) -> Self
     where
-        M: Memory + Send + 'static,
+        M: OwnedBuffers,
         F: FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
     {
-        let ticket = submit(OpBuffers::Owned(Box::new(Concluding { memory, conclude })));
-        let conclude = |(held, result): Outcome| {
-            let OpBuffers::Owned(job) = held else {
+        let ticket = submit(OpBuffers::Owned(Box::new(memory)));
+        let conclude = Box::new(move |(buffers, result): Outcome| {
+            let OpBuffers::Owned(buffers) = buffers else {
                 return Err(result.expect_err("only a failed call keeps its memory"));
             };
-            let job = (job as Box<dyn Any>)
-                .downcast::<Concluding<M, F>>()
-                .expect("a ticket yields what was put in");
-            (job.conclude)(job.memory, result)
-        };
+            conclude(*(buffers as Box<dyn Any>).downcast().expect("a ticket yields what was put in"), result)
+        });
         Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, desk, conclude }) }
     }
 }
@@ -165,11 +166,11 @@ impl<T> Future for Work<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let result = match self.state.as_mut().expect("a `Work` is not polled after it has completed") {
-            State::Running { rank, ticket, conclude, .. } => {
+            State::Running { rank, ticket, .. } => {
                 rank.check_process()?;
-                let (outcome, conclude) = (ready!(rank.poll(*ticket, context)), *conclude);
+                let outcome = ready!(rank.poll(*ticket, context));
                 // The ticket is spent even if the user's code panics in the conclusion.
-                self.state = None;
+                let Some(State::Running { conclude, .. }) = self.state.take() else { unreachable!() };
                 conclude(outcome)
             }
             State::Other(pending) => ready!(pending.poll(context)),
@@ -229,24 +230,6 @@ impl Pending<()> for Vec<Work<()>> {
             self.pop();
         }
         Poll::Ready(Ok(()))
-    }
-}
-
-/// A call's memory and conclusion in one allocation.
-struct Concluding<M, F> {
-    memory: M,
-    conclude: F,
-}
-
-impl<M: Memory, F> Memory for Concluding<M, F> {
-    #[inline]
-    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        self.memory.view(input_at, output_at)
-    }
-
-    #[inline]
-    fn next_stage(&mut self) -> Option<Call> {
-        self.memory.next_stage()
     }
 }
 

@@ -3,11 +3,8 @@
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use collectix_core::call::{Call, Options, Origin};
-use collectix_core::engine::{Memory, Motion, Success};
-use collectix_core::remote::RmaOp;
-use collectix_core::roster::Roster;
-use collectix_core::signature::Signature;
+use collectix_core::engine::{Request, Submission, Success};
+use collectix_core::operation::Buffers;
 use tracing::Span;
 
 use super::Rank;
@@ -16,55 +13,12 @@ use super::spin::{Limits, Spun, spin};
 use super::state::{Slot, State};
 use super::task::{OpBuffers, Task};
 use crate::error::Error;
-use crate::gpu::ccl::Delegate;
-use crate::gpu::staging::Stager;
+use crate::gpu::DeviceCall;
 use crate::runtime::Runtime;
 use crate::telemetry;
 
 /// A call's memory, and how the call ended.
 pub(crate) type Outcome = (OpBuffers, Result<Success, Error>);
-
-/// A call whose arguments have been checked.
-pub(crate) enum Request {
-    Collective(Call),
-    Mail {
-        signature: Signature,
-        peer: Option<usize>,
-    },
-    RmaOp {
-        signature: Signature,
-        peer: Option<usize>,
-        errand: Box<RmaOp>,
-    },
-    /// An agreement, or with no vote a shrinking.
-    Motion {
-        vote: Option<bool>,
-    },
-}
-
-/// On what, how and from where a call is made.
-pub(crate) struct Submission<'a> {
-    pub roster: &'a Roster,
-    pub options: &'a Options,
-    pub origin: Origin,
-}
-
-impl Request {
-    fn signature(&self) -> Signature {
-        match self {
-            Self::Collective(call) => call.signature(),
-            Self::Mail { signature, .. } | Self::RmaOp { signature, .. } => *signature,
-            Self::Motion { vote } => Motion::<Task>::signature(*vote),
-        }
-    }
-}
-
-impl From<Call> for Request {
-    #[inline(always)]
-    fn from(call: Call) -> Self {
-        Self::Collective(call)
-    }
-}
 
 /// A caller that has its rank's lock, in order to make one call.
 pub(crate) struct Caller<'a> {
@@ -78,30 +32,25 @@ pub(crate) struct Caller<'a> {
 impl Caller<'_> {
     /// Tries to finish a short call on the spot. If it cannot, the call must be started or run.
     #[inline(never)]
-    pub fn sprint(&mut self, memory: &mut dyn Memory, will_block: bool) -> bool {
-        let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
+    pub fn sprint(&mut self, memory: &mut dyn Buffers, will_block: bool) -> bool {
+        let state = &mut *self.state;
         let (Request::Collective(call), false) = (self.request, state.is_timing_only) else { return false };
         let is_patient = state.patience.of_sprint(self.runtime, will_block);
         let Some(record) =
-            state.shielded(|engine| engine.sprint(roster.id, (call, options, origin), memory, is_patient))
+            state.shielded(|engine| engine.try_fast_path(self.submission, call, memory, is_patient))
         else {
             return false;
         };
         state.read_clock();
-        let time_ns = state.engine.note_sprint(record);
+        let time_ns = state.engine.record_fast_path(record);
         state.meters.call_ended(&record, true, time_ns);
         self.runtime.note_call(&record, true, time_ns);
         true
     }
 
     /// Queues the call and sends what can be sent at once. Returns the ticket for its result.
-    pub fn start(
-        mut self,
-        held: OpBuffers,
-        stager: Option<Box<Stager>>,
-        delegate: Option<Box<Delegate>>,
-    ) -> usize {
-        let ticket = self.submit(held, stager, delegate);
+    pub fn start(mut self, held: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
+        let ticket = self.submit(held, device);
         self.state.pass();
         self.state.leave_for_now();
         ticket
@@ -109,48 +58,26 @@ impl Caller<'_> {
 
     /// Queues the call and sees it through.
     pub fn run(mut self, held: OpBuffers) -> Outcome {
-        let ticket = self.submit(held, None, None);
+        let ticket = self.submit(held, None);
         wait(&mut self.state, self.runtime, ticket, &mut { Duration::MAX });
         self.state.collect(ticket)
     }
 
     #[inline]
-    fn submit(
-        &mut self,
-        held: OpBuffers,
-        stager: Option<Box<Stager>>,
-        delegate: Option<Box<Delegate>>,
-    ) -> usize {
-        let (&Submission { roster, options, origin }, state) = (self.submission, &mut *self.state);
-        let (group, timeout) = (roster.id, options.timeout);
+    fn submit(&mut self, held: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
+        let state = &mut *self.state;
         let ticket = state.slots.insert(Slot::Pending(None));
-        let is_hollow = state.is_timing_only
-            && self.request.signature().method().is_some_and(|method| !method.reads_its_payload());
-        let memory = Task { ticket, held, stager, delegate, is_hollow, _span: self.span.take() };
+        let moves_payload = !state.is_timing_only
+            || self.request.signature().method().is_none_or(|method| method.reads_its_payload());
+        let task = Task { ticket, buffers: held, device, moves_payload, span: self.span.take() };
         state.stalled_since = None;
-        match *self.request {
-            Request::Collective(ref call) => {
-                if let Err((task, why)) = state.engine.submit(group, call, options, origin, memory) {
-                    state.slots[ticket] =
-                        Slot::Done((task.release(), Err(Error::invalid(call.signature(), why))));
-                }
-            }
-            Request::Mail { signature, peer } => {
-                state.engine.post(group, (signature, None), peer, timeout, origin, memory)
-            }
-            Request::RmaOp { signature, peer, ref errand } => state.engine.post(
-                group,
-                (signature, Some(RmaOp::clone(errand))),
-                peer,
-                timeout,
-                origin,
-                memory,
-            ),
-            Request::Motion { vote } => {
-                state.engine.propose(Motion { group, vote, timeout, origin, memory });
-                // Only the scheduler's ticks carry a motion on.
-                state.wake_scheduler();
-            }
+        if let Err((task, why)) = state.engine.handle_call(self.submission, self.request, task) {
+            state.slots[ticket] =
+                Slot::Done((task.release(), Err(Error::invalid(self.request.signature(), why))));
+        }
+        if matches!(self.request, Request::Agree(_) | Request::Shrink) {
+            // Only the scheduler's ticks carry an agreement on.
+            state.wake_scheduler();
         }
         ticket
     }
@@ -159,8 +86,8 @@ impl Caller<'_> {
 impl Rank {
     /// Begins a call.
     #[inline(always)]
-    pub fn call<'a>(&'a self, submission: &'a Submission, request: &'a Request) -> Caller<'a> {
-        let span = telemetry::call_span(self.id, &submission.roster.name, || request.signature());
+    pub fn call<'a>(&'a self, group: &str, submission: &'a Submission, request: &'a Request) -> Caller<'a> {
+        let span = telemetry::call_span(self.id, group, || request.signature());
         let mut state = self.lock();
         state.meters.call_made(state.slots.len() + 1);
         state.read_clock();

@@ -4,6 +4,7 @@
 //! links that the engine waits for, or is about to look. So work advances with nobody polling it,
 //! and yet a call that its caller sees through to the end wakes no thread.
 
+mod borrow;
 mod caller;
 mod guard;
 mod spin;
@@ -19,11 +20,12 @@ use collectix_core::dump::Dump;
 use collectix_core::frame::GroupId;
 use parking_lot::Mutex;
 
-pub(crate) use self::caller::{Outcome, Request, Submission};
+pub(crate) use self::borrow::{lend, lend_all};
+pub(crate) use self::caller::Outcome;
 use self::guard::Guard;
 pub(crate) use self::spin::WaitPolicy;
 use self::state::State;
-pub(crate) use self::task::{OpBuffers, lend, lend_all};
+pub(crate) use self::task::{OpBuffers, OwnedBuffers};
 pub use self::turn::NextWake;
 use crate::actor::scheduler::Event;
 use crate::device::Stream;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use collectix_core::control::ControlMessage;
-use collectix_core::engine::{Action, Finished, Memory};
+use collectix_core::engine::{Action, Finished};
 use collectix_core::fault::describe_panic;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -165,8 +165,9 @@ impl State {
     #[inline]
     fn report(&mut self) {
         self.read_clock();
-        self.engine.report(|Finished { record, memory, result }, time_ns| {
-            let (ticket, is_staged, held) = (memory.ticket, memory.is_staged(), memory.release());
+        self.engine.poll_finished(|Finished { record, mut memory, result }, time_ns| {
+            drop(memory.span.take());
+            let (ticket, is_staged, held) = (memory.ticket, memory.device.is_some(), memory.release());
             self.meters.call_ended(&record, result.is_ok(), time_ns);
             self.runtime.note_call(&record, result.is_ok(), time_ns);
             let slot = &mut self.slots[ticket];

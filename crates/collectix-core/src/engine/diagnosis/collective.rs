@@ -8,11 +8,11 @@ use super::testimony::Dispute;
 use super::{GRACE, probe_pause, silence};
 use crate::control::WaitChain;
 use crate::engine::Engine;
-use crate::engine::memory::Memory;
 use crate::engine::queue::precedes;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
 use crate::link::Link;
+use crate::operation::Operation;
 
 /// What is known of why a group's calls are not moving.
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Watch {
     }
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Returns what the group must fail with, if anything.
     pub(super) fn examine(&mut self, id: GroupId, gone: &[(usize, DisconnectReason)]) -> Option<Fault> {
         let (awaited, now) = (self.awaited(id), self.alarm.now());

@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::{GRACE, SHORT_GRACE, probe_pause};
 use crate::control::WaitChain;
 use crate::engine::Engine;
-use crate::engine::memory::Memory;
 use crate::engine::wire::MAIL;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::link::Link;
+use crate::operation::Operation;
 use crate::signature::Method;
 
 /// When the letters were last looked through, and their peers last probed.
@@ -18,7 +18,7 @@ pub(in crate::engine) struct MailWatch {
     probed_at: Duration,
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     pub(super) fn examine_mail(&mut self, mut gone: Vec<(usize, DisconnectReason)>) {
         // Ticks come with every event, and there may be thousands of letters.
         if self.mail.is_idle() || !self.alarm.has_passed(self.mail_watch.examined_at, SHORT_GRACE / 2) {

@@ -15,13 +15,13 @@ use std::time::Duration;
 pub(super) use self::collective::Watch;
 pub(super) use self::mail::MailWatch;
 use super::lifecycle::has_ended;
-use super::memory::Memory;
 use super::wire::{MAIL, Peer};
 use super::{Action, Engine};
 use crate::control::ControlMessage;
 use crate::fault::{CallReport, DisconnectReason};
 use crate::frame::GroupId;
 use crate::link::Link;
+use crate::operation::Operation;
 
 /// Probes begin after the first of these, and come ever more rarely up to the second.
 const PROBE_PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_millis(700));
@@ -78,7 +78,7 @@ impl Alarm {
     }
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Checks deadlines and lost peers, probes, and carries motions on. It judges by the last pass, so
     /// call it right after one, with the time set. Returns how soon it must be called again if nothing
     /// happens meanwhile.

@@ -5,16 +5,16 @@
 use std::sync::Arc;
 
 use crate::control::ControlMessage;
-use crate::engine::memory::Memory;
 use crate::engine::{Action, Engine};
 use crate::fault::{DisconnectReason, Fault};
 use crate::frame::GroupId;
 use crate::link::Link;
+use crate::operation::Operation;
 
 /// How many deaths a rank passes on, so that a large job that exits with no farewells makes little noise.
 const OBITUARY_LIMIT: usize = 16;
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Notes a death, and passes it on over every link if it is news.
     pub(in crate::engine) fn note_death(&mut self, dead: usize) {
         if dead == self.me || self.deaths.len() == OBITUARY_LIMIT || self.deaths.contains(&dead) {

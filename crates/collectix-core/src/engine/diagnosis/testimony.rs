@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::control::{ControlMessage, WaitChain};
-use crate::engine::memory::Memory;
 use crate::engine::queue::precedes;
 use crate::engine::{Action, Engine};
 use crate::fault::{CallReport, Fault, Stall, StalledRank};
 use crate::frame::{GroupId, Header};
 use crate::link::Link;
+use crate::operation::Operation;
 use crate::signature::Signature;
 
 /// A frame of another call has arrived. Its sender is being asked for its side of the story.
@@ -30,7 +30,7 @@ impl Dispute {
     }
 }
 
-impl<L: Link + ?Sized, M: Memory> Engine<L, M> {
+impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Halts a group on a frame of another call than `ours`.
     #[cold]
     pub(in crate::engine) fn dispute(&mut self, id: GroupId, peer: usize, frame: &Header, ours: Signature) {

@@ -7,9 +7,9 @@ use crate::algorithm::Algorithm;
 use crate::algorithm::Collective::*;
 use crate::call::Call;
 use crate::dtype::{DType, f16};
-use crate::engine::Memory;
 use crate::frame::GroupId;
 use crate::layout::Layout;
+use crate::operation::{self, Operation};
 use crate::reduce::ReduceOp;
 use crate::signature::{Method, Signature};
 
@@ -30,7 +30,13 @@ pub(super) struct Buffers {
     pub approved: bool,
 }
 
-impl Memory for Buffers {
+impl Operation for Buffers {
+    fn buffers(&mut self) -> Option<&mut dyn operation::Buffers> {
+        Some(self)
+    }
+}
+
+impl operation::Buffers for Buffers {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (&self.input[input_at.unwrap_or(0)..], &mut self.output[output_at.unwrap_or(0)..])
     }

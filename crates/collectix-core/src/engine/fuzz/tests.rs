@@ -66,7 +66,13 @@ fn traffic_of_another_channel_keeps_no_call_alive() {
     // A receive that outlasts the test, so that the mail is read.
     let (signature, origin) = (bare(Kind::Offer).signature, crate::call::Origin::caller());
     let receive = Signature { method: Method::Recv as u8, ..signature };
-    world.engines[0].post(GROUPS[1], (receive, None), Some(1), 9 * TIMEOUT, origin, Buffers::default());
+    let submission = crate::engine::Submission {
+        group: GROUPS[1],
+        options: &crate::call::Options::new(9 * TIMEOUT),
+        origin,
+    };
+    let request = crate::engine::Request::Message { signature: receive, peer: Some(1) };
+    assert!(world.engines[0].handle_call(&submission, &request, Buffers::default()).is_ok());
     assert!(fails_under_flood(&mut world, bare(Kind::Accept)));
 }
 

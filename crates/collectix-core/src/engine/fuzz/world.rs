@@ -9,7 +9,7 @@ use super::calls::{Buffers, GROUPS, Part, Request};
 use super::pipe::{End, Pipe};
 use crate::call::{Options, Origin};
 use crate::control::ControlMessage;
-use crate::engine::{Action, Engine, Finished, Motion, Success};
+use crate::engine::{self, Action, Engine, Finished, Submission, Success};
 use crate::roster::Roster;
 use crate::topology::Topology;
 
@@ -65,27 +65,23 @@ impl World {
     pub fn start_next(&mut self, rank: usize) {
         let Some(Part { group, request, mut buffers, .. }) = self.unmade[rank].pop_front() else { return };
         let (engine, origin) = (&mut self.engines[rank], Origin::caller());
-        match request {
-            Request::Collective(call, algorithm) => {
-                let mut options = Options { algorithm, ..Options::new(TIMEOUT) };
-                // The second round is for an algorithm that cannot run the call.
-                loop {
-                    if engine.sprint(group, (&call, &options, origin), &mut buffers, || false).is_some() {
-                        return check(&buffers, Ok(Success::Collective), self.is_tampered);
-                    }
-                    let Err((returned, _)) = engine.submit(group, &call, &options, origin, buffers) else {
-                        break;
-                    };
-                    assert!(options.algorithm.take().is_some(), "the call is valid");
-                    buffers = returned;
-                }
+        let (request, algorithm) = match request {
+            Request::Collective(call, algorithm) => (call.into(), algorithm),
+            Request::Letter(signature, peer) => (engine::Request::Message { signature, peer }, None),
+            Request::Vote(yes) => (engine::Request::Agree(yes), None),
+        };
+        let mut options = Options { algorithm, ..Options::new(TIMEOUT) };
+        // The second round is for an algorithm that cannot run the call.
+        loop {
+            let submission = Submission { group, options: &options, origin };
+            if let engine::Request::Collective(call) = &request
+                && engine.try_fast_path(&submission, call, &mut buffers, || false).is_some()
+            {
+                return check(&buffers, Ok(Success::Collective), self.is_tampered);
             }
-            Request::Letter(signature, peer) => {
-                engine.post(group, (signature, None), peer, TIMEOUT, origin, buffers)
-            }
-            Request::Vote(yes) => {
-                engine.propose(Motion { group, vote: Some(yes), timeout: TIMEOUT, origin, memory: buffers })
-            }
+            let Err((returned, _)) = engine.handle_call(&submission, &request, buffers) else { break };
+            assert!(options.algorithm.take().is_some(), "the call is valid");
+            buffers = returned;
         }
         self.pending += 1;
         self.publish(rank);
@@ -119,7 +115,8 @@ impl World {
             if !std::mem::replace(&mut self.ways[from][to].is_open, true) {
                 let (outgoing, incoming) =
                     (self.ways[from][to].frames.clone(), self.ways[to][from].frames.clone());
-                self.engines[from].handle_link(to, Box::new(End { outgoing, incoming, ..self.template.clone() }));
+                self.engines[from]
+                    .handle_link(to, Box::new(End { outgoing, incoming, ..self.template.clone() }));
             }
         }
     }
@@ -173,7 +170,7 @@ impl World {
             }
         }
         if engine.has_finished() {
-            engine.report(|Finished { memory, result, .. }, _| {
+            engine.poll_finished(|Finished { memory, result, .. }, _| {
                 self.pending -= 1;
                 check(&memory, result.map_err(|failure| failure.fault.to_string()), self.is_tampered);
             });

@@ -10,10 +10,10 @@ use bytemuck::bytes_of;
 
 use super::Pending;
 use super::correspondence::extract;
-use crate::engine::memory::Memory;
 use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
+use crate::operation::Operation;
 use crate::remote::Access;
 
 /// How many replies may be awaited. Later accesses wait for their turn.
@@ -45,7 +45,7 @@ impl<M> Default for Accesses<M> {
     }
 }
 
-impl<M: Memory> Accesses<M> {
+impl<M: Operation> Accesses<M> {
     pub fn push(&mut self, access: Access, pending: Pending<M>) {
         self.next_id = self.next_id.wrapping_add(1);
         self.unsent.push_back(Outgoing { id: self.next_id, access, described: 0, pending });

@@ -6,10 +6,10 @@ use bytemuck::Zeroable;
 use rustc_hash::FxHashMap;
 
 use super::Pending;
-use crate::engine::memory::Memory;
 use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
+use crate::operation::Operation;
 use crate::signature::Signature;
 
 /// Content up to this size travels with its offer.
@@ -78,7 +78,7 @@ impl<M> Default for Correspondence<M> {
     }
 }
 
-impl<M: Memory> Correspondence<M> {
+impl<M: Operation> Correspondence<M> {
     pub fn send(&mut self, pending: Pending<M>) {
         self.unoffered.push_back(pending);
     }
@@ -95,11 +95,10 @@ impl<M: Memory> Correspondence<M> {
             }
         }
         while self.offered.len() < OFFER_LIMIT
-            && let Some(&Pending { bytes, ref letter, .. }) = self.unoffered.front()
+            && let Some(&Pending { bytes, is_staged, .. }) = self.unoffered.front()
         {
-            let is_short = bytes <= EAGER_MESSAGE_BYTES
-                && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES
-                && !letter.memory.is_staged();
+            let is_short =
+                bytes <= EAGER_MESSAGE_BYTES && self.eager_bytes + bytes <= EAGER_TOTAL_BYTES && !is_staged;
             let Some(room) = port.room(if is_short { bytes } else { 0 }) else { break };
             // It stays in the queue meanwhile, to be found if the user's buffer panics.
             self.unoffered[0].emit(port, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
@@ -122,7 +121,7 @@ impl<M: Memory> Correspondence<M> {
 
     /// There must be room in the link. Returns false if the receive's memory is not ready.
     fn accept<L: Link + ?Sized>(&mut self, port: &mut Port<L>, id: u32, is_first: bool) -> bool {
-        let is_staged = |receive: &Pending<M>| receive.letter.memory.is_staged();
+        let is_staged = |receive: &Pending<M>| receive.is_staged;
         if self.offers.get(&id).and_then(|offer| offer.receive.as_ref()).is_some_and(is_staged) {
             self.staged.retain(|id| self.offers.contains_key(id));
             if !is_first
@@ -161,8 +160,7 @@ impl<M: Memory> Correspondence<M> {
         if pending.done == pending.bytes {
             self.flushing.push_back(pending);
         } else {
-            self.streaming[if pending.letter.memory.is_staged() { IN_ORDER } else { IN_TURN }]
-                .push_back((id, pending));
+            self.streaming[if pending.is_staged { IN_ORDER } else { IN_TURN }].push_back((id, pending));
         }
     }
 

@@ -26,11 +26,11 @@ use self::correspondence::Correspondence;
 pub(super) use self::pending::Pending;
 use self::service::{Service, Windows};
 use super::Success;
-use super::memory::Memory;
 use super::wire::{MAIL, Port, Wire};
 use crate::fault::{CallReport, Fault};
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
+use crate::operation::Operation;
 use crate::recorder::Record;
 use crate::remote::{Compare, Exposed, RmaOp, Window, find_signal};
 
@@ -96,7 +96,7 @@ impl<M> Default for Pigeonhole<M> {
     }
 }
 
-impl<M: Memory> Mail<M> {
+impl<M: Operation> Mail<M> {
     pub fn new(me: usize) -> Self {
         Self {
             me,

@@ -1,15 +1,14 @@
 //! The bytes of a peer's access, between its link and a device.
 
-use crate::engine::memory::Memory;
 use crate::engine::staging::LetterTiles;
 use crate::engine::wire::Port;
 use crate::frame::Header;
 use crate::link::{Link, copy_units};
-use crate::remote::{Span, StagedWindow};
+use crate::remote::{Span, StagedAccess, StagedWindow};
 
 /// Its errors are the device's.
 pub(super) struct Passage {
-    memory: Box<dyn Memory + Send>,
+    memory: Box<dyn StagedAccess>,
     tiles: LetterTiles,
     done: usize,
 }

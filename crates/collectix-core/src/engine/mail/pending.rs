@@ -5,16 +5,18 @@ use std::time::Duration;
 use super::Letter;
 use crate::dtype::DType;
 use crate::engine::hollow::blank;
-use crate::engine::memory::{Memory, sanitize_bools};
+use crate::engine::memory::sanitize_bools;
 use crate::engine::staging::LetterTiles;
 use crate::engine::wire::Port;
 use crate::frame::{Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
+use crate::operation::Operation;
 use crate::signature::Method;
 
 pub(in crate::engine) struct Pending<M> {
     pub letter: Letter<M>,
     pub matched: bool,
+    pub is_staged: bool,
     pub stalled_since: Option<Duration>,
     /// Whether it was last held up by its own memory, and the error if that has failed.
     pub awaits_device: bool,
@@ -25,11 +27,12 @@ pub(in crate::engine) struct Pending<M> {
     pub mark: u64,
 }
 
-impl<M: Memory> Pending<M> {
-    pub fn new(letter: Letter<M>) -> Self {
+impl<M: Operation> Pending<M> {
+    pub fn new(mut letter: Letter<M>) -> Self {
         let unit = DType::from_code(letter.record.signature.dtype).map_or(1, DType::size);
         let bytes = letter.record.signature.count as usize * unit;
         Self {
+            is_staged: letter.memory.staging().is_some(),
             letter,
             matched: false,
             stalled_since: None,
@@ -44,17 +47,12 @@ impl<M: Memory> Pending<M> {
     /// How many more bytes are contiguous and within reach, if any are; or zero once all are done and
     /// in their place.
     pub fn reach(&mut self) -> Option<usize> {
-        if !self.letter.memory.is_staged() {
-            return Some(self.bytes - self.done);
-        }
+        let Some(staging) = self.letter.memory.staging() else { return Some(self.bytes - self.done) };
         let tiles = LetterTiles {
             bytes: self.bytes,
             is_send: matches!(self.letter.record.signature.method(), Some(Method::Send | Method::Put)),
         };
-        let reach = tiles
-            .reach(&mut self.letter.memory, self.done)
-            .map_err(|error| self.device_error = Some(error))
-            .ok()?;
+        let reach = tiles.reach(staging, self.done).map_err(|error| self.device_error = Some(error)).ok()?;
         self.awaits_device = reach.is_none();
         reach
     }
@@ -67,9 +65,11 @@ impl<M: Memory> Pending<M> {
     /// Sends the next `len` bytes, which are within reach.
     pub fn emit<L: Link + ?Sized>(&mut self, port: &mut Port<L>, kind: Kind, id: u32, len: usize) {
         let header = Header::new(kind, self.letter.record.group, id, self.letter.record.signature);
-        let memory = &mut self.letter.memory;
-        let content =
-            if memory.is_hollow() { blank(len) } else { &memory.view(Some(self.done), None).0[..len] };
+        let content = self
+            .letter
+            .memory
+            .buffers()
+            .map_or_else(|| blank(len), |buffers| &buffers.view(Some(self.done), None).0[..len]);
         self.mark = port.send(header, content);
         (self.done, self.stalled_since) = (self.done + len, None);
     }
@@ -96,8 +96,8 @@ impl<M: Memory> Pending<M> {
         land: impl FnOnce(Option<&mut [u8]>, usize) -> Option<usize>,
     ) -> Option<usize> {
         let len = if limit == 0 { 0 } else { limit.min(self.reach()?) };
-        let memory = &mut self.letter.memory;
-        let mut target = (!memory.is_hollow()).then(|| &mut memory.view(None, Some(self.done)).1[..len]);
+        let mut target =
+            self.letter.memory.buffers().map(|buffers| &mut buffers.view(None, Some(self.done)).1[..len]);
         let landed = land(target.as_deref_mut(), len)?;
         if let Some(target) = target.filter(|_| self.letter.record.signature.dtype == DType::Bool as u8) {
             sanitize_bools(&mut target[..landed]);

@@ -14,8 +14,8 @@ use crate::api::memory::{NOTHING, Pair};
 use crate::api::{Group, hand_back};
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
-use crate::progress::Request;
 use crate::{Buffer, BufferMut, DType, Element, Work};
+use collectix_core::engine::Request;
 
 /// Elements of a symmetric buffer in equal blocks. A plain index converts to one that has no gaps.
 ///
@@ -209,7 +209,7 @@ impl Group {
         access: Access,
     ) -> Request {
         let (signature, errand) = (Signature::new(method, dtype, count), Box::new(RmaOp::Access(access)));
-        Request::RmaOp { signature, peer: self.world_rank(rank), errand }
+        Request::Rma { signature, peer: self.world_rank(rank), op: errand }
     }
 }
 

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Call;
-use collectix_core::engine::Memory;
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
+use collectix_core::operation::Buffers;
 use collectix_core::remote::Exposed;
 use collectix_core::signature::Method;
 use serde::{Deserialize, Serialize};
 
 use super::{Segment, Shared, Symmetric};
 use crate::api::Group;
-use crate::api::memory::Cargo;
 use crate::error::{Error, ErrorKind};
-use crate::gpu::staging::Extents;
 use crate::platform::host::{self, MemoryName};
+use crate::progress::OwnedBuffers;
 use crate::{DType, Element, Work, codec};
+use collectix_core::operation::{self, Step};
 
 const CARD_BYTES: usize = 32;
 
@@ -50,6 +50,7 @@ pub(super) struct Wish<'a> {
 }
 
 pub(super) struct Allocation {
+    has_begun: bool,
     shared: Shared,
     call: Call,
     extent: usize,
@@ -120,6 +121,7 @@ impl Group {
             .describing(dtype, None, len)
             .agreeing_on(name.bytes().map(u64::from).chain([annex.len() as u64]));
         Allocation {
+            has_begun: false,
             shared,
             call,
             extent: room,
@@ -186,11 +188,13 @@ fn decode(mut card: &[u8]) -> Option<Card> {
     codec::decode(&mut card).ok()
 }
 
-impl Memory for Allocation {
+impl Buffers for Allocation {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (&self.own[input_at.unwrap_or(0)..], &mut self.all[output_at.unwrap_or(0)..])
     }
+}
 
+impl Allocation {
     fn next_stage(&mut self) -> Option<Call> {
         if !self.cards.is_empty() {
             return None;
@@ -220,8 +224,18 @@ impl Memory for Allocation {
     }
 }
 
-impl Cargo for Allocation {
-    fn extents(&mut self) -> Extents {
-        Extents::default()
+impl OwnedBuffers for Allocation {
+    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
+        Some(self)
+    }
+}
+
+impl operation::Stages for Allocation {
+    fn step(&mut self) -> Step {
+        if std::mem::replace(&mut self.has_begun, true) {
+            self.next_stage().map_or(Step::Done, Step::Run)
+        } else {
+            Step::Begin
+        }
     }
 }

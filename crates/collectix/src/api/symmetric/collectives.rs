@@ -9,22 +9,23 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use collectix_core::algorithm::Collective::{self, *};
 use collectix_core::call::Call;
-use collectix_core::engine::Memory;
 use collectix_core::layout::Layout;
+use collectix_core::operation::Buffers;
 use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
 use collectix_core::remote::Window;
 use collectix_core::signature::Method;
 
 use super::{Segment, Shared, Symmetric};
-use crate::api::memory::Cargo;
 use crate::error::{Error, Result};
-use crate::gpu::staging::Extents;
+use crate::progress::OwnedBuffers;
 use crate::{DType, Element, ReduceOp, Work};
+use collectix_core::operation::{self, Step};
 
 /// How many elements are reduced at a time, within the first-level cache.
 const BLOCK: usize = 2048;
 
 struct Stages {
+    has_begun: bool,
     shared: Arc<Shared>,
     task: Task,
     dtype: DType,
@@ -95,8 +96,16 @@ impl<T: Element + Pod> Symmetric<T> {
             barrier().named(method).describing(T::DTYPE, op, self.len()).agreeing_on(agreed.into_iter());
         let is_direct = self.shared.is_all_mapped && !matches!(task, Task::Reduce(None));
         let (shared, usual) = (Arc::clone(&self.shared), (!is_direct).then(|| usual.with_stages()));
-        let stages =
-            Stages { shared, task, dtype: T::DTYPE, usual, stage: 0, input: Vec::new(), output: Vec::new() };
+        let stages = Stages {
+            has_begun: false,
+            shared,
+            task,
+            dtype: T::DTYPE,
+            usual,
+            stage: 0,
+            input: Vec::new(),
+            output: Vec::new(),
+        };
         self.group().start(Ok(first), stages, |_, result| result.map(drop))
     }
 }
@@ -157,11 +166,13 @@ impl Stages {
     }
 }
 
-impl Memory for Stages {
+impl Buffers for Stages {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (&self.input[input_at.unwrap_or(0)..], &mut self.output[output_at.unwrap_or(0)..])
     }
+}
 
+impl Stages {
     fn next_stage(&mut self) -> Option<Call> {
         self.stage += 1;
         match (self.stage, self.usual.take()) {
@@ -181,8 +192,18 @@ impl Memory for Stages {
     }
 }
 
-impl Cargo for Stages {
-    fn extents(&mut self) -> Extents {
-        Extents::default()
+impl OwnedBuffers for Stages {
+    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
+        Some(self)
+    }
+}
+
+impl operation::Stages for Stages {
+    fn step(&mut self) -> Step {
+        if std::mem::replace(&mut self.has_begun, true) {
+            self.next_stage().map_or(Step::Done, Step::Run)
+        } else {
+            Step::Begin
+        }
     }
 }

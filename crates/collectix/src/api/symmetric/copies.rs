@@ -9,8 +9,9 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use collectix_core::engine::{Memory, Staged, Tiles};
-use collectix_core::remote::{Change, Exposed, Span, StagedWindow, Update, Window};
+use collectix_core::engine::{Staged, Tiles};
+use collectix_core::operation::{Buffers, Staging};
+use collectix_core::remote::{Change, Exposed, Span, StagedAccess, StagedWindow, Update, Window};
 use collectix_device::runtime::IpcHandle;
 use parking_lot::Mutex;
 
@@ -210,7 +211,7 @@ impl<F: Fn(Extents) -> Box<Stager> + Send + Sync> StagedWindow for Served<F> {
         self.0.buffer.len()
     }
 
-    fn open(&self, span: &Span, is_read: bool) -> Box<dyn Memory + Send> {
+    fn open(&self, span: &Span, is_read: bool) -> Box<dyn StagedAccess> {
         let mut extents = Extents::default();
         *(if is_read { &mut extents.input } else { &mut extents.output }) = blocks(&self.0.buffer, span);
         Box::new(Visit(self.1(extents), self.0.clone()))
@@ -220,11 +221,13 @@ impl<F: Fn(Extents) -> Box<Stager> + Send + Sync> StagedWindow for Served<F> {
 /// A peer's access, on its way through pinned memory.
 struct Visit(Box<Stager>, Arc<Own>);
 
-impl Memory for Visit {
+impl Buffers for Visit {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.0.view(input_at, output_at)
     }
+}
 
+impl Staging for Visit {
     fn stage(&mut self, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
         self.0.stage(None, tiles, done)
     }

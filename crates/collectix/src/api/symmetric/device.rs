@@ -8,21 +8,22 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use collectix_core::engine::Memory;
+use collectix_core::operation::Buffers;
 use collectix_core::remote::{Access, Span};
 use collectix_core::signature::Method;
 
 use super::access::accepted;
 use super::copies::{Copies, blocks};
 use super::{Signal, Strided};
-use crate::api::memory::{Cargo, NOTHING, Pair};
+use crate::api::memory::{NOTHING, Pair};
 use crate::api::{Group, hand_back};
 use crate::buffer::len;
 use crate::device::{Device, DeviceBuffer, Stream};
 use crate::error::{Error, Result};
 use crate::gpu::staging::Extents;
-use crate::progress::Request;
+use crate::progress::OwnedBuffers;
 use crate::{Buffer, BufferMut, Element, Work};
+use collectix_core::engine::Request;
 
 /// A [`Symmetric`](super::Symmetric) buffer in device memory. [`Group::symmetric_on`] makes one.
 ///
@@ -239,13 +240,13 @@ struct Shortcut {
 /// The memory of an access.
 struct Trip<M>(M, Option<Shortcut>);
 
-impl<M: Memory> Memory for Trip<M> {
+impl<M: Buffers> Buffers for Trip<M> {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.0.view(input_at, output_at)
     }
 }
 
-impl<M: Cargo> Cargo for Trip<M> {
+impl<M: OwnedBuffers> OwnedBuffers for Trip<M> {
     fn extents(&mut self) -> Extents {
         let mut extents = self.0.extents();
         if let Some(Shortcut { copies, rank, span, method }) = &self.1 {

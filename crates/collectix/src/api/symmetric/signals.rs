@@ -10,7 +10,7 @@ use super::{BlockingSymmetric, Segment, Shared, Symmetric};
 use crate::Work;
 use crate::api::memory::{NOTHING, Pair};
 use crate::error::{Error, Result};
-use crate::progress::Request;
+use collectix_core::engine::Request;
 
 /// How often a blocked caller looks before it leaves the wait to the engine: for some microseconds.
 const SPINS: usize = 200;
@@ -94,7 +94,7 @@ impl Symmetric<u64> {
 
     fn vigil(&self, among: &[usize], compare: Compare) -> Request {
         let errand = Box::new(RmaOp::Wait(self.shared.own().clone(), among.into(), compare));
-        Request::RmaOp { signature: Signature::bare(Method::WaitUntil), peer: None, errand }
+        Request::Rma { signature: Signature::bare(Method::WaitUntil), peer: None, op: errand }
     }
 }
 

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::{Pod, Zeroable};
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::{Call, Options, Vendor};
-use collectix_core::engine::{Memory, Offload, Step};
+use collectix_core::engine::{Offload, OffloadStep};
 use collectix_core::layout::Layout;
+use collectix_core::operation::Buffers;
 use collectix_core::roster::Roster;
 use collectix_device::ccl::{Id, Kind, Operation};
 
@@ -108,14 +109,14 @@ impl Delegate {
         self.accord.end(Instruction::Abort);
     }
 
-    fn instruct(&mut self, instruction: Instruction, next: Stage) -> Step {
+    fn instruct(&mut self, instruction: Instruction, next: Stage) -> OffloadStep {
         let seat = self.accord.seat().or_else(|| self.seat.clone()).expect("it has voted for");
         Order { seat, instruction, duty: Some(Duty::begin(&self.desk)) }.send();
         self.stage = next;
-        Step::Working
+        OffloadStep::Working
     }
 
-    fn work(&mut self) -> Step {
+    fn work(&mut self) -> OffloadStep {
         let instruction = match &self.commission {
             Commission::Run(operation) => Instruction::Run(operation.clone()),
             &Commission::Split { color, key, ref child } => {
@@ -157,9 +158,9 @@ impl Offload for Delegate {
         Ok(self.desk.is_clear()?.then_some(is_able))
     }
 
-    fn proceed(&mut self) -> Result<Step, String> {
+    fn proceed(&mut self) -> Result<OffloadStep, String> {
         if !self.desk.is_clear()? {
-            return Ok(Step::Working);
+            return Ok(OffloadStep::Working);
         }
         let (rank, size) = (self.roster.rank, self.roster.size());
         Ok(match &self.stage {
@@ -174,13 +175,13 @@ impl Offload for Delegate {
             Stage::Introducing(card) => {
                 self.stage =
                     Stage::Exchanging(*card.get().expect("it has ended"), vec![Card::zeroed(); size]);
-                Step::Exchange(Call::new(AllGather, DType::U8, Layout::Even(size_of::<Card>())))
+                OffloadStep::Exchange(Call::new(AllGather, DType::U8, Layout::Even(size_of::<Card>())))
             }
             Stage::Exchanging(_, cards) => match self.obstacle(cards) {
                 Some(why) if self.is_required => {
                     return Err(format!("the vendor's library is required, but {why}"));
                 }
-                Some(_) => Step::Declined,
+                Some(_) => OffloadStep::Declined,
                 None => {
                     let id = cards[0].id;
                     self.accord.assign(self.seat.clone().expect("a split needs a communicator"));
@@ -188,13 +189,13 @@ impl Offload for Delegate {
                 }
             },
             Stage::Opening => self.work(),
-            Stage::Working if matches!(self.commission, Commission::Run(_)) => Step::Done,
-            Stage::Working => Step::Assisted,
+            Stage::Working if matches!(self.commission, Commission::Run(_)) => OffloadStep::Done,
+            Stage::Working => OffloadStep::Assisted,
         })
     }
 }
 
-impl Memory for Delegate {
+impl Buffers for Delegate {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         let Stage::Exchanging(own, all) = &mut self.stage else { return (&[], &mut []) };
         (

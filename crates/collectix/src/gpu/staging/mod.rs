@@ -20,7 +20,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collectix_core::engine::{Memory, Staged, Tile, Tiles, sanitize_bools};
+use collectix_core::engine::{Staged, Tile, Tiles, sanitize_bools};
+use collectix_core::operation::Buffers;
 use collectix_device::{Device, Direction, Event, Stream};
 
 pub use self::copier::Copier;
@@ -116,10 +117,10 @@ impl Stager {
         move || Transfer::across(&desk, Leg { device, copies: Vec::new() }, gates).pass_on()
     }
 
-    /// As [`Memory::stage`]. `host` has the buffers that are not on a device, unless the call is hollow.
+    /// As [`Staging::stage`](collectix_core::operation::Staging::stage). `host` has the buffers that are not on a device, unless the call is hollow.
     pub fn stage(
         &mut self,
-        mut host: Option<&mut dyn Memory>,
+        mut host: Option<&mut dyn Buffers>,
         tiles: &dyn Tiles,
         done: usize,
     ) -> Result<Staged, String> {
@@ -155,27 +156,6 @@ impl Stager {
             && self.fetch(tiles.tile(self.retired + self.berths.len()))
         {}
         Ok(Staged { ready: self.ready, is_complete: self.retired == tiles.count(), moved })
-    }
-
-    /// As [`Memory::view`]. Both offsets are of one tile.
-    pub fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        let find = |pieces: &[Piece], at: Option<usize>| {
-            let at = at?;
-            let piece = pieces
-                .get(pieces.partition_point(|piece| piece.bytes.end <= at))
-                .filter(|piece| piece.bytes.start <= at)?;
-            Some(piece.at + (at - piece.bytes.start)..piece.at + piece.bytes.len())
-        };
-        for berth in self.berths.range_mut(self.released - self.retired..self.ready - self.retired) {
-            let (input, output) = (find(&berth.input, input_at), find(&berth.output, output_at));
-            if let Some(window) = berth.window.as_mut().filter(|_| input.is_some() || output.is_some()) {
-                let (inputs, outputs) = window.bytes().split_at_mut(berth.input_bytes);
-                let output = output
-                    .map_or(0..0, |range| range.start - berth.input_bytes..range.end - berth.input_bytes);
-                return (&inputs[input.unwrap_or_default()], &mut outputs[output]);
-            }
-        }
-        (&[], &mut [])
     }
 
     /// The whole call counts as one tile, which is ready once it has been copied.
@@ -230,7 +210,7 @@ impl Stager {
     }
 
     /// Starts the oldest tile within reach on its way back.
-    fn send_back(&mut self, host: &mut Option<&mut dyn Memory>, is_last: bool) {
+    fn send_back(&mut self, host: &mut Option<&mut dyn Buffers>, is_last: bool) {
         let (index, mut legs) = (self.released, Vec::new());
         tracing::trace!(target: "collectix", rank = self.desk.rank(), tile = index, "tile done");
         self.released += 1;
@@ -253,6 +233,29 @@ impl Stager {
     }
 }
 
+impl Buffers for Stager {
+    /// Both offsets are of one tile.
+    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
+        let find = |pieces: &[Piece], at: Option<usize>| {
+            let at = at?;
+            let piece = pieces
+                .get(pieces.partition_point(|piece| piece.bytes.end <= at))
+                .filter(|piece| piece.bytes.start <= at)?;
+            Some(piece.at + (at - piece.bytes.start)..piece.at + piece.bytes.len())
+        };
+        for berth in self.berths.range_mut(self.released - self.retired..self.ready - self.retired) {
+            let (input, output) = (find(&berth.input, input_at), find(&berth.output, output_at));
+            if let Some(window) = berth.window.as_mut().filter(|_| input.is_some() || output.is_some()) {
+                let (inputs, outputs) = window.bytes().split_at_mut(berth.input_bytes);
+                let output = output
+                    .map_or(0..0, |range| range.start - berth.input_bytes..range.end - berth.input_bytes);
+                return (&inputs[input.unwrap_or_default()], &mut outputs[output]);
+            }
+        }
+        (&[], &mut [])
+    }
+}
+
 impl Drop for Stager {
     fn drop(&mut self) {
         self.desk.close();
@@ -263,7 +266,7 @@ impl Drop for Stager {
 }
 
 impl Berth {
-    fn load_from_host(&mut self, host: &mut dyn Memory, extents: &Extents) {
+    fn load_from_host(&mut self, host: &mut dyn Buffers, extents: &Extents) {
         let Some(window) = self.window.as_mut().map(Window::bytes) else { return };
         for piece in self.input.iter().filter(|_| !self.tile.is_replicated) {
             piece.on_host(&extents.input, |at, room| copy(host.view(Some(at), None).0, &mut window[room]));
@@ -277,7 +280,7 @@ impl Berth {
         }
     }
 
-    fn store_to_host(&mut self, host: &mut dyn Memory, extents: &Extents) {
+    fn store_to_host(&mut self, host: &mut dyn Buffers, extents: &Extents) {
         let Some(window) = self.window.as_mut().map(Window::bytes) else { return };
         for piece in &self.output {
             piece.on_host(&extents.output, |at, room| copy(&window[room], host.view(None, Some(at)).1));
