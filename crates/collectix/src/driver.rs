@@ -12,7 +12,6 @@ use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 
 use crate::Group;
-pub use crate::actor::scheduler::Event;
 pub use crate::gpu::staging::{Copier, Transfer};
 pub use crate::progress::NextWake;
 use crate::progress::{Rank, WaitPolicy};
@@ -20,7 +19,7 @@ pub use crate::runtime::Runtime;
 use crate::settings::DumpDir;
 pub use crate::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
 use crate::telemetry::FlightLog;
-pub use crate::transport::{ControlChannel, Link, Wake};
+pub use crate::transport::{ControlChannel, Link, TransportEvent, Wake};
 
 /// A rank whose host does the work of its actors, on one thread and by its own clock.
 #[derive(Clone)]
@@ -40,7 +39,7 @@ impl DrivenRank {
     }
 
     /// Passes on what a scheduler is told, and returns whether a turn is due.
-    pub fn hear(&self, event: Event) -> bool {
+    pub fn hear(&self, event: TransportEvent) -> bool {
         self.0.hear(event)
     }
 

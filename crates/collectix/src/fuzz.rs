@@ -10,7 +10,7 @@ pub use crate::api::fuzz::values;
 pub use crate::bootstrap::fuzz::control;
 pub use crate::store::tcp::fuzz::store;
 pub use crate::transport::ring::fuzz::ring;
-pub use crate::transport::tcp_fuzz::tcp;
+pub use crate::transport::tcp::fuzz::tcp;
 
 thread_local! {
     pub(crate) static RUNTIME: Runtime = Builder::new_current_thread().enable_all().build().unwrap();

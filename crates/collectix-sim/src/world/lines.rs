@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use collectix::driver::{ControlChannel, Event as News};
+use collectix::driver::{ControlChannel, TransportEvent as News};
 use collectix_core::control::ControlMessage;
 use collectix_core::fault::DisconnectReason;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -42,7 +42,7 @@ impl World {
     }
 
     pub(super) fn refuse(&mut self, acceptor: usize, dialler: usize) -> Option<Step> {
-        self.tell(dialler, News::Lost { peer: acceptor, how: DisconnectReason::Vanished })
+        self.tell(dialler, News::Disconnected { peer: acceptor, reason: DisconnectReason::Vanished })
     }
 
     /// Gives the acceptor its end of a new link now, and the dialler its own after a delay.
@@ -78,10 +78,10 @@ impl World {
             news
         } else {
             let (link, line) = (PipeLink::new(self.run, back, id), PipeLine(self.run, back));
-            News::Linked { peer, link: Box::new(link), line: Arc::new(line) }
+            News::Connected { peer, link: Box::new(link), control: Arc::new(line) }
         };
-        if let News::Heard { notice: ControlMessage::Probe { .. }, .. } = news {
-            self.post(back, |peer| News::Heard { peer, notice: ControlMessage::Heartbeat });
+        if let News::Received { message: ControlMessage::Probe { .. }, .. } = news {
+            self.post(back, |peer| News::Received { peer, message: ControlMessage::Heartbeat });
         }
         self.trace.digest([self.now(), peer as u64, rank as u64]);
         self.tell(rank, news)
@@ -102,7 +102,7 @@ impl World {
     }
 
     fn close(&mut self, id: PipeId, how: DisconnectReason) {
-        self.post(id, |peer| News::Lost { peer, how });
+        self.post(id, |peer| News::Disconnected { peer, reason: how });
         self.pipe(id).is_closed = true;
     }
 
@@ -128,15 +128,15 @@ fn pair(one: usize, other: usize) -> (u32, u32) {
 struct PipeLine(Run, PipeId);
 
 impl ControlChannel for PipeLine {
-    fn tell(&self, notice: ControlMessage) {
-        self.0.with(|world| world.post(self.1, |peer| News::Heard { peer, notice }));
+    fn send(&self, message: ControlMessage) {
+        self.0.with(|world| world.post(self.1, |peer| News::Received { peer, message }));
     }
 
-    fn ring(&self) {
+    fn ring_doorbell(&self) {
         self.0.with(|world| world.post(self.1, |_| News::Wake));
     }
 
-    fn farewell(&self) {
+    fn say_goodbye(&self) {
         self.0.with(|world| world.close(self.1, DisconnectReason::Left));
     }
 }

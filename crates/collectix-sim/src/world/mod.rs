@@ -16,7 +16,7 @@ mod troubles;
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix::driver::{Event as News, Transfer};
+use collectix::driver::{Transfer, TransportEvent as News};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 

@@ -233,11 +233,11 @@ impl collectix_core::link::Link for PipeLink {
 }
 
 impl Link for PipeLink {
-    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+    fn watch(&mut self, for_room: bool) -> Wake {
         self.run.with(|world| match for_room {
             true => world.pipe(self.outgoing).is_writer_waiting = true,
             false => world.pipe(self.incoming).is_reader_waiting = true,
         });
-        Wake::Bell
+        Wake::Doorbell
     }
 }

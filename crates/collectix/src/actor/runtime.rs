@@ -9,10 +9,11 @@ use actix::{Addr, Recipient};
 use parking_lot::Mutex;
 use quanta::Clock;
 
-use super::scheduler::{Event, Scheduler};
+use super::scheduler::Scheduler;
 use super::{Dial, stream, switchboard};
 use crate::gpu::staging::Transfer;
 use crate::runtime::Runtime;
+use crate::transport::TransportEvent;
 
 pub(super) struct ActorRuntime {
     rank: usize,
@@ -37,7 +38,7 @@ impl Runtime for ActorRuntime {
     }
 
     fn wake_scheduler(&self) {
-        self.scheduler.do_send(Event::Wake);
+        self.scheduler.do_send(TransportEvent::Wake);
     }
 
     fn dial(&self, peer: usize) {

@@ -3,50 +3,21 @@
 //! It sleeps on the links that the engine waits for, and on a timer. With nothing pending it has
 //! neither, and costs nothing.
 
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{
-    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle,
-    WrapFuture,
+    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Recipient, SpawnHandle, WrapFuture,
 };
-use collectix_core::control::ControlMessage;
-use collectix_core::fault::DisconnectReason;
 use futures::FutureExt;
-use futures::future::select_all;
-use tokio::io::Interest;
+use futures::future::{BoxFuture, select_all};
 
 use super::Dial;
 use super::runtime::ActorRuntime;
 use crate::error::Error;
 use crate::progress::{NextWake, Rank};
 use crate::runtime::threads::{PendingActor, scheduler_thread};
-use crate::transport::{ControlChannel, Link};
-
-/// What a scheduler is told.
-#[derive(Message)]
-#[rtype(result = "()")]
-#[expect(missing_docs, reason = "the names say it")]
-pub enum Event {
-    /// A caller has left work pending, or a link is ready.
-    Wake,
-    Linked {
-        peer: usize,
-        link: Box<dyn Link>,
-        line: Arc<dyn ControlChannel>,
-    },
-    Heard {
-        peer: usize,
-        notice: ControlMessage,
-    },
-    Lost {
-        peer: usize,
-        how: DisconnectReason,
-    },
-    /// The rank's transport has panicked.
-    TransportDied,
-}
+use crate::transport::TransportEvent;
 
 pub(crate) struct Scheduler {
     rank: Arc<Rank>,
@@ -77,7 +48,7 @@ impl Scheduler {
             NextWake::Ended => return context.stop(),
             NextWake::Idle => return,
             NextWake::Busy => tokio::task::yield_now().boxed_local(),
-            NextWake::Sleep { sockets, at_most } => sleep(sockets, at_most).boxed_local(),
+            NextWake::Sleep { links, at_most } => sleep(links, at_most).boxed_local(),
         };
         self.alarm = Some(context.spawn(alarm.into_actor(self).map(|(), scheduler, context| {
             scheduler.alarm = None;
@@ -86,27 +57,19 @@ impl Scheduler {
     }
 }
 
-async fn sleep(sockets: Vec<(TcpStream, Interest)>, at_most: Duration) {
-    let ready = sockets.into_iter().map(|(socket, interest)| {
-        Box::pin(async move {
-            let watched = async { tokio::net::TcpStream::from_std(socket)?.ready(interest).await };
-            if watched.await.is_err() {
-                tokio::time::sleep(NextWake::POLL).await;
-            }
-        })
-        .left_future()
-    });
-    select_all(ready.chain([Box::pin(tokio::time::sleep(at_most)).right_future()])).await;
+async fn sleep(mut links: Vec<BoxFuture<'static, ()>>, at_most: Duration) {
+    links.push(tokio::time::sleep(at_most).boxed());
+    select_all(links).await;
 }
 
 impl Actor for Scheduler {
     type Context = Context<Self>;
 }
 
-impl Handler<Event> for Scheduler {
+impl Handler<TransportEvent> for Scheduler {
     type Result = ();
 
-    fn handle(&mut self, event: Event, context: &mut Context<Self>) {
+    fn handle(&mut self, event: TransportEvent, context: &mut Context<Self>) {
         if self.rank.hear(event) {
             self.take_turn(context);
         }

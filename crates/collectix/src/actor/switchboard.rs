@@ -8,10 +8,9 @@ use collectix_core::fault::DisconnectReason;
 use rustc_hash::FxHashSet;
 
 use super::Dial;
-use super::scheduler::{Event, Scheduler};
-use crate::telemetry::Metered;
-use crate::transport::ControlChannel;
+use super::scheduler::Scheduler;
 use crate::transport::ring::{Region, RingLink, Shape, Side};
+use crate::transport::{ControlChannel, Metered, TransportEvent};
 
 pub(crate) struct Switchboard {
     schedulers: Vec<WeakAddr<Scheduler>>,
@@ -41,7 +40,8 @@ impl Handler<Dial> for Switchboard {
             return;
         };
         let Some(acceptor) = self.scheduler(to) else {
-            return dialler.do_send(Event::Lost { peer: to, how: DisconnectReason::Left });
+            return dialler
+                .do_send(TransportEvent::Disconnected { peer: to, reason: DisconnectReason::Left });
         };
         let shape = Shape::among(self.schedulers.len());
         let region = Region::private(shape.bytes());
@@ -54,7 +54,7 @@ impl Handler<Dial> for Switchboard {
 }
 
 /// The link of a rank to itself, for the mail that it sends itself.
-pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
+pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> TransportEvent {
     let shape = Shape::among(usize::MAX / 4);
     linked(
         Region::private(shape.bytes()),
@@ -65,10 +65,10 @@ pub(crate) fn loopback(rank: usize, scheduler: Addr<Scheduler>) -> Event {
     )
 }
 
-fn linked(region: Region, shape: Shape, side: Side, line: &Arc<LocalLine>, peer: usize) -> Event {
+fn linked(region: Region, shape: Shape, side: Side, line: &Arc<LocalLine>, peer: usize) -> TransportEvent {
     let (rank, line): (_, Arc<dyn ControlChannel>) = (line.from, Arc::clone(line) as _);
     let link = Metered::boxed(RingLink::new(region, shape, side, Arc::clone(&line)), "local", rank, peer);
-    Event::Linked { peer, link, line }
+    TransportEvent::Connected { peer, link, control: line }
 }
 
 struct LocalLine {
@@ -77,20 +77,20 @@ struct LocalLine {
 }
 
 impl ControlChannel for LocalLine {
-    fn tell(&self, notice: ControlMessage) {
-        self.to.do_send(Event::Heard { peer: self.from, notice });
+    fn send(&self, notice: ControlMessage) {
+        self.to.do_send(TransportEvent::Received { peer: self.from, message: notice });
     }
 
-    fn ring(&self) {
-        self.to.do_send(Event::Wake);
+    fn ring_doorbell(&self) {
+        self.to.do_send(TransportEvent::Wake);
     }
 
     /// Dropping says it, which covers a link that its rank ended too soon to receive.
-    fn farewell(&self) {}
+    fn say_goodbye(&self) {}
 }
 
 impl Drop for LocalLine {
     fn drop(&mut self) {
-        self.to.do_send(Event::Lost { peer: self.from, how: DisconnectReason::Left });
+        self.to.do_send(TransportEvent::Disconnected { peer: self.from, reason: DisconnectReason::Left });
     }
 }

@@ -20,16 +20,15 @@ use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::Dial;
-use super::scheduler::{Event, Scheduler};
+use super::scheduler::Scheduler;
 use crate::bootstrap::Directory;
 use crate::net::tls::Credentials;
 use crate::net::{self, Lobby};
 use crate::secret::Secret;
-use crate::telemetry::Metered;
 use crate::transport::control::{Control, ControlLine, ControlReader};
 use crate::transport::greeting::{Pass, is_hangup, is_refusal};
 use crate::transport::handshake::{self, Carrier, Connection, Greeting, Purpose};
-use crate::transport::{Conduit, ControlChannel};
+use crate::transport::{Conduit, ControlChannel, Metered, TransportEvent};
 
 /// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
 const REDIAL: Duration = Duration::from_millis(100);
@@ -190,7 +189,7 @@ impl Transport {
             Carrier::Socket(link) => Metered::boxed(link, "tcp", self.me, peer),
         };
         self.peers.insert(peer, Progress::Open(Arc::clone(&line)));
-        self.scheduler.do_send(Event::Linked { peer, link, line: Arc::clone(&line) as _ });
+        self.scheduler.do_send(TransportEvent::Connected { peer, link, control: Arc::clone(&line) as _ });
         self.pass_directory_on(peer, context);
         let (scheduler, this) = (self.scheduler.clone(), context.address().downgrade());
         self.spawn(context, async move {
@@ -204,7 +203,7 @@ impl Transport {
     fn end(&mut self, peer: usize, how: DisconnectReason) {
         tracing::debug!(target: "collectix", rank = self.me, peer, ?how, "link ended");
         self.peers.insert(peer, Progress::Ended);
-        self.scheduler.do_send(Event::Lost { peer, how });
+        self.scheduler.do_send(TransportEvent::Disconnected { peer, reason: how });
     }
 
     /// The directory spreads down a binary tree, whose links then stay to carry news of faults.
@@ -213,7 +212,7 @@ impl Transport {
         if peer > 0 && peer < self.size && (peer - 1) / 2 == self.me {
             match self.peers.get(&peer) {
                 None => self.dial(peer, Duration::ZERO, context),
-                Some(Progress::Open(line)) => line.send(&Control::Directory(Arc::clone(directory))),
+                Some(Progress::Open(line)) => line.send_packet(&Control::Directory(Arc::clone(directory))),
                 Some(_) => {}
             }
         }
@@ -234,15 +233,15 @@ async fn listen(
         // probes answered while the scheduler is merely busy.
         if reader.bytes_read() - marked_at >= STRETCH {
             marked_at = reader.bytes_read();
-            OptionFuture::from(mark.replace(scheduler.send(Event::Wake))).await;
+            OptionFuture::from(mark.replace(scheduler.send(TransportEvent::Wake))).await;
         }
         match reader.next().await {
-            Ok(Control::Bell) => scheduler.do_send(Event::Wake),
+            Ok(Control::Bell) => scheduler.do_send(TransportEvent::Wake),
             Ok(Control::ControlMessage(notice)) => {
                 if matches!(notice, ControlMessage::Probe { .. }) {
-                    line.tell(ControlMessage::Heartbeat);
+                    line.send(ControlMessage::Heartbeat);
                 }
-                scheduler.do_send(Event::Heard { peer, notice });
+                scheduler.do_send(TransportEvent::Received { peer, message: notice });
             }
             Ok(Control::Directory(directory)) => report(transport, News::Directory(directory)),
             Ok(Control::Farewell) => return DisconnectReason::Left,
@@ -326,6 +325,6 @@ impl Handler<News> for Transport {
 
 impl Drop for Transport {
     fn drop(&mut self) {
-        self.scheduler.do_send(Event::TransportDied);
+        self.scheduler.do_send(TransportEvent::Stopped);
     }
 }

@@ -27,14 +27,13 @@ pub(crate) use self::spin::WaitPolicy;
 use self::state::State;
 pub(crate) use self::task::{OpBuffers, OwnedBuffers};
 pub use self::turn::NextWake;
-use crate::actor::scheduler::Event;
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::staging::{Budget, Desk, Extents, Stager};
 use crate::platform::fork;
 use crate::runtime::Runtime;
 use crate::telemetry::FlightLog;
-use crate::transport::Link;
+use crate::transport::{Link, TransportEvent};
 
 pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
 
@@ -96,17 +95,23 @@ impl Rank {
     }
 
     /// Takes what the scheduler has been told, and returns whether a turn is due.
-    pub fn hear(&self, event: Event) -> bool {
+    pub fn hear(&self, event: TransportEvent) -> bool {
         match event {
-            Event::Wake => {}
-            Event::Linked { peer, link, line } => {
+            TransportEvent::Wake => {}
+            TransportEvent::Connected { peer, link, control } => {
                 let mut state = self.lock();
-                state.connect(peer, line);
+                state.connect(peer, control);
                 return state.engine.handle_link(peer, link) || state.has_closed;
             }
-            Event::Heard { peer, notice } => self.tend(|engine| engine.handle_control(peer, notice)),
-            Event::Lost { peer, how } => self.tend(|engine| _ = engine.handle_disconnect(peer, how)),
-            Event::TransportDied => self.tend(|engine| engine.collapse("its transport stopped".to_owned())),
+            TransportEvent::Received { peer, message } => {
+                self.tend(|engine| engine.handle_control(peer, message))
+            }
+            TransportEvent::Disconnected { peer, reason } => {
+                self.tend(|engine| _ = engine.handle_disconnect(peer, reason))
+            }
+            TransportEvent::Stopped => {
+                self.tend(|engine| engine.collapse("its transport stopped".to_owned()))
+            }
         }
         true
     }

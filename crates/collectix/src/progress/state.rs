@@ -208,7 +208,7 @@ impl State {
 
     pub fn connect(&mut self, peer: usize, line: Arc<dyn ControlChannel>) {
         if let Some(Contact::Unsent(notices)) = self.contacts.insert(peer, Contact::Open(Arc::clone(&line))) {
-            notices.into_iter().for_each(|notice| line.tell(notice));
+            notices.into_iter().for_each(|notice| line.send(notice));
         }
     }
 
@@ -218,7 +218,7 @@ impl State {
         if is_deserted {
             for (_, contact) in self.contacts.drain() {
                 if let Contact::Open(line) = contact {
-                    line.farewell();
+                    line.say_goodbye();
                 }
             }
         }
@@ -235,7 +235,7 @@ impl State {
 impl Contact {
     fn tell(&mut self, notice: ControlMessage) {
         match self {
-            Self::Open(line) => line.tell(notice),
+            Self::Open(line) => line.send(notice),
             Self::Unsent(notices) => {
                 if notices.len() == UNSENT_LIMIT {
                     notices.pop_front();

@@ -1,16 +1,14 @@
 //! One turn of the scheduler at the engine.
 
-use std::net::TcpStream;
 use std::time::Duration;
 
 use collectix_core::fault::DisconnectReason;
-use tokio::io::Interest;
+use futures::future::BoxFuture;
 
 use super::guard::Guard;
 use super::spin::{Spun, spin};
 use super::state::State;
 use super::{Engine, Rank};
-use crate::platform::fork;
 use crate::transport::Wake;
 
 /// What the scheduler does next.
@@ -20,8 +18,8 @@ pub enum NextWake {
     Idle,
     /// Another turn, after the other actors of its thread.
     Busy,
-    /// Another turn when a socket is ready, a bell rings or the time is up.
-    Sleep { sockets: Vec<(TcpStream, Interest)>, at_most: Duration },
+    /// Another turn when a link is ready, a doorbell rings or the time is up.
+    Sleep { links: Vec<BoxFuture<'static, ()>>, at_most: Duration },
     /// Stop: the last group has ended.
     Ended,
 }
@@ -42,7 +40,7 @@ impl Rank {
         state.is_polling = std::mem::take(&mut state.was_visited);
         if state.is_polling {
             match &mut turn {
-                NextWake::Idle => turn = NextWake::Sleep { sockets: Vec::new(), at_most: NextWake::POLL },
+                NextWake::Idle => turn = NextWake::Sleep { links: Vec::new(), at_most: NextWake::POLL },
                 NextWake::Sleep { at_most, .. } => *at_most = NextWake::POLL.min(*at_most),
                 NextWake::Busy | NextWake::Ended => {}
             }
@@ -66,41 +64,35 @@ fn drive(state: &mut Guard) -> NextWake {
     }
     match spun {
         // A caller is driving, and will say when it stops.
-        Spun::Reached => NextWake::Sleep { sockets: Vec::new(), at_most },
+        Spun::Reached => NextWake::Sleep { links: Vec::new(), at_most },
         Spun::OutOfTime => NextWake::Busy,
         Spun::Stalled => state.watch_links(at_most),
     }
 }
 
 impl State {
-    fn watch_links(&mut self, mut at_most: Duration) -> NextWake {
+    fn watch_links(&mut self, at_most: Duration) -> NextWake {
         if self.pass() {
             return NextWake::Busy;
         }
         let mut waits: Vec<_> = self.engine.waits().iter().map(|wait| (wait.peer, wait.for_room)).collect();
         waits.sort_unstable();
         waits.dedup();
-        let (mut sockets, mut is_news) = (Vec::new(), false);
+        let (mut links, mut is_news) = (Vec::new(), false);
         for (peer, for_room) in waits {
             match self.engine.link(peer).map(|link| link.watch(for_room)) {
-                Some(Wake::Socket(socket)) => match socket.try_clone() {
-                    Ok(socket) => {
-                        fork::withhold(&socket);
-                        sockets.push((socket, if for_room { Interest::WRITABLE } else { Interest::READABLE }))
-                    }
-                    Err(_) => at_most = NextWake::POLL,
-                },
-                Some(Wake::Never) => {
+                Some(Wake::Ready(ready)) => links.push(ready),
+                Some(Wake::Broken) => {
                     is_news |= self.engine.handle_disconnect(
                         peer,
                         DisconnectReason::Unreachable("its connection broke".to_owned()),
                     )
                 }
-                Some(Wake::Bell) | None => {}
+                Some(Wake::Doorbell) | None => {}
             }
         }
         self.engine.announce_sleep();
         // What came just before the links were watched rings no bell.
-        if self.pass() || is_news { NextWake::Busy } else { NextWake::Sleep { sockets, at_most } }
+        if self.pass() || is_news { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
     }
 }

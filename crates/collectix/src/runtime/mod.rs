@@ -18,7 +18,7 @@ pub trait Runtime: Send + Sync {
     fn now_ns(&self) -> u64;
     /// Has the scheduler take a turn.
     fn wake_scheduler(&self);
-    /// Asks for a link to a peer, which may be the rank itself. An [`Event`] answers.
+    /// Asks for a link to a peer, which may be the rank itself. A [`TransportEvent`](crate::transport::TransportEvent) answers.
     fn dial(&self, peer: usize);
     /// Says that the rank has ended, and will dial no more.
     fn hang_up(&self);

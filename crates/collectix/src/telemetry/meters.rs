@@ -1,12 +1,8 @@
 //! The handles of a rank's metrics. Each is looked up once, on first use.
 
-use collectix_core::frame::{Corrupt, Header};
-use collectix_core::link::Arrival;
 use collectix_core::recorder::Record;
 use metrics::{Counter, Histogram, counter, histogram};
 use rustc_hash::FxHashMap;
-
-use crate::transport::{Link, Wake};
 
 pub(crate) struct Meters {
     rank: usize,
@@ -63,71 +59,5 @@ impl CallMeters {
             failed,
             seconds: histogram!("collectix_call_seconds", "rank" => rank.to_string(), "call" => call),
         }
-    }
-}
-
-/// A link that counts its payload bytes.
-pub(crate) struct Metered<L> {
-    link: L,
-    sent: Counter,
-    received: Counter,
-}
-
-impl<L: Link + 'static> Metered<L> {
-    pub fn boxed(link: L, kind: &'static str, rank: usize, peer: usize) -> Box<dyn Link> {
-        tracing::debug!(target: "collectix", rank, peer, link = kind, "link opened");
-        let count = |direction| {
-            let (rank, peer) = (rank.to_string(), peer.to_string());
-            counter!("collectix_link_bytes_total", "rank" => rank, "peer" => peer, "link" => kind, "direction" => direction)
-        };
-        Box::new(Self { link, sent: count("sent"), received: count("received") })
-    }
-}
-
-impl<L: Link> collectix_core::link::Link for Metered<L> {
-    fn room(&mut self, wanted: usize) -> Option<usize> {
-        self.link.room(wanted)
-    }
-
-    fn send(&mut self, header: &Header, payload: &[u8]) {
-        self.link.send(header, payload);
-        self.sent.increment(payload.len() as u64);
-    }
-
-    fn flush(&mut self) -> usize {
-        self.link.flush()
-    }
-
-    fn is_in_memory(&self) -> bool {
-        self.link.is_in_memory()
-    }
-
-    fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
-        self.link.peek()
-    }
-
-    fn payload(&mut self) -> &[u8] {
-        self.link.payload()
-    }
-
-    fn consume(&mut self, bytes: usize) {
-        self.link.consume(bytes);
-        self.received.increment(bytes as u64);
-    }
-
-    fn land(&mut self, target: &mut [u8], unit: usize) -> usize {
-        let landed = self.link.land(target, unit);
-        self.received.increment(landed as u64);
-        landed
-    }
-
-    fn is_settled(&mut self) -> bool {
-        self.link.is_settled()
-    }
-}
-
-impl<L: Link> Link for Metered<L> {
-    fn watch(&mut self, for_room: bool) -> Wake<'_> {
-        self.link.watch(for_room)
     }
 }

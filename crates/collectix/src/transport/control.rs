@@ -54,7 +54,7 @@ impl ControlReader {
 }
 
 impl ControlLine {
-    pub fn send(&self, message: &Control) {
+    pub fn send_packet(&self, message: &Control) {
         let mut backlog = self.backlog.lock();
         // A peer this far behind is not reading, and its own deadlines will tell it so.
         if backlog.len() < codec::LIMIT {
@@ -86,15 +86,15 @@ impl ControlLine {
 }
 
 impl ControlChannel for ControlLine {
-    fn tell(&self, notice: ControlMessage) {
-        self.send(&Control::ControlMessage(notice));
+    fn send(&self, notice: ControlMessage) {
+        self.send_packet(&Control::ControlMessage(notice));
     }
 
-    fn ring(&self) {
-        self.send(&Control::Bell);
+    fn ring_doorbell(&self) {
+        self.send_packet(&Control::Bell);
     }
 
-    fn farewell(&self) {
-        self.send(&Control::Farewell);
+    fn say_goodbye(&self) {
+        self.send_packet(&Control::Farewell);
     }
 }

@@ -7,40 +7,61 @@ mod conduit;
 pub(crate) mod control;
 pub(crate) mod greeting;
 pub(crate) mod handshake;
+mod metered;
 pub(crate) mod ring;
 pub(crate) mod tcp;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod tcp_fuzz;
 
-use std::net::TcpStream;
+use std::sync::Arc;
 
 use collectix_core::control::ControlMessage;
+use collectix_core::fault::DisconnectReason;
+use futures::future::BoxFuture;
 
 pub(crate) use self::conduit::Conduit;
+pub(crate) use self::metered::Metered;
 
 /// A link that can wake its rank.
 pub trait Link: collectix_core::link::Link + Send {
-    /// Asks to be woken when there is something to read, or else room to send. What happened before
-    /// this call may wake nobody, so the caller must look once more before it sleeps.
-    fn watch(&mut self, for_room: bool) -> Wake<'_>;
+    /// Asks to be woken when there is room to send, if `for_room`, and otherwise when there is something to read.
+    ///
+    /// Whatever happened before this call may wake nobody, so the caller must look once more before it sleeps.
+    fn watch(&mut self, for_room: bool) -> Wake;
 }
 
-/// How the waking will happen.
-pub enum Wake<'a> {
-    /// The peer will ring this rank's line.
-    Bell,
-    /// This socket will become ready.
-    Socket(&'a TcpStream),
-    /// It will not, as the link has broken.
-    Never,
+/// How a watched link wakes its rank.
+pub enum Wake {
+    /// The peer rings the doorbell of this rank's control channel, which arrives as [`TransportEvent::Wake`].
+    Doorbell,
+    /// The Scheduler awaits this future on its tokio runtime. The future may end early for no reason.
+    /// It is made under the rank's lock, so it takes no resource until it is first polled.
+    Ready(BoxFuture<'static, ()>),
+    /// The link has broken, and will never be ready.
+    Broken,
 }
 
-/// The way to a peer's scheduler. No method blocks, and messages arrive in order.
+/// The way to a peer's Scheduler. No method blocks, and what is sent arrives in order.
 pub trait ControlChannel: Send + Sync {
-    /// Passes a notice to the peer's engine.
-    fn tell(&self, notice: ControlMessage);
+    /// Passes a message to the peer's engine.
+    fn send(&self, message: ControlMessage);
     /// Wakes the peer to look at its links.
-    fn ring(&self);
+    fn ring_doorbell(&self);
     /// Says that this rank is ending in good order.
-    fn farewell(&self);
+    fn say_goodbye(&self);
+}
+
+/// What a transport tells its rank's Scheduler.
+#[derive(actix::Message)]
+#[rtype(result = "()")]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum TransportEvent {
+    /// A link may be ready, or a caller has left work pending.
+    Wake,
+    /// The connection to a peer is open.
+    Connected { peer: usize, link: Box<dyn Link>, control: Arc<dyn ControlChannel> },
+    /// A peer has sent a control message.
+    Received { peer: usize, message: ControlMessage },
+    /// The connection to a peer has ended, or could not be opened.
+    Disconnected { peer: usize, reason: DisconnectReason },
+    /// The transport itself has stopped, as it does after a panic.
+    Stopped,
 }

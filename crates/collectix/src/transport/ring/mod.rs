@@ -44,7 +44,7 @@ impl collectix_core::link::Link for RingLink {
 
     fn flush(&mut self) -> usize {
         if self.ring.must_wake_peer() {
-            self.line.ring();
+            self.line.ring_doorbell();
         }
         0
     }
@@ -71,8 +71,8 @@ impl collectix_core::link::Link for RingLink {
 }
 
 impl Link for RingLink {
-    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+    fn watch(&mut self, for_room: bool) -> Wake {
         self.ring.announce_sleep(for_room);
-        Wake::Bell
+        Wake::Doorbell
     }
 }

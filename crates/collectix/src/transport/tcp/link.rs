@@ -1,7 +1,4 @@
 //! Frames over a non-blocking socket.
-//!
-//! The socket is known to tokio only while its rank sleeps. If it stayed registered, every packet
-//! would wake a reactor thread beside the caller that is already reading it.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
@@ -11,11 +8,13 @@ use std::time::{Duration, Instant};
 use collectix_core::frame::{Corrupt, GRAIN, Header};
 use collectix_core::link::{Arrival, copy_units};
 use socket2::SockRef;
+use tokio::io::Interest;
 
-use super::conduit::seal;
-use super::{Conduit, Link, Wake};
+use super::socket::DataSocket;
 use crate::net::tls::Session;
 use crate::platform::host::{SEND_FLAGS, set_low_water};
+use crate::transport::conduit::seal;
+use crate::transport::{Conduit, Link, Wake};
 
 /// Long enough to make a system call cheap, and short enough to be reduced from the cache.
 const SEGMENT: usize = 256 << 10;
@@ -25,7 +24,7 @@ const SMALL: usize = 16 << 10;
 const LINGER: Duration = Duration::from_secs(5);
 
 pub(crate) struct TcpLink {
-    socket: TcpStream,
+    socket: Arc<DataSocket>,
     session: Option<Arc<Session>>,
     /// Under TLS, the length in plain text of all that has entered the backlog since it was empty.
     sealed: usize,
@@ -48,7 +47,7 @@ pub(crate) struct TcpLink {
 impl TcpLink {
     pub fn new(Conduit { socket, session }: Conduit) -> io::Result<Self> {
         Ok(Self {
-            socket: socket.into_std()?,
+            socket: DataSocket::new(socket.into_std()?),
             session,
             sealed: 0,
             backlog: Vec::new(),
@@ -67,7 +66,7 @@ impl TcpLink {
     /// Writes the backlog and then `frame`, and keeps what the kernel has no room for.
     fn write(&mut self, frame: [&[u8]; 2]) {
         let backlog = &self.backlog[self.backlog_sent..];
-        let socket = SockRef::from(&self.socket);
+        let socket = SockRef::from(&self.socket.stream);
         let result = match frame {
             [[], []] => socket.send_with_flags(backlog, SEND_FLAGS),
             _ => {
@@ -107,8 +106,8 @@ impl TcpLink {
         }
         let target = &mut self.inbox[self.end..limit];
         let result = match &self.session {
-            Some(session) => read_sealed(&self.socket, session, target),
-            None => (&self.socket).read(target),
+            Some(session) => read_sealed(&self.socket.stream, session, target),
+            None => (&self.socket.stream).read(target),
         };
         self.end += self.received(result);
     }
@@ -188,7 +187,7 @@ impl collectix_core::link::Link for TcpLink {
         }
         target[..held].copy_from_slice(&self.inbox[self.start..self.end]);
         let mut buffers = [&mut target[held..len], &mut self.inbox[..Header::SIZE]].map(IoSliceMut::new);
-        let result = (&self.socket).read_vectored(&mut buffers);
+        let result = (&self.socket.stream).read_vectored(&mut buffers);
         let total = held + self.received(result);
         let landed = total.min(len) & !(unit - 1);
         (self.start, self.end) = (0, total - landed);
@@ -206,15 +205,18 @@ impl collectix_core::link::Link for TcpLink {
 }
 
 impl Link for TcpLink {
-    fn watch(&mut self, for_room: bool) -> Wake<'_> {
+    fn watch(&mut self, for_room: bool) -> Wake {
         // The rest of a frame is sure to come, so a slow link need not wake this rank for every packet.
         let lacking = self.head.filter(|_| self.session.is_none()).map_or(0, |head| head.remaining);
         let low_water = lacking.saturating_sub(self.end - self.start).clamp(1, SEGMENT);
         if !for_room && std::mem::replace(&mut self.low_water, low_water) != low_water {
-            set_low_water(&self.socket, low_water as u32);
+            set_low_water(&self.socket.stream, low_water as u32);
         }
-        let is_broken = if for_room { self.cannot_send } else { self.cannot_receive };
-        if is_broken { Wake::Never } else { Wake::Socket(&self.socket) }
+        let (is_broken, interest) = match for_room {
+            true => (self.cannot_send, Interest::WRITABLE),
+            false => (self.cannot_receive, Interest::READABLE),
+        };
+        if is_broken { Wake::Broken } else { Wake::Ready(Box::pin(Arc::clone(&self.socket).ready(interest))) }
     }
 }
 
@@ -266,12 +268,8 @@ mod tests {
         use collectix_core::signature::{Method, Signature};
 
         fn wakes_within(link: &mut TcpLink, millis: u64) -> bool {
-            let Wake::Socket(socket) = crate::transport::Link::watch(link, false) else { panic!("it broke") };
-            let socket = socket.try_clone().unwrap();
-            let wait = async {
-                let socket = tokio::net::TcpStream::from_std(socket).unwrap();
-                tokio::time::timeout(Duration::from_millis(millis), socket.readable()).await.is_ok()
-            };
+            let Wake::Ready(ready) = crate::transport::Link::watch(link, false) else { panic!("it broke") };
+            let wait = async { tokio::time::timeout(Duration::from_millis(millis), ready).await.is_ok() };
             RUNTIME.with(|runtime| runtime.block_on(wait))
         }
 

@@ -6,7 +6,7 @@ use collectix_core::frame::{GroupId, Header, Kind};
 use collectix_core::link::Link;
 use collectix_core::signature::{Method, Signature};
 
-use super::tcp::TcpLink;
+use super::TcpLink;
 use crate::fuzz::{RUNTIME, socket_pair};
 
 /// No more is written ahead of the reader than any kernel takes without blocking.
@@ -26,7 +26,7 @@ pub fn tcp(input: &[u8]) {
     stream.extend(input);
 
     let (mut near, far) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
-    let mut link = TcpLink::new(super::Conduit { socket: far, session: None }).unwrap();
+    let mut link = TcpLink::new(crate::transport::Conduit { socket: far, session: None }).unwrap();
     // The reader is at `read`, in a frame that ends at `end`.
     let (mut written, mut read, mut end) = (0, 0, None);
     // The input may choose to move nothing for ever, so after a while everything is moved.
