@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use collectix::device::{Device, DeviceBuffer, Stream};
 use collectix::{Group, ReduceOp};
 use collectix_device::Direction;
-use collectix_hip_emulator::Control;
+use collectix_gpu_emulator::Control;
 
 use crate::Outcome;
 use crate::baseline::Baseline;
@@ -48,7 +48,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(group: Group) -> Outcome<Self> {
-        let emulator = collectix_hip_emulator::install_with(2);
+        let emulator = collectix_gpu_emulator::install_with(2);
         let devices = [Device::hip(0)?, Device::hip(1)?];
         let baseline = Baseline::new(&devices[1], LEN)?;
         let multiples =

@@ -24,7 +24,7 @@ const OPERATIONS: [(&str, f64); 12] = [
 fn command(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_collectix"));
     command.arg("bench").args(arguments.split(' ')).env("COLLECTIX_TIMEOUT", "30");
-    command.env("COLLECTIX_HIP_LIBRARY", collectix_hip_emulator::library_path());
+    command.env("COLLECTIX_HIP_LIBRARY", collectix_gpu_emulator::library_path());
     command
 }
 

@@ -21,7 +21,7 @@ impl Visit {
     }
 
     fn emulating(devices: &str) -> Self {
-        let library = collectix_hip_emulator::library_path();
+        let library = collectix_gpu_emulator::library_path();
         Self::with(&[("COLLECTIX_HIP_LIBRARY", library.to_str().unwrap()), ("HIP_EMULATOR_DEVICES", devices)])
     }
 
@@ -67,7 +67,7 @@ fn a_missing_gpu_is_explained_and_is_no_failure() {
 #[test]
 fn every_device_is_named_and_tried() {
     let visit = Visit::emulating("3");
-    assert!(visit.is_healthy && visit.finding("library").contains("hip_emulator"));
+    assert!(visit.is_healthy && visit.finding("library").contains("gpu_emulator"));
     assert_eq!(visit.finding("devices"), "3");
     for ordinal in 0..3 {
         let device = visit.finding(&format!("hip:{ordinal}"));
@@ -115,7 +115,7 @@ fn a_misspelt_setting_is_pointed_out() {
 
 #[test]
 fn it_says_whether_the_vendor_s_library_would_run_collectives() {
-    let library = collectix_hip_emulator::library_path();
+    let library = collectix_gpu_emulator::library_path();
     for (rccl, finding) in
         [(library.to_str().unwrap(), "RCCL 2.27.3"), ("no-such-library", "staged through host memory")]
     {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use collectix_device::ccl::Kind;
 use collectix_device::{Device, cuda, hip};
-use collectix_hip_emulator::library_path;
+use collectix_gpu_emulator::library_path;
 
 const CHILD: &str = "LOADING_TEST_CHILD";
 /// A library that every such system has, and that is not HIP.

@@ -1,5 +1,5 @@
 use collectix_device::{DeviceBuffer, Event, Pinned, Stream};
-use collectix_hip_emulator::{Effect, HipError};
+use collectix_gpu_emulator::{Effect, HipError};
 
 use crate::{download, setup, until};
 

@@ -10,7 +10,7 @@ mod streams;
 use std::time::Duration;
 
 use collectix_device::{Device, DeviceBuffer, Direction, Event, Pinned, Stream, hip};
-use collectix_hip_emulator::Control;
+use collectix_gpu_emulator::Control;
 
 const DEVICES: usize = 40;
 /// Long enough for work that is not ordered after a kernel to overtake it.
@@ -18,7 +18,7 @@ const SLOW: Duration = Duration::from_millis(200);
 
 /// The emulator, and a device that no other test uses.
 fn setup() -> (&'static Control, Device) {
-    let control = collectix_hip_emulator::install_with(DEVICES);
+    let control = collectix_gpu_emulator::install_with(DEVICES);
     (control, control.claim())
 }
 
@@ -42,7 +42,7 @@ fn the_probe_describes_the_runtime_and_its_devices() {
     setup();
     assert!(hip::is_available());
     let info = hip::probe().unwrap();
-    assert_eq!(info.library, collectix_hip_emulator::library_path());
+    assert_eq!(info.library, collectix_gpu_emulator::library_path());
     assert_eq!(info.version.to_string(), "6.3.0");
     assert_eq!(info.devices.len(), DEVICES);
     assert_eq!((info.devices[1].name.as_str(), info.devices[1].memory as u64), ("Emulated GPU 1", 16 << 30));

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use collectix_device::{Device, DeviceBuffer, Direction, Event, Pinned, Stream};
-use collectix_hip_emulator::Control;
+use collectix_gpu_emulator::Control;
 
 use crate::{SLOW, download, setup, until};
 

@@ -10,7 +10,7 @@ use crate::on_ranks;
 fn ranks_on_devices_train_beside_one_on_the_host() {
     for sharded in [false, true] {
         on_ranks(3, async |group| {
-            let device = (group.rank() > 0).then(|| collectix_hip_emulator::install_with(8).claim());
+            let device = (group.rank() > 0).then(|| collectix_gpu_emulator::install_with(8).claim());
             let place = |values: [f32; 4]| -> Box<dyn Values> {
                 let values = values.map(bf16::from_f32);
                 match &device {

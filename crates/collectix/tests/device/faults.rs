@@ -5,7 +5,7 @@ use std::time::Duration;
 use collectix::ReduceOp::Sum;
 use collectix::device::{Device, DeviceBuffer};
 use collectix::{Error, ErrorKind};
-use collectix_hip_emulator::{Control, Effect, HipError};
+use collectix_gpu_emulator::{Control, Effect, HipError};
 
 use crate::cluster::Link;
 use crate::{emulator, is_cuda, pattern, upload, wait_until};

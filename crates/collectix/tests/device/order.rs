@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use collectix::ReduceOp::Sum;
 use collectix::device::{Device, Stream};
-use collectix_hip_emulator::{Control, Effect};
+use collectix_gpu_emulator::{Control, Effect};
 
 use crate::cluster::{Link, finish};
 use crate::{emulator, upload};

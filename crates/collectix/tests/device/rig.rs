@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use collectix::Element;
 use collectix::device::{Device, DeviceBuffer};
-use collectix_hip_emulator::Control;
+use collectix_gpu_emulator::Control;
 
 fn choice() -> String {
     std::env::var("TEST_DEVICE").unwrap_or_default()
@@ -16,7 +16,7 @@ pub fn is_cuda() -> bool {
 }
 
 pub fn emulator() -> Option<&'static Control> {
-    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_hip_emulator::install_with(96))
+    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(96))
 }
 
 /// On the emulator, a device that no other test has.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use collectix::Compare::{AtLeast, Equal};
 use collectix::device::{Device, DeviceBuffer, Stream};
 use collectix::{DeviceSymmetric, ErrorKind, Group, Strided, Transport};
-use collectix_hip_emulator::{Effect, HipError};
+use collectix_gpu_emulator::{Effect, HipError};
 
 use crate::cluster::{Link, SHM, finish, in_processes};
 use crate::{device, emulator, pattern, upload};

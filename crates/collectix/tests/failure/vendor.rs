@@ -3,7 +3,7 @@
 use collectix::ReduceOp::Sum;
 use collectix::device::{Device, DeviceBuffer};
 use collectix::{Error, ErrorKind, Group, Result};
-use collectix_hip_emulator::{Control, Effect};
+use collectix_gpu_emulator::{Control, Effect};
 
 use crate::check::{assert_blames, assert_prompt};
 use crate::stage::{self, board, fate};
@@ -15,8 +15,8 @@ fn sum(group: &Group, device: &Device) -> Result<u32> {
 
 /// Strikes rank 2 of 4 in the middle of a collective of the library.
 fn strike(group: &Group, blow: fn() -> !) -> (&'static Control, Device, Error) {
-    let control = collectix_hip_emulator::install_with(4);
-    collectix_hip_emulator::install_collectives();
+    let control = collectix_gpu_emulator::install_with(4);
+    collectix_gpu_emulator::install_collectives();
     let device = Device::hip(board::me()).unwrap();
     let patient = group.with_timeout(stage::TIMEOUT);
     assert_eq!([sum(&patient, &device).unwrap(), sum(&patient, &device).unwrap()], [15; 2]);

@@ -32,7 +32,7 @@ struct Job {
 impl Queue {
     pub fn start(gpu: &'static Gpu, blocking: bool, seed: u64) -> Self {
         let (jobs, inbox) = mpsc::channel();
-        let thread = std::thread::Builder::new().name(format!("hip-emulator-{}", gpu.ordinal));
+        let thread = std::thread::Builder::new().name(format!("gpu-emulator-{}", gpu.ordinal));
         thread.spawn(move || serve(gpu, inbox, seed)).expect("a stream needs a thread");
         Self { gpu, blocking, tail: Arc::new(Instant::now().into()), jobs }
     }

@@ -2,7 +2,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use collectix_device::{Device, DeviceBuffer, Stream};
-use collectix_hip_emulator::{Effect, install, library_path};
+use collectix_gpu_emulator::{Effect, install, library_path};
 use libloading::Library;
 
 use crate::in_child;

@@ -10,7 +10,7 @@ const BYTES: usize = 100_000;
 
 /// Each direction takes one second at the rate that the test sets.
 fn copy_both_ways() {
-    collectix_hip_emulator::install();
+    collectix_gpu_emulator::install();
     let device = Device::hip(1).unwrap();
     let (buffer, host) =
         (DeviceBuffer::<u8>::zeroed(&device, 2 * BYTES).unwrap(), Pinned::new(&device, 2 * BYTES).unwrap());
