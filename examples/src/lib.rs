@@ -9,4 +9,5 @@ pub mod layer;
 pub mod model;
 pub mod report;
 pub mod trainer;
+#[cfg(any(feature = "burn", feature = "candle"))]
 pub mod transformer;
