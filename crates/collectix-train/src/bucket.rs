@@ -6,110 +6,133 @@ use std::ops::Range;
 
 use collectix::{Group, ReduceOp, Work, bf16};
 
+use crate::pace::{LargeVec, Pacer};
 use crate::values::Float;
 use crate::{Options, Result, Wire};
 
 pub(crate) struct Bucket {
-    /// In turn: this rank's weighted sum, the average, and after a gather the weights.
-    pub values: Vec<f32>,
-    carrier: Carrier,
+    /// Holds this rank's weighted sum, then the average, and after a gather the weights.
+    pub values: LargeVec<f32>,
+    wire: WireBuffer,
 }
 
-enum Carrier {
-    /// `values` itself travels, so a failure loses it.
-    Lent(Trip<f32>),
-    Copied(Trip<f32>),
-    Rounded(Trip<bf16>),
+/// What the collective is given.
+enum WireBuffer {
+    /// `values` itself, which a failure therefore loses.
+    InPlace(Reduction<f32>),
+    /// A copy, so that the step can be tried again after a failure.
+    Copied(Reduction<f32>),
+    Rounded(Reduction<bf16>),
 }
 
 impl Bucket {
-    pub fn new(len: usize, options: &Options) -> Self {
-        let carrier = match options.wire {
-            Wire::F32 if options.survive => Carrier::Copied(Trip::default()),
-            Wire::F32 => Carrier::Lent(Trip::default()),
-            Wire::Bf16 => Carrier::Rounded(Trip::default()),
+    pub async fn new(len: usize, options: &Options, pacer: &mut Pacer) -> Self {
+        let wire = match options.wire {
+            Wire::F32 if options.survive => WireBuffer::Copied(Reduction::default()),
+            Wire::F32 => WireBuffer::InPlace(Reduction::default()),
+            Wire::Bf16 => WireBuffer::Rounded(Reduction::default()),
         };
-        Self { values: vec![0.0; len], carrier }
+        let mut values = LargeVec::default();
+        values.set_len(len, pacer).await;
+        Self { values, wire }
     }
 
-    /// Starts summing over the ranks. Given the `lengths` of their parts, each gets only its own.
-    pub fn send(&mut self, group: &Group, lengths: Option<&[usize]>) {
-        match &mut self.carrier {
-            Carrier::Lent(trip) => {
-                swap(&mut trip.whole, &mut self.values);
-                trip.start(group, lengths);
+    /// Starts summing over the ranks. If the `lengths` of their parts are given, each rank gets only its own.
+    pub async fn send(&mut self, group: &Group, lengths: Option<&[usize]>, pacer: &mut Pacer) {
+        match &mut self.wire {
+            WireBuffer::InPlace(reduction) => {
+                swap(&mut reduction.whole, &mut self.values);
+                reduction.start(group, lengths, pacer).await;
             }
-            Carrier::Copied(trip) => trip.load(&self.values).start(group, lengths),
-            Carrier::Rounded(trip) => trip.load(&self.values).start(group, lengths),
+            WireBuffer::Copied(reduction) => {
+                reduction.load(&self.values, pacer).await;
+                reduction.start(group, lengths, pacer).await;
+            }
+            WireBuffer::Rounded(reduction) => {
+                reduction.load(&self.values, pacer).await;
+                reduction.start(group, lengths, pacer).await;
+            }
         }
     }
 
-    pub async fn arrive(&mut self) -> Result<()> {
-        match &mut self.carrier {
-            Carrier::Lent(trip) | Carrier::Copied(trip) => trip.end().await,
-            Carrier::Rounded(trip) => trip.end().await,
+    /// Waits for the sums.
+    pub async fn receive(&mut self) -> Result<()> {
+        match &mut self.wire {
+            WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => reduction.end().await,
+            WireBuffer::Rounded(reduction) => reduction.end().await,
         }
     }
 
-    /// Of what has arrived.
-    pub fn sum_of_squares(&self) -> f64 {
-        match &self.carrier {
-            Carrier::Lent(trip) | Carrier::Copied(trip) => sum_of_squares(trip.sums()),
-            Carrier::Rounded(trip) => sum_of_squares(trip.sums()),
+    /// The squared norm of the sums that were received.
+    pub async fn sum_of_squares(&mut self, pacer: &mut Pacer) -> f64 {
+        match &mut self.wire {
+            WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
+                sum_of_squares(reduction.sums(), pacer).await
+            }
+            WireBuffer::Rounded(reduction) => sum_of_squares(reduction.sums(), pacer).await,
         }
     }
 
-    /// Puts `factor` times what has arrived at `own`. There is no second attempt after this.
-    pub fn commit(&mut self, own: Range<usize>, factor: f32) {
-        match &mut self.carrier {
-            Carrier::Lent(trip) | Carrier::Copied(trip) => {
-                swap(&mut trip.whole, &mut self.values);
-                match &trip.part {
-                    Some(part) => assign(&mut self.values[own], factor, part),
-                    None => self.values.iter_mut().for_each(|value| *value *= factor),
+    /// Writes `factor` times the sums to the range `own` of `values`. The step cannot be tried again after this.
+    pub async fn commit(&mut self, own: Range<usize>, factor: f32, pacer: &mut Pacer) {
+        let values = &mut self.values;
+        match &mut self.wire {
+            WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
+                swap(&mut reduction.whole, values);
+                match &reduction.part {
+                    Some(part) => assign_paced(&mut values[own], factor, part, pacer).await,
+                    None => {
+                        let scale =
+                            |slice: Range<usize>| values[slice].iter_mut().for_each(|value| *value *= factor);
+                        pacer.for_slices(own.len(), scale).await;
+                    }
                 }
             }
-            Carrier::Rounded(trip) => assign(&mut self.values[own], factor, trip.sums()),
+            WireBuffer::Rounded(reduction) => {
+                assign_paced(&mut values[own], factor, reduction.sums(), pacer).await;
+            }
         }
     }
 }
 
-/// The buffers of a collective, and the collective while it has them.
+/// The buffers of a collective, or the collective while it owns them.
 #[derive(Default)]
-struct Trip<T> {
-    whole: Vec<T>,
-    part: Option<Vec<T>>,
-    call: Option<Call<T>>,
+struct Reduction<T: Float> {
+    whole: LargeVec<T>,
+    /// This rank's part of the sums, if the step is sharded.
+    part: Option<LargeVec<T>>,
+    in_flight: Option<InFlight<T>>,
 }
 
-enum Call<T> {
-    AllReduce(Work<Vec<T>>),
-    ReduceScatter(Work<(Vec<T>, Vec<T>)>),
+enum InFlight<T: Float> {
+    AllReduce(Work<LargeVec<T>>),
+    ReduceScatter(Work<(LargeVec<T>, LargeVec<T>)>),
 }
 
-impl<T: Float> Trip<T> {
-    fn load(&mut self, values: &[f32]) -> &mut Self {
-        self.whole.clear();
-        self.whole.extend(values.iter().map(|&value| T::round(value)));
-        self
+impl<T: Float> Reduction<T> {
+    async fn load(&mut self, values: &[f32], pacer: &mut Pacer) {
+        self.whole.set_len(values.len(), pacer).await;
+        let whole = &mut self.whole[..];
+        let round = |slice: Range<usize>| T::narrow_into(&mut whole[slice.clone()], &values[slice]);
+        pacer.for_slices(values.len(), round).await;
     }
 
-    fn start(&mut self, group: &Group, lengths: Option<&[usize]>) {
+    async fn start(&mut self, group: &Group, lengths: Option<&[usize]>, pacer: &mut Pacer) {
         let whole = take(&mut self.whole);
-        self.call = Some(match lengths {
-            None => Call::AllReduce(group.all_reduce(whole, ReduceOp::Sum)),
+        self.in_flight = Some(match lengths {
+            None => InFlight::AllReduce(group.all_reduce(whole, ReduceOp::Sum)),
             Some(lengths) => {
                 let mut part = self.part.take().unwrap_or_default();
-                part.resize(lengths[group.rank()], T::default());
-                Call::ReduceScatter(group.reduce_scatter_uneven_into(whole, part, lengths, ReduceOp::Sum))
+                part.set_len(lengths[group.rank()], pacer).await;
+                InFlight::ReduceScatter(group.reduce_scatter_uneven_into(whole, part, lengths, ReduceOp::Sum))
             }
         });
     }
 
     async fn end(&mut self) -> Result<()> {
-        match self.call.take().expect("a bucket is sent before it is awaited") {
-            Call::AllReduce(work) => self.whole = work.await?,
-            Call::ReduceScatter(work) => {
+        match self.in_flight.take().expect("a bucket is sent before it is awaited") {
+            InFlight::AllReduce(work) => self.whole = work.await?,
+            InFlight::ReduceScatter(work) => {
                 let (whole, part) = work.await?;
                 (self.whole, self.part) = (whole, Some(part));
             }
@@ -126,18 +149,25 @@ pub(crate) fn assign<T: Float>(targets: &mut [f32], factor: f32, terms: &[T]) {
     zip(targets, terms).for_each(|(target, &term)| *target = factor * term.into());
 }
 
+async fn assign_paced<T: Float>(targets: &mut [f32], factor: f32, terms: &[T], pacer: &mut Pacer) {
+    pacer.for_slices(terms.len(), |slice| assign(&mut targets[slice.clone()], factor, &terms[slice])).await;
+}
+
 pub(crate) fn add(targets: &mut [f32], factor: f32, terms: &[f32]) {
     zip(targets, terms).for_each(|(target, term)| *target += factor * term);
 }
 
-/// Several sums, so that it vectorises, but in one order, so that every machine gets the same bits.
-fn sum_of_squares<T: Float>(values: &[T]) -> f64 {
+/// Keeps several partial sums so that the loop vectorises, and adds in a fixed order so that every machine gets
+/// the same bits.
+async fn sum_of_squares<T: Float>(values: &[T], pacer: &mut Pacer) -> f64 {
     const LANES: usize = 8;
     let square = |&value: &T| f64::from(value.into()) * f64::from(value.into());
-    let (rows, rest) = values.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
-    for row in rows {
-        zip(&mut sums, row).for_each(|(sum, value)| *sum += square(value));
-    }
-    rest.iter().map(square).chain(sums).sum()
+    let add_slice = |slice: Range<usize>| {
+        for row in values[slice].as_chunks::<LANES>().0 {
+            zip(&mut sums, row).for_each(|(sum, value)| *sum += square(value));
+        }
+    };
+    pacer.for_slices(values.len(), add_slice).await;
+    values.as_chunks::<LANES>().1.iter().map(square).chain(sums).sum()
 }

@@ -8,10 +8,10 @@ use crate::{Piece, Result};
 
 pub(crate) struct Layout {
     pub specs: Vec<Spec>,
-    /// For each parameter, unless it is frozen.
+    /// One for each parameter, or `None` if it is frozen.
     slots: Vec<Option<Slot>>,
-    /// In the order in which they are sent.
-    pub buckets: Vec<Contents>,
+    /// The buckets, in the order in which they are sent.
+    pub buckets: Vec<BucketLayout>,
 }
 
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub(crate) struct Slot {
 }
 
 #[derive(Default)]
-pub(crate) struct Contents {
+pub(crate) struct BucketLayout {
     pub parameters: Vec<usize>,
     pub len: usize,
 }
@@ -30,13 +30,13 @@ impl Layout {
     /// Fills buckets from the last parameter to the first, which is how a backward pass meets them.
     pub fn new(specs: Vec<Spec>, bucket_bytes: usize) -> Self {
         let capacity = bucket_bytes / size_of::<f32>();
-        let (mut slots, mut buckets) = (vec![None; specs.len()], Vec::<Contents>::new());
+        let (mut slots, mut buckets) = (vec![None; specs.len()], Vec::<BucketLayout>::new());
         for (parameter, spec) in specs.iter().enumerate().rev().filter(|(_, spec)| spec.is_trained) {
             if buckets.last().is_none_or(|last| last.len + spec.len() > capacity) {
-                buckets.push(Contents::default());
+                buckets.push(BucketLayout::default());
             }
             let bucket = buckets.len() - 1;
-            let Contents { parameters, len } = &mut buckets[bucket];
+            let BucketLayout { parameters, len } = &mut buckets[bucket];
             slots[parameter] = Some(Slot { bucket, range: *len..*len + spec.len() });
             parameters.push(parameter);
             *len += spec.len();

@@ -37,18 +37,20 @@
 //! # Ok::<(), collectix_train::Error>(()) }).unwrap();
 //! ```
 //!
-//! The futures run under any executor. A program that has none can wrap each in [`block_on`].
+//! The futures run under any executor. A program that has none can wrap each in [`block_on`]. They work on the
+//! model in short slices and yield in between, so other tasks keep running. Each method says where that cannot be done.
 
 mod bucket;
 #[cfg(feature = "burn")]
 pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
-mod crew;
+mod elastic;
 mod error;
 mod layout;
 mod manifest;
 mod options;
+mod pace;
 mod parameter;
 mod sampler;
 mod shard;

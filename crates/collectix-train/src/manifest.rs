@@ -1,4 +1,4 @@
-//! The check that all ranks are about to train the same thing. They all reach one verdict.
+//! The check that all ranks are about to train the same thing. Every rank gets the same result.
 
 use std::collections::HashSet;
 use std::iter::zip;
@@ -6,7 +6,7 @@ use std::iter::zip;
 use collectix::Group;
 use serde::{Deserialize, Serialize};
 
-use crate::crew::world_ranks;
+use crate::elastic::world_ranks;
 use crate::error::refuse;
 use crate::parameter::Spec;
 use crate::{Error, Options, Result};
@@ -18,34 +18,34 @@ struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Verdict {
-    Sound,
+enum CheckResult {
+    Valid,
     Differs(String),
-    Flawed(String),
+    Invalid(String),
 }
 
-/// `flaw` is what the caller has found wrong on this rank, for all ranks to hear.
+/// `problem` is something that the caller has found wrong on this rank. Every rank then fails with it.
 pub(crate) async fn check(
     group: &Group,
     specs: &[Spec],
     options: &Options,
-    flaw: Option<String>,
+    problem: Option<String>,
 ) -> Result<()> {
     let ranks = world_ranks(group);
     let own = Manifest { specs: specs.to_vec(), options: options.describe() };
     let first = group.broadcast_value(Some(&own), 0).await?;
 
-    let verdict = (own.difference(ranks[group.rank()], &first, ranks[0]).map(Verdict::Differs))
-        .or_else(|| flaw.or_else(|| first_flaw(specs, options)).map(Verdict::Flawed))
-        .unwrap_or(Verdict::Sound);
-    let verdicts = group.all_gather_value(&verdict).await?;
+    let result = (own.difference(ranks[group.rank()], &first, ranks[0]).map(CheckResult::Differs))
+        .or_else(|| problem.or_else(|| first_problem(specs, options)).map(CheckResult::Invalid))
+        .unwrap_or(CheckResult::Valid);
+    let results = group.all_gather_value(&result).await?;
 
-    // A difference comes first, as it may be the cause of a flaw.
-    let faults = zip(ranks, verdicts).filter(|(_, verdict)| !matches!(verdict, Verdict::Sound));
-    match faults.min_by_key(|(_, verdict)| matches!(verdict, Verdict::Flawed(_))) {
-        Some((rank, Verdict::Differs(difference))) => Err(Error::Mismatch { rank, difference }),
-        Some((rank, Verdict::Flawed(flaw))) => refuse!("rank {rank} cannot train: {flaw}"),
-        Some((_, Verdict::Sound)) | None => Ok(()),
+    // A difference comes first, as it may be the cause of a problem.
+    let faults = zip(ranks, results).filter(|(_, result)| !matches!(result, CheckResult::Valid));
+    match faults.min_by_key(|(_, result)| matches!(result, CheckResult::Invalid(_))) {
+        Some((rank, CheckResult::Differs(difference))) => Err(Error::Mismatch { rank, difference }),
+        Some((rank, CheckResult::Invalid(problem))) => refuse!("rank {rank} cannot train: {problem}"),
+        Some((_, CheckResult::Valid)) | None => Ok(()),
     }
 }
 
@@ -66,7 +66,7 @@ impl Manifest {
     }
 }
 
-fn first_flaw(specs: &[Spec], options: &Options) -> Option<String> {
+fn first_problem(specs: &[Spec], options: &Options) -> Option<String> {
     let mut names = HashSet::new();
     if let Some(spec) = specs.iter().find(|spec| !names.insert(&spec.name)) {
         return Some(format!("two parameters are named {:?}", spec.name));

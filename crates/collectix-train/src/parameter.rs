@@ -39,7 +39,7 @@ impl fmt::Debug for Parameter<'_> {
 pub(crate) struct Spec {
     pub name: String,
     pub shape: Vec<usize>,
-    /// As text, because frameworks have types that no collective knows.
+    /// The type is text, because frameworks have types that no collective knows.
     pub dtype: String,
     pub is_trained: bool,
 }
@@ -49,7 +49,7 @@ impl Spec {
         self.shape.iter().fold(1, |len, &side| len.saturating_mul(side))
     }
 
-    /// Whether a trip through `f32` loses nothing.
+    /// Whether converting to `f32` and back loses nothing.
     pub fn fits_f32(&self) -> bool {
         matches!(&*self.dtype, "f32" | "f16" | "bf16" | "flex32")
     }

@@ -1,4 +1,4 @@
-//! Dividing a data set among the ranks, without a word between them.
+//! Dividing a data set among the ranks, with no communication.
 
 use std::ops::Range;
 

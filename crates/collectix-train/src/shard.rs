@@ -39,7 +39,7 @@ pub(crate) struct Shard {
     members: Vec<usize>,
     cuts: Vec<u64>,
     me: usize,
-    /// Oldest first.
+    /// This rank's pieces, oldest first.
     pub pieces: Vec<Piece>,
 }
 
@@ -56,8 +56,8 @@ impl Shard {
         self.members.len()
     }
 
-    /// Hands the parts of all others to `survivors`, who are in their old order.
-    pub fn bequeath(&mut self, layout: &Layout, survivors: Vec<usize>, me: usize) {
+    /// Divides the lost ranks' parts among `survivors`, which must be in their old order.
+    pub fn redistribute(&mut self, layout: &Layout, survivors: Vec<usize>, me: usize) {
         let mut old = self.members.iter().zip(self.cuts.windows(2));
         let kept = survivors.iter().map(|survivor| {
             let (_, part) = old.find(|(member, _)| *member == survivor).expect("a group only shrinks");
@@ -66,8 +66,8 @@ impl Shard {
         let kept = Vec::from_iter(kept);
         let between = kept.windows(2).map(|pair| pair[0].end.midpoint(pair[1].start));
         let cuts = Vec::from_iter([0].into_iter().chain(between).chain([WHOLE]));
-        for gained in [cuts[me]..kept[me].start, kept[me].end..cuts[me + 1]] {
-            self.pieces.extend(cut_pieces(layout, gained));
+        for added in [cuts[me]..kept[me].start, kept[me].end..cuts[me + 1]] {
+            self.pieces.extend(cut_pieces(layout, added));
         }
         (self.members, self.cuts, self.me) = (survivors, cuts, me);
     }

@@ -2,18 +2,22 @@
 
 use std::borrow::Cow;
 use std::iter::zip;
+use std::ops::Range;
 
 use collectix::device::DeviceBuffer;
 use collectix::{DType, Element, bf16, f16};
 
 use crate::error::refuse;
+use crate::pace::{LargeVec, Pacer, slices};
 use crate::{Error, Result};
 
 /// The elements of a weight or a gradient: a slice, `Vec` or [`DeviceBuffer`] of `f32`, `f16` or `bf16`.
 /// Implement it to pass a tensor of your own.
 ///
-/// A device buffer is copied on its device's default stream, and the host waits for the copy. If another
-/// stream writes the buffer, synchronise that stream first.
+/// The synchroniser's futures convert a slice or a `Vec` a little at a time. Any other type is only borrowed and
+/// offers only whole copies, so each is converted in one call on the polling thread. A device buffer is copied on its
+/// device's default stream, and that thread waits for the copy. If another stream writes the buffer, synchronise that
+/// stream first.
 pub trait Values: Send {
     /// The type in which the elements are stored.
     fn dtype(&self) -> DType;
@@ -26,11 +30,66 @@ pub trait Values: Send {
 
     /// Overwrites the elements, rounding if they are narrower. It fails if the counts differ.
     fn copy_from_f32(&mut self, values: &[f32]) -> Result<()>;
+
+    /// Fills `target` with the elements from `start` on. Returns false if the type cannot be read in parts.
+    #[doc(hidden)]
+    fn read_part(&self, _start: usize, _target: &mut [f32]) -> bool {
+        false
+    }
+
+    /// Overwrites the elements from `start` on. Returns false if the type cannot be written in parts.
+    #[doc(hidden)]
+    fn write_part(&mut self, _start: usize, _values: &[f32]) -> bool {
+        false
+    }
+}
+
+/// Fills `target` with the elements of `source` from `start` on.
+///
+/// `source` is borrowed mutably so that the future is `Send` for weights that are not `Sync`.
+pub(crate) async fn read(
+    source: &mut impl Values,
+    start: usize,
+    target: &mut [f32],
+    pacer: &mut Pacer,
+) -> Result<()> {
+    let len = target.len();
+    for slice in slices(len) {
+        if !source.read_part(start + slice.start, &mut target[slice.clone()]) {
+            let whole = source.to_f32()?;
+            check_fit(&whole, source.element_count())?;
+            let copy = |slice: Range<usize>| target[slice.clone()].copy_from_slice(&whole[start..][slice]);
+            pacer.for_slices(len, copy).await;
+            if let Cow::Owned(whole) = whole {
+                drop(LargeVec::from(whole));
+            }
+            break;
+        }
+        pacer.spend(slice.len()).await;
+    }
+    Ok(())
+}
+
+/// Overwrites all of `target`.
+pub(crate) async fn write(target: &mut impl Values, values: &[f32], pacer: &mut Pacer) -> Result<()> {
+    for slice in slices(values.len()) {
+        if !target.write_part(slice.start, &values[slice.clone()]) {
+            target.copy_from_f32(values)?;
+            pacer.spend(values.len()).await;
+            break;
+        }
+        pacer.spend(slice.len()).await;
+    }
+    Ok(())
 }
 
 /// A type that `f32` holds exactly.
 pub trait Float: Element + Into<f32> {
     fn round(value: f32) -> Self;
+
+    fn narrow_into(targets: &mut [Self], values: &[f32]) {
+        zip(targets, values).for_each(|(target, &value)| *target = Self::round(value));
+    }
 
     fn widen(values: Cow<'_, [Self]>) -> Cow<'_, [f32]> {
         values.iter().map(|&value| value.into()).collect()
@@ -82,8 +141,18 @@ impl<T: Float> Values for [T] {
 
     fn copy_from_f32(&mut self, values: &[f32]) -> Result<()> {
         check_fit(values, self.len())?;
-        zip(self, values).for_each(|(element, &value)| *element = T::round(value));
+        T::narrow_into(self, values);
         Ok(())
+    }
+
+    fn read_part(&self, start: usize, target: &mut [f32]) -> bool {
+        zip(target, &self[start..]).for_each(|(target, &element)| *target = element.into());
+        true
+    }
+
+    fn write_part(&mut self, start: usize, values: &[f32]) -> bool {
+        T::narrow_into(&mut self[start..], values);
+        true
     }
 }
 
@@ -123,6 +192,14 @@ macro_rules! by_dereference {
 
             fn copy_from_f32(&mut self, values: &[f32]) -> Result<()> {
                 (**self).copy_from_f32(values)
+            }
+
+            fn read_part(&self, start: usize, target: &mut [f32]) -> bool {
+                (**self).read_part(start, target)
+            }
+
+            fn write_part(&mut self, start: usize, values: &[f32]) -> bool {
+                (**self).write_part(start, values)
             }
         }
     )*};

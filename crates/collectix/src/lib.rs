@@ -71,6 +71,8 @@ pub use self::api::{
 pub use self::bootstrap::UniqueId;
 pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
 pub use self::error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use self::runtime::worker::dispose;
 pub use self::settings::{Builder, Transport};
 
 /// Joins the ranks that the environment describes, or makes a group of one if it describes none.

@@ -25,42 +25,47 @@
 //! # Ok::<(), collectix_train::Error>(()) }).unwrap();
 //! ```
 
+mod params;
 mod replace;
 mod sharded;
-mod survey;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::iter::zip;
+use std::ops::Deref;
 
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::TensorData;
 use collectix::Group;
 
+use self::params::{Entry, list_params};
 use self::replace::replace;
-use self::survey::{Entry, survey};
 use crate::error::refuse;
-use crate::synchronizer::Intake;
-use crate::{Error, Options, Result, Step, Synchronizer};
+use crate::pace::run_unpaced;
+use crate::synchronizer::PassKind;
+use crate::{Error, Options, Piece, Result, Step, Synchronizer};
 
 /// Keeps this rank's copy of a burn model the same as every other rank's.
 ///
 /// Wherever a call takes `samples`, that is how many this rank's loss is the mean of. A rank that has no
 /// batch passes zero and `GradientsParams::new()`, and applies the update like the others.
+///
+/// burn converts only whole tensors, and these calls only borrow them. So the futures copy one tensor at a time on
+/// the polling thread, and yield between tensors.
 pub struct Replica {
     sync: Synchronizer,
     /// The optimisers of the pieces that have come from lost ranks.
-    heirs: Vec<ModuleOptimizer>,
+    extra_optimizers: Vec<ModuleOptimizer>,
 }
 
 impl Replica {
     /// Checks that all ranks have the same parameters and options, and overwrites all parameters and running
     /// states with rank 0's. A parameter that needs no gradient now can never be trained by this replica.
     pub async fn new<M: Module>(group: &Group, model: &mut M, options: Options) -> Result<Self> {
-        let specs = survey(model).into_iter().map(|entry| entry.spec).collect();
-        let sync = Synchronizer::check(group, specs, options, None).await?;
-        let mut replica = Self { sync, heirs: Vec::new() };
+        let specs = list_params(model).into_iter().map(|entry| entry.spec).collect();
+        let sync = Synchronizer::without_broadcast(group, specs, options, None).await?;
+        let mut replica = Self { sync, extra_optimizers: Vec::new() };
         replica.broadcast(model).await?;
         Ok(replica)
     }
@@ -69,11 +74,12 @@ impl Replica {
     /// ranks until then.
     pub async fn broadcast<M: Module>(&mut self, model: &mut M) -> Result<()> {
         let mut weights = HashMap::new();
-        for entry in survey(model) {
+        for entry in list_params(model) {
             let (own, shape, dtype) = entry.tensor.data()?.into_parts();
             let first = self.sync.broadcast(own.to_vec()).await?;
-            let data = TensorData::try_from_bytes_vec(first, shape, dtype).map_err(Error::tensor)?;
+            let data = TensorData::try_from_bytes_vec(first.to_vec(), shape, dtype).map_err(Error::tensor)?;
             weights.insert(entry.id, data);
+            self.sync.after_tensor(Ok(()), entry.spec.len()).await?;
         }
         *model = replace(model, weights);
         Ok(())
@@ -81,7 +87,7 @@ impl Replica {
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.
     pub fn accumulate(&mut self, model: &impl Module, grads: &GradientsParams, samples: usize) -> Result<()> {
-        self.take_in(Intake::Accumulate, &survey(model), grads, samples)
+        run_unpaced(self.push_all(PassKind::Accumulate, &list_params(model), grads, samples))
     }
 
     /// Ends a step: replaces the model's gradients with the mean over the samples of all ranks, the
@@ -92,16 +98,19 @@ impl Replica {
         grads: &mut GradientsParams,
         samples: usize,
     ) -> Result<Step> {
-        let entries = survey(model);
-        self.take_in(Intake::Average, &entries, grads, samples)?;
+        let entries = list_params(model);
+        self.push_all(PassKind::Average, &entries, &mut *grads, samples).await?;
         let step = self.sync.finish().await?;
         for entry in &entries {
             entry.tensor.remove_gradient(grads, entry.id);
+            self.sync.after_tensor(Ok(()), entry.spec.len()).await?;
         }
-        for (piece, gradient) in self.sync.gradients() {
+        let insert = |piece: &Piece, gradient: &[f32]| {
             let Entry { id, spec, tensor } = &entries[piece.parameter()];
             tensor.set_gradient(grads, *id, TensorData::new(gradient.to_vec(), spec.shape.clone()));
-        }
+            Ok(())
+        };
+        self.sync.for_each_gradient(insert).await?;
         Ok(step)
     }
 
@@ -115,11 +124,12 @@ impl Replica {
         self.sync.group()
     }
 
-    fn take_in(
+    /// `grads` is generic so that a caller with a `&mut` gets a future that is `Send`, which `&GradientsParams` is not.
+    async fn push_all(
         &mut self,
-        intake: Intake,
+        kind: PassKind,
         entries: &[Entry],
-        grads: &GradientsParams,
+        grads: impl Deref<Target = GradientsParams>,
         samples: usize,
     ) -> Result<()> {
         let specs = self.sync.specs();
@@ -136,13 +146,15 @@ impl Replica {
         {
             refuse!("the model has {now}, and had {then} when the replica was made");
         }
-        self.sync.take_in(intake, samples, |sync, parameter| {
-            let entry = &entries[parameter];
-            match entry.tensor.gradient(grads, entry.id)? {
-                Some(gradient) => sync.push(parameter, as_f32(&gradient.convert::<f32>())?),
-                None => Ok(()),
-            }
-        })
+        self.sync
+            .push_all(kind, samples, move |sync, parameter| {
+                let entry = &entries[parameter];
+                match entry.tensor.gradient(&grads, entry.id)? {
+                    Some(gradient) => sync.push(parameter, as_f32(&gradient.convert::<f32>())?),
+                    None => Ok(()),
+                }
+            })
+            .await
     }
 }
 

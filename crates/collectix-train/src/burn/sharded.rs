@@ -8,9 +8,10 @@ use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::tensor::TensorData;
 
-use super::{Entry, Replica, as_f32, replace, survey};
+use super::{Entry, Replica, as_f32, list_params, replace};
 use crate::error::refuse;
-use crate::synchronizer::Intake;
+use crate::pace::SLICE;
+use crate::synchronizer::{PassKind, ReadPiece};
 use crate::{Piece, Result, Step, Values};
 
 impl Replica {
@@ -18,7 +19,7 @@ impl Replica {
     /// the weights, and gathers the others'. If the [norm](Step::norm) is not finite, nothing is updated.
     ///
     /// `optimizer` gets state for only that share. It must treat each element on its own, as SGD and Adam do
-    /// and Muon and LAMB do not.
+    /// and Muon and LAMB do not. It is only borrowed, so its whole update runs on the polling thread.
     pub async fn step_sharded<M: Module>(
         &mut self,
         optimizer: &mut ModuleOptimizer,
@@ -32,25 +33,28 @@ impl Replica {
                 "step_sharded: the optimiser would clip each piece apart, so use `Options::clip_norm` instead"
             );
         }
-        let entries = survey(model);
-        self.take_in(Intake::StepSharded, &entries, grads, samples)?;
+        let entries = list_params(model);
+        self.push_all(PassKind::StepSharded, &entries, grads, samples).await?;
         let step = self.sync.finish().await?;
-        if self.sync.forgo_update(step) {
+        if self.sync.skip_unusable_update(step) {
             return Ok(step);
         }
         let outcome = self.update(optimizer, &learning_rate.into(), model, &entries);
-        let updated = self.sync.or_give_up(outcome)?;
+        let updated = self.sync.after_tensor(outcome, SLICE).await?;
 
         let read = |piece: &Piece, target: &mut [f32]| match updated.get(piece) {
             Some(weights) => target.copy_from_f32(as_f32(weights)?),
             None => target.copy_from_f32(as_f32(&entries[piece.parameter()].tensor.cut(piece.range())?)?),
         };
-        self.sync.gather_with(read).await?;
-        let weights = self.sync.gathered().map(|(parameter, weights)| {
+        self.sync.gather_from(&mut ReadPiece(read)).await?;
+        let mut gathered = HashMap::new();
+        let keep = |parameter: usize, weights: &[f32]| {
             let Entry { id, spec, .. } = &entries[parameter];
-            (*id, TensorData::new(weights.to_vec(), spec.shape.clone()))
-        });
-        *model = replace(model, weights.collect());
+            gathered.insert(*id, TensorData::new(weights.to_vec(), spec.shape.clone()));
+            Ok(())
+        };
+        self.sync.for_each_gathered(keep).await?;
+        *model = replace(model, gathered);
         Ok(step)
     }
 
@@ -75,11 +79,12 @@ impl Replica {
                 tensor.set_gradient(&mut grads, *id, TensorData::new(gradient.to_vec(), shape));
             }
 
-            if self.heirs.len() < generation {
-                self.heirs.push(optimizer.clone().load_record(OptimizerRecord::default()));
+            if self.extra_optimizers.len() < generation {
+                self.extra_optimizers.push(optimizer.clone().load_record(OptimizerRecord::default()));
             }
-            let optimizer = generation.checked_sub(1).map_or(&mut *optimizer, |heir| &mut self.heirs[heir]);
-            let stepped = survey(&optimizer.step(learning_rate.clone(), replace(model, weights), grads));
+            let optimizer =
+                generation.checked_sub(1).map_or(&mut *optimizer, |index| &mut self.extra_optimizers[index]);
+            let stepped = list_params(&optimizer.step(learning_rate.clone(), replace(model, weights), grads));
             for &(piece, _) in pieces {
                 updated.insert(piece.clone(), stepped[piece.parameter()].tensor.data()?.convert::<f32>());
             }

@@ -37,18 +37,22 @@ use collectix::Group;
 
 pub use self::sharded::ShardedOptimizer;
 use crate::error::refuse;
+use crate::pace::run_unpaced;
 use crate::parameter::Spec;
-use crate::synchronizer::Intake;
-use crate::{Error, Options, Result, Step, Synchronizer};
+use crate::synchronizer::PassKind;
+use crate::{Error, Options, Piece, Result, Step, Synchronizer};
 
 /// This rank's copy of a candle model, kept the same as every other rank's.
 ///
 /// Wherever a call takes `samples`, that is how many this rank's loss is the mean of. A rank that has no
 /// batch passes zero and `GradStore::default()`, and applies the update like the others.
+///
+/// candle converts only whole tensors, and these calls only borrow them. So the futures copy one tensor at a time on
+/// the polling thread, and yield between tensors.
 pub struct Replica {
     sync: Synchronizer,
     map: VarMap,
-    /// In the order of their names, since that of the map differs between processes.
+    /// The variables in the order of their names, because the map's order differs between processes.
     vars: Vec<Var>,
 }
 
@@ -66,7 +70,7 @@ impl Replica {
             is_trained: var.dtype().is_float() && seen.insert(var.id()),
         });
         let specs = specs.collect();
-        let sync = Synchronizer::check(group, specs, options, None).await?;
+        let sync = Synchronizer::without_broadcast(group, specs, options, None).await?;
         let mut replica = Self { sync, map: map.clone(), vars: named.into_values().collect() };
         replica.broadcast().await?;
         Ok(replica)
@@ -79,29 +83,32 @@ impl Replica {
             var.write_bytes(&mut own)?;
             let first = self.sync.broadcast(own).await?;
             var.set(&Tensor::from_raw_buffer(&first, var.dtype(), var.dims(), var.device())?)?;
+            self.sync.after_tensor(Ok(()), var.elem_count()).await?;
         }
         Ok(())
     }
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.
     pub fn accumulate(&mut self, grads: &GradStore, samples: usize) -> Result<()> {
-        self.take_in(Intake::Accumulate, grads, samples)
+        run_unpaced(self.push_all(PassKind::Accumulate, grads, samples))
     }
 
     /// Ends a step: replaces the variables' gradients with the mean over the samples of all ranks, the
     /// [accumulated](Self::accumulate) ones included. A variable that no rank has used gets none.
     pub async fn average(&mut self, grads: &mut GradStore, samples: usize) -> Result<Step> {
-        self.take_in(Intake::Average, grads, samples)?;
+        self.push_all(PassKind::Average, grads, samples).await?;
         let step = self.sync.finish().await?;
         for var in &self.vars {
-            grads.remove(var);
+            let freed = grads.remove(var).map_or(0, |gradient| gradient.elem_count());
+            self.sync.after_tensor(Ok(()), freed).await?;
         }
-        let outcome = self.sync.gradients().try_for_each(|(piece, gradient)| {
+        let insert = |piece: &Piece, gradient: &[f32]| {
             let var = &self.vars[piece.parameter()];
             grads.insert(var, tensor::like(var, gradient)?);
             Ok(())
-        });
-        self.sync.or_give_up(outcome.map(|()| step))
+        };
+        self.sync.for_each_gradient(insert).await?;
+        Ok(step)
     }
 
     /// Averages metrics, as [`Synchronizer::mean`] does.
@@ -114,18 +121,20 @@ impl Replica {
         self.sync.group()
     }
 
-    fn take_in(&mut self, intake: Intake, grads: &GradStore, samples: usize) -> Result<()> {
+    async fn push_all(&mut self, kind: PassKind, grads: &GradStore, samples: usize) -> Result<()> {
         // A variable that came later would be trained apart on each rank.
         let (now, then) = (self.map.all_vars().len(), self.vars.len());
         if now != then {
             refuse!("the `VarMap` has {now} variables, and had {then} when the replica was made");
         }
-        self.sync.take_in(intake, samples, |sync, parameter| {
-            match grads.get(&self.vars[parameter]).filter(|_| sync.specs()[parameter].is_trained) {
-                Some(gradient) => tensor::read(gradient, |gradient| sync.push(parameter, gradient)),
-                None => Ok(()),
-            }
-        })
+        self.sync
+            .push_all(kind, samples, |sync, parameter| {
+                match grads.get(&self.vars[parameter]).filter(|_| sync.specs()[parameter].is_trained) {
+                    Some(gradient) => tensor::read(gradient, |gradient| sync.push(parameter, gradient)),
+                    None => Ok(()),
+                }
+            })
+            .await
     }
 }
 

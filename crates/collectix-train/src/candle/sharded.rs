@@ -9,7 +9,8 @@ use candle_nn::Optimizer;
 
 use super::{Replica, tensor};
 use crate::error::refuse;
-use crate::synchronizer::Intake;
+use crate::pace::SLICE;
+use crate::synchronizer::{PassKind, ReadPiece};
 use crate::{Piece, Result, Step, Values};
 
 /// An optimiser that has state for only this rank's share of the weights, for [`Replica::step_sharded`].
@@ -18,7 +19,7 @@ use crate::{Piece, Result, Step, Values};
 pub struct ShardedOptimizer<O: Optimizer> {
     config: O::Config,
     learning_rate: Option<f64>,
-    /// An optimiser takes no more variables once it is made, so those of a lost rank get another.
+    /// An optimiser cannot be given more variables later, so the pieces taken over from a lost rank get a new one.
     optimizers: Vec<O>,
     vars: HashMap<Piece, Var>,
 }
@@ -36,22 +37,22 @@ impl<O: Optimizer<Config: Clone>> ShardedOptimizer<O> {
 
     /// Leaves the updated weights in `self.vars`.
     fn update(&mut self, Replica { sync, vars, .. }: &Replica) -> Result<()> {
-        let mut gained = Vec::new();
+        let mut added = Vec::new();
         for piece in sync.pieces() {
             let weights = tensor::cut(&vars[piece.parameter()], piece)?;
             if !self.vars.contains_key(piece) {
                 let var = Var::zeros(weights.shape(), weights.dtype(), weights.device())?;
                 self.vars.insert(piece.clone(), var.clone());
-                gained.push(var);
+                added.push(var);
             }
-            // In every step, since the program may have changed the model.
+            // This is done in every step, since the program may have changed the model.
             self.vars[piece].set(&weights)?;
         }
         if self.vars.len() != sync.pieces().len() {
             refuse!("step_sharded: the optimiser has the state of another replica");
         }
-        if !gained.is_empty() {
-            self.optimizers.push(O::new(gained, self.config.clone())?);
+        if !added.is_empty() {
+            self.optimizers.push(O::new(added, self.config.clone())?);
         }
 
         let mut grads = GradStore::default();
@@ -78,19 +79,21 @@ impl<O: Optimizer> fmt::Debug for ShardedOptimizer<O> {
 impl Replica {
     /// Ends a [sharded](crate::Options::sharded) step: averages the gradients, updates this rank's share of
     /// the weights, and gathers the others'. If the [norm](Step::norm) is not finite, nothing is updated.
+    ///
+    /// The optimiser is only borrowed, so its whole update runs on the polling thread.
     pub async fn step_sharded<O: Optimizer<Config: Clone>>(
         &mut self,
         optimizer: &mut ShardedOptimizer<O>,
         grads: &GradStore,
         samples: usize,
     ) -> Result<Step> {
-        self.take_in(Intake::StepSharded, grads, samples)?;
+        self.push_all(PassKind::StepSharded, grads, samples).await?;
         let step = self.sync.finish().await?;
-        if self.sync.forgo_update(step) {
+        if self.sync.skip_unusable_update(step) {
             return Ok(step);
         }
         let outcome = optimizer.update(self);
-        self.sync.or_give_up(outcome)?;
+        self.sync.after_tensor(outcome, SLICE).await?;
 
         let (updated, vars) = (&optimizer.vars, &self.vars);
         let read = |piece: &Piece, target: &mut [f32]| {
@@ -100,10 +103,11 @@ impl Replica {
             };
             tensor::read(&weights, |weights| target.copy_from_f32(weights))
         };
-        self.sync.gather_with(read).await?;
-        let outcome = self.sync.gathered().try_for_each(|(parameter, weights)| {
+        self.sync.gather_from(&mut ReadPiece(read)).await?;
+        let set = |parameter: usize, weights: &[f32]| {
             Ok(vars[parameter].set(&tensor::like(&vars[parameter], weights)?)?)
-        });
-        self.sync.or_give_up(outcome.map(|()| step))
+        };
+        self.sync.for_each_gathered(set).await?;
+        Ok(step)
     }
 }

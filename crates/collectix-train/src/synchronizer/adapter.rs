@@ -1,68 +1,115 @@
 //! What the adapters need beyond the public calls. Their frameworks give all gradients at once.
+//!
+//! A framework converts only whole tensors, so the loops here yield between tensors rather than between slices.
 
 use collectix::Work;
 
+use super::gather::PieceSource;
 use super::{Phase, Synchronizer};
 use crate::error::refuse;
+use crate::pace::{CALL_COST, LargeVec, Pacer};
 use crate::parameter::Spec;
 use crate::{Piece, Result, Step};
 
-/// An adapter's call that takes gradients.
+/// Which of an adapter's calls is handing in gradients.
 #[derive(Clone, Copy)]
-pub(crate) enum Intake {
+pub(crate) enum PassKind {
     Accumulate,
     Average,
     StepSharded,
 }
 
+/// A function that reads a whole piece at once.
+pub(crate) struct ReadPiece<F>(pub F);
+
+impl<F: FnMut(&Piece, &mut [f32]) -> Result<()>> PieceSource for ReadPiece<F> {
+    async fn read(&mut self, piece: &Piece, target: &mut [f32], pacer: &mut Pacer) -> Result<()> {
+        self.0(piece, target)?;
+        pacer.spend(CALL_COST + target.len()).await;
+        Ok(())
+    }
+}
+
 impl Synchronizer {
-    /// Bytes, so that weights of any type arrive exactly.
-    pub(crate) fn broadcast(&self, bytes: Vec<u8>) -> Work<Vec<u8>> {
-        self.crew.private.broadcast(bytes, 0)
+    /// Broadcasts rank 0's tensor as bytes, so that weights of any type arrive exactly.
+    pub(crate) fn broadcast(&self, bytes: Vec<u8>) -> Work<LargeVec<u8>> {
+        self.elastic.internal.broadcast(bytes.into(), 0)
     }
 
     pub(crate) fn specs(&self) -> &[Spec] {
         &self.layout.specs
     }
 
-    /// Oldest first.
+    /// This rank's pieces, oldest first.
     pub(crate) fn pieces(&self) -> &[Piece] {
         &self.shard.pieces
     }
 
     /// Makes a whole pass. `push` is called for every parameter, and pushes its gradient if it has one.
-    pub(crate) fn take_in(
+    pub(crate) async fn push_all(
         &mut self,
-        intake: Intake,
+        kind: PassKind,
         samples: usize,
         mut push: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        match (intake, self.options.sharded) {
-            (Intake::Accumulate, _) => self.open("accumulate", samples, Phase::Accumulating)?,
-            (Intake::Average, false) => self.open("average", samples, Phase::Sending)?,
-            (Intake::StepSharded, true) => self.open("step_sharded", samples, Phase::Sending)?,
-            (Intake::Average, true) => refuse!("average: the replica is sharded, so call `step_sharded`"),
-            (Intake::StepSharded, false) => refuse!("step_sharded: this needs `Options::sharded(true)`"),
+        match (kind, self.options.sharded) {
+            (PassKind::Accumulate, _) => self.open("accumulate", samples, Phase::Accumulating)?,
+            (PassKind::Average, false) => self.open("average", samples, Phase::Sending)?,
+            (PassKind::StepSharded, true) => self.open("step_sharded", samples, Phase::Sending)?,
+            (PassKind::Average, true) => refuse!("average: the replica is sharded, so call `step_sharded`"),
+            (PassKind::StepSharded, false) => refuse!("step_sharded: this needs `Options::sharded(true)`"),
         }
-        let outcome = (0..self.layout.specs.len()).rev().try_for_each(|parameter| {
-            push(self, parameter)?;
-            let is_awaited = self.layout.specs[parameter].is_trained && !self.pass.is_in[parameter];
-            if is_awaited { self.skip(parameter) } else { Ok(()) }
-        });
-        self.or_give_up(outcome)
+        for parameter in (0..self.layout.specs.len()).rev() {
+            let outcome = push(self, parameter).and_then(|()| {
+                let is_missing = self.layout.specs[parameter].is_trained && !self.pass.is_done[parameter];
+                if is_missing { self.skip(parameter) } else { Ok(()) }
+            });
+            self.after_tensor(outcome, self.layout.specs[parameter].len()).await?;
+        }
+        Ok(())
     }
 
-    /// An error half way through a step cannot be mended, so the other ranks are told.
-    pub(crate) fn or_give_up<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|_| drop(self.run()))
+    /// Calls `visit` on each of the [`gradients`](Self::gradients).
+    pub(crate) async fn for_each_gradient(
+        &mut self,
+        mut visit: impl FnMut(&Piece, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        for piece in self.shard.pieces.clone() {
+            let outcome = self.gradient(&piece).map_or(Ok(()), |gradient| visit(&piece, gradient));
+            self.after_tensor(outcome, piece.range().len()).await?;
+        }
+        Ok(())
     }
 
-    /// Ends a sharded step with no update if it has no gradient fit for one, and returns whether it did.
-    pub(crate) fn forgo_update(&mut self, step: Step) -> bool {
-        let is_unfit = step.samples() == 0 || step.norm().is_some_and(|norm| !norm.is_finite());
-        if is_unfit {
+    /// After a gather, calls `visit` on the weights of each trained parameter.
+    pub(crate) async fn for_each_gathered(
+        &mut self,
+        mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let slots = Vec::from_iter(self.layout.slots().map(|(parameter, slot)| (parameter, slot.clone())));
+        for (parameter, slot) in slots {
+            let outcome = visit(parameter, &self.buckets[slot.bucket].values[slot.range.clone()]);
+            self.after_tensor(outcome, slot.range.len()).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes the outcome of some work on `elements` elements, and yields if it is time to. A failure or a drop half
+    /// way through a step cannot be mended, so either aborts the group.
+    pub(crate) async fn after_tensor<T>(&mut self, outcome: Result<T>, elements: usize) -> Result<T> {
+        let (phase, guard) = (self.phase, self.run());
+        let value = outcome?;
+        self.pacer.spend(CALL_COST + elements).await;
+        self.phase = guard.end(phase);
+        Ok(value)
+    }
+
+    /// Ends a sharded step with no update if its gradient is empty or not finite, and returns whether it did.
+    pub(crate) fn skip_unusable_update(&mut self, step: Step) -> bool {
+        let is_unusable = step.samples() == 0 || step.norm().is_some_and(|norm| !norm.is_finite());
+        if is_unusable {
             self.phase = Phase::Idle;
         }
-        is_unfit
+        is_unusable
     }
 }

@@ -6,8 +6,9 @@ use collectix::ReduceOp;
 
 use super::{Phase, Synchronizer};
 use crate::Result;
+use crate::pace::CALL_COST;
 
-/// What a step came to. It is the same on every rank.
+/// The outcome of a step. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Step {
     completed: u64,
@@ -49,42 +50,45 @@ impl Synchronizer {
     pub async fn finish(&mut self) -> Result<Step> {
         self.expect("finish", &[Phase::Idle, Phase::Accumulating, Phase::Sending])?;
         self.is_averaged.fill(false);
-        let running = self.run();
+        let guard = self.run();
         let totals = loop {
             let attempt = self.reduce().await;
-            match self.crew.settle(attempt).await? {
+            match self.elastic.confirm(attempt).await? {
                 Some(totals) => break totals,
                 None => self.pass.buckets_sent = 0,
             }
         };
-        let step = self.commit(totals);
+        let step = self.commit(totals).await;
         let owes_gather = self.options.sharded && step.samples > 0;
-        self.phase = running.end(if owes_gather { Phase::Updating } else { Phase::Idle });
+        self.phase = guard.end(if owes_gather { Phase::Updating } else { Phase::Idle });
         Ok(step)
     }
 
     async fn reduce(&mut self) -> Result<Totals> {
         while self.pass.buckets_sent < self.buckets.len() {
-            self.send_next();
+            self.send_next().await;
         }
-        let tally =
+        let counts =
             self.pass.is_used.iter().map(|&is_used| is_used.into()).chain([self.pass.samples_in_step]);
-        let tally = self.crew.private.all_reduce(Vec::from_iter(tally), ReduceOp::Sum);
+        let counts = self.elastic.internal.all_reduce(Vec::from_iter(counts), ReduceOp::Sum);
 
         let mut squares = self.options.clip_norm.map(|_| 0.0);
         for bucket in &mut self.buckets {
-            bucket.arrive().await?;
-            squares = squares.map(|squares| squares + bucket.sum_of_squares());
+            bucket.receive().await?;
+            if let Some(squares) = &mut squares {
+                *squares += bucket.sum_of_squares(&mut self.pacer).await;
+            }
+            self.pacer.spend(CALL_COST).await;
         }
         if let Some(squares) = squares.as_mut().filter(|_| self.options.sharded) {
-            [*squares] = self.crew.private.all_reduce([*squares], ReduceOp::Sum).await?;
+            [*squares] = self.elastic.internal.all_reduce([*squares], ReduceOp::Sum).await?;
         }
-        let mut users = tally.await?;
-        let samples = users.pop().expect("the tally ends with the samples");
+        let mut users = counts.await?;
+        let samples = users.pop().expect("the counts end with the samples");
         Ok(Totals { samples, users, squares })
     }
 
-    fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Step {
+    async fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Step {
         let divisor = samples.max(1) as f64;
         let norm = squares.map(|squares| squares.sqrt() / divisor);
         let clip = match norm.zip(self.options.clip_norm) {
@@ -92,7 +96,7 @@ impl Synchronizer {
             _ => 1.0,
         };
         for (bucket, contents) in zip(&mut self.buckets, &self.layout.buckets) {
-            bucket.commit(self.shard.own(contents.len), (clip / divisor) as f32);
+            bucket.commit(self.shard.own(contents.len), (clip / divisor) as f32, &mut self.pacer).await;
         }
         zip(&mut self.is_averaged, users).for_each(|(is_averaged, users)| *is_averaged = users > 0);
         self.pass.end_step();

@@ -1,7 +1,7 @@
 //! The gradient synchroniser.
 //!
 //! Every rank makes the same collectives in each step, whichever gradients it has and in whatever order
-//! they come: the buckets in their order, then a tally. It has no thread and reads no clock.
+//! they come: the buckets in their order, and then the counts of samples and gradients. It reads no clock.
 
 #[cfg(any(feature = "burn", feature = "candle"))]
 mod adapter;
@@ -14,16 +14,17 @@ use std::fmt;
 use collectix::{Group, ReduceOp};
 
 #[cfg(any(feature = "burn", feature = "candle"))]
-pub(crate) use self::adapter::Intake;
+pub(crate) use self::adapter::{PassKind, ReadPiece};
 pub use self::finish::Step;
 use self::pass::Pass;
 use crate::bucket::Bucket;
-use crate::crew::{Crew, world_ranks};
+use crate::elastic::{ElasticGroup, world_ranks};
 use crate::error::refuse;
 use crate::layout::Layout;
+use crate::pace::{CALL_COST, LargeVec, Pacer};
 use crate::parameter::Spec;
 use crate::shard::Shard;
-use crate::{Options, Parameter, Piece, Result, manifest};
+use crate::{Options, Parameter, Piece, Result, manifest, values};
 
 /// Averages gradients over the ranks, while the rest are still being computed.
 ///
@@ -40,7 +41,7 @@ use crate::{Options, Parameter, Piece, Result, manifest};
 /// A call that comes out of turn or has a bad argument is refused, and changes nothing. If a future fails
 /// while it runs, or is dropped then, the synchroniser is spent and the other ranks get an error.
 pub struct Synchronizer {
-    crew: Crew,
+    elastic: ElasticGroup,
     options: Options,
     layout: Layout,
     shard: Shard,
@@ -50,7 +51,8 @@ pub struct Synchronizer {
     /// For each parameter, whether the buckets hold its averaged gradient.
     is_averaged: Vec<bool>,
     /// For each bucket, this rank's part of the weights.
-    updates: Vec<Vec<f32>>,
+    updates: Vec<LargeVec<f32>>,
+    pacer: Pacer,
     steps: u64,
 }
 
@@ -61,8 +63,8 @@ enum Phase {
     Sending,
     /// The weights differ by rank until they are gathered.
     Updating,
-    /// A future is running. Whoever else sees this, sees that it has failed or was dropped.
-    Spent,
+    /// Set while a future runs. Any later call that finds it knows that the future failed or was dropped.
+    Poisoned,
 }
 
 impl Synchronizer {
@@ -71,44 +73,57 @@ impl Synchronizer {
     /// List the parameters from the model's input to its output, since buckets leave in the reverse order.
     /// Later calls know a parameter by its place in this list. A death during the start is an error even
     /// with [`survive`](Options::survive), since rank 0's weights may have no other copy.
+    ///
+    /// Weights that are not a slice or a `Vec` are [copied whole](crate::Values), on the polling thread.
     pub async fn new<'a>(
         group: &Group,
         parameters: impl IntoIterator<Item = Parameter<'a>>,
         options: Options,
     ) -> Result<Self> {
         let mut parameters = Vec::from_iter(parameters);
-        let flaw = parameters.iter().find_map(|Parameter { spec, weights }| match weights.element_count() {
-            count if count != spec.len() => Some(format!("there are {count} weights for {spec}")),
-            _ => (!spec.fits_f32()).then(|| format!("f32 cannot hold the weights of {spec}")),
-        });
+        let problem =
+            parameters.iter().find_map(|Parameter { spec, weights }| match weights.element_count() {
+                count if count != spec.len() => Some(format!("there are {count} weights for {spec}")),
+                _ => (!spec.fits_f32()).then(|| format!("f32 cannot hold the weights of {spec}")),
+            });
         let specs = parameters.iter().map(|parameter| parameter.spec.clone()).collect();
-        let this = Self::check(group, specs, options, flaw).await?;
-        for Parameter { weights, .. } in &mut parameters {
-            let own = weights.to_f32()?.into_owned();
-            weights.copy_from_f32(&this.crew.private.broadcast(own, 0).await?)?;
+        let mut this = Self::without_broadcast(group, specs, options, problem).await?;
+        let (pacer, mut buffer) = (&mut this.pacer, LargeVec::default());
+        for Parameter { spec, weights } in &mut parameters {
+            buffer.set_len(spec.len(), pacer).await;
+            values::read(weights, 0, &mut buffer, pacer).await?;
+            buffer = this.elastic.internal.broadcast(buffer, 0).await?;
+            values::write(weights, &buffer, pacer).await?;
+            pacer.spend(CALL_COST).await;
         }
         Ok(this)
     }
 
-    /// The start, but for the broadcast.
-    pub(crate) async fn check(
+    /// Does all that [`new`](Self::new) does, except to broadcast the weights.
+    pub(crate) async fn without_broadcast(
         group: &Group,
         specs: Vec<Spec>,
         options: Options,
-        flaw: Option<String>,
+        problem: Option<String>,
     ) -> Result<Self> {
-        // On the program's group, where a rank that makes some other call is found at once.
-        manifest::check(group, &specs, &options, flaw).await?;
+        // This runs on the user's group, so that a rank that makes some other call there is found at once.
+        manifest::check(group, &specs, &options, problem).await?;
         let layout = Layout::new(specs, options.bucket_bytes);
         let (members, me) = if options.sharded { (world_ranks(group), group.rank()) } else { (vec![0], 0) };
+        let elastic = ElasticGroup::new(group, options.survive).await?;
+        let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());
+        for contents in &layout.buckets {
+            buckets.push(Bucket::new(contents.len, &options, &mut pacer).await);
+        }
         Ok(Self {
-            crew: Crew::new(group, options.survive).await?,
+            elastic,
             shard: Shard::new(&layout, members, me),
-            buckets: layout.buckets.iter().map(|contents| Bucket::new(contents.len, &options)).collect(),
+            buckets,
             phase: Phase::Idle,
             pass: Pass::new(&layout),
             is_averaged: vec![false; layout.specs.len()],
-            updates: vec![Vec::new(); layout.buckets.len()],
+            updates: layout.buckets.iter().map(|_| LargeVec::default()).collect(),
+            pacer,
             steps: 0,
             layout,
             options,
@@ -118,16 +133,18 @@ impl Synchronizer {
     /// The ranks that are training, for a [`Sampler`](crate::Sampler) or calls of your own. It is the group
     /// given at the start until a rank is lost, so ask again in each step.
     pub fn group(&self) -> &Group {
-        &self.crew.public
+        &self.elastic.user
     }
 
     /// The averaged gradient of each piece that this rank must update, from [`finish`](Self::finish) until
     /// the next pass or gather. A parameter that no rank has used in the step is left out.
     pub fn gradients(&self) -> impl Iterator<Item = (&Piece, &[f32])> {
-        self.shard.pieces.iter().filter(|piece| self.is_averaged[piece.parameter()]).map(|piece| {
-            let slot = self.layout.locate(piece);
-            (piece, &self.buckets[slot.bucket].values[slot.range])
-        })
+        self.shard.pieces.iter().filter_map(|piece| Some((piece, self.gradient(piece)?)))
+    }
+
+    fn gradient(&self, piece: &Piece) -> Option<&[f32]> {
+        let slot = self.layout.locate(piece);
+        self.is_averaged[piece.parameter()].then(|| &self.buckets[slot.bucket].values[slot.range])
     }
 
     /// Averages metrics, such as a loss, that are each a mean over this rank's `samples`. All ranks call it,
@@ -137,14 +154,14 @@ impl Synchronizer {
         // A mean over no samples is often NaN, which a weight of zero would not remove.
         let weigh = |metric: f64| if samples == 0 { 0.0 } else { metric * samples as f64 };
         let own = Vec::from_iter(metrics.into_iter().chain([1.0]).map(weigh));
-        let running = self.run();
+        let guard = self.run();
         let sums = loop {
-            let attempt = self.crew.private.all_reduce(own.clone(), ReduceOp::Sum).await;
-            if let Some(sums) = self.crew.settle(attempt.map_err(Into::into)).await? {
+            let attempt = self.elastic.internal.all_reduce(own.clone(), ReduceOp::Sum).await;
+            if let Some(sums) = self.elastic.confirm(attempt.map_err(Into::into)).await? {
                 break sums;
             }
         };
-        self.phase = running.end(phase);
+        self.phase = guard.end(phase);
         Ok(std::array::from_fn(|index| sums[index] / sums[N]))
     }
 
@@ -155,37 +172,39 @@ impl Synchronizer {
             Phase::Idle => "no pass is open; call `begin` or `accumulate` first",
             Phase::Accumulating | Phase::Sending => "a step is under way; call `finish` first",
             Phase::Updating => "the weights of the last sharded step are not shared yet; call `gather` first",
-            Phase::Spent => "an earlier call failed or was cancelled, so the ranks are out of step",
+            Phase::Poisoned => "an earlier call failed or was cancelled, so the ranks are out of step",
         };
         refuse!("{call}: {why}")
     }
 
-    fn run(&mut self) -> Running {
-        self.phase = Phase::Spent;
-        Running(Some(self.crew.private.clone()))
+    /// Starts a section that cannot be left half done. Until its guard is ended, a failure or a drop poisons the
+    /// synchroniser and aborts the group.
+    fn run(&mut self) -> AbortGuard {
+        self.phase = Phase::Poisoned;
+        AbortGuard(Some(self.elastic.internal.clone()))
     }
 
-    /// Takes over this rank's part of what lost ranks had. It is put off until a collective needs it, so
-    /// that no piece appears beside gradients that do not cover it.
-    fn inherit(&mut self) {
-        let group = &self.crew.private;
+    /// Takes over this rank's share of the lost ranks' pieces. This is put off until the next collective, because
+    /// the gradients that are already in the buckets do not cover the new pieces.
+    fn adopt_lost_pieces(&mut self) {
+        let group = &self.elastic.internal;
         if self.options.sharded && self.shard.member_count() != group.size() {
-            self.shard.bequeath(&self.layout, world_ranks(group), group.rank());
+            self.shard.redistribute(&self.layout, world_ranks(group), group.rank());
         }
     }
 }
 
 /// Aborts the group unless it is ended, so that no rank waits for one that has given up half way.
-struct Running(Option<Group>);
+struct AbortGuard(Option<Group>);
 
-impl Running {
+impl AbortGuard {
     fn end(mut self, next: Phase) -> Phase {
         self.0 = None;
         next
     }
 }
 
-impl Drop for Running {
+impl Drop for AbortGuard {
     fn drop(&mut self) {
         self.0.iter().for_each(Group::abort);
     }

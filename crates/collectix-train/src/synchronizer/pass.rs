@@ -4,14 +4,15 @@ use super::{Phase, Synchronizer};
 use crate::bucket::{add, assign};
 use crate::error::refuse;
 use crate::layout::{Layout, Slot};
+use crate::pace::{CALL_COST, run_unpaced};
 use crate::{Result, Values};
 
 /// How far the present pass and its step have come.
 pub(super) struct Pass {
     samples: usize,
     /// For each parameter, whether this pass has pushed or skipped it.
-    pub is_in: Vec<bool>,
-    /// For each bucket, how many parameters are not in.
+    pub is_done: Vec<bool>,
+    /// For each bucket, how many of its parameters this pass has neither pushed nor skipped.
     missing: Vec<usize>,
     /// For each parameter, whether any pass of the step has given it a gradient.
     pub is_used: Vec<bool>,
@@ -23,7 +24,7 @@ impl Pass {
     pub fn new(layout: &Layout) -> Self {
         Self {
             samples: 0,
-            is_in: vec![false; layout.specs.len()],
+            is_done: vec![false; layout.specs.len()],
             missing: vec![0; layout.buckets.len()],
             is_used: vec![false; layout.specs.len()],
             samples_in_step: 0,
@@ -53,8 +54,10 @@ impl Synchronizer {
     /// for another rank. In a pass of no samples it counts for nothing, even if it is NaN.
     ///
     /// Any order will do, but the more nearly it is from the last parameter to the first, the more overlaps.
+    ///
+    /// This call is not async: the caller's thread copies the gradient, and prepares any bucket that is now full.
     pub fn push(&mut self, parameter: usize, gradient: &(impl Values + ?Sized)) -> Result<()> {
-        let slot = self.vacancy("push", parameter)?;
+        let slot = self.empty_slot("push", parameter)?;
         let gradient = gradient.to_f32()?;
         if gradient.len() != slot.range.len() {
             refuse!(
@@ -71,15 +74,16 @@ impl Synchronizer {
                 false => assign(sums, weight, &gradient),
             }
         }
-        self.admit(parameter, slot.bucket);
+        self.mark_done(parameter, slot.bucket);
         Ok(())
     }
 
     /// Says that this pass has no gradient for a parameter. [`finish`](Self::finish) assumes so for all that
-    /// were not pushed, but until then they hold up their bucket and those behind it.
+    /// were not pushed, but until then they hold up their bucket and those behind it. As with
+    /// [`push`](Self::push), the caller's thread prepares any bucket that is now full.
     pub fn skip(&mut self, parameter: usize) -> Result<()> {
-        let slot = self.vacancy("skip", parameter)?;
-        self.admit(parameter, slot.bucket);
+        let slot = self.empty_slot("skip", parameter)?;
+        self.mark_done(parameter, slot.bucket);
         Ok(())
     }
 
@@ -89,39 +93,41 @@ impl Synchronizer {
         self.is_averaged.fill(false);
         self.pass.samples = samples;
         self.pass.samples_in_step += samples as u64;
-        self.pass.is_in.fill(false);
+        self.pass.is_done.fill(false);
         for (missing, contents) in self.pass.missing.iter_mut().zip(&self.layout.buckets) {
             *missing = contents.parameters.len();
         }
         Ok(())
     }
 
-    fn vacancy(&self, call: &str, parameter: usize) -> Result<Slot> {
+    fn empty_slot(&self, call: &str, parameter: usize) -> Result<Slot> {
         self.expect(call, &[Phase::Accumulating, Phase::Sending])?;
         let slot = self.layout.find(parameter)?;
-        if self.pass.is_in[parameter] {
+        if self.pass.is_done[parameter] {
             refuse!("{call}: this pass has had {:?} already", self.layout.specs[parameter].name);
         }
         Ok(slot)
     }
 
-    fn admit(&mut self, parameter: usize, bucket: usize) {
-        self.pass.is_in[parameter] = true;
+    fn mark_done(&mut self, parameter: usize, bucket: usize) {
+        self.pass.is_done[parameter] = true;
         self.pass.missing[bucket] -= 1;
         while self.phase == Phase::Sending && self.pass.missing.get(self.pass.buckets_sent) == Some(&0) {
-            self.send_next();
+            run_unpaced(self.send_next());
         }
     }
 
-    pub(super) fn send_next(&mut self) {
-        self.inherit();
+    pub(super) async fn send_next(&mut self) {
+        self.adopt_lost_pieces();
         let index = self.pass.buckets_sent;
         let (bucket, contents) = (&mut self.buckets[index], &self.layout.buckets[index]);
         for &unused in contents.parameters.iter().filter(|&&parameter| !self.pass.is_used[parameter]) {
-            bucket.values[self.layout.slot(unused).range.clone()].fill(0.0);
+            let values = &mut bucket.values[self.layout.slot(unused).range.clone()];
+            self.pacer.for_slices(values.len(), |slice| values[slice].fill(0.0)).await;
         }
         let lengths = self.options.sharded.then(|| self.shard.lengths(contents.len));
-        bucket.send(&self.crew.private, lengths.as_deref());
+        bucket.send(&self.elastic.internal, lengths.as_deref(), &mut self.pacer).await;
         self.pass.buckets_sent += 1;
+        self.pacer.spend(CALL_COST).await;
     }
 }

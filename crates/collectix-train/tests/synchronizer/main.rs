@@ -3,6 +3,7 @@
 mod averaging;
 mod device;
 mod misuse;
+mod pacing;
 mod recovery;
 mod sampler;
 mod sharding;

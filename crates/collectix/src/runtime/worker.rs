@@ -19,7 +19,7 @@ pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
 
 /// Drops a value on the worker. Freeing a large buffer takes milliseconds, and freeing device memory waits
 /// for the whole device.
-pub(crate) fn dispose(value: impl Send + 'static) {
+pub fn dispose(value: impl Send + 'static) {
     spawn(|| drop(value));
 }
 

@@ -17,11 +17,11 @@ pub struct Entry {
     pub tensor: Box<dyn AnyTensor>,
 }
 
-/// A parameter that the model holds twice is listed once.
-pub fn survey(model: &impl Module) -> Vec<Entry> {
-    let mut surveyor = Surveyor::default();
-    model.visit(&mut surveyor);
-    surveyor.entries
+/// Lists a model's parameters. One that the model holds twice is listed once.
+pub fn list_params(model: &impl Module) -> Vec<Entry> {
+    let mut visitor = ParamVisitor::default();
+    model.visit(&mut visitor);
+    visitor.entries
 }
 
 /// A parameter's tensor, of any kind and number of dimensions, which its gradient's type depends on.
@@ -59,13 +59,13 @@ impl<const D: usize, K: Basic + Send + Sync> AnyTensor for Tensor<D, K> {
 }
 
 #[derive(Default)]
-struct Surveyor {
+struct ParamVisitor {
     path: Vec<String>,
     seen: HashSet<ParamId>,
     entries: Vec<Entry>,
 }
 
-impl Surveyor {
+impl ParamVisitor {
     fn note<const D: usize, K>(&mut self, id: ParamId, tensor: Tensor<D, K>, is_trained: bool)
     where
         K: Basic + Send + Sync + 'static,
@@ -78,7 +78,7 @@ impl Surveyor {
     }
 }
 
-impl ModuleVisitor for Surveyor {
+impl ModuleVisitor for ParamVisitor {
     fn enter_module(&mut self, name: &str, _container: &str) {
         self.path.push(name.into());
     }

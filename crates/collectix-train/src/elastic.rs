@@ -1,0 +1,50 @@
+//! The ranks that train together, and how they carry on when some are lost.
+
+use collectix::{ErrorKind, Group};
+
+use crate::{Error, Result};
+
+pub(crate) struct ElasticGroup {
+    /// A group that only the synchroniser calls. Ranks send a bucket at different points of their programs, so on
+    /// the user's group it could be paired with some other call of the same length.
+    pub internal: Group,
+    /// The same members, for the program's calls.
+    pub user: Group,
+    survives: bool,
+}
+
+impl ElasticGroup {
+    pub async fn new(group: &Group, survives: bool) -> Result<Self> {
+        Ok(Self { internal: duplicate(group).await?, user: group.clone(), survives })
+    }
+
+    /// Agrees with the other survivors on whether an attempt succeeded everywhere. `None` means that it did not:
+    /// the group has shrunk, and all must try again. An attempt must therefore have no effect beyond its result.
+    pub async fn confirm<T>(&mut self, attempt: Result<T>) -> Result<Option<T>> {
+        if !self.survives || attempt.as_ref().is_err_and(|error| !is_recoverable(error)) {
+            return attempt.map(Some);
+        }
+        if self.internal.agree(attempt.is_ok()).await? {
+            return attempt.map(Some);
+        }
+        self.internal = self.internal.shrink().await?;
+        self.user = duplicate(&self.internal).await?;
+        let cause = attempt.err().map(tracing::field::display);
+        tracing::warn!(survivors = ?world_ranks(&self.internal), cause, "training goes on with fewer ranks");
+        Ok(None)
+    }
+}
+
+/// Whether shrinking can help. A mistake in the program, such as a mismatch, would only happen again.
+fn is_recoverable(error: &Error) -> bool {
+    let Error::Collective(error) = error else { return false };
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout | ErrorKind::Aborted)
+}
+
+async fn duplicate(group: &Group) -> Result<Group> {
+    Ok(group.new_group(&Vec::from_iter(0..group.size())).await?)
+}
+
+pub(crate) fn world_ranks(group: &Group) -> Vec<usize> {
+    (0..group.size()).filter_map(|rank| group.world_rank(rank)).collect()
+}
