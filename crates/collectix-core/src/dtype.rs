@@ -187,6 +187,11 @@ plain_elements!(isize => I32, usize => U32);
 #[cfg(target_pointer_width = "64")]
 plain_elements!(isize => I64, usize => U64);
 
+/// Turns every byte into 0 or 1. A `bool` must be one of those before the caller sees it, whatever a peer sent.
+pub fn sanitize_bools(bytes: &mut [u8]) {
+    bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -27,7 +27,7 @@ pub mod operation;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;
-pub mod remote;
+pub mod rma;
 pub mod roster;
 pub mod signature;
 pub mod text;

@@ -1,7 +1,9 @@
 //! What the engine asks of a connection to one peer.
 
+use std::sync::LazyLock;
+
 use crate::copy::copy;
-use crate::frame::{Corrupt, Header};
+use crate::frame::{Corrupt, Header, MAX_PAYLOAD};
 
 /// The frame at the head of a link.
 #[derive(Clone, Copy, Debug)]
@@ -57,4 +59,16 @@ pub fn copy_units(source: &[u8], target: &mut [u8], unit: usize) -> usize {
     let bytes = source.len().min(target.len()) & !(unit - 1);
     copy(&mut target[..bytes], &source[..bytes]);
     bytes
+}
+
+static FILLER: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; MAX_PAYLOAD]);
+
+/// The payload of a call that has no buffers, because it is only being timed.
+pub fn filler(len: usize) -> &'static [u8] {
+    &FILLER[..len]
+}
+
+/// Whether a payload came from [`filler`], so that a link need not keep its bytes.
+pub fn is_filler(payload: &[u8]) -> bool {
+    payload.as_ptr() == FILLER.as_ptr()
 }

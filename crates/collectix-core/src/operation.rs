@@ -3,8 +3,9 @@
 //! Every operation has [`Buffers`]. Three optional parts add behaviour, and each has a trait of its own:
 //! [`Stages`] for a call of several steps, [`Staging`] for device memory, and [`Offload`] for a vendor's library.
 
+use std::ops::Range;
+
 use crate::call::Call;
-use crate::engine::{Offload, Staged, Tiles};
 
 /// The input and the output of a call, as bytes.
 pub trait Buffers {
@@ -75,4 +76,72 @@ pub trait Staging {
     /// Says that the first `done` tiles can go back to the device, and that the tiles after them are wanted.
     /// The Scheduler is woken whenever a copy ends. An error is the device's.
     fn stage(&mut self, tiles: &dyn Tiles, done: usize) -> Result<Staged, String>;
+}
+
+/// The bytes of the caller's buffers that one round of a plan touches, in ascending order.
+///
+/// While a round runs, later tiles are on their way from the device and earlier ones on their way back. So copies
+/// overlap the network with no help from any algorithm.
+#[derive(Debug, Default)]
+pub struct Tile {
+    /// The ranges of the input, which are only read.
+    pub input: Vec<Range<usize>>,
+    /// The ranges of the output, which are read, written or both.
+    pub output: Vec<Range<usize>>,
+    /// Whether the output's old content is needed.
+    pub reads_output: bool,
+    /// Whether the output's new content must go back to the device.
+    pub writes_output: bool,
+    /// The input ranges are replicas of the output, further on in the output's buffers. Each replica gets the
+    /// new content too.
+    pub is_replicated: bool,
+    /// The elements are `bool`s, which the input must show as 0 or 1.
+    pub holds_bools: bool,
+}
+
+/// The tiles of one call.
+pub trait Tiles {
+    /// How many tiles there are.
+    fn count(&self) -> usize;
+    /// The tile with this index.
+    fn tile(&self, index: usize) -> Tile;
+}
+
+/// How far the staging of a call has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    /// The tiles below this index are in host memory, or have been.
+    pub ready: usize,
+    /// Every tile is back on the device.
+    pub is_complete: bool,
+    /// A copy has ended since [`Staging::stage`] was last called.
+    pub moved: bool,
+}
+
+impl Staged {
+    /// The state of memory that needs no staging.
+    pub const IN_REACH: Self = Self { ready: usize::MAX, is_complete: true, moved: false };
+}
+
+/// A vendor's library that could run a call in the engine's place. It wakes the Scheduler whenever it has news.
+/// An error is the device's. The buffers are those of an [`OffloadStep::Exchange`].
+pub trait Offload: Buffers {
+    /// Whether the library can run the call, or `None` until the device work before the call has ended.
+    fn vote(&mut self) -> Result<Option<bool>, String>;
+    /// Carries the call on. Every rank has voted that its library can run it.
+    fn proceed(&mut self) -> Result<OffloadStep, String>;
+}
+
+/// How far an [`Offload`] has come. Every rank takes the same steps.
+pub enum OffloadStep {
+    /// The library needs the engine to run this collective first.
+    Exchange(Call),
+    /// The library is busy.
+    Working,
+    /// The library has run the call.
+    Done,
+    /// The library has done its share, and the engine must run the call as well.
+    Assisted,
+    /// The engine must run this call, and every later one.
+    Declined,
 }

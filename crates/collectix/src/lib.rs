@@ -60,7 +60,7 @@ pub use collectix_core::call::Vendor;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};
 pub use collectix_core::name::UnknownName;
 pub use collectix_core::reduce::{CustomOp, ReduceOp};
-pub use collectix_core::remote::Compare;
+pub use collectix_core::rma::Compare;
 
 #[doc(hidden)]
 pub use self::api::untyped;

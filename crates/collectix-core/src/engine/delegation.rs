@@ -21,31 +21,8 @@ use crate::dtype::DType;
 use crate::frame::GroupId;
 use crate::layout::Layout;
 use crate::link::Link;
-use crate::operation::{Buffers, Operation};
+use crate::operation::{Buffers, OffloadStep, Operation};
 use crate::signature::Signature;
-
-/// What could run a call in the engine's place. When it has news, it has the engine driven again. Its errors are
-/// the device's, and its memory is that of a [`OffloadStep::Exchange`].
-pub trait Offload: Buffers {
-    /// Whether it would run the call, once the work before the call has ended.
-    fn vote(&mut self) -> Result<Option<bool>, String>;
-    /// Every member's would.
-    fn proceed(&mut self) -> Result<OffloadStep, String>;
-}
-
-/// How far a [`Offload`] has come. All members' take the same steps.
-pub enum OffloadStep {
-    /// It needs this collective first.
-    Exchange(Call),
-    /// It is busy.
-    Working,
-    /// It has run the call.
-    Done,
-    /// It has done its share, and the engine is to run the call as well.
-    Assisted,
-    /// The engine is to run this call, and every later one.
-    Declined,
-}
 
 /// Whether a group delegates. All members change it after the same call.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +54,7 @@ enum Phase {
 
 impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Has a new group vote from its first call on. All members must do so.
-    pub fn delegate_from_the_start(&mut self, id: GroupId) {
+    pub fn offload_from_the_start(&mut self, id: GroupId) {
         self.groups.get_mut(&id).into_iter().for_each(|group| group.queue.stance = Stance::Voting);
     }
 }

@@ -1,25 +1,11 @@
 //! Steps on hollow memory. They send the same frames at the same moments as
 //! real ones, and touch no bytes, so that a simulation can time more data than its machine could hold.
 
-use std::sync::LazyLock;
-
 use super::memory::{Site, elements};
 use super::segment::{Incoming, Sites};
 use super::wire::Port;
-use crate::frame::{Header, MAX_PAYLOAD};
-use crate::link::Link;
-
-static BLANK: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; MAX_PAYLOAD]);
-
-/// What stands for a payload of this length.
-pub fn blank(len: usize) -> &'static [u8] {
-    &BLANK[..len]
-}
-
-/// Whether a payload came from [`blank`], so that a link need not keep it.
-pub fn is_blank(payload: &[u8]) -> bool {
-    payload.as_ptr() == BLANK.as_ptr()
-}
+use crate::frame::Header;
+use crate::link::{Link, filler};
 
 #[cold]
 pub(super) fn send<L: Link + ?Sized>(
@@ -29,7 +15,7 @@ pub(super) fn send<L: Link + ?Sized>(
     header: Header,
 ) -> Option<usize> {
     let bytes = port.room(site.len.min(limit) * site.unit)?;
-    port.send(header, blank(bytes));
+    port.send(header, filler(bytes));
     Some(elements(bytes, site.unit))
 }
 

@@ -88,7 +88,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// Whether every group has been closed and has ended.
-    pub fn is_deserted(&self) -> bool {
+    pub fn has_no_groups(&self) -> bool {
         self.groups.is_empty() && self.is_idle()
     }
 
@@ -103,7 +103,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// Aborts every group, present and future, because this rank cannot be relied on any more.
-    pub fn collapse(&mut self, message: String) {
+    pub fn abort_all(&mut self, message: String) {
         let fault =
             Arc::clone(self.collapse.get_or_insert(Arc::new(Fault::Panic { peer: self.me, message })));
         self.untold = None;
@@ -114,7 +114,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// Takes the news that a group has failed, which this rank may not have opened.
-    pub fn hear_of_failure(&mut self, id: GroupId, fault: Arc<Fault>) {
+    pub fn handle_failure(&mut self, id: GroupId, fault: Arc<Fault>) {
         if self.groups.contains_key(&id) {
             self.fail(id, fault);
         } else if !has_ended(&self.groups, &self.retired, id) {
@@ -220,7 +220,7 @@ impl<M: Operation> Group<M> {
     ) -> Finished<M> {
         let failure =
             Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault), awaited };
-        Finished { record, memory, result: Err(Box::new(failure)) }
+        Finished { record, operation: memory, result: Err(Box::new(failure)) }
     }
 
     fn is_done(&self) -> bool {

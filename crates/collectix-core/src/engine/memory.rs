@@ -154,8 +154,3 @@ impl Space<'_> {
 pub(super) fn elements(bytes: usize, unit: usize) -> usize {
     bytes >> unit.trailing_zeros()
 }
-
-/// Whatever a peer sent, a `bool` must be 0 or 1 before the caller sees it.
-pub fn sanitize_bools(bytes: &mut [u8]) {
-    bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-}

@@ -32,18 +32,14 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use self::delegation::{Offload, OffloadStep};
 use self::diagnosis::{Alarm, MailWatch};
-pub use self::hollow::{blank, is_blank};
 use self::lifecycle::{Group, Retired, Untold, has_ended};
 use self::mail::{Delivery, Letter, Mail};
-pub use self::memory::sanitize_bools;
 use self::motion::Verdict;
 pub use self::planner::Refusal;
 use self::queue::Job;
 use self::run::Halt;
-pub use self::staging::{Staged, Tile, Tiles};
-pub use self::wire::Wait;
+pub use self::wire::LinkWait;
 use self::wire::Wire;
 use crate::call::{Call, Options, Origin};
 use crate::control::ControlMessage;
@@ -53,7 +49,7 @@ use crate::link::Link;
 use crate::membership::Decision;
 use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
-use crate::remote::RmaOp;
+use crate::rma::RmaOp;
 use crate::signature::{Method, Signature};
 
 /// What the engine asks of its driver.
@@ -127,7 +123,7 @@ pub struct Finished<M> {
     /// Which call it was.
     pub record: Record,
     /// What was submitted with the call.
-    pub memory: M,
+    pub operation: M,
     /// How it ended.
     pub result: Result<Success, Box<Failure>>,
 }
@@ -334,14 +330,14 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// What the last pass was blocked on. A link may be listed more than once.
-    pub fn waits(&self) -> &[Wait] {
+    pub fn waits(&self) -> &[LinkWait] {
         &self.wire.activity.waits
     }
 
     /// Whether the last pass was blocked, and only on links that are flushed into a buffer, as sockets are. Mail
     /// does not count, since a peer may be waiting for its answer.
     pub fn waits_on_buffered_links(&self) -> bool {
-        let link = |wait: &Wait| self.wire.peers.get(&wait.peer)?.link.as_deref();
+        let link = |wait: &LinkWait| self.wire.peers.get(&wait.peer)?.link.as_deref();
         self.mail.is_idle()
             && !self.waits().is_empty()
             && self.waits().iter().all(|wait| link(wait).is_some_and(|link| !link.is_in_memory()))
@@ -451,7 +447,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
             match delivery {
                 Delivery::Done(success, Letter { record, memory, .. }) => {
                     let id = record.group;
-                    self.finished.push(Finished { record, memory, result: Ok(success) });
+                    self.finished.push(Finished { record, operation: memory, result: Ok(success) });
                     if let Some(group) = self.groups.get_mut(&id) {
                         group.letters = group.letters.saturating_sub(1);
                         self.retire_if_done(id);

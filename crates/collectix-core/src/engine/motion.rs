@@ -187,7 +187,11 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
                     decision.dead.first().or(decision.missing.first()).filter(|&&rank| rank < roster.size());
                 let fault =
                     missed.map(|&rank| self.absence(roster.peer(rank), !decision.dead.is_empty(), timeout));
-                self.finished.push(Finished { record, memory, result: Ok(Success::Decided(decision)) });
+                self.finished.push(Finished {
+                    record,
+                    operation: memory,
+                    result: Ok(Success::Decided(decision)),
+                });
                 fault.map(Arc::new)
             }
             Err(fault) => {

@@ -8,11 +8,11 @@ use super::delegation::{Detour, Stance};
 use super::memory::{NoBuffers, Space};
 use super::planner::{Planner, Program, Refusal};
 use super::run::{Context, Halt, Run};
-use super::staging::Staged;
 use super::wire::Wire;
 use super::{Finished, Success};
 use crate::call::{Call, Options};
 use crate::link::Link;
+use crate::operation::Staged;
 use crate::operation::{Operation, Step};
 use crate::recorder::Record;
 use crate::roster::Roster;
@@ -162,7 +162,7 @@ impl<M: Operation> Queue<M> {
     pub fn finish_job(&mut self, finished: &mut Vec<Finished<M>>) {
         if let Some(Job { record, memory, .. }) = self.jobs.pop_front() {
             self.seq = self.seq.wrapping_add(1);
-            finished.push(Finished { record, memory, result: Ok(Success::Collective) });
+            finished.push(Finished { record, operation: memory, result: Ok(Success::Collective) });
         }
     }
 

@@ -1,11 +1,12 @@
 //! The three things that can be done with a segment: send it, take it in from a link, or transform it
 //! in memory. Each does as much as it can up to a limit, and returns how many elements that was.
 
-use super::memory::{Site, Space, elements, sanitize_bools};
+use super::memory::{Site, Space, elements};
 use super::planner::Program;
 use super::wire::Port;
 use crate::copy::{copy, stream};
 use crate::dtype::DType;
+use crate::dtype::sanitize_bools;
 use crate::frame::{GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::plan::{Place, Region, Send, Write};

@@ -3,62 +3,19 @@
 //! A tile is what one round of a plan touches. While a round runs, the tiles after it are on their way
 //! in and those before it on their way back, so copies overlap the network with no help from any algorithm.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use super::planner::Program;
 use super::{Engine, Finished};
 use crate::dtype::DType;
 use crate::link::Link;
-use crate::operation::{Operation, Staging};
+use crate::operation::{Operation, Staging, Tile, Tiles};
 use crate::plan::Chunks;
 
 /// A send or receive is staged in tiles of this size.
 const LETTER_TILE: usize = 1 << 20;
 /// How long a failed call waits for its copies to end, before it is reported without its memory.
 const DRAIN: Duration = Duration::from_millis(600);
-
-/// The bytes of the caller's buffers that one round touches, in ascending order.
-#[derive(Debug, Default)]
-pub struct Tile {
-    /// These are read.
-    pub input: Vec<Range<usize>>,
-    /// These are read, written or both.
-    pub output: Vec<Range<usize>>,
-    /// Whether the output's old content is needed.
-    pub reads_output: bool,
-    /// Whether its new content is to be kept.
-    pub writes_output: bool,
-    /// The input ranges are really replicas of the output, further on in the output's buffers. Each gets
-    /// the new content too.
-    pub is_replicated: bool,
-    /// The elements are `bool`s, which the input must show as 0 or 1.
-    pub holds_bools: bool,
-}
-
-/// The tiles of one call.
-pub trait Tiles {
-    /// How many there are.
-    fn count(&self) -> usize;
-    /// One of them.
-    fn tile(&self, index: usize) -> Tile;
-}
-
-/// How far the staging of a call has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Staged {
-    /// The tiles below this are, or have been, within reach.
-    pub ready: usize,
-    /// Every tile is back where it belongs.
-    pub is_complete: bool,
-    /// A copy has ended since the last time of asking.
-    pub moved: bool,
-}
-
-impl Staged {
-    /// Of memory that needs no staging.
-    pub const IN_REACH: Self = Self { ready: usize::MAX, is_complete: true, moved: false };
-}
 
 impl Tiles for Program {
     fn count(&self) -> usize {
@@ -138,7 +95,7 @@ impl Tiles for LetterTiles {
 impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Reports a failed call, once no copy can touch its memory any more.
     pub(super) fn give_up(&mut self, mut call: Finished<M>) {
-        if call.memory.cancel() || self.collapse.is_some() {
+        if call.operation.cancel() || self.collapse.is_some() {
             self.finished.push(call);
         } else {
             self.draining.push((call, None));
@@ -147,7 +104,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
 
     pub(super) fn review_draining(&mut self) {
         let is_over = |(call, since): &mut (Finished<M>, _)| {
-            call.memory.cancel() || self.collapse.is_some() || self.alarm.has_lasted(since, DRAIN)
+            call.operation.cancel() || self.collapse.is_some() || self.alarm.has_lasted(since, DRAIN)
         };
         self.finished.extend(self.draining.extract_if(.., is_over).map(|(call, _)| call));
     }

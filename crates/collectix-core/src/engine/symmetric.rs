@@ -5,7 +5,7 @@ use crate::control::ControlMessage;
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::operation::Operation;
-use crate::remote::Exposed;
+use crate::rma::Exposed;
 
 impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     /// Lets peers reach a window by its number, or with `None` no longer.
@@ -21,8 +21,8 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// Ends a wait for a signal in the next pass, since no peer needs it. Returns whether there is such a one.
-    pub fn dismiss(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
-        self.mail.dismiss(is_it)
+    pub fn cancel_signal_wait(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
+        self.mail.cancel_signal_wait(is_it)
     }
 
     /// Has those who write this rank's signals directly wake it. One more pass must follow before it sleeps.
@@ -31,7 +31,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
     }
 
     /// Wakes a peer that has announced its sleep. Any notice has it take a turn.
-    pub fn nudge(&mut self, peer: usize) {
+    pub fn wake_peer(&mut self, peer: usize) {
         if peer != self.me {
             self.wire.dial(peer);
             self.wire.actions.push(Action::Send(peer, ControlMessage::Heartbeat));

@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 
 use collectix::driver::{Link, Wake};
-use collectix_core::engine::{blank, is_blank};
 use collectix_core::frame::{Corrupt, Header};
-use collectix_core::link::Arrival;
+use collectix_core::link::{Arrival, filler, is_filler};
 
 use super::agenda::Event;
 use super::fabric::{Drag, stretch};
@@ -189,7 +188,7 @@ impl collectix_core::link::Link for PipeLink {
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
-        let frame = Frame { header: *header, payload: (!is_blank(payload)).then(|| payload.into()) };
+        let frame = Frame { header: *header, payload: (!is_filler(payload)).then(|| payload.into()) };
         self.run.with(|world| world.send(self.outgoing, frame));
     }
 
@@ -211,7 +210,7 @@ impl collectix_core::link::Link for PipeLink {
     fn payload(&mut self) -> &[u8] {
         match &self.head {
             Some((Frame { payload: Some(payload), .. }, taken)) => &payload[*taken..],
-            Some((Frame { header, .. }, taken)) => blank(header.len as usize - taken),
+            Some((Frame { header, .. }, taken)) => filler(header.len as usize - taken),
             None => &[],
         }
     }

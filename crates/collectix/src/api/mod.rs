@@ -172,7 +172,7 @@ impl Group {
         rank.with_engine(|engine| {
             engine.open(Arc::clone(&roster));
             if options.vendor == Vendor::Required {
-                engine.delegate_from_the_start(roster.id);
+                engine.offload_from_the_start(roster.id);
             }
         });
         Self {

@@ -82,10 +82,7 @@ impl Group {
                 parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)?;
             if accord.has_communicator() {
                 child.member.accord.get_or_init(|| accord);
-                child
-                    .member
-                    .rank
-                    .with_engine(|engine| engine.delegate_from_the_start(child.member.roster.id));
+                child.member.rank.with_engine(|engine| engine.offload_from_the_start(child.member.roster.id));
             }
             Ok(child)
         })
@@ -126,7 +123,7 @@ impl Group {
     /// A split that fails here may have succeeded elsewhere, and those ranks must not wait for this one.
     fn disown(&self, distinction: u64) {
         let (id, peer) = (self.child_id(distinction), self.member.roster.peer(self.rank()));
-        self.member.rank.with_engine(|engine| engine.hear_of_failure(id, Fault::Aborted { peer }.into()));
+        self.member.rank.with_engine(|engine| engine.handle_failure(id, Fault::Aborted { peer }.into()));
     }
 
     fn child_id(&self, distinction: u64) -> GroupId {

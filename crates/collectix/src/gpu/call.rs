@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use collectix_core::engine::{Offload, Staged, Tiles};
-use collectix_core::operation::Buffers;
+use collectix_core::operation::{Buffers, Offload, Staged, Tiles};
 
 use super::ccl::Delegate;
 use super::staging::{Desk, Stager};

@@ -144,7 +144,7 @@ impl Rank {
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
         state.is_awaited &= !matches!(state.slots[ticket], Slot::Pending(Some(_)));
-        if state.engine.dismiss(|task| task.ticket == ticket) {
+        if state.engine.cancel_signal_wait(|task| task.ticket == ticket) {
             state.wake_scheduler();
         }
         // Whatever is replaced has a destructor that may come back for the lock.

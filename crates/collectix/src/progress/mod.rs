@@ -110,7 +110,7 @@ impl Rank {
                 self.tend(|engine| _ = engine.handle_disconnect(peer, reason))
             }
             TransportEvent::Stopped => {
-                self.tend(|engine| engine.collapse("its transport stopped".to_owned()))
+                self.tend(|engine| engine.abort_all("its transport stopped".to_owned()))
             }
         }
         true
@@ -142,7 +142,7 @@ impl Rank {
 
     /// Fails every call, and lets go of the links and the transport. Results that have not been collected remain.
     pub fn stop(&self, why: &str) {
-        self.tend(|engine| engine.collapse(why.to_owned()));
+        self.tend(|engine| engine.abort_all(why.to_owned()));
         self.lock().disconnect();
     }
 

@@ -121,7 +121,7 @@ impl State {
     #[inline]
     pub fn shielded<R: Default>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
         catch_unwind(AssertUnwindSafe(|| work(&mut self.engine))).unwrap_or_else(|panic| {
-            self.engine.collapse(describe_panic(&*panic));
+            self.engine.abort_all(describe_panic(&*panic));
             R::default()
         })
     }
@@ -165,7 +165,7 @@ impl State {
     #[inline]
     fn report(&mut self) {
         self.read_clock();
-        self.engine.poll_finished(|Finished { record, mut memory, result }, time_ns| {
+        self.engine.poll_finished(|Finished { record, operation: mut memory, result }, time_ns| {
             drop(memory.span.take());
             let (ticket, is_staged, held) = (memory.ticket, memory.device.is_some(), memory.release());
             self.meters.call_ended(&record, result.is_ok(), time_ns);
@@ -214,7 +214,7 @@ impl State {
 
     /// If the last group has ended, says so to every peer before the program can exit.
     pub fn take_leave_if_deserted(&mut self) -> bool {
-        let is_deserted = self.has_closed && self.engine.is_deserted();
+        let is_deserted = self.has_closed && self.engine.has_no_groups();
         if is_deserted {
             for (_, contact) in self.contacts.drain() {
                 if let Contact::Open(line) = contact {

@@ -2,8 +2,7 @@
 
 use std::any::Any;
 
-use collectix_core::engine::{Offload, Staged, Tiles};
-use collectix_core::operation::{Buffers, Operation, Stages, Staging};
+use collectix_core::operation::{Buffers, Offload, Operation, Staged, Stages, Staging, Tiles};
 use tracing::Span;
 
 use super::borrow::Borrowed;

@@ -115,7 +115,7 @@ impl<L: Link + ?Sized, M: Operation> Engine<L, M> {
             }
             ControlMessage::Failed { group, mut fault } => {
                 Arc::make_mut(&mut fault).abridge();
-                self.hear_of_failure(group, fault);
+                self.handle_failure(group, fault);
             }
             ControlMessage::Word { group, number, word } => self.hear_word(peer, group, number, word),
             ControlMessage::Died { peer } => self.note_death(peer),

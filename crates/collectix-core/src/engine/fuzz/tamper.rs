@@ -24,9 +24,9 @@ pub(super) fn strike(world: &mut World, dice: &mut Dice, from: usize, to: usize)
             // What has begun to arrive cannot change.
             let first = frames.iter().take_while(|frame| frame.arrived > 0).count();
             let at = first + dice.below((frames.len() - first).max(1));
-            let blank = Header::new(Kind::Data, group(dice), dice.below(4) as u32, signature(dice));
+            let filler = Header::new(Kind::Data, group(dice), dice.below(4) as u32, signature(dice));
             let (header, payload) =
-                frames.get(at).map_or((blank, Vec::new()), |f| (f.header, f.payload.clone()));
+                frames.get(at).map_or((filler, Vec::new()), |f| (f.header, f.payload.clone()));
             if dice.flip() {
                 frames.remove(at);
             }

@@ -170,7 +170,7 @@ impl World {
             }
         }
         if engine.has_finished() {
-            engine.poll_finished(|Finished { memory, result, .. }, _| {
+            engine.poll_finished(|Finished { operation: memory, result, .. }, _| {
                 self.pending -= 1;
                 check(&memory, result.map_err(|failure| failure.fault.to_string()), self.is_tampered);
             });

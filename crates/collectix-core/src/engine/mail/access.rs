@@ -14,7 +14,7 @@ use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::operation::Operation;
-use crate::remote::Access;
+use crate::rma::Access;
 
 /// How many replies may be awaited. Later accesses wait for their turn.
 pub(super) const REPLY_LIMIT: usize = 256;

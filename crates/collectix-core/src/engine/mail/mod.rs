@@ -32,7 +32,7 @@ use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link};
 use crate::operation::Operation;
 use crate::recorder::Record;
-use crate::remote::{Compare, Exposed, RmaOp, Window, find_signal};
+use crate::rma::{Compare, Exposed, RmaOp, Window, find_signal};
 
 /// A peer is read for at most this many frames before others get their turn.
 const BURST_FRAMES: usize = 16;
@@ -146,7 +146,7 @@ impl<M: Operation> Mail<M> {
                     .0
                     .push(access, pending);
             }
-            RmaOp::Wait(window, indices, compare) => {
+            RmaOp::WaitUntil(window, indices, compare) => {
                 self.vigils.push(Vigil { pending, window, indices, compare: Some(compare) })
             }
         }
@@ -169,7 +169,7 @@ impl<M: Operation> Mail<M> {
     }
 
     /// Has a wait end in the next pass. Returns whether there is such a one.
-    pub fn dismiss(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
+    pub fn cancel_signal_wait(&mut self, is_it: impl Fn(&M) -> bool) -> bool {
         let vigil = self.vigils.iter_mut().find(|vigil| is_it(&vigil.pending.letter.memory));
         vigil.map(|vigil| vigil.compare = None).is_some()
     }

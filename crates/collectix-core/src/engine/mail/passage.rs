@@ -4,7 +4,7 @@ use crate::engine::staging::LetterTiles;
 use crate::engine::wire::Port;
 use crate::frame::Header;
 use crate::link::{Link, copy_units};
-use crate::remote::{Span, StagedAccess, StagedWindow};
+use crate::rma::{StagedAccess, StagedWindow, StridedSpan};
 
 /// Its errors are the device's.
 pub(super) struct Passage {
@@ -14,7 +14,7 @@ pub(super) struct Passage {
 }
 
 impl Passage {
-    pub fn open(window: &dyn StagedWindow, span: &Span, is_read: bool) -> Self {
+    pub fn open(window: &dyn StagedWindow, span: &StridedSpan, is_read: bool) -> Self {
         let tiles = LetterTiles { bytes: span.len as usize, is_send: is_read };
         Self { memory: window.open(span, is_read), tiles, done: 0 }
     }

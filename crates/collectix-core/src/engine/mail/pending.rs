@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::Letter;
 use crate::dtype::DType;
-use crate::engine::hollow::blank;
-use crate::engine::memory::sanitize_bools;
+use crate::dtype::sanitize_bools;
 use crate::engine::staging::LetterTiles;
 use crate::engine::wire::Port;
 use crate::frame::{Header, Kind};
+use crate::link::filler;
 use crate::link::{Arrival, Link, copy_units};
 use crate::operation::Operation;
 use crate::signature::Method;
@@ -69,7 +69,7 @@ impl<M: Operation> Pending<M> {
             .letter
             .memory
             .buffers()
-            .map_or_else(|| blank(len), |buffers| &buffers.view(Some(self.done), None).0[..len]);
+            .map_or_else(|| filler(len), |buffers| &buffers.view(Some(self.done), None).0[..len]);
         self.mark = port.send(header, content);
         (self.done, self.stalled_since) = (self.done + len, None);
     }

@@ -11,7 +11,7 @@ use super::passage::Passage;
 use crate::engine::wire::Port;
 use crate::frame::{Corrupt, GroupId, Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
-use crate::remote::{Access, Exposed, Span, Window};
+use crate::rma::{Access, Exposed, StridedSpan, Window};
 use crate::signature::Signature;
 
 /// The most of a get that is sent in one pass.
@@ -45,7 +45,7 @@ enum Body {
     /// A word, and its width.
     Word(u64, usize),
     /// With the bytes that have been sent.
-    Span(Arc<dyn Window>, Span, usize),
+    Span(Arc<dyn Window>, StridedSpan, usize),
     Staged(Passage),
 }
 
@@ -201,7 +201,7 @@ const OUT_OF_BOUNDS: Corrupt = Corrupt("an access beyond a symmetric buffer");
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::remote::{Change, Update};
+    use crate::rma::{Change, Update};
 
     /// Panics if it is touched.
     struct Untouchable;

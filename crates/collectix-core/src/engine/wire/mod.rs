@@ -32,7 +32,7 @@ const STASH_LIMIT: usize = 256 << 20;
 
 /// What a channel is blocked on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wait {
+pub struct LinkWait {
     pub(super) channel: GroupId,
     /// The other end of the link.
     pub peer: usize,
@@ -75,7 +75,7 @@ pub(super) struct Wire<L: ?Sized> {
 /// each pointer that is followed is a cache miss.
 #[derive(Default)]
 pub(super) struct Activity {
-    pub waits: SmallVec<[Wait; 2]>,
+    pub waits: SmallVec<[LinkWait; 2]>,
     /// Something happened that makes another pass worthwhile.
     pub stirred: bool,
     /// These two spare a tick its look at every peer.

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::channel::{CHANNEL_COST, FRAME_COST, Stashed};
-use super::{Activity, MAIL, Peer, STASH_LIMIT, Wait};
+use super::{Activity, LinkWait, MAIL, Peer, STASH_LIMIT};
 use crate::fault::DisconnectReason;
 use crate::frame::{Corrupt, GRAIN, GroupId, Header, Kind};
 use crate::link::{Arrival, Link, copy_units};
@@ -336,6 +336,6 @@ impl<L: Link + ?Sized> Port<'_, L> {
 
     #[inline]
     fn wait(&mut self, for_room: bool) {
-        self.activity.waits.push(Wait { channel: self.channel, peer: self.peer, for_room });
+        self.activity.waits.push(LinkWait { channel: self.channel, peer: self.peer, for_room });
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 use collectix_core::engine::Success;
-use collectix_core::remote::{Access, RmaOp, Span, Window};
+use collectix_core::rma::{Access, RmaOp, StridedSpan, Window};
 use collectix_core::signature::{Method, Signature};
 
 use super::{Segment, Shared, Signal, Symmetric};
@@ -47,11 +47,11 @@ impl Strided {
         count: usize,
         bytes: usize,
         buffer: &dyn Debug,
-    ) -> Result<Span> {
+    ) -> Result<StridedSpan> {
         let (start, (block, stride)) = (self.start, self.pattern.unwrap_or((count, count)));
         let [at, block_bytes, stride_bytes, len] =
             [start, block, stride, count].map(|elements| elements.saturating_mul(size_of::<T>()) as u64);
-        let span = Span { at, block: block_bytes, stride: stride_bytes, len };
+        let span = StridedSpan { at, block: block_bytes, stride: stride_bytes, len };
         if span.fits(bytes) {
             return Ok(span);
         }
@@ -188,7 +188,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     #[inline]
-    fn span(&self, method: Method, other: &impl Buffer, at: Strided) -> Result<Span> {
+    fn span(&self, method: Method, other: &impl Buffer, at: Strided) -> Result<StridedSpan> {
         if other.elements().host_bytes().len() != len(other) * size_of::<T>() {
             return Err(Error::invalid(method, "the other side must be in host memory"));
         }
@@ -262,7 +262,7 @@ impl Shared {
     pub(super) fn wake(&self, segment: &Segment, rank: usize) {
         if segment.take_sleeper() {
             let member = &self.group.member;
-            member.rank.with_engine(|engine| engine.nudge(member.roster.peer(rank)));
+            member.rank.with_engine(|engine| engine.wake_peer(member.roster.peer(rank)));
         }
     }
 }

@@ -10,7 +10,7 @@ use collectix_core::call::Call;
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
 use collectix_core::operation::Buffers;
-use collectix_core::remote::Exposed;
+use collectix_core::rma::Exposed;
 use collectix_core::signature::Method;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,7 @@
 //! Atomic changes of one element.
 
 use bytemuck::Pod;
-use collectix_core::remote::{Access, Change, Update, Window};
+use collectix_core::rma::{Access, Change, Update, Window};
 use collectix_core::signature::Method;
 
 use super::Symmetric;

@@ -12,7 +12,7 @@ use collectix_core::call::Call;
 use collectix_core::layout::Layout;
 use collectix_core::operation::Buffers;
 use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
-use collectix_core::remote::Window;
+use collectix_core::rma::Window;
 use collectix_core::signature::Method;
 
 use super::{Segment, Shared, Symmetric};

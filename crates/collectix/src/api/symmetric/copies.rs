@@ -9,9 +9,8 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use collectix_core::engine::{Staged, Tiles};
-use collectix_core::operation::{Buffers, Staging};
-use collectix_core::remote::{Change, Exposed, Span, StagedAccess, StagedWindow, Update, Window};
+use collectix_core::operation::{Buffers, Staged, Staging, Tiles};
+use collectix_core::rma::{Change, Exposed, StagedAccess, StagedWindow, StridedSpan, Update, Window};
 use collectix_device::runtime::IpcHandle;
 use parking_lot::Mutex;
 
@@ -211,7 +210,7 @@ impl<F: Fn(Extents) -> Box<Stager> + Send + Sync> StagedWindow for Served<F> {
         self.0.buffer.len()
     }
 
-    fn open(&self, span: &Span, is_read: bool) -> Box<dyn StagedAccess> {
+    fn open(&self, span: &StridedSpan, is_read: bool) -> Box<dyn StagedAccess> {
         let mut extents = Extents::default();
         *(if is_read { &mut extents.input } else { &mut extents.output }) = blocks(&self.0.buffer, span);
         Box::new(Visit(self.1(extents), self.0.clone()))
@@ -242,7 +241,7 @@ impl Drop for Visit {
 }
 
 /// Where a span that fits lies in a copy. An empty one has an empty extent.
-pub(super) fn blocks(copy: &DeviceBuffer<u8>, span: &Span) -> Vec<Extent> {
+pub(super) fn blocks(copy: &DeviceBuffer<u8>, span: &StridedSpan) -> Vec<Extent> {
     let extent = |at: usize, bytes: std::ops::Range<usize>| Extent {
         device: copy.device().clone(),
         address: copy.as_ptr().expose_provenance() + at,

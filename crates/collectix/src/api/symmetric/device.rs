@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use collectix_core::operation::Buffers;
-use collectix_core::remote::{Access, Span};
+use collectix_core::rma::{Access, StridedSpan};
 use collectix_core::signature::Method;
 
 use super::access::accepted;
@@ -187,7 +187,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         });
         let access = Access {
             window: self.copies.window(),
-            span: if shortcut.is_some() { Span::default() } else { span },
+            span: if shortcut.is_some() { StridedSpan::default() } else { span },
             update: signal.map(|signal| signal.update).unwrap_or_default(),
             reply: if method == Method::Get && shortcut.is_none() { Access::SPAN } else { Access::SILENT },
         };
@@ -201,7 +201,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         rank: usize,
         at: Strided,
         signal: Option<Signal>,
-    ) -> Result<Span> {
+    ) -> Result<StridedSpan> {
         let shared = &self.copies.importers.shared;
         shared.reach(method, rank)?;
         signal.map(|signal| signal.reach(shared, rank)).transpose()?;
@@ -233,7 +233,7 @@ impl<T: Element + Pod> fmt::Debug for DeviceSymmetric<T> {
 struct Shortcut {
     copies: Arc<Copies>,
     rank: usize,
-    span: Span,
+    span: StridedSpan,
     method: Method,
 }
 

@@ -16,7 +16,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use collectix_core::remote::Window;
+use collectix_core::rma::Window;
 
 pub use self::access::{BlockingSymmetric, Strided};
 pub use self::atomics::Atom;

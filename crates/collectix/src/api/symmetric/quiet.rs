@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::Pod;
-use collectix_core::remote::Access;
+use collectix_core::rma::Access;
 use collectix_core::signature::Method;
 
 use super::Symmetric;

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use collectix_core::remote::{Change, Update, Window};
+use collectix_core::rma::{Change, Update, Window};
 
 use crate::platform::host::Mapping;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use collectix_core::engine::Success;
-use collectix_core::remote::{Change, Compare, RmaOp, Update, find_signal};
+use collectix_core::rma::{Change, Compare, RmaOp, Update, find_signal};
 use collectix_core::signature::{Method, Signature};
 
 use super::{BlockingSymmetric, Segment, Shared, Symmetric};
@@ -93,7 +93,7 @@ impl Symmetric<u64> {
     }
 
     fn vigil(&self, among: &[usize], compare: Compare) -> Request {
-        let errand = Box::new(RmaOp::Wait(self.shared.own().clone(), among.into(), compare));
+        let errand = Box::new(RmaOp::WaitUntil(self.shared.own().clone(), among.into(), compare));
         Request::Rma { signature: Signature::bare(Method::WaitUntil), peer: None, op: errand }
     }
 }

@@ -5,9 +5,8 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::{Pod, Zeroable};
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::{Call, Options, Vendor};
-use collectix_core::engine::{Offload, OffloadStep};
 use collectix_core::layout::Layout;
-use collectix_core::operation::Buffers;
+use collectix_core::operation::{Buffers, Offload, OffloadStep};
 use collectix_core::roster::Roster;
 use collectix_device::ccl::{Id, Kind, Operation};
 

@@ -20,8 +20,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collectix_core::engine::{Staged, Tile, Tiles, sanitize_bools};
-use collectix_core::operation::Buffers;
+use collectix_core::dtype::sanitize_bools;
+use collectix_core::operation::{Buffers, Staged, Tile, Tiles};
 use collectix_device::{Device, Direction, Event, Stream};
 
 pub use self::copier::Copier;

@@ -29,7 +29,7 @@ pub trait StagedWindow: Send + Sync {
     /// Its length.
     fn bytes(&self) -> usize;
     /// The blocks of a span that fits, end to end: as an input if they are to be read, and else as an output.
-    fn open(&self, span: &Span, is_read: bool) -> Box<dyn StagedAccess>;
+    fn open(&self, span: &StridedSpan, is_read: bool) -> Box<dyn StagedAccess>;
 }
 
 /// The bytes of one access to a [`StagedWindow`], on their way through host memory.
@@ -58,7 +58,7 @@ impl Exposed {
 /// Equal blocks at equal distances, in bytes.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Span {
+pub struct StridedSpan {
     /// Where the first begins.
     pub at: u64,
     /// The length of each.
@@ -69,7 +69,7 @@ pub struct Span {
     pub len: u64,
 }
 
-impl Span {
+impl StridedSpan {
     /// Whether it is of whole blocks, which lie apart and within so many bytes.
     #[inline]
     pub fn fits(&self, bytes: usize) -> bool {
@@ -167,7 +167,7 @@ pub struct Access {
     /// Which of the group's buffers the span is in.
     pub window: u64,
     /// What is put or got.
-    pub span: Span,
+    pub span: StridedSpan,
     /// What follows.
     pub update: Update,
     /// One of the constants below.
@@ -238,5 +238,5 @@ pub enum RmaOp {
     /// An access to another rank.
     Access(Access),
     /// A wait for one of this rank's own words.
-    Wait(Arc<dyn Window>, Arc<[usize]>, Compare),
+    WaitUntil(Arc<dyn Window>, Arc<[usize]>, Compare),
 }
