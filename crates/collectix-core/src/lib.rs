@@ -7,6 +7,7 @@
 
 pub mod algorithm;
 pub mod call;
+pub mod connection;
 pub mod control;
 pub mod copy;
 pub mod cost;

@@ -9,7 +9,7 @@ use tokio::runtime::{Builder, Runtime};
 pub use crate::api::fuzz::values;
 pub use crate::bootstrap::fuzz::control;
 pub use crate::store::tcp::fuzz::store;
-pub use crate::transport::ring::fuzz::ring;
+pub use crate::transport::shm::fuzz::ring;
 pub use crate::transport::tcp::fuzz::tcp;
 
 thread_local! {

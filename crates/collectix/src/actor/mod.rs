@@ -1,9 +1,9 @@
 //! The actors of a rank: its Scheduler, its Transport, and a Stream actor for each device.
 
+pub(crate) mod local_transport;
 mod runtime;
 pub(crate) mod scheduler;
 mod stream;
-pub(crate) mod switchboard;
 pub(crate) mod transport;
 #[cfg(test)]
 mod transport_tests;

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use quanta::Clock;
 
 use super::scheduler::Scheduler;
-use super::{Dial, stream, switchboard};
+use super::{Dial, stream};
 use crate::gpu::staging::Transfer;
 use crate::runtime::Runtime;
-use crate::transport::TransportEvent;
+use crate::transport::{TransportEvent, local};
 
 pub(super) struct ActorRuntime {
     rank: usize,
@@ -43,7 +43,7 @@ impl Runtime for ActorRuntime {
 
     fn dial(&self, peer: usize) {
         if peer == self.rank {
-            self.scheduler.do_send(switchboard::loopback(peer, self.scheduler.clone()));
+            self.scheduler.do_send(local::loopback(peer, self.scheduler.clone().recipient()));
         } else if let Some(transport) = &*self.transport.lock() {
             transport.do_send(Dial { from: self.rank, to: peer });
         }

@@ -1,17 +1,16 @@
-//! The transport of a rank among processes: it listens, dials, answers heartbeats, passes the
-//! directory on, and reports peers that have gone.
+//! The Transport of a rank whose peers are other processes.
 //!
-//! Either side may dial. When both do at once, the lower rank's call is the one that counts.
+//! It does the I/O for the rank's [`Connections`], which makes every decision. Each socket has a task, which
+//! reports to the actor. The Transport also passes the directory down the tree of ranks at start-up.
 
-use std::io;
 use std::net::TcpListener;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient, WeakAddr};
+use collectix_core::connection::{Action, Attempt, Connections, Ending};
 use collectix_core::control::ControlMessage;
-use collectix_core::fault::DisconnectReason;
 use futures::FutureExt;
 use futures::future::OptionFuture;
 use rustc_hash::FxHashMap;
@@ -20,243 +19,222 @@ use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::Dial;
-use super::scheduler::Scheduler;
-use crate::bootstrap::Directory;
-use crate::net::tls::Credentials;
-use crate::net::{self, Lobby};
-use crate::secret::Secret;
-use crate::transport::control::{Control, ControlLine, ControlReader};
-use crate::transport::greeting::{Pass, is_hangup, is_refusal};
-use crate::transport::handshake::{self, Carrier, Connection, Greeting, Purpose};
-use crate::transport::{Conduit, ControlChannel, Metered, TransportEvent};
+use crate::net::{self, PendingHandshakes};
+use crate::transport::auth::JobCredentials;
+use crate::transport::control::{ControlReader, ControlWriter, Packet};
+use crate::transport::directory::{Directory, Route};
+use crate::transport::handshake::{self, Established, Hello, Incoming, Purpose};
+use crate::transport::stream::MaybeTlsStream;
+use crate::transport::{ControlChannel, TransportEvent};
 
-/// How long to wait for a call that crossed ours before dialling again, in case its dialler has died.
-const REDIAL: Duration = Duration::from_millis(100);
-/// How long a connection may take to say who it is. A peer that takes longer calls again.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-/// A line is read at most two stretches of this many bytes ahead of the scheduler.
-const STRETCH: u64 = 64 << 10;
+/// How long a new connection may take to say who it is. A peer that takes longer dials again.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// A control connection is read at most two windows of this many bytes ahead of the Scheduler.
+const READ_WINDOW: u64 = 64 << 10;
 
-/// What a transport starts from.
-pub(crate) struct Setup {
+pub(crate) struct TransportConfig {
     pub me: usize,
     pub size: usize,
+    /// This process's key in the directory.
     pub key: u64,
-    pub listener: TcpListener,
-    pub must_share: bool,
-    pub secret: Secret,
-    pub tls: Option<Credentials>,
-    pub scheduler: Addr<Scheduler>,
-    pub on_directory: oneshot::Sender<Arc<Directory>>,
+    pub credentials: JobCredentials,
+    /// The only type of link that may be dialled, if the user has chosen one.
+    pub required_link: Option<&'static str>,
+    pub scheduler: Recipient<TransportEvent>,
 }
 
-enum Progress {
-    Dialling,
-    Accepting(Option<oneshot::Sender<Conduit>>),
-    Open(Arc<ControlLine>),
-    Ended,
-}
-
-/// It stops, closing every socket, when its rank lets go of its address.
+/// It stops, and closes every socket, when its rank drops its address.
 pub(crate) struct Transport {
-    me: usize,
-    size: usize,
-    key: u64,
+    config: TransportConfig,
     listener: Option<TcpListener>,
-    must_share: bool,
-    secret: Secret,
-    tls: Option<Credentials>,
-    scheduler: Addr<Scheduler>,
-    on_directory: Option<oneshot::Sender<Arc<Directory>>>,
     directory: Option<Arc<Directory>>,
-    peers: FxHashMap<usize, Progress>,
+    on_directory: Option<oneshot::Sender<Arc<Directory>>>,
+    connections: Connections<Incoming, Established>,
+    /// The control connections that are open.
+    writers: FxHashMap<usize, Arc<ControlWriter>>,
+    /// Where a peer's second connection goes while its first is being accepted.
+    data_streams: FxHashMap<usize, oneshot::Sender<MaybeTlsStream>>,
+    unauthenticated: PendingHandshakes,
     tasks: JoinSet<()>,
-    lobby: Lobby,
 }
 
-/// What a transport's own tasks, and rank 0's rendezvous, tell it.
+/// What a Transport's tasks tell it. Rank 0's start-up sends the directory too.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) enum News {
+pub(crate) enum TransportInput {
     Incoming(TcpStream),
-    Greeted(Conduit, Greeting),
-    Dialled(usize, io::Result<Option<Connection>>),
-    Accepted(usize, io::Result<Connection>),
+    Hello(MaybeTlsStream, Hello),
+    Handshake(usize, Attempt, Result<Established, Ending>),
+    Timeout(usize, Attempt),
+    Message(usize, ControlMessage),
+    Ended(usize, Ending),
     Directory(Arc<Directory>),
-    Hangup(usize, DisconnectReason),
     Panicked,
 }
 
 impl Transport {
-    pub fn new(setup: Setup) -> Self {
-        let Setup { me, size, key, listener, must_share, secret, tls, scheduler, on_directory } = setup;
-        let (listener, on_directory) = (Some(listener), Some(on_directory));
-        let (directory, peers, tasks, lobby) = Default::default();
+    pub fn new(
+        config: TransportConfig,
+        listener: TcpListener,
+        on_directory: oneshot::Sender<Arc<Directory>>,
+    ) -> Self {
         Self {
-            me,
-            size,
-            key,
-            listener,
-            must_share,
-            secret,
-            tls,
-            scheduler,
-            on_directory,
-            directory,
-            peers,
-            tasks,
-            lobby,
+            connections: Connections::new(config.me),
+            config,
+            listener: Some(listener),
+            directory: None,
+            on_directory: Some(on_directory),
+            writers: FxHashMap::default(),
+            data_streams: FxHashMap::default(),
+            unauthenticated: PendingHandshakes::default(),
+            tasks: JoinSet::new(),
         }
     }
 
+    /// Runs a task until it ends or the Transport stops, and hands its output to the Transport.
     fn spawn(
         &mut self,
         context: &Context<Self>,
-        task: impl Future<Output = Option<News>> + 'static,
+        task: impl Future<Output = Option<TransportInput>> + 'static,
     ) -> AbortHandle {
         while self.tasks.try_join_next().is_some() {}
         let this = context.address().downgrade();
         self.tasks.spawn_local(async move {
-            let news = AssertUnwindSafe(task).catch_unwind().await.unwrap_or(Some(News::Panicked));
-            news.into_iter().for_each(|news| report(&this, news));
+            let output =
+                AssertUnwindSafe(task).catch_unwind().await.unwrap_or(Some(TransportInput::Panicked));
+            output.into_iter().for_each(|output| report(&this, output));
         })
     }
 
-    fn dial(&mut self, peer: usize, delay: Duration, context: &Context<Self>) {
-        let directory = self.directory.as_ref().expect("a rank has the directory before it has a group");
-        let route = directory.route(self.me, peer, self.must_share);
-        let pass = self.pass(route.key);
-        self.peers.insert(peer, Progress::Dialling);
-        self.spawn(context, async move {
-            if !delay.is_zero() {
-                tokio::time::sleep(delay).await;
+    fn run_actions(&mut self, context: &Context<Self>) {
+        let me = self.config.me;
+        while let Some(action) = self.connections.poll_action() {
+            match action {
+                Action::Dial { peer, attempt } => self.dial(peer, attempt, context),
+                Action::Accept { peer, attempt, incoming } => {
+                    let (sender, data_stream) = oneshot::channel();
+                    self.data_streams.insert(peer, sender);
+                    let report = move |outcome| Some(TransportInput::Handshake(peer, attempt, outcome));
+                    self.spawn(context, incoming.accept(me, data_stream).map(report));
+                }
+                Action::Reject { rejection, incoming, .. } => {
+                    self.spawn(context, incoming.reject(rejection).map(|()| None));
+                }
+                Action::SetTimer { peer, attempt, delay } => {
+                    let timer = tokio::time::sleep(delay);
+                    self.spawn(context, timer.map(move |()| Some(TransportInput::Timeout(peer, attempt))));
+                }
+                Action::Open { peer, link } => self.open(peer, link, context),
+                Action::Send { peer, message } => self.writers[&peer].send(message),
+                Action::Deliver { peer, message } => {
+                    self.config.scheduler.do_send(TransportEvent::Received { peer, message });
+                }
+                Action::Disconnect { peer, reason } => {
+                    tracing::debug!(target: "collectix", rank = me, peer, how = ?reason, "link ended");
+                    self.writers.remove(&peer);
+                    self.config.scheduler.do_send(TransportEvent::Disconnected { peer, reason });
+                }
             }
-            Some(News::Dialled(peer, handshake::dial(&route, &pass).await))
-        });
-    }
-
-    fn pass(&self, key: u64) -> Pass {
-        Pass::new(&self.secret, key, self.tls.clone())
-    }
-
-    fn await_greeting(&mut self, socket: TcpStream, context: &Context<Self>) {
-        let pass = self.pass(self.key);
-        let task = self.spawn(context, async move {
-            let (socket, greeting) =
-                tokio::time::timeout(GREETING_TIME, pass.answer(socket)).await.ok()?.ok()?;
-            Some(News::Greeted(socket, greeting))
-        });
-        self.lobby.admit(task);
-    }
-
-    fn greeted(&mut self, socket: Conduit, Greeting { from, purpose }: Greeting, context: &Context<Self>) {
-        if from >= self.size || from == self.me {
-            return;
         }
-        match (purpose, self.peers.get_mut(&from)) {
-            (Purpose::Frames, Some(Progress::Accepting(frames))) => {
-                drop(frames.take().map(|frames| frames.send(socket)))
+    }
+
+    fn dial(&mut self, peer: usize, attempt: Attempt, context: &Context<Self>) {
+        let directory = self.directory.clone().expect("a rank has the directory before it has a group");
+        let route =
+            Route { directory, from: self.config.me, to: peer, required_link: self.config.required_link };
+        let authenticator = self.config.credentials.for_acceptor(route.peer().key);
+        self.spawn(context, async move {
+            Some(TransportInput::Handshake(peer, attempt, handshake::dial(&route, &authenticator).await))
+        });
+    }
+
+    fn authenticate(&mut self, socket: TcpStream, context: &Context<Self>) {
+        let authenticator = self.config.credentials.for_acceptor(self.config.key);
+        let task = self.spawn(context, async move {
+            let (stream, hello) =
+                tokio::time::timeout(HELLO_TIMEOUT, authenticator.accept(socket)).await.ok()?.ok()?;
+            Some(TransportInput::Hello(stream, hello))
+        });
+        self.unauthenticated.admit(task);
+    }
+
+    fn take_hello(&mut self, stream: MaybeTlsStream, Hello { from, purpose }: Hello) {
+        match purpose {
+            _ if from >= self.config.size || from == self.config.me => {}
+            Purpose::Control(offers) => {
+                self.connections.handle_hello(from, Incoming { stream, from, offers })
             }
-            (Purpose::Frames, _) => {}
-            (Purpose::ControlChannel(invitation), progress)
-                if progress
-                    .as_ref()
-                    .is_none_or(|progress| matches!(progress, Progress::Dialling) && from < self.me) =>
-            {
-                let (sender, frames) = oneshot::channel();
-                self.peers.insert(from, Progress::Accepting(Some(sender)));
-                self.spawn(context, async move {
-                    Some(News::Accepted(from, handshake::accept(socket, invitation, frames).await))
-                });
-            }
-            (Purpose::ControlChannel(_), _) => {
-                self.spawn(context, async move {
-                    handshake::turn_away(socket).await;
-                    None
-                });
-            }
+            Purpose::Data => _ = self.data_streams.remove(&from).map(|handshake| handshake.send(stream)),
         }
     }
 
     fn open(
         &mut self,
         peer: usize,
-        Connection { carrier, line, reader }: Connection,
+        Established { link, writer, reader }: Established,
         context: &Context<Self>,
     ) {
-        let link = match *carrier {
-            Carrier::Memory(link) => Metered::boxed(link, "shm", self.me, peer),
-            Carrier::Socket(link) => Metered::boxed(link, "tcp", self.me, peer),
-        };
-        self.peers.insert(peer, Progress::Open(Arc::clone(&line)));
-        self.scheduler.do_send(TransportEvent::Connected { peer, link, control: Arc::clone(&line) as _ });
-        self.pass_directory_on(peer, context);
-        let (scheduler, this) = (self.scheduler.clone(), context.address().downgrade());
+        let (scheduler, this) = (self.config.scheduler.clone(), context.address().downgrade());
+        scheduler.do_send(TransportEvent::Connected { peer, link, control: Arc::clone(&writer) as _ });
+        self.data_streams.remove(&peer);
+        self.writers.insert(peer, Arc::clone(&writer));
+        self.forward_directory(peer);
         self.spawn(context, async move {
             tokio::select! {
-                how = listen(peer, reader, &line, &scheduler, &this) => Some(News::Hangup(peer, how)),
-                never = line.drain_backlog() => never,
+                ending = read_packets(peer, reader, &scheduler, &this) => Some(TransportInput::Ended(peer, ending)),
+                never = writer.drain_backlog() => never,
             }
         });
     }
 
-    fn end(&mut self, peer: usize, how: DisconnectReason) {
-        tracing::debug!(target: "collectix", rank = self.me, peer, ?how, "link ended");
-        self.peers.insert(peer, Progress::Ended);
-        self.scheduler.do_send(TransportEvent::Disconnected { peer, reason: how });
+    fn take_directory(&mut self, directory: Arc<Directory>) {
+        if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.config.size) {
+            self.directory = Some(Arc::clone(&directory));
+            [1, 2].into_iter().for_each(|child| self.forward_directory(2 * self.config.me + child));
+            let _ = waiter.send(directory);
+        }
     }
 
-    /// The directory spreads down a binary tree, whose links then stay to carry news of faults.
-    fn pass_directory_on(&mut self, peer: usize, context: &Context<Self>) {
-        let Some(directory) = &self.directory else { return };
-        if peer > 0 && peer < self.size && (peer - 1) / 2 == self.me {
-            match self.peers.get(&peer) {
-                None => self.dial(peer, Duration::ZERO, context),
-                Some(Progress::Open(line)) => line.send_packet(&Control::Directory(Arc::clone(directory))),
-                Some(_) => {}
-            }
+    /// Sends the directory to a peer if it is this rank's child in the binary tree, and connects to it first if
+    /// need be. The tree's connections then stay open, and carry the news of faults.
+    fn forward_directory(&mut self, peer: usize) {
+        let is_child = (1..self.config.size).contains(&peer) && (peer - 1) / 2 == self.config.me;
+        let Some(directory) = self.directory.as_ref().filter(|_| is_child) else { return };
+        match self.writers.get(&peer) {
+            Some(writer) => writer.send_packet(&Packet::Directory(Arc::clone(directory))),
+            None => self.connections.connect(peer),
         }
     }
 }
 
-/// Reads a peer's line until it ends.
-async fn listen(
+/// Reads a peer's control connection until it ends.
+async fn read_packets(
     peer: usize,
     mut reader: ControlReader,
-    line: &ControlLine,
-    scheduler: &Addr<Scheduler>,
+    scheduler: &Recipient<TransportEvent>,
     transport: &WeakAddr<Transport>,
-) -> DisconnectReason {
-    let (mut marked_at, mut mark) = (0, None);
+) -> Ending {
+    let (mut window_start, mut acknowledgement) = (0, None);
     loop {
-        // A mailbox takes any number of events. Waiting only for the stretch before the last leaves
-        // probes answered while the scheduler is merely busy.
-        if reader.bytes_read() - marked_at >= STRETCH {
-            marked_at = reader.bytes_read();
-            OptionFuture::from(mark.replace(scheduler.send(TransportEvent::Wake))).await;
+        // Mailboxes are unbounded, so each window ends with an event that the Scheduler must acknowledge. Only
+        // the previous window's is awaited, so that probes are still answered while the Scheduler is busy.
+        if reader.bytes_read() - window_start >= READ_WINDOW {
+            window_start = reader.bytes_read();
+            OptionFuture::from(acknowledgement.replace(scheduler.send(TransportEvent::Wake))).await;
         }
         match reader.next().await {
-            Ok(Control::Bell) => scheduler.do_send(TransportEvent::Wake),
-            Ok(Control::ControlMessage(notice)) => {
-                if matches!(notice, ControlMessage::Probe { .. }) {
-                    line.send(ControlMessage::Heartbeat);
-                }
-                scheduler.do_send(TransportEvent::Received { peer, message: notice });
-            }
-            Ok(Control::Directory(directory)) => report(transport, News::Directory(directory)),
-            Ok(Control::Farewell) => return DisconnectReason::Left,
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                return DisconnectReason::Corrupt(error.to_string());
-            }
-            Err(error) if is_hangup(&error) => return DisconnectReason::Died,
-            Err(error) => return DisconnectReason::Unreachable(error.to_string()),
+            Ok(Packet::Doorbell) => scheduler.do_send(TransportEvent::Wake),
+            Ok(Packet::Message(message)) => report(transport, TransportInput::Message(peer, message)),
+            Ok(Packet::Directory(directory)) => report(transport, TransportInput::Directory(directory)),
+            Ok(Packet::Goodbye) => return Ending::Goodbye,
+            Err(error) => return handshake::ending(error),
         }
     }
 }
 
-fn report(transport: &WeakAddr<Transport>, news: News) {
+fn report(transport: &WeakAddr<Transport>, input: TransportInput) {
     if let Some(transport) = transport.upgrade() {
-        transport.do_send(news);
+        transport.do_send(input);
     }
 }
 
@@ -268,8 +246,8 @@ impl Actor for Transport {
         let Ok(listener) = net::adopt(listener) else { return context.stop() };
         self.spawn(context, async move {
             loop {
-                report(&this, News::Incoming(net::accept(&listener).await));
-                // Or a flood would be accepted faster than the lobby can bound it.
+                report(&this, TransportInput::Incoming(net::accept(&listener).await));
+                // Otherwise a flood would be accepted faster than `PendingHandshakes` can bound it.
                 tokio::task::yield_now().await;
             }
         });
@@ -280,51 +258,33 @@ impl Handler<Dial> for Transport {
     type Result = ();
 
     fn handle(&mut self, Dial { to, .. }: Dial, context: &mut Context<Self>) {
-        if !self.peers.contains_key(&to) {
-            self.dial(to, Duration::ZERO, context);
-        }
+        self.connections.connect(to);
+        self.run_actions(context);
     }
 }
 
-impl Handler<News> for Transport {
+impl Handler<TransportInput> for Transport {
     type Result = ();
 
-    fn handle(&mut self, news: News, context: &mut Context<Self>) {
-        match news {
-            News::Incoming(socket) => self.await_greeting(socket, context),
-            News::Greeted(socket, greeting) => self.greeted(socket, greeting, context),
-            // The peer's own call has come through meanwhile.
-            News::Dialled(peer, _) if !matches!(self.peers.get(&peer), Some(Progress::Dialling)) => {}
-            News::Dialled(peer, Ok(None)) => self.dial(peer, REDIAL, context),
-            News::Dialled(peer, Ok(Some(connection))) | News::Accepted(peer, Ok(connection)) => {
-                self.open(peer, connection, context);
+    fn handle(&mut self, input: TransportInput, context: &mut Context<Self>) {
+        match input {
+            TransportInput::Incoming(socket) => self.authenticate(socket, context),
+            TransportInput::Hello(stream, hello) => self.take_hello(stream, hello),
+            TransportInput::Handshake(peer, attempt, outcome) => {
+                self.connections.handle_handshake(peer, attempt, outcome);
             }
-            News::Dialled(peer, Err(error)) if is_refusal(&error) => {
-                self.end(peer, DisconnectReason::Vanished);
-            }
-            // It took the call and hung up, so it may be exiting. The next call will tell.
-            News::Dialled(peer, Err(error)) if is_hangup(&error) => self.dial(peer, REDIAL, context),
-            News::Accepted(peer, Err(error)) if is_hangup(&error) && self.directory.is_some() => {
-                self.dial(peer, REDIAL, context);
-            }
-            News::Dialled(peer, Err(error)) | News::Accepted(peer, Err(error)) => {
-                self.end(peer, DisconnectReason::Unreachable(error.to_string()));
-            }
-            News::Directory(directory) => {
-                if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.size) {
-                    self.directory = Some(Arc::clone(&directory));
-                    [1, 2].into_iter().for_each(|child| self.pass_directory_on(2 * self.me + child, context));
-                    let _ = waiter.send(directory);
-                }
-            }
-            News::Hangup(peer, how) => self.end(peer, how),
-            News::Panicked => context.stop(),
+            TransportInput::Timeout(peer, attempt) => self.connections.handle_timeout(peer, attempt),
+            TransportInput::Message(peer, message) => self.connections.handle_message(peer, message),
+            TransportInput::Ended(peer, ending) => self.connections.handle_ending(peer, ending),
+            TransportInput::Directory(directory) => self.take_directory(directory),
+            TransportInput::Panicked => context.stop(),
         }
+        self.run_actions(context);
     }
 }
 
 impl Drop for Transport {
     fn drop(&mut self) {
-        self.scheduler.do_send(TransportEvent::Stopped);
+        self.config.scheduler.do_send(TransportEvent::Stopped);
     }
 }

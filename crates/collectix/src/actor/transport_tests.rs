@@ -1,9 +1,10 @@
-//! Floods a transport on loopback whose scheduler never takes a turn.
+//! Tests a Transport on loopback whose Scheduler never takes a turn.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use actix::{Actor, Addr, System};
+use collectix_core::connection::Rejection;
 use collectix_core::control::ControlMessage;
 use collectix_core::frame::GroupId;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,32 +13,66 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::scheduler::Scheduler;
-use super::transport::{Setup, Transport};
+use super::transport::{Transport, TransportConfig};
 use crate::codec;
-use crate::net::Lobby;
+use crate::net::PendingHandshakes;
 use crate::runtime::threads::PendingActor;
-use crate::secret::Secret;
-use crate::transport::control::Control;
-use crate::transport::greeting::Pass;
-use crate::transport::handshake::{Greeting, Purpose, Reply};
+use crate::transport::auth::JobCredentials;
+use crate::transport::control::Packet;
+use crate::transport::handshake::{Hello, LinkMessage, Purpose, Reply};
+use crate::transport::stream::MaybeTlsStream;
 
 const KEY: u64 = 7;
 
 async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketAddr) {
     let listener = crate::net::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
-    let setup = Setup {
+    let config = TransportConfig {
         me: 0,
         size: 2,
         key: KEY,
-        listener,
-        must_share: false,
-        secret: Secret::default(),
-        tls: None,
-        scheduler: scheduler.address.clone(),
-        on_directory: oneshot::channel().0,
+        credentials: JobCredentials::default(),
+        required_link: None,
+        scheduler: scheduler.address.clone().recipient(),
     };
-    (Transport::new(setup).start(), address)
+    (Transport::new(config, listener, oneshot::channel().0).start(), address)
+}
+
+/// Dials the transport as rank 1.
+async fn dial(address: SocketAddr, purpose: Purpose) -> (MaybeTlsStream, Reply) {
+    let stream = JobCredentials::default().for_acceptor(KEY).dial(&[address]).await.unwrap();
+    let mut stream = stream.send_hello(&Hello { from: 1, purpose }).await.unwrap();
+    let reply = codec::read(&mut stream, 4096).await.unwrap();
+    (stream, reply)
+}
+
+fn offering(kinds: &[&str]) -> Purpose {
+    Purpose::Control(kinds.iter().map(|&kind| LinkMessage { kind: kind.into(), body: Vec::new() }).collect())
+}
+
+#[test]
+fn offers_that_are_unknown_or_malformed_are_passed_over() {
+    System::new().block_on(async {
+        let scheduler = PendingActor::new();
+        let (_transport, address) = start(&scheduler).await;
+        let (_control, reply) = dial(address, offering(&["pigeon", "shm", "tcp"])).await;
+        assert!(matches!(&reply, Reply::Accepted(answer) if answer.kind == "tcp"), "{reply:?}");
+    });
+}
+
+#[test]
+fn a_rank_with_no_directory_accepts_again_after_a_handshake_is_hung_up_on() {
+    System::new().block_on(async {
+        let scheduler = PendingActor::new();
+        let (_transport, address) = start(&scheduler).await;
+        drop(dial(address, offering(&["tcp"])).await);
+        loop {
+            match dial(address, offering(&["tcp"])).await.1 {
+                Reply::Accepted(_) => break,
+                reply => assert!(matches!(reply, Reply::Rejected(Rejection::Crossed)), "{reply:?}"),
+            }
+        }
+    });
 }
 
 #[test]
@@ -46,7 +81,7 @@ fn the_oldest_of_many_silent_connections_is_dropped() {
         let scheduler = PendingActor::new();
         let (_transport, address) = start(&scheduler).await;
         let mut silent = Vec::new();
-        for _ in 0..=Lobby::CAPACITY {
+        for _ in 0..=PendingHandshakes::CAPACITY {
             silent.push(TcpStream::connect(address).await.unwrap());
         }
         assert!(timeout(Duration::from_secs(9), silent[0].read_u8()).await.unwrap().is_err());
@@ -54,30 +89,23 @@ fn the_oldest_of_many_silent_connections_is_dropped() {
 }
 
 #[test]
-fn a_line_is_not_read_far_ahead_of_the_scheduler() {
+fn a_control_connection_is_not_read_far_ahead_of_the_scheduler() {
     System::new().block_on(async {
         let scheduler = PendingActor::new();
         let (_transport, address) = start(&scheduler).await;
-        let greet = async |purpose| {
-            let answered = Pass::new(&Secret::default(), KEY, None).call(&[address]).await.unwrap();
-            answered.greet(&Greeting { from: 1, purpose }).await.unwrap()
-        };
-        let mut line = greet(Purpose::ControlChannel(None)).await;
-        codec::read::<Reply>(&mut line, 4096).await.unwrap();
-        let mut frames = greet(Purpose::Frames).await;
-        codec::read::<Reply>(&mut frames, 4096).await.unwrap();
+        let (control, _) = dial(address, offering(&["tcp"])).await;
+        let _data = dial(address, Purpose::Data).await;
 
-        let probe =
-            codec::encode(&Control::ControlMessage(ControlMessage::Probe { group: GroupId::WORLD, seq: 1 }));
+        let probe = codec::encode(&Packet::Message(ControlMessage::Probe { group: GroupId::WORLD, seq: 1 }));
         let (flood, mut answered) = (probe.repeat(30_000), 0);
-        let (mut reader, mut writer) = line.socket.into_split();
+        let (mut reader, mut writer) = control.socket.into_split();
         let _flooding = actix::spawn(async move {
             let _ = writer.write_all(&flood).await;
             std::future::pending::<()>().await
         });
-        // Two stretches are answered, however long that takes, and then no more.
+        // Two windows are answered, however long that takes, and then no more.
         let patience = |answered| Duration::from_millis(if answered < 14_000 { 60_000 } else { 300 });
-        while timeout(patience(answered), codec::read::<Control>(&mut reader, 64))
+        while timeout(patience(answered), codec::read::<Packet>(&mut reader, 64))
             .await
             .is_ok_and(|read| read.is_ok())
         {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use flume::RecvTimeoutError;
 
-use super::directory::{Card, Directory};
 use super::post::{Layout, Post, Word};
 use super::roll::{Claim, Refusal};
 use super::venue::{Path, Venue};
@@ -14,6 +13,7 @@ use crate::deadline::Deadline;
 use crate::net::{Network, Reach, interfaces};
 use crate::runtime::threads::cores;
 use crate::secret::{Nonce, Secret};
+use crate::transport::directory::{Directory, PeerInfo};
 
 /// How long a rank stays on to pass a refusal along, or to hear one.
 pub(super) const PARTING: Duration = Duration::from_secs(2);
@@ -114,7 +114,7 @@ impl Attendee {
             Ok((listener, endpoint)) => {
                 let _ = self.progress.send(Progress::Listening(listener));
                 let Identity { key, memory_domain, core_domain, .. } = self.identity;
-                Word::Card(Card { endpoint, key, memory_domain, core_domain, cores: cores() })
+                Word::PeerInfo(PeerInfo { endpoint, key, memory_domain, core_domain, cores: cores() })
             }
             Err(error) => Word::CannotListen(error.to_string()),
         }

@@ -84,7 +84,9 @@ impl Chair<'_> {
                 self.answer_all(&Answer::Listen(layout))?;
                 Ok(has_spread)
             }
-            Word::Card(card) => Ok(self.roll.file(from, card).map(|all| self.attendee.spread(all)).is_some()),
+            Word::PeerInfo(card) => {
+                Ok(self.roll.file(from, card).map(|all| self.attendee.spread(all)).is_some())
+            }
             Word::CannotListen(why) => {
                 Err(Refusal::new(format!("rank {from} cannot listen: {why}"), &[from]).into())
             }

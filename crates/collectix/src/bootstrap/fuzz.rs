@@ -8,27 +8,26 @@ use futures::executor::block_on;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Directory;
-use super::directory::Card;
 use super::post::{Answer, Letter, Word};
 use super::roll::{Claim, Roll};
 use crate::codec;
 use crate::net::{Endpoint, LOOPBACK};
-use crate::transport::control::Control;
-use crate::transport::handshake::{Greeting, Reply};
-use crate::transport::ring::Shape;
+use crate::transport::control::Packet;
+use crate::transport::directory::{Directory, PeerInfo, Route};
+use crate::transport::handshake::{Hello, Reply};
+use crate::transport::shm::RingLayout;
 
 /// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
 pub fn control(input: &[u8]) {
     let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
-    let card = Card { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
-    let words = [Word::Claim(claim()), Word::Card(card.clone())];
+    let card = PeerInfo { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
+    let words = [Word::Claim(claim()), Word::PeerInfo(card.clone())];
     let words = words
         .iter()
         .flat_map(|word| [0_usize, 1].map(|rank| codec::encode(&(rank, word))))
         .flatten()
         .collect();
-    let directory = codec::encode(&Control::Directory(Arc::new(Directory(vec![card; 3]))));
+    let directory = codec::encode(&Packet::Directory(Arc::new(Directory(vec![card; 3]))));
     try_all(input);
     try_all(&[&(input.len() as u32).to_le_bytes(), input].concat());
     for mut good in [words, directory] {
@@ -41,10 +40,10 @@ pub fn control(input: &[u8]) {
 }
 
 fn try_all(mut bytes: &[u8]) {
-    let _ = (read::<Greeting>(bytes), read::<Reply>(bytes), read::<Letter>(bytes), read::<Answer>(bytes));
+    let _ = (read::<Hello>(bytes), read::<Reply>(bytes), read::<Letter>(bytes), read::<Answer>(bytes));
     match read(bytes) {
-        Some(Control::Directory(directory)) => consult(&directory),
-        Some(Control::ControlMessage(ControlMessage::Failed { fault, .. })) => {
+        Some(Packet::Directory(directory)) => consult(&directory),
+        Some(Packet::Message(ControlMessage::Failed { fault, .. })) => {
             drop((fault.to_string(), fault.culprits()))
         }
         _ => {}
@@ -53,7 +52,7 @@ fn try_all(mut bytes: &[u8]) {
     while let Ok((rank, word)) = codec::decode(&mut bytes) {
         match word {
             Word::Claim(claim) => drop(roll.admit(rank, claim)),
-            Word::Card(card) => roll.file(rank, card).iter().for_each(consult),
+            Word::PeerInfo(card) => roll.file(rank, card).map(Arc::new).iter().for_each(consult),
             _ => roll.note_stranger(rank),
         }
     }
@@ -74,12 +73,12 @@ fn read<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     streamed
 }
 
-fn consult(directory: &Directory) {
+fn consult(directory: &Arc<Directory>) {
     assert_eq!(directory.topology().ranks(), directory.size());
     directory.job();
     for rank in 0..directory.size() {
-        assert!(directory.size() > 1 || directory.is_crowded(rank) == (directory.0[rank].cores == 0));
-        let route = directory.route(0, rank, false);
-        assert!(route.neighbours.is_none_or(|ranks| Shape::among(ranks).bytes() < 2 << 20));
+        assert!(directory.size() > 1 || directory.is_oversubscribed(rank) == (directory.0[rank].cores == 0));
+        Route { directory: Arc::clone(directory), from: 0, to: rank, required_link: None }.addresses();
+        assert!(RingLayout::among(directory.ranks_sharing_memory_with(rank)).bytes() < 2 << 20);
     }
 }

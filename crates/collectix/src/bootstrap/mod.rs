@@ -2,7 +2,6 @@
 
 mod attendee;
 mod chair;
-mod directory;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod guest;
@@ -20,19 +19,19 @@ use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 use tokio::sync::oneshot;
 
-pub(crate) use self::directory::Directory;
 pub use self::id::UniqueId;
 use self::rendezvous::Rendezvous;
 pub(crate) use self::venue::Venue;
+use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
-use crate::actor::switchboard::Switchboard;
-use crate::actor::transport::{self, News};
+use crate::actor::transport::{self, TransportConfig, TransportInput};
 use crate::api::work::Promise;
 use crate::error::Result;
 use crate::progress::WaitPolicy;
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
 use crate::settings::{DumpDir, Meeting, Transport};
 use crate::telemetry::FlightLog;
+use crate::transport::auth::JobCredentials;
 use crate::{Group, Work};
 
 /// Carries the barriers of joining, so that the user's first call is the world's first.
@@ -41,10 +40,10 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// Starts `size` ranks in this process.
 pub(crate) fn threads(size: usize, options: Options, dumps: DumpDir) -> Result<Vec<Group>> {
     let schedulers: Vec<PendingActor<Scheduler>> = (0..size).map(|_| PendingActor::new()).collect();
-    let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade()).collect();
+    let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade().recipient()).collect();
     let switchboard = PendingActor::new();
     let address = switchboard.address.clone();
-    switchboard.fill(&transport_thread()?, || Switchboard::new(addresses));
+    switchboard.fill(&transport_thread()?, || LocalTransport::new(addresses));
 
     let topology = Arc::new(Topology::one_host(size).crowded(size > cores()));
     let patience = WaitPolicy { crowded: topology.is_crowded(), in_process: true, is_simulated: false };
@@ -88,25 +87,24 @@ async fn join(
 
     let (scheduler, transport) = (PendingActor::new(), PendingActor::new());
     let (on_directory, directory) = oneshot::channel();
-    let setup = transport::Setup {
+    let config = TransportConfig {
         me,
         size,
         key: rendezvous.key,
-        listener,
-        must_share: choice == Transport::Shm,
-        secret,
-        tls,
-        scheduler: scheduler.address.clone(),
-        on_directory,
+        credentials: JobCredentials { secret, tls },
+        required_link: (choice == Transport::Shm).then_some("shm"),
+        scheduler: scheduler.address.clone().recipient(),
     };
     let address = transport.address.clone();
     let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-    transport.fill(&thread, || transport::Transport::new(setup));
+    transport.fill(&thread, || transport::Transport::new(config, listener, on_directory));
 
-    let directory =
-        rendezvous.directory(directory, |directory| address.do_send(News::Directory(directory))).await;
+    let directory = rendezvous
+        .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))
+        .await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let patience = WaitPolicy { crowded: directory.is_crowded(me), in_process: false, is_simulated: false };
+    let patience =
+        WaitPolicy { crowded: directory.is_oversubscribed(me), in_process: false, is_simulated: false };
     rank.settle_in(patience, FlightLog::new(directory.job(), size, dumps));
     let topology = Arc::new(directory.topology());
     let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);

@@ -12,12 +12,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::directory::Card;
 use super::roll::{Claim, Refusal};
 use crate::codec;
 use crate::secret::{Nonce, Seal, Secret};
 use crate::store::Store;
-use crate::transport::greeting::PREAMBLE;
+use crate::transport::auth::PREAMBLE;
+use crate::transport::directory::PeerInfo;
 
 const LOG: &str = "collectix/letters";
 const CHAIR: &str = "collectix/chair";
@@ -31,7 +31,7 @@ const BATCH: usize = 4096;
 pub(super) enum Word {
     Knock,
     Claim(Claim),
-    Card(Card),
+    PeerInfo(PeerInfo),
     CannotListen(String),
     GaveUp(Duration),
 }

@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 use tokio::time::timeout_at;
 
 use super::attendee::{Attendee, Identity, PARTING, Progress};
-use super::directory::Directory;
 use super::roll::Refusal;
 use super::venue::Venue;
 use crate::deadline::Deadline;
@@ -19,6 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::platform::host;
 use crate::settings::{Meeting, Transport};
 use crate::store::tcp::Server;
+use crate::transport::directory::Directory;
 
 pub(super) struct Rendezvous {
     pub key: u64,

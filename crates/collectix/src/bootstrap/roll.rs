@@ -8,9 +8,9 @@ use std::time::Duration;
 use collectix_core::fault::name_ranks;
 use serde::{Deserialize, Serialize};
 
-use super::directory::{Card, Directory};
 use super::post::Layout;
 use crate::error::{Error, ErrorKind};
+use crate::transport::directory::{Directory, PeerInfo};
 
 /// What a process says of itself before it opens any port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl From<Refusal> for Error {
 pub(super) struct Roll {
     own: Claim,
     claims: Seats<Claim>,
-    cards: Seats<Card>,
+    cards: Seats<PeerInfo>,
     /// The ranks that were claimed with another token.
     strangers: BTreeSet<usize>,
 }
@@ -77,7 +77,7 @@ impl Roll {
     }
 
     /// The last card gives the directory.
-    pub fn file(&mut self, rank: usize, card: Card) -> Option<Directory> {
+    pub fn file(&mut self, rank: usize, card: PeerInfo) -> Option<Directory> {
         self.cards.fill(rank, card).map(|cards| Directory(cards.into_iter().cloned().collect()))
     }
 

@@ -10,7 +10,7 @@ use super::UniqueId;
 use super::attendee::PARTING;
 use super::roll::Refusal;
 use crate::deadline::Deadline;
-use crate::net::{self, EVERYWHERE, LOOPBACK, Lobby, interfaces};
+use crate::net::{self, EVERYWHERE, LOOPBACK, PendingHandshakes, interfaces};
 use crate::platform::files;
 use crate::store::tcp::Server;
 use crate::store::url::{self, Place, Url};
@@ -54,7 +54,8 @@ impl Venue {
     pub(super) fn serve(&self, size: usize) -> Result<Option<Server>, Refusal> {
         let Some(address) = self.served_at() else { return Ok(None) };
         let (port, seats, refuse) = (address.port(), size + SPARE_SEATS, |why| Refusal::new(why, &[0]));
-        if let Err(limit) = files::allow_descriptors((seats + Lobby::CAPACITY + OTHER_DESCRIPTORS) as u64)
+        if let Err(limit) =
+            files::allow_descriptors((seats + PendingHandshakes::CAPACITY + OTHER_DESCRIPTORS) as u64)
             && limit <= size as u64
         {
             return Err(refuse(format!(

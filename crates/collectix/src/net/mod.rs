@@ -2,7 +2,7 @@
 
 mod endpoint;
 pub(crate) mod interfaces;
-mod lobby;
+mod pending;
 #[cfg_attr(feature = "tls", path = "tls/present.rs")]
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
 pub(crate) mod tls;
@@ -15,7 +15,7 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
-pub(crate) use self::lobby::Lobby;
+pub(crate) use self::pending::PendingHandshakes;
 use crate::platform::{fork, host};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

@@ -10,7 +10,7 @@ use super::launcher::{Launcher, named};
 use super::{Builder, Transport, check_size};
 use crate::bootstrap::Venue;
 use crate::error::Result;
-use crate::net::tls::Credentials;
+use crate::net::tls::TlsConfig;
 use crate::net::{LOOPBACK, Network, interfaces};
 use crate::secret::Secret;
 use crate::store::url::{self, Place, Url};
@@ -28,7 +28,7 @@ pub(crate) struct Meeting {
     pub transport: Transport,
     pub secret: Secret,
     pub network: Network,
-    pub tls: Option<Credentials>,
+    pub tls: Option<TlsConfig>,
 }
 
 /// The builder's word on where to meet.
@@ -59,10 +59,10 @@ impl Builder {
         )))
     }
 
-    fn credentials(&self, environment: &Environment) -> Result<Option<Credentials>> {
+    fn credentials(&self, environment: &Environment) -> Result<Option<TlsConfig>> {
         let folder = self.tls.clone().or_else(|| environment.text("COLLECTIX_TLS").map(PathBuf::from));
         let load = |folder: PathBuf| {
-            Credentials::load(&folder)
+            TlsConfig::load(&folder)
                 .map_err(|why| invalid(format!("COLLECTIX_TLS={}: {why}", folder.display())))
         };
         folder.map(load).transpose()

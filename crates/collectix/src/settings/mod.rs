@@ -35,10 +35,10 @@ pub const MAX_RANKS: usize = 1 << 17;
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory where two ranks can share it, and TCP elsewhere.
+    /// RingMemory memory where two ranks can share it, and TCP elsewhere.
     #[default]
     Auto,
-    /// Shared memory, or else an error.
+    /// RingMemory memory, or else an error.
     Shm,
     /// TCP, even within a host.
     Tcp,

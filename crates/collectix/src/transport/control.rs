@@ -1,7 +1,7 @@
-//! The line between two processes: a TCP connection of its own, whatever carries their frames.
+//! The control connection between two processes. It is a TCP connection, whatever link carries their frames.
 //!
-//! Its end is how a peer's death is seen. Any thread writes to it directly, so that a fault has
-//! reached the kernel before the program that is told of it can exit.
+//! A rank learns of a peer's death when this connection ends. Any thread writes to it directly, so the news of
+//! a fault has reached the kernel before the program hears of the fault and can exit.
 
 use std::io;
 use std::sync::Arc;
@@ -14,33 +14,36 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
 
 use super::ControlChannel;
-use super::conduit::{Conduit, seal};
-use crate::bootstrap::Directory;
+use super::directory::Directory;
+use super::stream::{MaybeTlsStream, append_encrypted};
 use crate::codec;
-use crate::net::tls::Session;
+use crate::net::tls::TlsSession;
 
+/// What travels on a control connection.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Control {
-    ControlMessage(ControlMessage),
-    Bell,
+pub(crate) enum Packet {
+    Message(ControlMessage),
+    Doorbell,
     Directory(Arc<Directory>),
-    Farewell,
+    Goodbye,
 }
 
-pub(crate) struct ControlLine {
+pub(crate) struct ControlWriter {
     socket: OwnedWriteHalf,
-    session: Option<Arc<Session>>,
+    session: Option<Arc<TlsSession>>,
     backlog: Mutex<Vec<u8>>,
-    clogged: Notify,
+    has_backlog: Notify,
 }
 
-pub(crate) struct ControlReader(Take<BufReader<Conduit<OwnedReadHalf>>>);
+pub(crate) struct ControlReader(Take<BufReader<MaybeTlsStream<OwnedReadHalf>>>);
 
-pub(crate) fn split(Conduit { socket, session }: Conduit) -> (Arc<ControlLine>, ControlReader) {
+pub(crate) fn split(
+    MaybeTlsStream { socket, session }: MaybeTlsStream,
+) -> (Arc<ControlWriter>, ControlReader) {
     let (reader, socket) = socket.into_split();
-    let reader = Conduit { socket: reader, session: session.clone() };
-    let line = ControlLine { socket, session, backlog: Mutex::default(), clogged: Notify::new() };
-    (Arc::new(line), ControlReader(BufReader::with_capacity(256, reader).take(u64::MAX)))
+    let reader = MaybeTlsStream { socket: reader, session: session.clone() };
+    let writer = ControlWriter { socket, session, backlog: Mutex::default(), has_backlog: Notify::new() };
+    (Arc::new(writer), ControlReader(BufReader::with_capacity(256, reader).take(u64::MAX)))
 }
 
 impl ControlReader {
@@ -48,27 +51,32 @@ impl ControlReader {
         u64::MAX - self.0.limit()
     }
 
-    pub async fn next(&mut self) -> io::Result<Control> {
+    /// Waits for the first byte or for the end of the connection, and returns whether it was the end.
+    pub async fn has_ended(&mut self) -> bool {
+        !matches!(self.0.get_mut().get_mut().socket.peek(&mut [0]).await, Ok(1))
+    }
+
+    pub async fn next(&mut self) -> io::Result<Packet> {
         codec::read(&mut self.0, codec::LIMIT).await
     }
 }
 
-impl ControlLine {
-    pub fn send_packet(&self, message: &Control) {
+impl ControlWriter {
+    pub fn send_packet(&self, message: &Packet) {
         let mut backlog = self.backlog.lock();
         // A peer this far behind is not reading, and its own deadlines will tell it so.
         if backlog.len() < codec::LIMIT {
-            seal(self.session.as_deref(), &codec::encode(message), &mut backlog);
+            append_encrypted(self.session.as_deref(), &codec::encode(message), &mut backlog);
         }
         if !self.write(&mut backlog) {
-            self.clogged.notify_one();
+            self.has_backlog.notify_one();
         }
     }
 
     /// Writes what the kernel had no room for. Never returns.
     pub async fn drain_backlog(&self) -> ! {
         loop {
-            self.clogged.notified().await;
+            self.has_backlog.notified().await;
             while self.socket.writable().await.is_ok() && !self.write(&mut self.backlog.lock()) {}
         }
     }
@@ -85,16 +93,16 @@ impl ControlLine {
     }
 }
 
-impl ControlChannel for ControlLine {
-    fn send(&self, notice: ControlMessage) {
-        self.send_packet(&Control::ControlMessage(notice));
+impl ControlChannel for ControlWriter {
+    fn send(&self, message: ControlMessage) {
+        self.send_packet(&Packet::Message(message));
     }
 
     fn ring_doorbell(&self) {
-        self.send_packet(&Control::Bell);
+        self.send_packet(&Packet::Doorbell);
     }
 
     fn say_goodbye(&self) {
-        self.send_packet(&Control::Farewell);
+        self.send_packet(&Packet::Goodbye);
     }
 }

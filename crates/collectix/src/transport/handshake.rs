@@ -1,173 +1,192 @@
-//! Opens the link and the line between two processes.
+//! Opens the control connection and the link between two processes.
 //!
-//! The dialler's first connection becomes the line, and offers shared memory if the two are on one
-//! host. If the acceptor cannot map that, a second connection carries the frames.
+//! The dialler's first TCP connection becomes the control connection. Its hello offers every type of link
+//! that may work, and the acceptor takes the first that it can set up. No type of link is named here.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use collectix_core::connection::{Ending, Rejection};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::Conduit;
-use super::control::{self, ControlLine, ControlReader};
-use super::greeting::{Pass, is_hangup};
-use super::ring::{Region, RingLink, Shape, Side};
-use super::tcp::TcpLink;
+use super::Link;
+use super::auth::{Authenticator, is_hangup};
+use super::connector::{CONNECTORS, LinkContext, LinkLabel};
+use super::control::{self, ControlReader, ControlWriter};
+use super::directory::Route;
+use super::stream::MaybeTlsStream;
 use crate::codec;
-use crate::platform::host::{self, MemoryName};
 
 const REPLY_LIMIT: usize = 4096;
-/// How often a second connection is made again, if a crowded acceptor drops it.
-const RETRIES: usize = 20;
+/// How many times a data stream is dialled again when an overloaded acceptor drops it.
+const DATA_STREAM_RETRIES: usize = 20;
 
+/// The dialler's first message.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Greeting {
+pub(crate) struct Hello {
     pub from: usize,
     pub purpose: Purpose,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    ControlChannel(Option<Invitation>),
-    Frames,
+    Control(Vec<LinkMessage>),
+    /// The second connection of a handshake that is under way.
+    Data,
 }
 
+/// A connector's offer or answer.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Invitation {
-    memory: MemoryName,
-    /// How many ranks share the host, which sets the ring's size.
-    neighbours: u32,
+pub(crate) struct LinkMessage {
+    pub kind: String,
+    pub body: Vec<u8>,
 }
 
+/// The acceptor's answer to a [`Hello`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// The two dialled each other at once, and the other call is the one that counts.
-    Crossed,
-    Shared,
-    /// With the reason, if there was an invitation.
-    NotShared(Option<String>),
-    /// The second connection is accepted.
-    Taken,
+    Rejected(Rejection),
+    Accepted(LinkMessage),
+    /// No offer could be accepted, for these reasons.
+    Declined(Vec<String>),
+    DataAccepted,
 }
 
-/// What carries a connection's frames.
-pub(crate) enum Carrier {
-    Memory(RingLink),
-    Socket(TcpLink),
+/// A dial that has been authenticated, and not yet answered.
+pub(crate) struct Incoming {
+    pub stream: MaybeTlsStream,
+    pub from: usize,
+    pub offers: Vec<LinkMessage>,
 }
 
-pub(crate) struct Connection {
-    pub carrier: Box<Carrier>,
-    pub line: Arc<ControlLine>,
+/// What a handshake yields.
+pub(crate) struct Established {
+    pub link: Box<dyn Link>,
+    pub writer: Arc<ControlWriter>,
     pub reader: ControlReader,
 }
 
-/// All that a dialler knows of the call it is to make.
-#[derive(Clone)]
-pub(crate) struct Route {
-    pub from: usize,
-    pub addresses: Vec<SocketAddr>,
-    pub key: u64,
-    /// How many ranks are on the host, if the peer is one of them.
-    pub neighbours: Option<usize>,
-    /// Whether to fail rather than fall back to TCP.
-    pub must_share: bool,
-}
+pub(crate) async fn dial(route: &Route, authenticator: &Authenticator) -> Result<Established, Ending> {
+    let (mut offers, mut pending, mut reasons) = (Vec::new(), Vec::new(), Vec::new());
+    for connector in CONNECTORS.iter().filter(|connector| route.allows(connector.name())) {
+        let kind = connector.name();
+        match connector.can_connect(route).then(|| connector.offer(route)) {
+            Some(Ok(setup)) => {
+                offers.push(LinkMessage { kind: kind.to_owned(), body: setup.message });
+                pending.push((kind, setup.link));
+            }
+            Some(Err(error)) => reasons.push(format!("{kind}: {error}")),
+            None => reasons.push(format!("{kind} does not reach it")),
+        }
+    }
+    if offers.is_empty() {
+        return Err(no_link(&reasons));
+    }
 
-/// Returns nothing if the calls crossed.
-pub(crate) async fn dial(route: &Route, pass: &Pass) -> io::Result<Option<Connection>> {
-    let offer = match route.neighbours.map(|ranks| (ranks, host::create_memory(Shape::among(ranks).bytes())))
-    {
-        Some((ranks, Ok(memory))) => Some((ranks, memory)),
-        Some((_, Err(error))) if route.must_share => return Err(cannot_share(&error.to_string())),
-        _ => None,
+    let hello = Hello { from: route.from, purpose: Purpose::Control(offers) };
+    let (stream, reply) = exchange(authenticator, &route.addresses(), &hello).await.map_err(ending)?;
+    let unexpected = || Ending::Corrupt("it answered a dial with the wrong message".to_owned());
+    let answer = match reply {
+        Reply::Accepted(answer) => answer,
+        Reply::Rejected(rejection) => return Err(Ending::Rejected(rejection)),
+        Reply::Declined(more) => return Err(no_link(&[reasons, more].concat())),
+        Reply::DataAccepted => return Err(unexpected()),
     };
-    let invitation =
-        offer.as_ref().map(|(ranks, memory)| Invitation { memory: memory.name(), neighbours: *ranks as u32 });
-    let (socket, reply) =
-        ask(pass, &route.addresses, route.from, Purpose::ControlChannel(invitation)).await?;
-    Ok(Some(match (reply, offer) {
-        (Reply::Crossed, _) => return Ok(None),
-        (Reply::Shared, Some((ranks, memory))) => {
-            over_memory(socket, Region::mapped(memory.into_map()), Shape::among(ranks), Side::Dialler)
-        }
-        (Reply::NotShared(why), _) if route.must_share => return Err(cannot_share(&why.unwrap_or_default())),
-        _ => {
-            let frames = dial_frames(pass, socket.socket.peer_addr()?, route.from).await?;
-            over_tcp(socket, frames)?
-        }
-    }))
+    let (kind, link) = pending.into_iter().find(|(kind, _)| *kind == answer.kind).ok_or_else(unexpected)?;
+
+    // A socket that has no peer any more has been reset.
+    let address = stream.socket.peer_addr().map_err(|_| Ending::HungUp)?;
+    let (writer, reader) = control::split(stream);
+    let context = LinkContext {
+        label: LinkLabel { kind, rank: route.from, peer: route.to },
+        peer_message: answer.body,
+        control: Arc::clone(&writer) as _,
+        data_stream: Box::pin(dial_data_stream(authenticator, address, route.from)),
+    };
+    Ok(Established { link: link.connect(context).await.map_err(ending)?, writer, reader })
 }
 
-async fn dial_frames(pass: &Pass, address: SocketAddr, from: usize) -> io::Result<Conduit> {
-    let mut retries = 0..RETRIES;
+async fn dial_data_stream(
+    authenticator: &Authenticator,
+    address: SocketAddr,
+    from: usize,
+) -> io::Result<MaybeTlsStream> {
+    let mut retries = 0..DATA_STREAM_RETRIES;
     loop {
-        match ask(pass, &[address], from, Purpose::Frames).await {
+        match exchange(authenticator, &[address], &Hello { from, purpose: Purpose::Data }).await {
             Err(error) if is_hangup(&error) && retries.next().is_some() => {}
             outcome => return Ok(outcome?.0),
         }
     }
 }
 
-async fn ask(
-    pass: &Pass,
+async fn exchange(
+    authenticator: &Authenticator,
     addresses: &[SocketAddr],
-    from: usize,
-    purpose: Purpose,
-) -> io::Result<(Conduit, Reply)> {
-    let mut socket = pass.call(addresses).await?.greet(&Greeting { from, purpose }).await?;
-    let reply = codec::read(&mut socket, REPLY_LIMIT).await?;
-    Ok((socket, reply))
+    hello: &Hello,
+) -> io::Result<(MaybeTlsStream, Reply)> {
+    let mut stream = authenticator.dial(addresses).await?.send_hello(hello).await?;
+    let reply = codec::read(&mut stream, REPLY_LIMIT).await?;
+    Ok((stream, reply))
 }
 
-pub(crate) async fn turn_away(mut socket: Conduit) {
-    // If this is lost, so is the dialler.
-    let _ = socket.send(&codec::encode(&Reply::Crossed)).await;
-}
-
-/// Answers a greeting. `frames` yields the dialler's second connection, should there be one.
-pub(crate) async fn accept(
-    mut socket: Conduit,
-    invitation: Option<Invitation>,
-    frames: oneshot::Receiver<Conduit>,
-) -> io::Result<Connection> {
-    let shared = invitation.map(|Invitation { memory, neighbours }| {
-        let shape = Shape::among(neighbours.clamp(1, 1 << 30) as usize);
-        host::open_memory(&memory, shape.bytes()).map(|map| (Region::mapped(map), shape))
-    });
-    if let Some(Ok((region, shape))) = shared {
-        socket.send(&codec::encode(&Reply::Shared)).await?;
-        return Ok(over_memory(socket, region, shape, Side::Acceptor));
+impl Incoming {
+    pub async fn reject(mut self, rejection: Rejection) {
+        // If the write fails, the dialler sees a hang-up and dials again.
+        let _ = self.stream.send(&codec::encode(&Reply::Rejected(rejection))).await;
     }
-    let why = shared.and_then(Result::err).map(|error| error.to_string());
-    socket.send(&codec::encode(&Reply::NotShared(why))).await?;
-    let mut byte = [0];
-    let frames = tokio::select! {
-        frames = frames => frames.ok(),
-        // A dialler says nothing until both are open, so it has gone.
-        _ = socket.socket.peek(&mut byte) => None,
-    };
-    let mut frames = frames.ok_or_else(|| io::Error::from(io::ErrorKind::UnexpectedEof))?;
-    frames.send(&codec::encode(&Reply::Taken)).await?;
-    over_tcp(socket, frames)
-}
 
-fn over_memory(socket: Conduit, region: Region, shape: Shape, side: Side) -> Connection {
-    let (line, reader) = control::split(socket);
-    Connection {
-        carrier: Box::new(Carrier::Memory(RingLink::new(region, shape, side, Arc::clone(&line) as _))),
-        line,
-        reader,
+    /// `data_stream` yields the dialler's second connection, if the link needs one.
+    pub async fn accept(
+        self,
+        me: usize,
+        data_stream: oneshot::Receiver<MaybeTlsStream>,
+    ) -> Result<Established, Ending> {
+        let (Self { mut stream, from, offers }, mut reasons) = (self, Vec::new());
+        let accepted = offers.into_iter().find_map(|LinkMessage { kind, body }| {
+            let connector = CONNECTORS.iter().find(|connector| connector.name() == kind)?;
+            let setup =
+                connector.accept(&body).map_err(|error| reasons.push(format!("{kind}: {error}"))).ok()?;
+            Some((connector.name(), body, setup))
+        });
+        let Some((kind, offer, setup)) = accepted else {
+            stream.send(&codec::encode(&Reply::Declined(reasons))).await.map_err(ending)?;
+            // The offers may have failed because the dialler has died, so this end draws no conclusion.
+            return Err(Ending::HungUp);
+        };
+        let answer = LinkMessage { kind: kind.to_owned(), body: setup.message };
+        stream.send(&codec::encode(&Reply::Accepted(answer))).await.map_err(ending)?;
+
+        let (writer, mut reader) = control::split(stream);
+        let data_stream = Box::pin(async {
+            let mut stream = data_stream.await.map_err(|_| ErrorKind::UnexpectedEof)?;
+            stream.send(&codec::encode(&Reply::DataAccepted)).await?;
+            Ok(stream)
+        });
+        let label = LinkLabel { kind, rank: me, peer: from };
+        let context =
+            LinkContext { label, peer_message: offer, control: Arc::clone(&writer) as _, data_stream };
+        let link = tokio::select! {
+            biased;
+            link = setup.link.connect(context) => link.map_err(ending)?,
+            true = reader.has_ended() => return Err(Ending::HungUp),
+        };
+        Ok(Established { link, writer, reader })
     }
 }
 
-fn over_tcp(socket: Conduit, frames: Conduit) -> io::Result<Connection> {
-    let (line, reader) = control::split(socket);
-    Ok(Connection { carrier: Box::new(Carrier::Socket(TcpLink::new(frames)?)), line, reader })
+/// What an error of a socket means for its connection.
+pub(crate) fn ending(error: io::Error) -> Ending {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => Ending::Refused,
+        ErrorKind::InvalidData => Ending::Corrupt(error.to_string()),
+        _ if is_hangup(&error) => Ending::HungUp,
+        _ => Ending::Failed(error.to_string()),
+    }
 }
 
-fn cannot_share(why: &str) -> io::Error {
-    io::Error::other(format!("the transport is set to shm, but memory cannot be shared: {why}"))
+fn no_link(reasons: &[String]) -> Ending {
+    Ending::Failed(format!("no link that COLLECTIX_TRANSPORT allows can be opened: {}", reasons.join("; ")))
 }

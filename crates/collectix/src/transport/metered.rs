@@ -4,23 +4,24 @@ use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 use metrics::{Counter, counter};
 
+use super::connector::LinkLabel;
 use super::{Link, Wake};
 
 /// A link that counts its payload bytes.
-pub(crate) struct Metered<L> {
+pub(super) struct Metered<L> {
     link: L,
     sent: Counter,
     received: Counter,
 }
 
-impl<L: Link + 'static> Metered<L> {
-    pub fn boxed(link: L, kind: &'static str, rank: usize, peer: usize) -> Box<dyn Link> {
+impl<L: Link> Metered<L> {
+    pub fn new(link: L, LinkLabel { kind, rank, peer }: LinkLabel) -> Self {
         tracing::debug!(target: "collectix", rank, peer, link = kind, "link opened");
         let count = |direction| {
             let (rank, peer) = (rank.to_string(), peer.to_string());
             counter!("collectix_link_bytes_total", "rank" => rank, "peer" => peer, "link" => kind, "direction" => direction)
         };
-        Box::new(Self { link, sent: count("sent"), received: count("received") })
+        Self { link, sent: count("sent"), received: count("received") }
     }
 }
 

@@ -1,14 +1,19 @@
 //! The connections between ranks.
 //!
-//! Two ranks share a [`Link`] for frames, which whoever drives the engine uses directly, and a
-//! [`ControlChannel`] for everything else, which the transport reads whatever the engine is doing.
+//! Two ranks share a [`Link`] for frames and a [`ControlChannel`] for everything else. Whoever drives the engine
+//! uses the link directly. The Transport actor reads the control channel, whatever the engine is doing.
+//!
+//! Each type of link is one folder: `shm`, `tcp` and `local`. [`connector`] says how to add one.
 
-mod conduit;
+pub(crate) mod auth;
+mod connector;
 pub(crate) mod control;
-pub(crate) mod greeting;
+pub(crate) mod directory;
 pub(crate) mod handshake;
+pub(crate) mod local;
 mod metered;
-pub(crate) mod ring;
+pub(crate) mod shm;
+pub(crate) mod stream;
 pub(crate) mod tcp;
 
 use std::sync::Arc;
@@ -16,9 +21,6 @@ use std::sync::Arc;
 use collectix_core::control::ControlMessage;
 use collectix_core::fault::DisconnectReason;
 use futures::future::BoxFuture;
-
-pub(crate) use self::conduit::Conduit;
-pub(crate) use self::metered::Metered;
 
 /// A link that can wake its rank.
 pub trait Link: collectix_core::link::Link + Send {

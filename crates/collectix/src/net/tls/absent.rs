@@ -1,33 +1,33 @@
-//! A build without the feature `tls`, in which neither type can be made.
+//! The TLS types of a build without the feature `tls`. Neither can be constructed.
 
 use std::io;
 use std::path::Path;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Credentials {}
+pub(crate) enum TlsConfig {}
 
-pub(crate) enum Session {}
+pub(crate) enum TlsSession {}
 
-impl Credentials {
+impl TlsConfig {
     pub fn load(_: &Path) -> Result<Self, String> {
         Err("this program was built without collectix's feature `tls`".to_owned())
     }
 
-    pub fn session(&self, _is_dialler: bool) -> io::Result<Session> {
+    pub fn session(&self, _is_dialler: bool) -> io::Result<TlsSession> {
         match *self {}
     }
 }
 
-impl Session {
+impl TlsSession {
     pub fn is_handshaking(&self) -> bool {
         match *self {}
     }
 
-    pub fn seal(&self, _: &[u8], _: &mut Vec<u8>) {
+    pub fn encrypt(&self, _: &[u8], _: &mut Vec<u8>) {
         match *self {}
     }
 
-    pub fn open(&self, _: &[u8]) -> io::Result<()> {
+    pub fn decrypt(&self, _: &[u8]) -> io::Result<()> {
         match *self {}
     }
 

@@ -1,7 +1,7 @@
 //! Mutual TLS 1.3, with no I/O of its own.
 //!
-//! Any certificate that the authority has signed is accepted, whatever its names. Ranks are called by
-//! address, and the handshake inside shows which rank has answered.
+//! Any certificate that the authority has signed is accepted, whatever its names. Ranks are dialled by
+//! address, and the authentication that follows proves which rank has answered.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -24,15 +24,15 @@ use rustls::{
 use crate::net::LOOPBACK;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Credentials {
+pub(crate) struct TlsConfig {
     dialling: Arc<ClientConfig>,
     accepting: Arc<ServerConfig>,
 }
 
 /// One connection's cipher, which its reader and its writers share.
-pub(crate) struct Session(Mutex<(Connection, VecDeque<u8>)>);
+pub(crate) struct TlsSession(Mutex<(Connection, VecDeque<u8>)>);
 
-impl Credentials {
+impl TlsConfig {
     /// Reads a folder that is laid out as a Kubernetes TLS secret.
     pub fn load(folder: &Path) -> Result<Self, String> {
         let read = |name: &str| {
@@ -77,7 +77,7 @@ impl Credentials {
         Ok(Self { dialling: Arc::new(dialling), accepting: Arc::new(accepting) })
     }
 
-    pub fn session(&self, is_dialler: bool) -> io::Result<Session> {
+    pub fn session(&self, is_dialler: bool) -> io::Result<TlsSession> {
         let connection = match is_dialler {
             // An address, so that no name is sent.
             true => ClientConnection::new(Arc::clone(&self.dialling), LOOPBACK.into()).map(Connection::from),
@@ -85,17 +85,17 @@ impl Credentials {
         };
         let mut connection = connection.map_err(io::Error::other)?;
         connection.set_buffer_limit(None);
-        Ok(Session(Mutex::new((connection, VecDeque::new()))))
+        Ok(TlsSession(Mutex::new((connection, VecDeque::new()))))
     }
 }
 
-impl Session {
+impl TlsSession {
     pub fn is_handshaking(&self) -> bool {
         self.0.lock().0.is_handshaking()
     }
 
-    /// Appends to `wire` whatever TLS itself has to say, and then `plain`.
-    pub fn seal(&self, plain: &[u8], wire: &mut Vec<u8>) {
+    /// Appends any pending records of TLS itself to `wire`, and then `plain`, encrypted.
+    pub fn encrypt(&self, plain: &[u8], wire: &mut Vec<u8>) {
         let connection = &mut self.0.lock().0;
         connection.writer().write_all(plain).expect("its buffer has no limit");
         while connection.wants_write() {
@@ -103,8 +103,8 @@ impl Session {
         }
     }
 
-    /// Takes bytes that have arrived.
-    pub fn open(&self, mut wire: &[u8]) -> io::Result<()> {
+    /// Takes bytes from the socket. [`read`](Self::read) yields their plain text.
+    pub fn decrypt(&self, mut wire: &[u8]) -> io::Result<()> {
         let (connection, plain) = &mut *self.0.lock();
         while !wire.is_empty() && connection.read_tls(&mut wire)? > 0 {
             let state = connection
@@ -115,11 +115,11 @@ impl Session {
         Ok(())
     }
 
-    /// Hands over what has been opened, and returns how much.
+    /// Moves decrypted bytes to `target`, and returns how many.
     pub fn read(&self, target: &mut [u8]) -> usize {
         let plain = &mut self.0.lock().1;
         let len = plain.len().min(target.len());
-        plain.read_exact(&mut target[..len]).expect("so much is there");
+        plain.read_exact(&mut target[..len]).expect("that much is buffered");
         len
     }
 }

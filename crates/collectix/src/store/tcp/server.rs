@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::protocol::GREETING;
 use super::session::Session;
-use crate::net::{self, Lobby};
+use crate::net::{self, PendingHandshakes};
 use crate::runtime::threads::transport_thread;
 
 /// How long a connection may hold a descriptor before it shows that it is a client.
@@ -46,7 +46,8 @@ impl Server {
 
 async fn listen(listener: TcpListener, max_clients: usize, mut stopped: oneshot::Receiver<()>) {
     let table = Arc::default();
-    let (mut lobby, mut greetings, mut sessions) = (Lobby::default(), JoinSet::new(), JoinSet::new());
+    let (mut lobby, mut greetings, mut sessions) =
+        (PendingHandshakes::default(), JoinSet::new(), JoinSet::new());
     let mut admitted = 0;
     loop {
         tokio::select! {

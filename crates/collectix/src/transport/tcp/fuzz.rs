@@ -26,7 +26,8 @@ pub fn tcp(input: &[u8]) {
     stream.extend(input);
 
     let (mut near, far) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
-    let mut link = TcpLink::new(crate::transport::Conduit { socket: far, session: None }).unwrap();
+    let mut link =
+        TcpLink::new(crate::transport::stream::MaybeTlsStream { socket: far, session: None }).unwrap();
     // The reader is at `read`, in a frame that ends at `end`.
     let (mut written, mut read, mut end) = (0, 0, None);
     // The input may choose to move nothing for ever, so after a while everything is moved.

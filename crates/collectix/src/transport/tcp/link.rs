@@ -11,10 +11,10 @@ use socket2::SockRef;
 use tokio::io::Interest;
 
 use super::socket::DataSocket;
-use crate::net::tls::Session;
+use crate::net::tls::TlsSession;
 use crate::platform::host::{SEND_FLAGS, set_low_water};
-use crate::transport::conduit::seal;
-use crate::transport::{Conduit, Link, Wake};
+use crate::transport::stream::{MaybeTlsStream, append_encrypted};
+use crate::transport::{Link, Wake};
 
 /// Long enough to make a system call cheap, and short enough to be reduced from the cache.
 const SEGMENT: usize = 256 << 10;
@@ -25,9 +25,9 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub(crate) struct TcpLink {
     socket: Arc<DataSocket>,
-    session: Option<Arc<Session>>,
-    /// Under TLS, the length in plain text of all that has entered the backlog since it was empty.
-    sealed: usize,
+    session: Option<Arc<TlsSession>>,
+    /// Under TLS, how many bytes of plain text have entered the backlog since it was last empty.
+    plain_backlog: usize,
     /// Frames, or the ends of frames, that the kernel has not taken.
     backlog: Vec<u8>,
     backlog_sent: usize,
@@ -36,20 +36,20 @@ pub(crate) struct TcpLink {
     start: usize,
     end: usize,
     head: Option<Arrival>,
-    /// How many bytes it takes to wake this rank.
+    /// The socket's low-water mark: how many bytes must arrive to wake this rank.
     low_water: usize,
     cannot_send: bool,
     cannot_receive: bool,
-    /// Since when a peer that has gone is known to have sent nothing.
+    /// Once the peer has gone, the time since which nothing has arrived.
     quiet_since: Option<Instant>,
 }
 
 impl TcpLink {
-    pub fn new(Conduit { socket, session }: Conduit) -> io::Result<Self> {
+    pub fn new(MaybeTlsStream { socket, session }: MaybeTlsStream) -> io::Result<Self> {
         Ok(Self {
             socket: DataSocket::new(socket.into_std()?),
             session,
-            sealed: 0,
+            plain_backlog: 0,
             backlog: Vec::new(),
             backlog_sent: 0,
             inbox: vec![0; SMALL],
@@ -81,7 +81,7 @@ impl TcpLink {
             self.backlog_sent += std::mem::take(&mut sent);
         } else {
             sent -= backlog.len();
-            (self.backlog_sent, self.sealed) = (0, 0);
+            (self.backlog_sent, self.plain_backlog) = (0, 0);
             self.backlog.clear();
         }
         for part in frame {
@@ -106,7 +106,7 @@ impl TcpLink {
         }
         let target = &mut self.inbox[self.end..limit];
         let result = match &self.session {
-            Some(session) => read_sealed(&self.socket.stream, session, target),
+            Some(session) => read_encrypted(&self.socket.stream, session, target),
             None => (&self.socket.stream).read(target),
         };
         self.end += self.received(result);
@@ -131,15 +131,15 @@ impl TcpLink {
 
 impl collectix_core::link::Link for TcpLink {
     fn room(&mut self, wanted: usize) -> Option<usize> {
-        let is_clogged = self.backlog.len() >= SMALL && self.flush() > 0;
-        (!is_clogged && !self.cannot_send).then_some(wanted.min(SEGMENT))
+        let is_full = self.backlog.len() >= SMALL && self.flush() > 0;
+        (!is_full && !self.cannot_send).then_some(wanted.min(SEGMENT))
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
         if payload.len() < SMALL || self.session.is_some() {
-            seal(self.session.as_deref(), header.as_bytes(), &mut self.backlog);
-            seal(self.session.as_deref(), payload, &mut self.backlog);
-            self.sealed += Header::SIZE + payload.len();
+            append_encrypted(self.session.as_deref(), header.as_bytes(), &mut self.backlog);
+            append_encrypted(self.session.as_deref(), payload, &mut self.backlog);
+            self.plain_backlog += Header::SIZE + payload.len();
         } else {
             self.write([header.as_bytes(), payload]);
         }
@@ -149,7 +149,7 @@ impl collectix_core::link::Link for TcpLink {
         if !self.backlog.is_empty() && !self.cannot_send {
             self.write([&[], &[]]);
         }
-        if self.session.is_some() { self.sealed } else { self.backlog.len() - self.backlog_sent }
+        if self.session.is_some() { self.plain_backlog } else { self.backlog.len() - self.backlog_sent }
     }
 
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
@@ -207,8 +207,8 @@ impl collectix_core::link::Link for TcpLink {
 impl Link for TcpLink {
     fn watch(&mut self, for_room: bool) -> Wake {
         // The rest of a frame is sure to come, so a slow link need not wake this rank for every packet.
-        let lacking = self.head.filter(|_| self.session.is_none()).map_or(0, |head| head.remaining);
-        let low_water = lacking.saturating_sub(self.end - self.start).clamp(1, SEGMENT);
+        let missing = self.head.filter(|_| self.session.is_none()).map_or(0, |head| head.remaining);
+        let low_water = missing.saturating_sub(self.end - self.start).clamp(1, SEGMENT);
         if !for_room && std::mem::replace(&mut self.low_water, low_water) != low_water {
             set_low_water(&self.socket.stream, low_water as u32);
         }
@@ -220,13 +220,14 @@ impl Link for TcpLink {
     }
 }
 
-/// Fills `target`, or else leaves nothing in the session, for only the socket can wake a rank.
+/// Either fills `target` or empties the session. Only the socket can wake a rank, so a rank must never
+/// sleep while the session holds plain text.
 #[cold]
-fn read_sealed(mut socket: &TcpStream, session: &Session, target: &mut [u8]) -> io::Result<usize> {
+fn read_encrypted(mut socket: &TcpStream, session: &TlsSession, target: &mut [u8]) -> io::Result<usize> {
     let (mut filled, mut chunk) = (session.read(target), [0; 4 * SMALL]);
     while filled < target.len() {
         match socket.read(&mut chunk) {
-            Ok(len @ 1..) => session.open(&chunk[..len])?,
+            Ok(len @ 1..) => session.decrypt(&chunk[..len])?,
             ended if filled == 0 => return ended,
             _ => break,
         }
@@ -251,7 +252,7 @@ mod tests {
     #[test]
     fn a_socket_that_is_left_open_settles_once_it_has_long_been_quiet() {
         let (mut peer, socket) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
-        let mut link = TcpLink::new(Conduit { socket, session: None }).unwrap();
+        let mut link = TcpLink::new(MaybeTlsStream { socket, session: None }).unwrap();
         assert!(!link.is_settled());
         link.quiet_since = link.quiet_since.map(|since| since - LINGER);
         assert!(link.is_settled());
@@ -274,7 +275,7 @@ mod tests {
         }
 
         let (mut peer, socket) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
-        let mut link = TcpLink::new(Conduit { socket, session: None }).unwrap();
+        let mut link = TcpLink::new(MaybeTlsStream { socket, session: None }).unwrap();
         let empty = Header::new(Kind::Data, GroupId::WORLD, 0, Signature::bare(Method::Barrier));
         peer.write_all(Header { len: 1000, ..empty }.as_bytes()).unwrap();
         while link.peek().unwrap().is_none() {}

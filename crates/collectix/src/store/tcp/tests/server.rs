@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::executor::block_on;
 
 use super::{LIMIT, connect, serve};
-use crate::net::Lobby;
+use crate::net::PendingHandshakes;
 use crate::store::tcp::protocol::{CANCELLED, GREETING, PRESENT, Query};
 use crate::store::tcp::server::read_greeting;
 use crate::store::{Store, TcpStore};
@@ -99,7 +99,7 @@ async fn a_connection_that_never_finishes_its_greeting_is_dropped() {
 #[test]
 fn silent_connections_make_way_for_a_client() {
     let (_server, address) = serve(1);
-    let mut silent: Vec<_> = (0..Lobby::CAPACITY).map(|_| say(address, b"")).collect();
+    let mut silent: Vec<_> = (0..PendingHandshakes::CAPACITY).map(|_| say(address, b"")).collect();
     assert_eq!(connect(address).add("k", 1).unwrap(), 1);
     // Far less than the time that a greeting may take.
     silent[0].set_read_timeout(Some(Duration::from_secs(5))).unwrap();

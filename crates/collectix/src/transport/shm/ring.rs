@@ -8,8 +8,8 @@
 //!   then until it stores its counters.
 //! - Each end keeps its own positions, and checks lengths from the other before use. A peer that
 //!   scribbles on the memory can garble payloads, but cannot move an access out of bounds.
-//! - A sleeper announces itself and looks again; a worker works and then looks for a sleeper. A fence
-//!   in the middle of each means that at least one sees the other.
+//! - An end that is about to sleep sets a flag, and then looks at the ring again. An end that changes the ring
+//!   then looks at the flag. Each has a fence between its two steps, so at least one sees the other.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -18,14 +18,14 @@ use collectix_core::copy::prefetch;
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
-use super::region::{ALIGNMENT, Shared};
-use super::scribe::{self, Scribe};
+use super::region::{ALIGNMENT, RingMemory};
+use super::store_mode::{self, StoreModeTuner};
 
 const LINE: usize = 64;
 const HEADER_AT: usize = 4;
 const INLINE_AT: usize = HEADER_AT + Header::SIZE;
 const INLINE_BYTES: usize = LINE - INLINE_AT;
-/// So much of a payload is fetched while its header is being checked. The processor follows on by itself.
+/// How much of a payload is prefetched while its header is checked. The processor prefetches the rest itself.
 const PREFETCH_BYTES: usize = 512;
 
 // Within a direction: the reader's counters, what the reader sleeps for, then slots and data.
@@ -39,14 +39,14 @@ const FOR_ROOM: u32 = 2;
 
 /// The sizes of one direction. All are powers of two.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct RingLayout {
     pub(super) slots: usize,
     pub(super) data: usize,
     /// The longest payload, at most half the data. The reader works on one while the writer fills the next.
     pub(super) segment: usize,
 }
 
-impl Shape {
+impl RingLayout {
     /// Rings shrink as more ranks share a host, each of which may talk to all the others.
     pub fn among(ranks: usize) -> Self {
         let data = ((4 << 20) / ranks.next_power_of_two()).clamp(32 << 10, 512 << 10);
@@ -101,33 +101,33 @@ struct Head {
 
 pub(super) struct Ring<M> {
     memory: M,
-    shape: Shape,
+    layout: RingLayout,
     outgoing: usize,
     incoming: usize,
     written: Position,
     /// The reader's position when last looked at. Looking costs a cache miss, so it is rare.
     freed: Position,
     read: Position,
-    /// What the writer has been told of that.
+    /// How much of `read` has been published to the writer.
     released: Position,
     head: Option<Head>,
-    /// What this end has done, since it last looked, that the other might be sleeping for.
-    news: u32,
-    scribe: Scribe,
+    /// What this end has provided since it last checked for a sleeping peer: `FOR_FRAMES`, `FOR_ROOM` or both.
+    unannounced: u32,
+    store_mode: StoreModeTuner,
 }
 
-impl<M: Shared> Ring<M> {
-    pub fn new(memory: M, shape: Shape, side: Side) -> Self {
-        assert!(memory.len() >= shape.bytes());
+impl<M: RingMemory> Ring<M> {
+    pub fn new(memory: M, layout: RingLayout, side: Side) -> Self {
+        assert!(memory.len() >= layout.bytes());
         let (outgoing, incoming) = match side {
-            Side::Dialler => (0, shape.direction_bytes()),
-            Side::Acceptor => (shape.direction_bytes(), 0),
+            Side::Dialler => (0, layout.direction_bytes()),
+            Side::Acceptor => (layout.direction_bytes(), 0),
             Side::Both => (0, 0),
         };
         let start = Position::default();
         Self {
             memory,
-            shape,
+            layout,
             outgoing,
             incoming,
             written: start,
@@ -135,8 +135,8 @@ impl<M: Shared> Ring<M> {
             read: start,
             released: start,
             head: None,
-            news: 0,
-            scribe: Scribe::default(),
+            unannounced: 0,
+            store_mode: StoreModeTuner::default(),
         }
     }
 
@@ -145,13 +145,13 @@ impl<M: Shared> Ring<M> {
         let len = if wanted <= INLINE_BYTES {
             wanted
         } else {
-            wanted.min(self.shape.segment).min(self.until_wrap(self.written))
+            wanted.min(self.layout.segment).min(self.until_wrap(self.written))
         };
         if !self.fits(len) {
             self.freed.frames = self.memory.load(self.outgoing + FRAMES_READ_AT, Acquire);
             let bytes = self.memory.load(self.outgoing + BYTES_READ_AT, Acquire);
             // If a reader could be ahead of the writer, room for a payload would not imply room for less.
-            if self.written.bytes.wrapping_sub(bytes) as usize <= self.shape.data {
+            if self.written.bytes.wrapping_sub(bytes) as usize <= self.layout.data {
                 self.freed.bytes = bytes;
             }
         }
@@ -165,16 +165,16 @@ impl<M: Shared> Ring<M> {
         let at = self.payload_at(self.outgoing, self.written, payload.len());
         // SAFETY: the reader has freed this slot and that much data, and will not look before the stamp.
         unsafe {
-            if payload.len() < scribe::LEAST_BYTES {
+            if payload.len() < store_mode::MIN_STREAMED_BYTES {
                 self.memory.write(at, payload);
             } else {
-                self.scribe.write(&self.memory, at..at + self.free_bytes(), payload);
+                self.store_mode.write(&self.memory, at..at + self.free_bytes(), payload);
             }
             self.memory.write(slot + HEADER_AT, header.as_bytes());
         }
-        self.written = self.shape.after(self.written, payload.len());
+        self.written = self.layout.after(self.written, payload.len());
         self.memory.store(slot, self.written.frames, Release);
-        self.news |= FOR_FRAMES;
+        self.unannounced |= FOR_FRAMES;
     }
 
     #[inline]
@@ -212,16 +212,16 @@ impl<M: Shared> Ring<M> {
         let Some(head) = &mut self.head else { return };
         head.payload.start += bytes;
         if head.payload.is_empty() {
-            self.read = self.shape.after(self.read, head.header.len as usize);
+            self.read = self.layout.after(self.read, head.header.len as usize);
             self.head = None;
             // Releasing costs a fence. A writer never needs more than the half that this leaves it.
-            if self.read.frames.wrapping_sub(self.released.frames) as usize >= self.shape.slots / 2
-                || self.read.bytes.wrapping_sub(self.released.bytes) as usize >= self.shape.data / 2
+            if self.read.frames.wrapping_sub(self.released.frames) as usize >= self.layout.slots / 2
+                || self.read.bytes.wrapping_sub(self.released.bytes) as usize >= self.layout.data / 2
             {
                 self.released = self.read;
                 self.memory.store(self.incoming + BYTES_READ_AT, self.read.bytes, Release);
                 self.memory.store(self.incoming + FRAMES_READ_AT, self.read.frames, Release);
-                self.news |= FOR_ROOM;
+                self.unannounced |= FOR_ROOM;
             }
         }
     }
@@ -231,39 +231,39 @@ impl<M: Shared> Ring<M> {
         self.memory.fence();
     }
 
-    /// Whether the other end sleeps for something that this end has done. It is true once for each sleep.
+    /// Whether the other end is asleep waiting for what this end has provided. It is true once for each sleep.
     #[inline]
     pub fn must_wake_peer(&mut self) -> bool {
-        let news = std::mem::take(&mut self.news);
-        if news == 0 {
+        let unannounced = std::mem::take(&mut self.unannounced);
+        if unannounced == 0 {
             return false;
         }
         self.memory.fence();
         let sleep = self.outgoing + SLEEP_AT;
-        self.memory.load(sleep, Relaxed) & news != 0 && self.memory.take(sleep) != 0
+        self.memory.load(sleep, Relaxed) & unannounced != 0 && self.memory.take(sleep) != 0
     }
 
     #[inline]
     fn fits(&self, len: usize) -> bool {
-        let next = self.shape.after(self.written, len);
-        next.frames.wrapping_sub(self.freed.frames) as usize <= self.shape.slots
-            && next.bytes.wrapping_sub(self.freed.bytes) as usize <= self.shape.data
+        let next = self.layout.after(self.written, len);
+        next.frames.wrapping_sub(self.freed.frames) as usize <= self.layout.slots
+            && next.bytes.wrapping_sub(self.freed.bytes) as usize <= self.layout.data
     }
 
     /// How much of the data area the writer has in one piece.
     fn free_bytes(&self) -> usize {
         let unread = self.written.bytes.wrapping_sub(self.freed.bytes) as usize;
-        (self.shape.data - unread).min(self.until_wrap(self.written))
+        (self.layout.data - unread).min(self.until_wrap(self.written))
     }
 
     #[inline]
     fn until_wrap(&self, position: Position) -> usize {
-        self.shape.data - (position.bytes as usize & (self.shape.data - 1))
+        self.layout.data - (position.bytes as usize & (self.layout.data - 1))
     }
 
     #[inline]
     fn slot(&self, direction: usize, position: Position) -> usize {
-        direction + SLOTS_AT + (position.frames as usize & (self.shape.slots - 1)) * LINE
+        direction + SLOTS_AT + (position.frames as usize & (self.layout.slots - 1)) * LINE
     }
 
     #[inline]
@@ -271,7 +271,7 @@ impl<M: Shared> Ring<M> {
         if len <= INLINE_BYTES {
             self.slot(direction, position) + INLINE_AT
         } else {
-            direction + self.shape.direction_bytes() - self.until_wrap(position)
+            direction + self.layout.direction_bytes() - self.until_wrap(position)
         }
     }
 }
@@ -285,13 +285,13 @@ mod tests {
     use super::super::Region;
     use super::*;
 
-    /// Each ring is kept full, so that gaps and the scribe's trials lie right against unread frames.
+    /// Each ring is kept full, so that gaps and the tuner's trials lie right against unread frames.
     #[test]
     fn frames_of_mixed_lengths_come_through_a_full_ring_intact() {
-        for shape in [2, 128].map(Shape::among) {
-            let region = Region::private(shape.bytes());
+        for layout in [2, 128].map(RingLayout::among) {
+            let region = Region::private(layout.bytes());
             let [mut writer, mut reader] =
-                [Side::Dialler, Side::Acceptor].map(|side| Ring::new(region.clone(), shape, side));
+                [Side::Dialler, Side::Acceptor].map(|side| Ring::new(region.clone(), layout, side));
             let mut lengths = (0..).map(|index: usize| index * 7919 % (16 << (index % 13))).peekable();
             let mut unread = VecDeque::new();
             for turn in 0..10_000 {

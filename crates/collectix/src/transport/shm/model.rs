@@ -10,10 +10,10 @@ use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::sync::atomic::{AtomicU32, fence};
 
-use super::protocol::{Ring, Shape, Side};
-use super::region::{Region, Shared};
+use super::region::{Region, RingMemory};
+use super::ring::{Ring, RingLayout, Side};
 
-const SHAPE: Shape = Shape { slots: 4, data: 256, segment: 128 };
+const LAYOUT: RingLayout = RingLayout { slots: 4, data: 256, segment: 128 };
 const LINE: usize = 64;
 
 /// Real bytes, with loom's atomics for the words and loom's race detection on each line.
@@ -30,10 +30,10 @@ struct Modelled {
 
 impl Modelled {
     fn new(weakened: bool, fenced: bool) -> Self {
-        let lines = 0..SHAPE.bytes() / LINE;
+        let lines = 0..LAYOUT.bytes() / LINE;
         let words = lines.clone().map(|_| [AtomicU32::new(0), AtomicU32::new(0)]).collect();
         let lines = lines.map(|_| UnsafeCell::new(())).collect();
-        Self { bytes: Region::private(SHAPE.bytes()), words, lines, weakened, fenced }
+        Self { bytes: Region::private(LAYOUT.bytes()), words, lines, weakened, fenced }
     }
 
     fn word(&self, at: usize) -> &AtomicU32 {
@@ -49,7 +49,7 @@ impl Modelled {
     }
 }
 
-impl Shared for Modelled {
+impl RingMemory for Modelled {
     fn len(&self) -> usize {
         self.bytes.len()
     }
@@ -125,7 +125,7 @@ fn stream(lengths: &'static [usize], weakened: bool, fenced: bool) {
         let memory = Modelled::new(weakened, fenced);
         let bells = [Arc::new(Notify::new()), Arc::new(Notify::new())];
         let end = |side, me: usize| End {
-            ring: Ring::new(memory.clone(), SHAPE, side),
+            ring: Ring::new(memory.clone(), LAYOUT, side),
             bell: Arc::clone(&bells[me]),
             peer_bell: Arc::clone(&bells[1 - me]),
         };
@@ -171,8 +171,8 @@ fn the_model_notices_missing_fences() {
 
 #[test]
 fn a_length_beyond_the_ring_is_corruption() {
-    let region = Region::private(SHAPE.bytes());
-    let mut writer = Ring::new(region.clone(), SHAPE, Side::Dialler);
+    let region = Region::private(LAYOUT.bytes());
+    let mut writer = Ring::new(region.clone(), LAYOUT, Side::Dialler);
     writer.send(&Header { len: 257, ..Header::zeroed() }, &[]);
-    assert!(Ring::new(region, SHAPE, Side::Acceptor).peek().is_err());
+    assert!(Ring::new(region, LAYOUT, Side::Acceptor).peek().is_err());
 }

@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use collectix_core::frame::{GRAIN, GroupId, Header, Kind};
 use collectix_core::signature::{Method, Signature};
 
-use super::protocol::Ring;
-use super::region::Shared;
-use super::{Region, Shape, Side};
+use super::region::RingMemory;
+use super::ring::Ring;
+use super::{Region, RingLayout, Side};
 
-const SHAPE: Shape = Shape { slots: 4, data: 512, segment: 256 };
+const LAYOUT: RingLayout = RingLayout { slots: 4, data: 512, segment: 256 };
 
 /// No access may leave the region, and until the first scribble frames must come out as they went in.
 pub fn ring(input: &[u8]) {
-    let region = Region::private(SHAPE.bytes());
+    let region = Region::private(LAYOUT.bytes());
     let [mut writer, mut reader] =
-        [Side::Dialler, Side::Acceptor].map(|side| Ring::new(region.clone(), SHAPE, side));
+        [Side::Dialler, Side::Acceptor].map(|side| Ring::new(region.clone(), LAYOUT, side));
     let (mut unread, mut is_intact) = (VecDeque::new(), true);
     for &[what, a, b] in input.as_chunks().0 {
         match what % 16 {
@@ -48,7 +48,7 @@ pub fn ring(input: &[u8]) {
             14 => reader.announce_sleep(a % 2 == 0),
             _ => {
                 // Counters, stamps and lengths lie in the first three words of a line.
-                let at = usize::from(a / 3) * 64 % (SHAPE.bytes() / 2) + usize::from(a % 3) * 4;
+                let at = usize::from(a / 3) * 64 % (LAYOUT.bytes() / 2) + usize::from(a % 3) * 4;
                 let change = i32::from(b.cast_signed()) << [0, 0, 4, 24][usize::from(what >> 6)];
                 region.store(at, region.load(at, Relaxed).wrapping_add_signed(change), Relaxed);
                 is_intact = false;

@@ -8,19 +8,19 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::net::tls::{Credentials, Session};
+use crate::net::tls::{TlsConfig, TlsSession};
 
 const CHUNK: usize = 4096;
 
-/// It reads plain text. `S` is the whole socket, or its reading half.
-pub(crate) struct Conduit<S = TcpStream> {
+/// Reading from it yields plain text. `S` is the whole socket, or its reading half.
+pub(crate) struct MaybeTlsStream<S = TcpStream> {
     pub socket: S,
-    pub session: Option<Arc<Session>>,
+    pub session: Option<Arc<TlsSession>>,
 }
 
-impl Conduit {
-    /// Makes the TLS handshake, if there are credentials.
-    pub async fn open(socket: TcpStream, tls: Option<&Credentials>, is_dialler: bool) -> io::Result<Self> {
+impl MaybeTlsStream {
+    /// Makes the TLS handshake, if TLS is configured.
+    pub async fn open(socket: TcpStream, tls: Option<&TlsConfig>, is_dialler: bool) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         let session = tls.map(|tls| tls.session(is_dialler).map(Arc::new)).transpose()?;
         let mut this = Self { socket, session: session.clone() };
@@ -28,34 +28,34 @@ impl Conduit {
         let mut chunk = vec![0; CHUNK];
         this.send(&[]).await?;
         while session.is_handshaking() {
-            let opened = match this.socket.read(&mut chunk).await? {
+            let decrypted = match this.socket.read(&mut chunk).await? {
                 0 => Err(io::ErrorKind::UnexpectedEof.into()),
-                len => session.open(&chunk[..len]),
+                len => session.decrypt(&chunk[..len]),
             };
-            // After an error too, so that the other end learns the reason.
+            // This is sent after an error too, so that the other end learns the reason.
             let sent = this.send(&[]).await;
-            opened.and(sent)?;
+            decrypted.and(sent)?;
         }
         Ok(this)
     }
 
     pub async fn send(&mut self, plain: &[u8]) -> io::Result<()> {
         let mut wire = Vec::new();
-        seal(self.session.as_deref(), plain, &mut wire);
+        append_encrypted(self.session.as_deref(), plain, &mut wire);
         self.socket.write_all(&wire).await
     }
 }
 
-/// Appends what stands for `plain` on the wire.
+/// Appends `plain` to `wire`, encrypted if there is a TLS session.
 #[inline]
-pub(crate) fn seal(session: Option<&Session>, plain: &[u8], wire: &mut Vec<u8>) {
+pub(crate) fn append_encrypted(session: Option<&TlsSession>, plain: &[u8], wire: &mut Vec<u8>) {
     match session {
-        Some(session) => session.seal(plain, wire),
+        Some(session) => session.encrypt(plain, wire),
         None => wire.extend_from_slice(plain),
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Conduit<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for MaybeTlsStream<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -75,7 +75,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Conduit<S> {
             if chunk.filled().is_empty() {
                 return Poll::Ready(Ok(()));
             }
-            session.open(chunk.filled())?;
+            session.decrypt(chunk.filled())?;
         }
     }
 }

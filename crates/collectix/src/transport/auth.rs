@@ -1,7 +1,7 @@
-//! How both ends of a new connection show that they are of one job and one version.
+//! Proves that both ends of a new connection belong to one job and run one version.
 //!
-//! Each sends a fresh challenge, and answers the other's with a seal. That takes the job's secret and the
-//! acceptor's key, and reveals neither. So a dialler also knows that it has reached the very process it wants.
+//! Each end sends a fresh challenge, and answers the other's with a MAC. Making the MAC takes the job's secret
+//! and the acceptor's key, and reveals neither. So a dialler also knows that it has reached the right process.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -15,48 +15,56 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::conduit::Conduit;
+use super::stream::MaybeTlsStream;
 use crate::codec;
-use crate::net::tls::Credentials;
+use crate::net::tls::TlsConfig;
 use crate::platform::fork;
 use crate::secret::{self, Nonce, Seal, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
-pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x01";
-const MESSAGE_LIMIT: usize = 256;
+pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x02";
+const MESSAGE_LIMIT: usize = 1024;
 /// How far ahead of the next each of a peer's addresses is tried.
 const HEAD_START: Duration = Duration::from_millis(100);
 /// How long the other addresses have, once one has said that nothing listens.
-const SECOND_OPINION: Duration = Duration::from_millis(400);
+const GRACE_AFTER_REFUSAL: Duration = Duration::from_millis(400);
 
-/// What it takes to call one rank, or to answer as that rank.
-#[derive(Clone)]
-pub(crate) struct Pass {
-    secret: Secret,
-    tls: Option<Credentials>,
+/// What the members of a job prove themselves with.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct JobCredentials {
+    pub secret: Secret,
+    pub tls: Option<TlsConfig>,
 }
 
-/// A connection whose acceptor has shown who it is.
-pub(crate) struct Answered {
-    conduit: Conduit,
+/// Authenticates either end of the connections that one rank accepts.
+pub(crate) struct Authenticator {
+    secret: Secret,
+    tls: Option<TlsConfig>,
+}
+
+/// A connection whose acceptor has proved who it is. The dialler has yet to do so.
+pub(crate) struct AuthenticatedStream {
+    stream: MaybeTlsStream,
     secret: Secret,
     challenges: [Nonce; 2],
 }
 
-impl Pass {
-    pub fn new(job: &Secret, key: u64, tls: Option<Credentials>) -> Self {
-        Self { secret: job.and(&key.to_le_bytes()), tls }
+impl JobCredentials {
+    /// `key` is the acceptor's key in the directory.
+    pub fn for_acceptor(&self, key: u64) -> Authenticator {
+        Authenticator { secret: self.secret.and(&key.to_le_bytes()), tls: self.tls.clone() }
     }
+}
 
-    /// Tries the addresses side by side, and returns the first at which the rank answers. A refusal is the
-    /// error only if that happens at none.
-    pub async fn call(&self, addresses: &[SocketAddr]) -> io::Result<Answered> {
+impl Authenticator {
+    /// Tries the addresses side by side, and returns the first connection on which the rank proves who it is.
+    pub async fn dial(&self, addresses: &[SocketAddr]) -> io::Result<AuthenticatedStream> {
         let attempt = async |(index, &address): (u32, &SocketAddr)| {
             if index > 0 {
                 sleep(index * HEAD_START).await;
             }
             let named = |error: io::Error| io::Error::new(error.kind(), format!("{address}: {error}"));
-            self.call_at(address).await.map_err(named)
+            self.dial_at(address).await.map_err(named)
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(addresses).map(attempt).collect();
         let (mut failure, mut deadline) = (None, None);
@@ -68,7 +76,7 @@ impl Pass {
                 Ok(answered) => return Ok(answered),
                 // In both cases something has answered, so the rest are not awaited for long.
                 Err(error) if deadline.is_none() && (is_refusal(&error) || is_hangup(&error)) => {
-                    (failure, deadline) = (Some(error), Some(Instant::now() + SECOND_OPINION));
+                    (failure, deadline) = (Some(error), Some(Instant::now() + GRACE_AFTER_REFUSAL));
                 }
                 Err(error) if is_hangup(&error) => failure = Some(error),
                 Err(error) => _ = failure.get_or_insert(error),
@@ -77,66 +85,66 @@ impl Pass {
         Err(failure.unwrap_or_else(|| io::Error::other("it has no address")))
     }
 
-    async fn call_at(&self, address: SocketAddr) -> io::Result<Answered> {
+    async fn dial_at(&self, address: SocketAddr) -> io::Result<AuthenticatedStream> {
         let socket = TcpStream::connect(address).await?;
         fork::withhold(&socket);
-        // A call to a free port of one's own machine is now and then given that port, and answers itself.
+        // A socket that dials a free port on its own machine may be given that very port, and connect to itself.
         if socket.local_addr()? == address {
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        let mut conduit = Conduit::open(socket, self.tls.as_ref(), true).await?;
+        let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), true).await?;
         let ours = secret::nonce()?;
-        open_with(&mut conduit, &ours).await?;
-        let (theirs, seal): (Nonce, Seal) = read_opening(&mut conduit).await?;
+        send_with_preamble(&mut stream, &ours).await?;
+        let (theirs, seal): (Nonce, Seal) = read_after_preamble(&mut stream).await?;
         let challenges = [ours, theirs];
         if !self.secret.made(&seal, "acceptor", &challenges) {
-            return Err(stranger());
+            return Err(wrong_peer());
         }
-        Ok(Answered { conduit, secret: self.secret.clone(), challenges })
+        Ok(AuthenticatedStream { stream, secret: self.secret.clone(), challenges })
     }
 
-    /// Returns what the dialler has to say, once it has shown that it is of the job.
-    pub async fn answer<T: Serialize + DeserializeOwned>(
+    /// Returns the dialler's hello, once the dialler has proved that it belongs to the job.
+    pub async fn accept<T: Serialize + DeserializeOwned>(
         &self,
         socket: TcpStream,
-    ) -> io::Result<(Conduit, T)> {
-        let mut conduit = Conduit::open(socket, self.tls.as_ref(), false).await?;
-        let challenges: [Nonce; 2] = [read_opening(&mut conduit).await?, secret::nonce()?];
-        open_with(&mut conduit, &(challenges[1], self.secret.seal("acceptor", &challenges))).await?;
-        let (greeting, seal): (T, Seal) = codec::read(&mut conduit, MESSAGE_LIMIT).await?;
+    ) -> io::Result<(MaybeTlsStream, T)> {
+        let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), false).await?;
+        let challenges: [Nonce; 2] = [read_after_preamble(&mut stream).await?, secret::nonce()?];
+        send_with_preamble(&mut stream, &(challenges[1], self.secret.seal("acceptor", &challenges))).await?;
+        let (greeting, seal): (T, Seal) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
         if !self.secret.made(&seal, "dialler", &(challenges, &greeting)) {
-            return Err(stranger());
+            return Err(wrong_peer());
         }
-        Ok((conduit, greeting))
+        Ok((stream, greeting))
     }
 }
 
-impl Answered {
-    pub async fn greet(mut self, greeting: &impl Serialize) -> io::Result<Conduit> {
+impl AuthenticatedStream {
+    pub async fn send_hello(mut self, greeting: &impl Serialize) -> io::Result<MaybeTlsStream> {
         let seal = self.secret.seal("dialler", &(self.challenges, greeting));
-        self.conduit.send(&codec::encode(&(greeting, seal))).await?;
-        Ok(self.conduit)
+        self.stream.send(&codec::encode(&(greeting, seal))).await?;
+        Ok(self.stream)
     }
 }
 
-async fn open_with(conduit: &mut Conduit, message: &impl Serialize) -> io::Result<()> {
-    conduit.send(&[&PREAMBLE[..], &codec::encode(message)].concat()).await
+async fn send_with_preamble(stream: &mut MaybeTlsStream, message: &impl Serialize) -> io::Result<()> {
+    stream.send(&[&PREAMBLE[..], &codec::encode(message)].concat()).await
 }
 
-async fn read_opening<T: DeserializeOwned>(conduit: &mut Conduit) -> io::Result<T> {
+async fn read_after_preamble<T: DeserializeOwned>(stream: &mut MaybeTlsStream) -> io::Result<T> {
     let mut preamble = [0; PREAMBLE.len()];
-    conduit.read_exact(&mut preamble).await?;
+    stream.read_exact(&mut preamble).await?;
     if preamble != PREAMBLE {
-        return Err(stranger());
+        return Err(wrong_peer());
     }
-    codec::read(conduit, MESSAGE_LIMIT).await
+    codec::read(stream, MESSAGE_LIMIT).await
 }
 
-fn stranger() -> io::Error {
+fn wrong_peer() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "something other than the rank answers there")
 }
 
-pub(crate) fn is_refusal(error: &io::Error) -> bool {
+fn is_refusal(error: &io::Error) -> bool {
     error.kind() == ErrorKind::ConnectionRefused
 }
 
@@ -153,8 +161,8 @@ mod tests {
 
     use super::*;
 
-    fn pass(token: &str, key: u64) -> Pass {
-        Pass::new(&Secret::default().and(token.as_bytes()), key, None)
+    fn pass(token: &str, key: u64) -> Authenticator {
+        JobCredentials { secret: Secret::default().and(token.as_bytes()), tls: None }.for_acceptor(key)
     }
 
     async fn listener() -> (TcpListener, SocketAddr) {
@@ -163,12 +171,12 @@ mod tests {
         (listener, address)
     }
 
-    async fn answer(listener: &TcpListener, pass: Pass) -> Option<u8> {
-        pass.answer(listener.accept().await.unwrap().0).await.ok().map(|(_, greeting)| greeting)
+    async fn answer(listener: &TcpListener, pass: Authenticator) -> Option<u8> {
+        pass.accept(listener.accept().await.unwrap().0).await.ok().map(|(_, greeting)| greeting)
     }
 
-    async fn call(addresses: &[SocketAddr], pass: Pass) -> io::Result<Conduit> {
-        pass.call(addresses).await?.greet(&7_u8).await
+    async fn call(addresses: &[SocketAddr], pass: Authenticator) -> io::Result<MaybeTlsStream> {
+        pass.dial(addresses).await?.send_hello(&7_u8).await
     }
 
     #[tokio::test]
@@ -182,7 +190,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_recorded_call_cannot_be_played_again() {
+    async fn a_recorded_dial_cannot_be_played_again() {
         let ((rank, rank_address), (relay, relay_address)) = (listener().await, listener().await);
         let record = async {
             let (mut from_dialler, mut to_dialler) = relay.accept().await.unwrap().0.into_split();

@@ -1,35 +1,23 @@
-//! The link between ranks that share memory, within a process or across two.
-
-#![allow(unsafe_code)]
-
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-// Loom unwinds on stacks of its own, which Wine cannot follow.
-#[cfg(all(test, unix))]
-mod model;
-mod protocol;
-mod region;
-mod scribe;
+//! A pair of rings as a [`Link`].
 
 use std::sync::Arc;
 
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
-use self::protocol::Ring;
-pub(crate) use self::protocol::{Shape, Side};
-pub(crate) use self::region::Region;
-use super::{ControlChannel, Link, Wake};
+use super::region::Region;
+use super::ring::{Ring, RingLayout, Side};
+use crate::transport::{ControlChannel, Link, Wake};
 
 pub(crate) struct RingLink {
     ring: Ring<Region>,
-    line: Arc<dyn ControlChannel>,
+    control: Arc<dyn ControlChannel>,
 }
 
 impl RingLink {
     /// One end of the link that lives in `region`, which was zeroed when it was made.
-    pub fn new(region: Region, shape: Shape, side: Side, line: Arc<dyn ControlChannel>) -> Self {
-        Self { ring: Ring::new(region, shape, side), line }
+    pub fn new(region: Region, layout: RingLayout, side: Side, control: Arc<dyn ControlChannel>) -> Self {
+        Self { ring: Ring::new(region, layout, side), control }
     }
 }
 
@@ -44,7 +32,7 @@ impl collectix_core::link::Link for RingLink {
 
     fn flush(&mut self) -> usize {
         if self.ring.must_wake_peer() {
-            self.line.ring_doorbell();
+            self.control.ring_doorbell();
         }
         0
     }

@@ -1,0 +1,80 @@
+//! The link between processes that can share memory: a lock-free ring in each direction.
+//!
+//! The dialler creates the memory and offers its name. The acceptor maps it.
+
+#![allow(unsafe_code)]
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod link;
+// Loom unwinds on stacks of its own, which Wine cannot follow.
+#[cfg(all(test, unix))]
+mod model;
+mod region;
+mod ring;
+mod store_mode;
+
+use std::io;
+
+use futures::future::LocalBoxFuture;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::link::RingLink;
+pub(super) use self::region::Region;
+pub(crate) use self::ring::{RingLayout, Side};
+use super::Link;
+use super::connector::{Connector, LinkContext, LinkSetup, PendingLink};
+use super::directory::Route;
+use crate::codec;
+use crate::platform::host::{self, Mapping, MemoryName, NamedMemory};
+
+pub(super) struct ShmConnector;
+
+#[derive(Serialize, Deserialize)]
+struct ShmOffer {
+    memory: MemoryName,
+    /// How many ranks share the host, which sets the size of the rings.
+    ranks_on_host: u32,
+}
+
+impl Connector for ShmConnector {
+    fn name(&self) -> &'static str {
+        "shm"
+    }
+
+    fn can_connect(&self, route: &Route) -> bool {
+        route.own().memory_domain.is_some() && route.own().memory_domain == route.peer().memory_domain
+    }
+
+    fn offer(&self, route: &Route) -> io::Result<LinkSetup> {
+        let ranks_on_host = route.directory.ranks_sharing_memory_with(route.from);
+        let layout = RingLayout::among(ranks_on_host);
+        let memory = host::create_memory(layout.bytes())?;
+        let message = codec::encode(&ShmOffer { memory: memory.name(), ranks_on_host: ranks_on_host as u32 });
+        Ok(LinkSetup { message, link: Box::new(PendingRing::Created(memory, layout)) })
+    }
+
+    fn accept(&self, mut offer: &[u8]) -> io::Result<LinkSetup> {
+        let ShmOffer { memory, ranks_on_host } = codec::decode(&mut offer)?;
+        let layout = RingLayout::among(ranks_on_host.clamp(1, 1 << 30) as usize);
+        let mapping = host::open_memory(&memory, layout.bytes())?;
+        Ok(LinkSetup { message: Vec::new(), link: Box::new(PendingRing::Opened(mapping, layout)) })
+    }
+}
+
+enum PendingRing {
+    /// The dialler's end, which keeps the memory's name valid until the acceptor has answered.
+    Created(NamedMemory, RingLayout),
+    Opened(Mapping, RingLayout),
+}
+
+impl PendingLink for PendingRing {
+    fn connect(self: Box<Self>, context: LinkContext) -> LocalBoxFuture<io::Result<Box<dyn Link>>> {
+        let (mapping, layout, side) = match *self {
+            Self::Created(memory, layout) => (memory.into_map(), layout, Side::Dialler),
+            Self::Opened(mapping, layout) => (mapping, layout, Side::Acceptor),
+        };
+        let link = RingLink::new(Region::mapped(mapping), layout, side, context.control);
+        Box::pin(std::future::ready(Ok(context.label.attach(link))))
+    }
+}
