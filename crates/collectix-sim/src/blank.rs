@@ -25,7 +25,7 @@ pub struct Blank<T> {
 }
 
 impl<T: Element> Blank<T> {
-    /// So many elements.
+    /// A buffer of this many elements.
     ///
     /// # Panics
     ///

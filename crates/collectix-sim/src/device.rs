@@ -1,5 +1,5 @@
 //! A GPU for each rank. Its memory is the host's, and a copy is made when it is queued; only its time is
-//! modelled. A stream or an event is the moment at which it will be done.
+//! modelled. A stream or an event is just the time at which it will be done.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +15,7 @@ use collectix_device::runtime::{Failure, Handle, Outcome, Runtime};
 use crate::time::{Time, nanos};
 use crate::{fiber, world};
 
-/// Of an allocation, which keeps its size this far before its start.
+/// The alignment of an allocation. Its layout is stored this many bytes before its start.
 const ALIGNMENT: usize = 256;
 
 thread_local! {
@@ -70,32 +70,32 @@ pub(crate) fn of(rank: usize) -> Device {
 struct Simulated;
 
 /// # Safety
-/// The handle must be from `new_moment`, and not yet freed.
-unsafe fn moment<'a>(handle: Handle) -> &'a AtomicU64 {
+/// The handle must be from `new_done_time`, and not yet freed.
+unsafe fn done_time<'a>(handle: Handle) -> &'a AtomicU64 {
     // SAFETY: the caller's promise.
     unsafe { &*handle.0.cast() }
 }
 
-fn new_moment() -> Outcome<Handle> {
+fn new_done_time() -> Outcome<Handle> {
     Ok(Handle(Box::into_raw(Box::new(AtomicU64::new(0))).cast()))
 }
 
 /// # Safety
-/// As for `moment`.
-unsafe fn free_moment(handle: Handle) -> Outcome {
+/// As for `done_time`.
+unsafe fn free_done_time(handle: Handle) -> Outcome {
     // SAFETY: the caller's promise.
     drop(unsafe { Box::from_raw(handle.0.cast::<AtomicU64>()) });
     Ok(())
 }
 
-/// Gives `work` the moment at which a stream is free, and takes from it the next such moment. Outside a
+/// Gives `work` the time at which a stream is free, and takes from it the time at which the stream is free again. Outside a
 /// run nothing takes time.
 ///
 /// # Safety
 /// The stream must be null or live.
 unsafe fn queue(rank: usize, stream: Handle, work: impl FnOnce(&mut world::World, Time) -> Time) {
     // SAFETY: the caller's promise.
-    let own = (!stream.0.is_null()).then(|| unsafe { moment(stream) });
+    let own = (!stream.0.is_null()).then(|| unsafe { done_time(stream) });
     world::with(|world| {
         let free_at = own.map_or_else(|| world.gpu(rank).default_stream, |own| own.load(Relaxed));
         let done_at = work(world, free_at.max(world.now()));
@@ -175,12 +175,12 @@ impl Runtime for Simulated {
     }
 
     fn create_stream(&self) -> Outcome<Handle> {
-        new_moment()
+        new_done_time()
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
         // SAFETY: the caller vouches for the stream.
-        unsafe { free_moment(stream) }
+        unsafe { free_done_time(stream) }
     }
 
     unsafe fn synchronize(&self, stream: Handle) -> Outcome {
@@ -195,33 +195,33 @@ impl Runtime for Simulated {
         while fiber::is_inside() && world::with(|world| world.wake_at(done_at)) == Some(true) {
             fiber::block();
         }
-        fiber::leave_if_doomed();
+        fiber::unwind_if_run_ended();
         Ok(())
     }
 
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
         // SAFETY: the caller vouches for both.
         unsafe {
-            let gate = moment(event).load(Relaxed);
-            queue(CURRENT.get(), stream, |_, free_at| free_at.max(gate));
+            let event_done_at = done_time(event).load(Relaxed);
+            queue(CURRENT.get(), stream, |_, free_at| free_at.max(event_done_at));
         }
         Ok(())
     }
 
     fn create_event(&self) -> Outcome<Handle> {
-        new_moment()
+        new_done_time()
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Outcome {
         // SAFETY: the caller vouches for the event.
-        unsafe { free_moment(event) }
+        unsafe { free_done_time(event) }
     }
 
     unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
         let rank = CURRENT.get();
         // SAFETY: the caller vouches for both.
         unsafe {
-            let event = moment(event);
+            let event = done_time(event);
             queue(rank, stream, |world, free_at| {
                 event.store(free_at, Relaxed);
                 world.poll_copier_at(rank, free_at);
@@ -233,7 +233,7 @@ impl Runtime for Simulated {
 
     unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
         // SAFETY: the caller vouches for the event.
-        let done_at = unsafe { moment(event) }.load(Relaxed);
+        let done_at = unsafe { done_time(event) }.load(Relaxed);
         Ok(world::with(|world| world.now() >= done_at).unwrap_or(true))
     }
 }

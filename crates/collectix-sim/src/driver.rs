@@ -14,17 +14,17 @@ use rustc_hash::FxHashMap;
 
 use crate::fiber::{Program, Stacks, Task};
 use crate::time::NEVER;
-use crate::world::{Run, SimulatedRuntime, Step, Tenancy, World};
-use crate::{Error, ErrorKind, Report, Simulation, device, standstill};
+use crate::world::{RunId, SimulatedRuntime, Step, World, WorldGuard};
+use crate::{Error, ErrorKind, Report, Simulation, deadlock_report, device};
 
 /// How many steps pass between two reports of progress.
 const WATCH_EVERY: u64 = 1 << 14;
 
 struct Driver<'a, T> {
-    run: Run,
-    tenancy: Tenancy,
-    guests: Vec<DrivenRank>,
-    /// One is absent only while it runs.
+    run: RunId,
+    guard: WorldGuard,
+    ranks: Vec<DrivenRank>,
+    /// A program is absent only while it runs.
     programs: Vec<Option<Program<'a, T>>>,
     stacks: Stacks,
     copiers: FxHashMap<usize, Copier>,
@@ -38,7 +38,7 @@ pub fn run<'a, T: 'a>(
     let trace_file = simulation.trace_file.as_deref().map(crate::trace::File::create).transpose()?;
     let mut driver = Driver::new(simulation, start)?;
     let outcome = driver.drive(watch);
-    let world = driver.tenancy.end().expect("a run ends once");
+    let world = driver.guard.end().expect("a run ends once");
     let written = trace_file.map_or(Ok(()), |file| file.write(&world.trace, world.now()));
     let moment = Duration::from_nanos(world.now());
     outcome.map_err(|error| error.within(format_args!("seed {}, at {moment:?}", simulation.seed)))?;
@@ -55,6 +55,7 @@ pub fn run<'a, T: 'a>(
         elapsed: Duration::from_nanos(world.last_return),
         trace_hash: world.trace.hash(),
         messages: world.messages,
+        connection_stats: world.connection_stats,
     };
     let is_blocked = |program: &Option<Program<T>>| matches!(program, Some(Program::Blocked(_)));
     if simulation.leaks && !driver.programs.iter().any(is_blocked) {
@@ -66,18 +67,18 @@ pub fn run<'a, T: 'a>(
 impl<'a, T: 'a> Driver<'a, T> {
     fn new(simulation: &Simulation, start: &dyn Fn(Group) -> Task<'a, T>) -> Result<Self, Error> {
         let world = World::new(simulation);
-        let (run, tenancy) = (world.run(), Tenancy::begin(world)?);
+        let (run, guard) = (world.run(), WorldGuard::begin(world)?);
         let hosts = (0..simulation.ranks).map(|rank| simulation.network.host_of(rank));
         let topology = Arc::new(Topology::new(hosts));
         let options = Options::new(simulation.timeout);
-        let (guests, programs) = (0..simulation.ranks)
+        let (ranks, programs) = (0..simulation.ranks)
             .map(|rank| {
-                let host = Arc::new(SimulatedRuntime::new(&tenancy, rank));
-                let (guest, group) = DrivenRank::start(rank, Arc::clone(&topology), options, host);
-                (guest, Some(Program::Awaiting(start(group))))
+                let runtime = Arc::new(SimulatedRuntime::new(&guard, rank));
+                let (driven, group) = DrivenRank::start(rank, Arc::clone(&topology), options, runtime);
+                (driven, Some(Program::Awaiting(start(group))))
             })
             .unzip();
-        Ok(Self { run, tenancy, guests, programs, stacks: Stacks::default(), copiers: FxHashMap::default() })
+        Ok(Self { run, guard, ranks, programs, stacks: Stacks::default(), copiers: FxHashMap::default() })
     }
 
     fn world<R>(&self, visit: impl FnOnce(&mut World) -> R) -> R {
@@ -88,15 +89,15 @@ impl<'a, T: 'a> Driver<'a, T> {
         for count in 0_u64.. {
             match self.world(World::next_step) {
                 Step::Poll(rank) => self.poll(rank)?,
-                Step::NextWake(rank) => self.take_turn(rank),
-                Step::Hear(rank, event) => {
-                    if self.guests[rank].hear(event) {
+                Step::Turn(rank) => self.take_turn(rank),
+                Step::Deliver(rank, event) => {
+                    if self.ranks[rank].hear(event) {
                         self.world(|world| world.wake_scheduler(rank));
                     }
                 }
                 Step::Copy(rank, transfers) => self.copy(rank, transfers),
                 Step::Wake(waker) => waker.wake(),
-                Step::Halt(why) => return Err(standstill::explain(why, &self.guests, self.run)),
+                Step::Stall(why) => return Err(deadlock_report::explain(why, &self.ranks, self.run)),
                 Step::End => break,
             }
             if count.is_multiple_of(WATCH_EVERY) {
@@ -122,13 +123,15 @@ impl<'a, T: 'a> Driver<'a, T> {
     }
 
     fn take_turn(&self, rank: usize) {
-        match self.guests[rank].take_turn() {
-            NextWake::Idle => self.world(|world| world.set_alarm(rank, NEVER)),
+        match self.ranks[rank].take_turn() {
+            NextWake::Idle => self.world(|world| world.set_wake_time(rank, NEVER)),
             NextWake::Busy => self.world(|world| world.wake_scheduler(rank)),
             NextWake::Sleep { at_most, .. } => {
-                self.world(|world| world.set_alarm(rank, world.after(at_most.max(Duration::from_nanos(1)))));
+                self.world(|world| {
+                    world.set_wake_time(rank, world.after(at_most.max(Duration::from_nanos(1))))
+                });
             }
-            NextWake::Ended => self.guests[rank].stop("its scheduler stopped"),
+            NextWake::Ended => self.ranks[rank].stop("its scheduler stopped"),
         }
     }
 
@@ -142,7 +145,7 @@ impl<'a, T: 'a> Driver<'a, T> {
 /// Ends every call before the programs are dropped, because those that are blocked must wake to unwind.
 impl<T> Drop for Driver<'_, T> {
     fn drop(&mut self) {
-        self.tenancy.end();
-        self.guests.iter().for_each(|guest| guest.stop("the simulation is over"));
+        self.guard.end();
+        self.ranks.iter().for_each(|driven| driven.stop("the simulation is over"));
     }
 }

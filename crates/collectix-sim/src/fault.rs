@@ -28,41 +28,44 @@ use crate::world;
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Fault {
-    pub(crate) harm: Harm,
-    /// The seed picks a moment in this. If it is empty, the moment is its start.
+    pub(crate) kind: FaultKind,
+    /// The seed picks the start from this range. An empty range stands for its own start.
     pub(crate) window: Range<Duration>,
     pub(crate) duration: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Harm {
+pub(crate) enum FaultKind {
     Crash(usize),
     Pause(usize),
     Straggler(usize, f64),
     SlowLink([usize; 2], f64),
-    /// In ascending order.
+    /// The ranks on one side, in ascending order.
     Partition(Vec<usize>),
+    ResetHandshakes(usize),
+    BrokenData([usize; 2]),
+    BrokenControl([usize; 2]),
 }
 
 impl Fault {
     /// Ends a rank as `kill -9` would. Its connections close, and what it had yet to send is lost.
     pub fn crash(rank: usize) -> Self {
-        Self::new(Harm::Crash(rank))
+        Self::new(FaultKind::Crash(rank))
     }
 
     /// Stops a rank as `SIGSTOP` would. Its connections stay open, and it answers nothing.
     pub fn pause(rank: usize) -> Self {
-        Self::new(Harm::Pause(rank))
+        Self::new(FaultKind::Pause(rank))
     }
 
     /// Makes a rank take `factor` times as long to [compute](crate::compute) and to start a message.
     pub fn straggler(rank: usize, factor: f64) -> Self {
-        Self::new(Harm::Straggler(rank, factor))
+        Self::new(FaultKind::Straggler(rank, factor))
     }
 
     /// Multiplies the latency between two ranks by `factor`, and divides their bandwidth by it.
     pub fn slow_link(one: usize, other: usize, factor: f64) -> Self {
-        Self::new(Harm::SlowLink([one, other], factor))
+        Self::new(FaultKind::SlowLink([one, other], factor))
     }
 
     /// Lets nothing pass between these ranks and the rest. When it heals, what was sent meanwhile arrives.
@@ -70,7 +73,25 @@ impl Fault {
         let mut ranks = Vec::from_iter(ranks);
         ranks.sort_unstable();
         ranks.dedup();
-        Self::new(Harm::Partition(ranks))
+        Self::new(FaultKind::Partition(ranks))
+    }
+
+    /// Resets every handshake that a rank makes or answers, before either end has opened the connection.
+    #[doc(hidden)]
+    pub fn reset_handshakes(rank: usize) -> Self {
+        Self::new(FaultKind::ResetHandshakes(rank))
+    }
+
+    /// Breaks the data connection between two ranks for good, if it is open. Frames in flight are lost.
+    #[doc(hidden)]
+    pub fn break_data_connection(one: usize, other: usize) -> Self {
+        Self::new(FaultKind::BrokenData([one, other]))
+    }
+
+    /// Has the control connection between two ranks time out at both ends, if it is open.
+    #[doc(hidden)]
+    pub fn break_control_connection(one: usize, other: usize) -> Self {
+        Self::new(FaultKind::BrokenControl([one, other]))
     }
 
     /// It strikes at this moment.
@@ -88,44 +109,54 @@ impl Fault {
         Self { duration: Some(duration), ..self }
     }
 
-    fn new(harm: Harm) -> Self {
-        Self { harm, window: Duration::ZERO..Duration::ZERO, duration: None }
+    fn new(kind: FaultKind) -> Self {
+        Self { kind, window: Duration::ZERO..Duration::ZERO, duration: None }
     }
 
     pub(crate) fn check(&self, size: usize) -> Result<(), Error> {
-        let complaint = match (&self.harm, self.harm.ranks().iter().find(|&&rank| rank >= size)) {
+        let problem = match (&self.kind, self.kind.ranks().iter().find(|&&rank| rank >= size)) {
             (_, Some(rank)) => format!("there is no rank {rank} among {size}"),
-            (Harm::Crash(_), _) if self.duration.is_some() => "it cannot heal; use a pause".to_owned(),
-            (Harm::Straggler(_, factor) | Harm::SlowLink(_, factor), _) if !(1.0..=1e9).contains(factor) => {
+            (FaultKind::Crash(_), _) if self.duration.is_some() => "it cannot heal; use a pause".to_owned(),
+            (FaultKind::Straggler(_, factor) | FaultKind::SlowLink(_, factor), _)
+                if !(1.0..=1e9).contains(factor) =>
+            {
                 format!("its factor is {factor}, and must be from 1 to 1e9")
             }
-            (Harm::Partition(ranks), _) if ranks.is_empty() || ranks.len() == size => {
+            (FaultKind::Partition(ranks), _) if ranks.is_empty() || ranks.len() == size => {
                 "it needs a rank on each side".to_owned()
             }
             _ if self.window.start > self.window.end => "its window ends before it starts".to_owned(),
             _ => return Ok(()),
         };
-        Err(Error::settings(complaint).within(&self.harm))
+        Err(Error::settings(problem).within(&self.kind))
     }
 }
 
-impl Harm {
+impl FaultKind {
     pub fn ranks(&self) -> &[usize] {
         match self {
-            Self::Crash(rank) | Self::Pause(rank) | Self::Straggler(rank, _) => std::slice::from_ref(rank),
-            Self::SlowLink(ranks, _) => ranks,
+            Self::Crash(rank)
+            | Self::Pause(rank)
+            | Self::Straggler(rank, _)
+            | Self::ResetHandshakes(rank) => std::slice::from_ref(rank),
+            Self::SlowLink(ranks, _) | Self::BrokenData(ranks) | Self::BrokenControl(ranks) => ranks,
             Self::Partition(ranks) => ranks,
         }
     }
 }
 
-impl fmt::Display for Harm {
+impl fmt::Display for FaultKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Crash(rank) => write!(f, "crash of rank {rank}"),
             Self::Pause(rank) => write!(f, "pause of rank {rank}"),
             Self::Straggler(rank, _) => write!(f, "straggling of rank {rank}"),
             Self::SlowLink([one, other], _) => write!(f, "slow link between rank {one} and rank {other}"),
+            Self::ResetHandshakes(rank) => write!(f, "reset of the handshakes of rank {rank}"),
+            Self::BrokenData(ranks) => write!(f, "break of the data connection of {}", name_ranks(ranks)),
+            Self::BrokenControl(ranks) => {
+                write!(f, "break of the control connection of {}", name_ranks(ranks))
+            }
             Self::Partition(ranks) if ranks.is_empty() => f.write_str("partition"),
             Self::Partition(ranks) => write!(f, "partition of {}", name_ranks(ranks)),
         }

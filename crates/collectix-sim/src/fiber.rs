@@ -19,15 +19,15 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
-    /// The way out of the fiber that is running.
-    static EXIT: Cell<Option<NonNull<Yielder<(), ()>>>> = const { Cell::new(None) };
-    /// That fiber's run is over, and it has been resumed only to unwind.
-    static IS_DOOMED: Cell<bool> = const { Cell::new(false) };
+    /// Suspends the fiber that is running.
+    static YIELDER: Cell<Option<NonNull<Yielder<(), ()>>>> = const { Cell::new(None) };
+    /// Set while a fiber whose simulation has ended is resumed only to unwind.
+    static IS_UNWINDING: Cell<bool> = const { Cell::new(false) };
 }
 
 pub type Task<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
-/// A rank's program, between two stretches of running.
+/// A rank's program, while it is not running.
 pub enum Program<'a, T> {
     Awaiting(Task<'a, T>),
     Blocked(Fiber<'a, T>),
@@ -45,12 +45,12 @@ type Polling<'a, T> = Coroutine<(), (), Program<'a, T>, DefaultStack>;
 pub struct Stacks(Vec<DefaultStack>);
 
 impl<'a, T: 'a> Program<'a, T> {
-    /// Runs it until it awaits, blocks or ends.
+    /// Runs the program until it awaits, blocks or ends.
     pub fn advance(self, waker: Waker, stacks: &mut Stacks) -> io::Result<Self> {
         let mut coroutine = match self {
             Self::Awaiting(task) => {
                 let stack = stacks.0.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok)?;
-                let body = move |exit: &Yielder<(), ()>, ()| poll(task, &waker, exit);
+                let body = move |yielder: &Yielder<(), ()>, ()| poll(task, &waker, yielder);
                 // SAFETY: the coroutine's type has the lifetime of all that it borrows, and it is never leaked.
                 Box::new(unsafe { Coroutine::with_stack_unchecked(stack, body) })
             }
@@ -67,19 +67,19 @@ impl<'a, T: 'a> Program<'a, T> {
     }
 }
 
-fn poll<'a, T>(mut task: Task<'a, T>, waker: &Waker, exit: &Yielder<(), ()>) -> Program<'a, T> {
-    EXIT.set(Some(exit.into()));
+fn poll<'a, T>(mut task: Task<'a, T>, waker: &Waker, yielder: &Yielder<(), ()>) -> Program<'a, T> {
+    YIELDER.set(Some(yielder.into()));
     let polled =
         catch_unwind(AssertUnwindSafe(move || match task.as_mut().poll(&mut Context::from_waker(waker)) {
             Poll::Ready(result) => Program::Returned(result),
             Poll::Pending => Program::Awaiting(task),
         }));
-    EXIT.set(None);
+    YIELDER.set(None);
     polled.unwrap_or_else(Program::Panicked)
 }
 
-/// The coroutine's own way of unwinding starts where it is suspended, which is while a blocking call has
-/// the caller's memory on loan. So it is resumed instead, and unwinds at the first safe point.
+/// A dropped coroutine would unwind from where it is suspended. That is inside a blocking call, where the engine
+/// still borrows the caller's memory. So the coroutine is resumed instead, and unwinds at the first safe point.
 impl<T> Drop for Fiber<'_, T> {
     fn drop(&mut self) {
         let Some(mut coroutine) = self.0.take() else { return };
@@ -88,31 +88,31 @@ impl<T> Drop for Fiber<'_, T> {
                 "the simulation has ended with a rank in a blocking call, which needs `panic = \"unwind\"`"
             );
         }
-        IS_DOOMED.set(true);
+        IS_UNWINDING.set(true);
         let ended = coroutine.resume(());
-        IS_DOOMED.set(false);
+        IS_UNWINDING.set(false);
         drop(ended);
     }
 }
 
 /// Whether the caller is a rank's program.
 pub fn is_inside() -> bool {
-    EXIT.get().is_some()
+    YIELDER.get().is_some()
 }
 
-/// Hands the thread back until the program is next advanced.
+/// Gives the thread back to the simulator until the program is next advanced.
 pub fn block() {
-    let exit = EXIT.take().expect("a simulated rank blocks only in its own program");
-    if !IS_DOOMED.get() {
+    let yielder = YIELDER.take().expect("a simulated rank blocks only in its own program");
+    if !IS_UNWINDING.get() {
         // SAFETY: it is set only while its coroutine runs, and this is that coroutine.
-        unsafe { exit.as_ref() }.suspend(());
+        unsafe { yielder.as_ref() }.suspend(());
     }
-    EXIT.set(Some(exit));
+    YIELDER.set(Some(yielder));
 }
 
 /// Unwinds the program if its run is over.
-pub fn leave_if_doomed() {
-    if IS_DOOMED.get() && is_inside() && !std::thread::panicking() {
+pub fn unwind_if_run_ended() {
+    if IS_UNWINDING.get() && is_inside() && !std::thread::panicking() {
         resume_unwind(Box::new("the simulation is over"));
     }
 }

@@ -1,8 +1,8 @@
 //! Runs a distributed program's ranks on one thread, in virtual time, the same way every time.
 //!
-//! Each rank gets a real [`Group`](collectix::Group). The engine, the scheduling, the deadlines, the
-//! detection of failures and `shrink` are the code that a cluster runs. Only the links, the clock and the
-//! device are simulated.
+//! Each rank gets a real [`Group`](collectix::Group). The engine, the scheduling, the connection logic, the
+//! deadlines, the detection of failures and `shrink` are the code that a cluster runs. Only the network, the
+//! clock and the device are simulated.
 //!
 //! ```
 //! use std::time::Duration;
@@ -28,6 +28,7 @@
 //! randomness of its own.
 
 mod blank;
+mod deadlock_report;
 mod device;
 mod driver;
 mod error;
@@ -36,7 +37,7 @@ mod fiber;
 mod network;
 mod report;
 mod simulation;
-mod standstill;
+
 mod time;
 mod trace;
 mod world;
@@ -46,6 +47,8 @@ pub use self::device::{compute_on, device};
 pub use self::error::{Error, ErrorKind};
 pub use self::fault::{Fault, inject};
 pub use self::network::Network;
+#[doc(hidden)]
+pub use self::report::ConnectionStats;
 pub use self::report::Report;
 pub use self::simulation::Simulation;
 pub use self::time::{compute, now};

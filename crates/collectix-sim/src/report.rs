@@ -1,4 +1,4 @@
-//! What a simulation that reached its end has to say.
+//! The outcome of a simulation that reached its end.
 
 use std::time::Duration;
 
@@ -9,6 +9,22 @@ pub struct Report<T> {
     pub(crate) elapsed: Duration,
     pub(crate) trace_hash: u64,
     pub(crate) messages: u64,
+    pub(crate) connection_stats: ConnectionStats,
+}
+
+/// How often each kind of trouble befell the connections of a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ConnectionStats {
+    /// Dials to a rank that no longer listens.
+    pub refused: u64,
+    /// Dials that were rejected because the peer had dialled too.
+    pub crossed: u64,
+    /// Handshakes that were reset, counted at each end that saw it.
+    pub reset_handshakes: u64,
+    /// Open data connections that broke.
+    pub broken_data: u64,
+    /// Open control connections that broke.
+    pub broken_control: u64,
 }
 
 impl<T> Report<T> {
@@ -42,5 +58,11 @@ impl<T> Report<T> {
     /// How many frames the ranks sent. A long message takes several.
     pub fn messages(&self) -> u64 {
         self.messages
+    }
+
+    /// What befell the connections, so that a test can tell that its faults had an effect.
+    #[doc(hidden)]
+    pub fn connection_stats(&self) -> ConnectionStats {
+        self.connection_stats
     }
 }

@@ -35,7 +35,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// So many ranks, up to 131,072, on the default [`Network`], with seed 0 and no faults.
+    /// A cluster of this many ranks, up to 131,072, on the default [`Network`], with seed 0 and no faults.
     pub fn new(ranks: usize) -> Self {
         Self {
             ranks,
@@ -55,7 +55,7 @@ impl Simulation {
         Self { seed, ..self }
     }
 
-    /// What joins the ranks.
+    /// The network that connects the ranks.
     pub fn network(self, network: Network) -> Self {
         Self { network, ..self }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::world::{self, Run};
+use crate::world::{self, RunId};
 
 /// Nanoseconds since the start of a run, or between two moments of it.
 pub(crate) type Time = u64;
@@ -31,21 +31,25 @@ pub fn now() -> Duration {
 /// Code takes no virtual time by itself. Outside a simulation this returns at once, so it can stay beside
 /// the real computation that it stands for.
 pub async fn compute(duration: Duration) {
-    let Some(timer) =
-        world::with(|world| Some(Timer(world.run(), world.start_timer(nanos(duration))?))).flatten()
+    let Some(computation) =
+        world::with(|world| Some(Computation(world.run(), world.start_computation(nanos(duration))?)))
+            .flatten()
     else {
         return;
     };
     std::future::poll_fn(|context| {
-        timer.0.with(|world| world.poll_timer(timer.1, context.waker())).unwrap_or(().into())
+        computation
+            .0
+            .with(|world| world.poll_computation(computation.1, context.waker()))
+            .unwrap_or(().into())
     })
     .await;
 }
 
-struct Timer(Run, usize);
+struct Computation(RunId, usize);
 
-impl Drop for Timer {
+impl Drop for Computation {
     fn drop(&mut self) {
-        self.0.with(|world| world.remove_timer(self.1));
+        self.0.with(|world| world.remove_computation(self.1));
     }
 }

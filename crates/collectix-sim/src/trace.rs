@@ -31,7 +31,7 @@ impl Trace {
         self.hash
     }
 
-    /// Folds words into the digest. Each step is a bijection, so runs that have parted stay apart.
+    /// Folds words into the digest. Each step is a bijection, so two runs that differ once keep different digests.
     pub fn digest<const N: usize>(&mut self, words: [u64; N]) {
         for word in words {
             self.hash =

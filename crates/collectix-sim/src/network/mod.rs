@@ -40,18 +40,18 @@ const MICROSECOND: Time = 1_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     ranks_per_host: usize,
-    /// Within a host, where the bandwidth is each rank's.
+    /// Within a host. The bandwidth is each rank's own.
     host: Tier,
-    /// Between hosts, where it is each host's.
+    /// Between hosts. The bandwidth is shared by a host's ranks.
     network: Tier,
     rack: Rack,
     pub(crate) device: DeviceRates,
     pub(crate) links: Vec<Link>,
-    /// Where each is in `links`.
+    /// The index in `links` of the link between two ends.
     link_index: FxHashMap<Ends, usize>,
 }
 
-/// In bytes a second.
+/// A bandwidth in bytes a second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rate(f64);
 
@@ -84,7 +84,7 @@ pub(crate) struct DeviceRates {
     pub latency: Time,
 }
 
-/// Lower first.
+/// The two ends of a link, the lower first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Ends {
     Ranks(usize, usize),
@@ -99,12 +99,12 @@ pub(crate) struct Link {
     pub bandwidth: Option<Rate>,
 }
 
-/// The way from one rank to another.
+/// The route from one rank to another.
 pub(crate) struct Path {
     pub tier: Tier,
     pub latency: Time,
     pub jitter: Time,
-    /// Its place in `links`, if it has one.
+    /// The index in `links`, if the topology file has an entry for this route.
     pub link: Option<usize>,
 }
 

@@ -17,7 +17,7 @@ hosts = [0, 3]
 latency = "1 ms"
 "#;
 
-fn complaint(text: &str) -> String {
+fn problem(text: &str) -> String {
     text.parse::<Network>().unwrap_err().to_string()
 }
 
@@ -100,8 +100,8 @@ fn a_mistake_is_refused_with_its_line() {
         ("version = 1", "version = 2", "line 1: version: this release reads up to 1, not 2"),
     ];
     for (right, wrong, expected) in cases {
-        let complaint = complaint(&CLEAN.replacen(right, wrong, 1));
-        assert!(complaint.starts_with(expected), "{complaint}");
+        let problem = problem(&CLEAN.replacen(right, wrong, 1));
+        assert!(problem.starts_with(expected), "{problem}");
     }
 }
 

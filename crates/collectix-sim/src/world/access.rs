@@ -1,7 +1,7 @@
-//! How a rank's host, links and wakers find their world.
+//! How a rank's runtime, links and wakers find their world.
 //!
-//! They must be `Send`, and the world is one thread's. So they carry only the name of their run, and do
-//! nothing where that run is not the thread's.
+//! They must be `Send`, but a world belongs to one thread. So they carry only the id of their run, and do
+//! nothing on a thread that is not running it.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -22,9 +22,9 @@ pub fn with<R>(visit: impl FnOnce(&mut World) -> R) -> Option<R> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Run(u32);
+pub struct RunId(u32);
 
-impl Run {
+impl RunId {
     pub(super) fn new() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         Self(NEXT.fetch_add(1, Relaxed))
@@ -36,13 +36,13 @@ impl Run {
         with(|world| (world.run == self).then(|| visit(world))).flatten()
     }
 
-    /// What has a rank's program polled.
+    /// A waker that has a rank's program polled.
     pub fn waker(self, rank: usize) -> Waker {
         Arc::new(ProgramWaker(self, rank)).into()
     }
 }
 
-struct ProgramWaker(Run, usize);
+struct ProgramWaker(RunId, usize);
 
 impl Wake for ProgramWaker {
     fn wake(self: Arc<Self>) {
@@ -50,13 +50,13 @@ impl Wake for ProgramWaker {
     }
 }
 
-/// A world's hold on its thread.
-pub struct Tenancy {
-    pub(super) run: Run,
+/// Installs a world as this thread's, and removes it when dropped.
+pub struct WorldGuard {
+    pub(super) run: RunId,
     pub(super) is_over: Arc<AtomicBool>,
 }
 
-impl Tenancy {
+impl WorldGuard {
     pub fn begin(world: World) -> Result<Self, Error> {
         if with(|_| ()).is_some() {
             return Err(Error::settings("a simulation cannot run within another"));
@@ -66,13 +66,13 @@ impl Tenancy {
         Ok(Self { run, is_over: Arc::default() })
     }
 
-    /// Gives the world up, the first time.
+    /// Removes the world from the thread. Only the first call returns it.
     pub fn end(&mut self) -> Option<Box<World>> {
         if self.is_over.swap(true, Relaxed) { None } else { WORLD.take() }
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for WorldGuard {
     fn drop(&mut self) {
         self.end();
     }

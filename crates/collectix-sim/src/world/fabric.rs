@@ -1,12 +1,12 @@
 //! How long a frame takes, given what else is on its way.
 //!
-//! A frame queues at every part of its route at once, and is through when the busiest has passed it. A
+//! A frame queues at every part of its route at once, and has left when the busiest part has passed it. A
 //! pipe has one frame in those queues at a time, so pipes that meet share the bandwidth evenly.
 
 use crate::network::{Network, Path, Rate};
 use crate::time::Time;
 
-/// When each direction of something is next free.
+/// When each direction of a rank's port, a NIC or a link is next free.
 #[derive(Clone, Copy, Default)]
 struct Duplex {
     out: Time,
@@ -18,13 +18,13 @@ pub struct Fabric {
     ranks: Vec<Duplex>,
     nics: Vec<Duplex>,
     uplinks: Vec<Duplex>,
-    /// For each link that the network singles out.
+    /// One for each `[[link]]` of the topology file.
     links: Vec<Duplex>,
 }
 
 /// How many times slower than usual the sender and the link are.
 #[derive(Clone, Copy)]
-pub struct Drag {
+pub struct Slowdown {
     pub sender: f64,
     pub link: f64,
 }
@@ -44,7 +44,7 @@ impl Fabric {
         path: &Path,
         bytes: usize,
         now: Time,
-        drag: Drag,
+        slowdown: Slowdown,
     ) -> Time {
         let mut done = now;
         let mut occupy = |free_at: &mut Time, time: Time| {
@@ -52,7 +52,7 @@ impl Fabric {
             done = done.max(*free_at);
         };
         let network = &self.network;
-        let overhead = stretch(path.tier.overhead, drag.sender);
+        let overhead = stretch(path.tier.overhead, slowdown.sender);
         let (hosts, usual) =
             ([from, to].map(|rank| network.host_of(rank)), path.tier.bandwidth.time_for(bytes));
         let mut cross = |ends: &mut [Duplex], [from, to]: [usize; 2], time| {
@@ -76,7 +76,7 @@ impl Fabric {
             occupy(if from < to { out } else { back }, rate.time_for(bytes));
             rate.time_for(bytes)
         });
-        done.max(now.saturating_add(stretch(usual.max(own), drag.link)))
+        done.max(now.saturating_add(stretch(usual.max(own), slowdown.link)))
     }
 }
 

@@ -3,18 +3,18 @@
 use collectix::driver::Transfer;
 use collectix_device::Direction;
 
-use super::agenda::Event;
+use super::events::Event;
 use super::{Step, World};
 use crate::time::Time;
 use crate::trace::Span;
 
-/// The moments at which its parts are next free. It copies in both directions at once.
+/// When a GPU's default stream and its two copy engines are next free.
 #[derive(Default)]
 pub struct Gpu {
     pub default_stream: Time,
     to_host: Time,
     to_device: Time,
-    /// What its copier has yet to be given.
+    /// The transfers that its copier has yet to be given.
     transfers: Vec<Transfer>,
 }
 
@@ -23,14 +23,14 @@ impl World {
         self.gpus.entry(rank).or_default()
     }
 
-    /// Returns when a kernel that starts then will end.
+    /// Returns when a kernel that starts at `start` will end.
     pub fn run_kernel(&mut self, rank: usize, start: Time, work: Time) -> Time {
         let end = start.saturating_add(work);
         self.trace.record(|| Span { rank, name: "kernel".into(), detail: String::new(), start, end });
         end
     }
 
-    /// Returns when a copy that may start then will end.
+    /// Returns when a copy that may start at `earliest` will end.
     pub fn run_copy(&mut self, rank: usize, earliest: Time, bytes: usize, way: Direction) -> Time {
         let (rates, gpu) = (self.fabric.network.device, self.gpu(rank));
         let (free_at, rate, name) = match way {
@@ -48,7 +48,7 @@ impl World {
 
     pub fn poll_copier_at(&mut self, rank: usize, at: Time) {
         if rank < self.size() {
-            self.expect(at, Event::Copy(rank as u32));
+            self.schedule_activity(at, Event::Copy(rank as u32));
         }
     }
 

@@ -1,72 +1,74 @@
-//! All that surrounds the simulated ranks: the clock, the links, the devices and the faults.
+//! Everything that surrounds the simulated ranks: the clock, the links, the devices and the faults.
 //!
 //! The world never calls a rank. It hands the driver a [`Step`] instead.
 
 mod access;
-mod agenda;
+mod computations;
+mod connections;
+mod events;
 mod fabric;
+mod faults;
 mod gpus;
-mod lines;
 mod nodes;
 mod pipes;
 mod runtime;
-mod timers;
-mod troubles;
 
+use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix::driver::{Transfer, TransportEvent as News};
+use collectix::driver::{Transfer, TransportEvent};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub use self::access::{Run, Tenancy, with};
-use self::agenda::{Agenda, Event};
+pub use self::access::{RunId, WorldGuard, with};
+use self::computations::Computation;
+use self::connections::Packet;
+use self::events::{Event, EventQueue};
 use self::fabric::Fabric;
+use self::faults::FaultInjector;
 use self::gpus::Gpu;
-use self::lines::Lines;
-pub use self::nodes::Life;
 use self::nodes::Node;
-use self::pipes::Pipe;
+pub use self::nodes::ProgramState;
+use self::pipes::{Pipe, PipeId};
 pub use self::runtime::SimulatedRuntime;
-use self::timers::Timer;
-use self::troubles::Troubles;
-use crate::Simulation;
 use crate::time::{Time, nanos};
 use crate::trace::Trace;
+use crate::{ConnectionStats, Simulation};
 
 /// What the driver does next.
 pub enum Step {
     Poll(usize),
-    NextWake(usize),
-    Hear(usize, News),
+    Turn(usize),
+    Deliver(usize, TransportEvent),
     Copy(usize, Vec<Transfer>),
     Wake(Waker),
-    Halt(Halt),
+    Stall(Stall),
     End,
 }
 
 #[derive(Clone, Copy)]
-pub enum Halt {
+pub enum Stall {
     Deadlock,
     TimeLimit(Time),
 }
 
 pub struct World {
-    run: Run,
-    agenda: Agenda,
+    run: RunId,
+    events: EventQueue,
     time_limit: Time,
     nodes: Vec<Node>,
     fabric: Fabric,
     pipes: Vec<Pipe>,
-    lines: Lines,
-    timers: Slab<Timer>,
+    /// The control packets that are on their way beside each pipe.
+    packets: FxHashMap<PipeId, VecDeque<Packet>>,
+    computations: Slab<Computation>,
     gpus: FxHashMap<usize, Gpu>,
-    troubles: Troubles,
+    faults: FaultInjector,
     /// How many ranks have neither returned nor crashed.
     unfinished: usize,
-    /// Until when some computation, copy, message or timed wait is known to last.
-    eventful_until: Time,
+    /// When the last known computation, copy, frame or timed wait ends.
+    busy_until: Time,
     has_failure: bool,
     is_deadlocked: bool,
 
@@ -75,6 +77,7 @@ pub struct World {
     pub polled: Option<usize>,
     pub last_return: Time,
     pub messages: u64,
+    pub connection_stats: ConnectionStats,
     pub trace: Trace,
 }
 
@@ -82,36 +85,37 @@ impl World {
     pub fn new(simulation: &Simulation) -> Self {
         let size = simulation.ranks;
         let mut world = Self {
-            run: Run::new(),
-            agenda: Agenda::new(simulation.seed),
+            run: RunId::new(),
+            events: EventQueue::new(simulation.seed),
             time_limit: nanos(simulation.time_limit),
-            nodes: (0..size).map(|_| Node::default()).collect(),
+            nodes: (0..size).map(Node::new).collect(),
             fabric: Fabric::new(simulation.network.clone(), size),
             pipes: Vec::new(),
-            lines: Lines::default(),
-            timers: Slab::new(),
+            packets: FxHashMap::default(),
+            computations: Slab::new(),
             gpus: FxHashMap::default(),
-            troubles: Troubles::default(),
+            faults: FaultInjector::default(),
             unfinished: size,
-            eventful_until: 0,
+            busy_until: 0,
             has_failure: false,
             is_deadlocked: false,
             is_timing_only: simulation.is_timing_only,
             polled: None,
             last_return: 0,
             messages: 0,
+            connection_stats: ConnectionStats::default(),
             trace: Trace::new(simulation.trace_file.is_some()),
         };
-        // Joining leaves a binary tree of links behind.
-        (1..size).for_each(|child| world.connect((child - 1) / 2, child, 0));
+        // Start-up leaves a binary tree of connections open.
+        (1..size).for_each(|child| world.connect_at_once((child - 1) / 2, child));
         simulation.faults.iter().for_each(|fault| world.plan(fault));
         let mut order: Vec<u32> = (0..size as u32).collect();
-        world.agenda.shuffle(&mut order);
-        order.into_iter().for_each(|rank| world.agenda.book(0, Event::Poll(rank)));
+        world.events.shuffle(&mut order);
+        order.into_iter().for_each(|rank| world.events.schedule(0, Event::Poll(rank)));
         world
     }
 
-    pub fn run(&self) -> Run {
+    pub fn run(&self) -> RunId {
         self.run
     }
 
@@ -120,7 +124,7 @@ impl World {
     }
 
     pub fn now(&self) -> Time {
-        self.agenda.now()
+        self.events.now()
     }
 
     pub fn after(&self, delay: Duration) -> Time {
@@ -130,50 +134,55 @@ impl World {
     /// Lets time pass until a rank has something to do.
     pub fn next_step(&mut self) -> Step {
         while self.unfinished > 0 && !self.is_deadlocked {
-            let Some(event) = self.agenda.next(self.time_limit) else {
-                return match self.lives().contains(&Life::Running) {
+            let Some(event) = self.events.next(self.time_limit) else {
+                return match self.program_states().contains(&ProgramState::Running) {
                     false => Step::End,
-                    true if self.agenda.is_empty() => Step::Halt(Halt::Deadlock),
-                    true => Step::Halt(Halt::TimeLimit(self.time_limit)),
+                    true if self.events.is_empty() => Step::Stall(Stall::Deadlock),
+                    true => Step::Stall(Stall::TimeLimit(self.time_limit)),
                 };
             };
-            if !self.hold(event)
+            if !self.defer(event)
                 && let Some(step) = self.dispatch(event)
             {
                 return step;
             }
         }
-        if self.is_deadlocked { Step::Halt(Halt::Deadlock) } else { Step::End }
+        if self.is_deadlocked { Step::Stall(Stall::Deadlock) } else { Step::End }
     }
 
     fn dispatch(&mut self, event: Event) -> Option<Step> {
         match event {
             Event::Poll(rank) => return self.begin_poll(rank as usize),
-            Event::NextWake(rank) => return self.begin_turn(rank as usize),
-            Event::Timer(key) => return self.ring_timer(key as usize),
+            Event::Turn(rank) => return self.begin_turn(rank as usize),
+            Event::Computation(key) => return self.end_computation(key as usize),
             Event::Copy(rank) => return self.begin_copying(rank as usize),
-            Event::Post(pipe) => return self.deliver(pipe),
-            Event::Refusal { from, to } => return self.refuse(from as usize, to as usize),
-            Event::Alarm(rank) => self.ring_alarm(rank as usize),
-            Event::Dial { from, to } => self.answer(from as usize, to as usize),
-            Event::Launch(pipe) => self.launch(pipe),
+            Event::Packet(pipe) => return self.receive_packet(pipe),
+            Event::HandshakeFailed { from, to, attempt, failure } => {
+                return self.receive_failure((from as usize, to as usize), attempt, failure);
+            }
+            Event::WakeTime(rank) => self.check_wake_time(rank as usize),
+            Event::Hello { from, to, attempt } => self.receive_hello(from as usize, to as usize, attempt),
+            Event::Redial { rank, peer, attempt } => self.redial(rank as usize, peer as usize, attempt),
+            Event::LinkError(pipe) => self.report_break(pipe),
+            Event::Transmit(pipe) => self.transmit(pipe),
             Event::Arrive(pipe) => self.arrive(pipe),
-            Event::Strike(fault) => self.strike(fault as usize),
-            Event::Heal(fault) => self.heal(fault as usize),
+            Event::FaultStart(fault) => self.start_fault(fault as usize),
+            Event::FaultEnd(fault) => self.end_fault(fault as usize),
         }
         None
     }
 
-    /// Books the end of something that a stalled rank may be waiting for.
-    fn expect(&mut self, at: Time, event: Event) {
-        self.eventful_until = self.eventful_until.max(at);
-        self.agenda.book(at, event);
+    /// Schedules the end of something that a stalled rank may be waiting for.
+    fn schedule_activity(&mut self, at: Time, event: Event) {
+        self.busy_until = self.busy_until.max(at);
+        self.events.schedule(at, event);
     }
 
-    /// A timeout is how a deadlock ends on a cluster. It is taken for one if nothing else explains it.
+    /// On a cluster, a deadlock ends in a timeout. So the first timeout counts as a deadlock, unless a fault
+    /// or some activity that is still under way explains it.
     fn note_failure(&mut self, is_timeout: bool) {
         let is_first = !std::mem::replace(&mut self.has_failure, true);
         self.is_deadlocked |=
-            is_timeout && is_first && !self.troubles.have_struck() && self.eventful_until < self.now();
+            is_timeout && is_first && !self.faults.has_injected() && self.busy_until < self.now();
     }
 }

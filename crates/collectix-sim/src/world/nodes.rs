@@ -2,7 +2,8 @@
 
 use collectix_core::recorder::Record;
 
-use super::agenda::Event;
+use super::connections::Connections;
+use super::events::Event;
 use super::pipes::PipeId;
 use super::{Step, World};
 use crate::time::{NEVER, Time};
@@ -14,7 +15,7 @@ const BACKOFF: Time = 16;
 
 /// What has become of a rank's program.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Life {
+pub enum ProgramState {
     Running,
     Paused,
     Returned,
@@ -29,19 +30,22 @@ pub(super) struct Node {
     pub is_paused: bool,
     /// How many times as long its work takes.
     pub slowdown: f64,
-    pub outgoing: Vec<PipeId>,
+    pub connections: Connections,
+    /// The pipe that leads to each peer.
+    pub outgoing: Vec<(u32, PipeId)>,
     poll_at: Time,
     spinning_since: Option<Time>,
-    is_summoned: bool,
-    /// When the scheduler wants to wake. That is put off at nearly every turn, so the agenda is told only
-    /// if it has no earlier alarm.
-    alarm_wanted: Time,
-    alarm_booked: Time,
+    is_turn_scheduled: bool,
+    /// When the scheduler wants to wake. Nearly every turn puts that off, so an event is scheduled only if
+    /// there is no earlier one.
+    wake_wanted: Time,
+    wake_scheduled: Time,
 }
 
-impl Default for Node {
-    fn default() -> Self {
+impl Node {
+    pub fn new(rank: usize) -> Self {
         Self {
+            connections: Connections::new(rank),
             has_returned: false,
             has_crashed: false,
             is_offline: false,
@@ -50,31 +54,29 @@ impl Default for Node {
             outgoing: Vec::new(),
             poll_at: 0,
             spinning_since: None,
-            is_summoned: false,
-            alarm_wanted: NEVER,
-            alarm_booked: NEVER,
+            is_turn_scheduled: false,
+            wake_wanted: NEVER,
+            wake_scheduled: NEVER,
         }
     }
-}
 
-impl Node {
-    fn life(&self) -> Life {
+    fn program_state(&self) -> ProgramState {
         match self {
-            Self { has_returned: true, .. } => Life::Returned,
-            Self { has_crashed: true, .. } => Life::Crashed,
-            Self { is_paused: true, .. } => Life::Paused,
-            _ => Life::Running,
+            Self { has_returned: true, .. } => ProgramState::Returned,
+            Self { has_crashed: true, .. } => ProgramState::Crashed,
+            Self { is_paused: true, .. } => ProgramState::Paused,
+            _ => ProgramState::Running,
         }
     }
 }
 
 /// # Programs
 impl World {
-    pub fn lives(&self) -> Vec<Life> {
-        self.nodes.iter().map(Node::life).collect()
+    pub fn program_states(&self) -> Vec<ProgramState> {
+        self.nodes.iter().map(Node::program_state).collect()
     }
 
-    /// Always a little later, so that no loop of wake-ups can stop the clock.
+    /// Has a rank's program polled. That is always a little later, so that a loop of wake-ups cannot stop the clock.
     pub(super) fn wake(&mut self, rank: usize) {
         let (now, node) = (self.now(), &mut self.nodes[rank]);
         let spun = match self.polled == Some(rank) {
@@ -84,21 +86,21 @@ impl World {
         let at = now.saturating_add(1 + spun / BACKOFF);
         if at < node.poll_at {
             node.poll_at = at;
-            self.agenda.book(at, Event::Poll(rank as u32));
+            self.events.schedule(at, Event::Poll(rank as u32));
         }
     }
 
-    /// Has the running program polled at a moment, and returns whether that is still to come.
+    /// Has the running program polled at a given time, and returns whether that time is in the future.
     pub fn wake_at(&mut self, at: Time) -> bool {
         let Some(rank) = self.polled.filter(|_| at > self.now()) else { return false };
         if at != NEVER {
-            self.expect(at, Event::Poll(rank as u32));
+            self.schedule_activity(at, Event::Poll(rank as u32));
         }
         true
     }
 
-    /// Something has happened that a spinning program may have been waiting for.
-    pub(super) fn stir(&mut self, rank: usize) {
+    /// Polls a spinning program soon, because what it waits for may have happened.
+    pub(super) fn end_spin(&mut self, rank: usize) {
         if self.nodes[rank].spinning_since.take().is_some() && self.polled != Some(rank) {
             self.wake(rank);
         }
@@ -106,7 +108,7 @@ impl World {
 
     pub(super) fn begin_poll(&mut self, rank: usize) -> Option<Step> {
         self.nodes[rank].poll_at = NEVER;
-        self.polled = (self.nodes[rank].life() == Life::Running).then_some(rank);
+        self.polled = (self.nodes[rank].program_state() == ProgramState::Running).then_some(rank);
         self.polled.map(Step::Poll)
     }
 
@@ -126,8 +128,8 @@ impl World {
         let node = &mut self.nodes[rank];
         self.unfinished -= usize::from(!node.has_returned && !node.has_crashed);
         node.has_crashed = true;
-        for pipe in node.outgoing.clone() {
-            self.discard_unlaunched(pipe);
+        for (_, pipe) in node.outgoing.clone() {
+            self.discard_unsent(pipe);
         }
         self.hang_up(rank);
     }
@@ -146,33 +148,33 @@ impl World {
             start: now - took,
             end: now,
         });
-        self.stir(rank);
+        self.end_spin(rank);
     }
 }
 
 /// # Schedulers
 impl World {
     pub fn wake_scheduler(&mut self, rank: usize) {
-        if !std::mem::replace(&mut self.nodes[rank].is_summoned, true) {
-            self.agenda.book_in(0, Event::NextWake(rank as u32));
+        if !std::mem::replace(&mut self.nodes[rank].is_turn_scheduled, true) {
+            self.events.schedule_in(0, Event::Turn(rank as u32));
         }
     }
 
-    pub fn set_alarm(&mut self, rank: usize, at: Time) {
+    pub fn set_wake_time(&mut self, rank: usize, at: Time) {
         let node = &mut self.nodes[rank];
-        node.alarm_wanted = at;
-        if at < node.alarm_booked {
-            node.alarm_booked = at;
-            self.agenda.book(at, Event::Alarm(rank as u32));
+        node.wake_wanted = at;
+        if at < node.wake_scheduled {
+            node.wake_scheduled = at;
+            self.events.schedule(at, Event::WakeTime(rank as u32));
         }
     }
 
-    pub(super) fn ring_alarm(&mut self, rank: usize) {
+    pub(super) fn check_wake_time(&mut self, rank: usize) {
         let (now, node) = (self.now(), &mut self.nodes[rank]);
-        if node.alarm_booked <= now {
-            node.alarm_booked = NEVER;
-            match node.alarm_wanted {
-                later if later > now => self.set_alarm(rank, later),
+        if node.wake_scheduled <= now {
+            node.wake_scheduled = NEVER;
+            match node.wake_wanted {
+                later if later > now => self.set_wake_time(rank, later),
                 _ => self.wake_scheduler(rank),
             }
         }
@@ -180,7 +182,7 @@ impl World {
 
     pub(super) fn begin_turn(&mut self, rank: usize) -> Option<Step> {
         let node = &mut self.nodes[rank];
-        node.is_summoned = false;
-        (!node.is_offline).then_some(Step::NextWake(rank))
+        node.is_turn_scheduled = false;
+        (!node.is_offline).then_some(Step::Turn(rank))
     }
 }

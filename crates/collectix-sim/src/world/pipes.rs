@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 
 use collectix::driver::{Link, Wake};
+use collectix_core::connection::Attempt;
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::{Arrival, filler, is_filler};
 
-use super::agenda::Event;
-use super::fabric::{Drag, stretch};
-use super::{Run, World};
+use super::events::Event;
+use super::fabric::{Slowdown, stretch};
+use super::{RunId, World};
 use crate::network::Path;
 use crate::time::Time;
 use crate::trace::Span;
@@ -21,21 +22,32 @@ pub struct PipeId(u32);
 pub(super) struct Pipe {
     from: u32,
     to: u32,
-    /// Those that have arrived, then those in flight, then those that wait.
+    /// The frames that have arrived, then those in flight, then those that wait to leave.
     frames: VecDeque<Frame>,
     arrived: u32,
     in_flight: u32,
     /// The bytes that have been sent and not consumed.
     buffered: u32,
-    /// When the last frame to be launched has left.
+    /// When the last frame to be transmitted has left.
     free_at: Time,
-    is_launch_booked: bool,
+    is_transmit_scheduled: bool,
     is_reader_waiting: bool,
     is_writer_waiting: bool,
-    /// Whether the reader has been given its end.
-    pub is_attached: bool,
-    /// Whether the writer has closed the line beside it.
-    pub is_closed: bool,
+    /// The reader's attempt, until its handshake has ended.
+    pub opening: Option<Attempt>,
+    /// Whether the control connection beside it carries nothing more from the writer.
+    pub is_control_closed: bool,
+    health: Health,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Health {
+    #[default]
+    Sound,
+    /// Frames are lost, and the writer does not know it yet.
+    Cut,
+    /// The writer's end reports an error in both directions.
+    Failed,
 }
 
 struct Frame {
@@ -49,7 +61,7 @@ impl Pipe {
         (self.from as usize, self.to as usize)
     }
 
-    fn launched(&self) -> usize {
+    fn transmitted(&self) -> usize {
         (self.arrived + self.in_flight) as usize
     }
 }
@@ -62,7 +74,7 @@ impl Frame {
 
 impl World {
     /// Makes a pipe each way, and returns the one that leads from `from`.
-    pub(super) fn lay_pipes(&mut self, from: usize, to: usize) -> PipeId {
+    pub(super) fn add_pipes(&mut self, from: usize, to: usize) -> PipeId {
         let first = PipeId(u32::try_from(self.pipes.len()).expect("memory runs out before numbers do"));
         self.pipes.extend([(from, to), (to, from)].map(|(from, to)| Pipe {
             from: from as u32,
@@ -76,46 +88,48 @@ impl World {
         &mut self.pipes[id.0 as usize]
     }
 
-    /// A rank reads what it writes to itself.
+    /// The pipe in the other direction. A rank's pipe to itself is its own reverse.
     pub(super) fn reverse(&mut self, id: PipeId) -> PipeId {
         let (from, to) = self.pipe(id).ends();
         PipeId(id.0 ^ u32::from(from != to))
     }
 
-    /// How long something takes to get there once it has left.
+    /// How long a frame or a packet travels once it has left its sender.
     pub(super) fn delay(&mut self, (from, to): (usize, usize), path: &Path) -> Time {
-        let usual = path.latency.saturating_add(self.agenda.draw(path.jitter));
-        stretch(usual, self.troubles.link_slowdown(from, to))
+        let usual = path.latency.saturating_add(self.events.random_below(path.jitter));
+        stretch(usual, self.faults.link_slowdown(from, to))
     }
 
     fn room(&mut self, id: PipeId, wanted: usize) -> Option<usize> {
-        let Pipe { from, to, buffered, .. } = *self.pipe(id);
+        let Pipe { from, to, buffered, health, .. } = *self.pipe(id);
         let tier = self.fabric.network.tier(from as usize, to as usize);
         let bytes = wanted.min(tier.segment());
-        (buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
+        (health != Health::Failed && buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
     }
 
     fn send(&mut self, id: PipeId, frame: Frame) {
         self.messages += 1;
         let pipe = self.pipe(id);
         pipe.buffered += frame.size() as u32;
-        pipe.frames.push_back(frame);
-        if !pipe.is_launch_booked {
-            self.launch(id);
+        if pipe.health == Health::Sound {
+            pipe.frames.push_back(frame);
+            if !pipe.is_transmit_scheduled {
+                self.transmit(id);
+            }
         }
     }
 
-    /// Starts the next frame if the one before has left, and sees to it that the rest follow.
-    pub(super) fn launch(&mut self, id: PipeId) {
+    /// Starts the next frame if the one before has left, and schedules the one after it.
+    pub(super) fn transmit(&mut self, id: PipeId) {
         let (now, pipe) = (self.now(), self.pipe(id));
-        if let Some(frame) = pipe.frames.get(pipe.launched()).filter(|_| pipe.free_at <= now) {
+        if let Some(frame) = pipe.frames.get(pipe.transmitted()).filter(|_| pipe.free_at <= now) {
             let (bytes, ends @ (from, to)) = (frame.size(), pipe.ends());
             let path = self.fabric.network.path(from, to);
-            let drag =
-                Drag { sender: self.nodes[from].slowdown, link: self.troubles.link_slowdown(from, to) };
-            let left_at = self.fabric.carry(ends, &path, bytes, now, drag);
+            let slowdown =
+                Slowdown { sender: self.nodes[from].slowdown, link: self.faults.link_slowdown(from, to) };
+            let left_at = self.fabric.carry(ends, &path, bytes, now, slowdown);
             let end = left_at.saturating_add(self.delay(ends, &path));
-            self.expect(end, Event::Arrive(id));
+            self.schedule_activity(end, Event::Arrive(id));
             self.trace.record(|| {
                 let detail = format!("{bytes} bytes to rank {to}");
                 Span { rank: from, name: "frame".into(), detail, start: now, end }
@@ -124,15 +138,18 @@ impl World {
             (pipe.free_at, pipe.in_flight) = (left_at, pipe.in_flight + 1);
         }
         let pipe = self.pipe(id);
-        pipe.is_launch_booked = pipe.launched() < pipe.frames.len();
-        if let Pipe { is_launch_booked: true, free_at, .. } = *pipe {
-            self.agenda.book(free_at, Event::Launch(id));
+        pipe.is_transmit_scheduled = pipe.transmitted() < pipe.frames.len();
+        if let Pipe { is_transmit_scheduled: true, free_at, .. } = *pipe {
+            self.events.schedule(free_at, Event::Transmit(id));
         }
     }
 
     /// Jitter may reorder these events, but not the frames.
     pub(super) fn arrive(&mut self, id: PipeId) {
         let (now, pipe) = (self.now(), self.pipe(id));
+        if pipe.health != Health::Sound {
+            return;
+        }
         let (Header { len, seq, .. }, (from, to)) = (pipe.frames[pipe.arrived as usize].header, pipe.ends());
         (pipe.arrived, pipe.in_flight) = (pipe.arrived + 1, pipe.in_flight - 1);
         if std::mem::take(&mut pipe.is_reader_waiting) {
@@ -141,9 +158,25 @@ impl World {
         self.trace.digest([now, from as u64, to as u64, u64::from(seq) << 32 | u64::from(len)]);
     }
 
-    pub(super) fn discard_unlaunched(&mut self, id: PipeId) {
+    pub(super) fn discard_unsent(&mut self, id: PipeId) {
         let pipe = self.pipe(id);
-        pipe.frames.truncate(pipe.launched());
+        pipe.frames.truncate(pipe.transmitted());
+    }
+
+    /// Loses the frames that have not arrived, and gives the pipe's writer an error after a delay.
+    pub(super) fn break_data(&mut self, id: PipeId, delay: Time) {
+        let pipe = self.pipe(id);
+        if pipe.health == Health::Sound {
+            pipe.frames.truncate(pipe.arrived as usize);
+            (pipe.in_flight, pipe.health) = (0, Health::Cut);
+            self.events.schedule_in(delay, Event::LinkError(id));
+        }
+    }
+
+    pub(super) fn report_break(&mut self, id: PipeId) {
+        self.pipe(id).health = Health::Failed;
+        let (writer, _) = self.pipe(id).ends();
+        self.wake_scheduler(writer);
     }
 
     fn receive(&mut self, id: PipeId) -> Option<Frame> {
@@ -169,7 +202,7 @@ impl World {
 
 /// One rank's end of a pair of pipes.
 pub(super) struct PipeLink {
-    run: Run,
+    run: RunId,
     outgoing: PipeId,
     incoming: PipeId,
     /// The frame that is being read, and how much of its payload has been.
@@ -177,7 +210,7 @@ pub(super) struct PipeLink {
 }
 
 impl PipeLink {
-    pub fn new(run: Run, outgoing: PipeId, incoming: PipeId) -> Self {
+    pub fn new(run: RunId, outgoing: PipeId, incoming: PipeId) -> Self {
         Self { run, outgoing, incoming, head: None }
     }
 }
@@ -233,10 +266,14 @@ impl collectix_core::link::Link for PipeLink {
 
 impl Link for PipeLink {
     fn watch(&mut self, for_room: bool) -> Wake {
-        self.run.with(|world| match for_room {
-            true => world.pipe(self.outgoing).is_writer_waiting = true,
-            false => world.pipe(self.incoming).is_reader_waiting = true,
+        let is_broken = self.run.with(|world| {
+            match for_room {
+                true => world.pipe(self.outgoing).is_writer_waiting = true,
+                false => world.pipe(self.incoming).is_reader_waiting = true,
+            }
+            // A large run has no faults, and cannot afford to touch a second pipe here.
+            world.faults.has_injected() && world.pipe(self.outgoing).health == Health::Failed
         });
-        Wake::Doorbell
+        if is_broken == Some(true) { Wake::Broken } else { Wake::Doorbell }
     }
 }

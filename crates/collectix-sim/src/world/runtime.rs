@@ -9,23 +9,23 @@ use collectix::driver::{Runtime, Transfer};
 use collectix_core::fault::Fault;
 use collectix_core::recorder::Record;
 
-use super::{Run, Tenancy};
+use super::{RunId, WorldGuard};
 use crate::{device, fiber};
 
 pub struct SimulatedRuntime {
-    run: Run,
+    run: RunId,
     rank: usize,
     is_over: Arc<AtomicBool>,
 }
 
 impl SimulatedRuntime {
-    pub fn new(tenancy: &Tenancy, rank: usize) -> Self {
-        Self { run: tenancy.run, rank, is_over: Arc::clone(&tenancy.is_over) }
+    pub fn new(guard: &WorldGuard, rank: usize) -> Self {
+        Self { run: guard.run, rank, is_over: Arc::clone(&guard.is_over) }
     }
 }
 
 impl Runtime for SimulatedRuntime {
-    /// Every call asks this first, so it is where a group that has strayed is caught.
+    /// Every call reads the clock first, so a group that has moved to another thread is caught here.
     fn now_ns(&self) -> u64 {
         self.run.with(|world| world.now()).unwrap_or_else(|| {
             assert!(self.is_over.load(Relaxed), "a simulated group must stay on its simulation's thread");
@@ -38,7 +38,7 @@ impl Runtime for SimulatedRuntime {
     }
 
     fn dial(&self, peer: usize) {
-        self.run.with(|world| world.dial(self.rank, peer));
+        self.run.with(|world| world.connect(self.rank, peer));
     }
 
     fn hang_up(&self) {
@@ -50,7 +50,7 @@ impl Runtime for SimulatedRuntime {
             let why = format!("{} is not this simulated rank's device", transfer.device());
             return transfer.fail(&why);
         }
-        // One that is dropped calls back, so it must not be dropped within the world.
+        // Dropping a transfer calls back into the world, so that must not happen while the world is borrowed.
         let mut transfer = Some(transfer);
         self.run.with(|world| transfer.take().map(|transfer| world.submit_transfer(self.rank, transfer)));
     }
@@ -72,10 +72,10 @@ impl Runtime for SimulatedRuntime {
     }
 
     fn resume(&self) {
-        fiber::leave_if_doomed();
+        fiber::unwind_if_run_ended();
     }
 
-    /// Accesses then travel as frames, which take time and meet faults.
+    /// One-sided accesses then travel as frames, which take time and meet faults.
     fn can_share_memory(&self) -> bool {
         false
     }

@@ -31,13 +31,14 @@ pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
                 join(call(group, 0).finish(), Call::start(&part, step, salt * 4 + 1).finish()).await;
             whole.and(part)
         }
-        Pattern::Mail => {
-            let letter =
+        Pattern::SendRecv => {
+            let message =
                 |rank| Vec::from_iter((0..step.len * 8).map(|index| value(group, salt, rank, index)));
             let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
-            let (sent, received) = (group.send(letter(rank), next, 0), group.recv(letter(rank), previous, 0));
+            let (sent, received) =
+                (group.send(message(rank), next, 0), group.recv(message(rank), previous, 0));
             call(group, 0).finish().await?;
-            assert!(received.await? == letter(previous), "a wrong letter");
+            assert!(received.await? == message(previous), "a wrong message");
             sent.await.map(drop)
         }
     }

@@ -1,4 +1,4 @@
-//! Runs seeded jobs that mix collectives, subgroups, mail, faults and recovery, and judges each.
+//! Runs seeded jobs that mix collectives, subgroups, sends and receives, faults and recovery, and judges each.
 //!
 //! `CAMPAIGN_SEEDS` is a range such as `0..100000`, or one seed. `scripts/campaign` sets it.
 
@@ -8,6 +8,8 @@ mod scenario;
 mod verdict;
 
 use std::ops::Range;
+
+use collectix_sim::ConnectionStats;
 
 use self::scenario::Scenario;
 
@@ -25,6 +27,8 @@ fn seeds() -> Range<u64> {
 #[test]
 fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
     let (mut shrunk, mut excluding, mut messages) = (0, 0, 0);
+    let mut connections =
+        [("refused", 0), ("crossed", 0), ("reset", 0), ("broken data", 0), ("broken control", 0)];
     let mut judge = |seed| {
         let scenario = Scenario::draw(seed);
         let report = scenario.simulation().run(async |group| job::run(group, &scenario).await);
@@ -32,6 +36,10 @@ fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
         shrunk += usize::from(report.survivors().any(|(_, history)| history.has_shrunk()));
         excluding += usize::from(report.survivors().any(|(_, history)| history.was_excluded));
         messages += report.messages();
+        let ConnectionStats { refused, crossed, reset_handshakes, broken_data, broken_control } =
+            report.connection_stats();
+        let counts = [refused, crossed, reset_handshakes, broken_data, broken_control];
+        connections.iter_mut().zip(counts).for_each(|((_, total), count)| *total += count);
         verdict::judge(&scenario, &report).map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
     };
     let failures: Vec<String> = seeds().filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
@@ -40,5 +48,9 @@ fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
         "seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out",
         seeds()
     );
+    println!("connections: {connections:?}");
     assert!(seeds().count() < 100 || excluding > 0, "the faults do too little");
+    for (kind, total) in connections {
+        assert!(seeds().count() < 300 || total > 0, "there was no {kind} connection");
+    }
 }

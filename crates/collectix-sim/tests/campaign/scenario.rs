@@ -15,7 +15,7 @@ pub struct Scenario {
     network: String,
     timeout: Duration,
     pub steps: Vec<Step>,
-    pub troubles: Vec<Trouble>,
+    pub faults: Vec<PlannedFault>,
     /// Whether a rank whose step has failed aborts the group before it votes.
     pub aborts: bool,
 }
@@ -26,7 +26,7 @@ pub struct Step {
     pub collective: Collective,
     pub algorithm: Option<Algorithm>,
     pub len: usize,
-    /// Reduced to the group's size, for roots and colours.
+    /// Picks roots and colours, modulo the group's size.
     pub choice: usize,
     /// How long the slowest rank computes first.
     pub skew: Duration,
@@ -41,12 +41,12 @@ pub enum Pattern {
     /// A call on the group and another on a part of it run side by side.
     Split,
     Listed,
-    /// A call runs beside letters around a ring.
-    Mail,
+    /// A call runs beside sends and receives around a ring.
+    SendRecv,
 }
 
 #[derive(Debug)]
-pub struct Trouble {
+pub struct PlannedFault {
     pub fault: Fault,
     pub severity: Severity,
     pub victims: Vec<usize>,
@@ -61,6 +61,8 @@ pub enum Severity {
     Crash,
     /// Its victims may be given up while they live.
     Silence,
+    /// A connection between its two victims is lost for good, so every step that needs the connection fails.
+    Break,
 }
 
 impl Scenario {
@@ -76,9 +78,13 @@ impl Scenario {
         );
         let timeout = Duration::from_secs(pick(rng, &[4, 10, 30]));
         let steps: Vec<Step> = (0..rng.usize(2..=6)).map(|_| Step::draw(rng)).collect();
-        let troubles =
-            (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4])).map(|_| Trouble::draw(rng, ranks, steps.len(), timeout));
-        Self { seed, ranks, network, timeout, troubles: troubles.collect(), steps, aborts: rng.bool() }
+        let faults = (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4]))
+            .map(|_| PlannedFault::draw(rng, ranks, steps.len(), timeout));
+        Self { seed, ranks, network, timeout, faults: faults.collect(), steps, aborts: rng.bool() }
+    }
+
+    pub fn worst_severity(&self) -> Severity {
+        self.faults.iter().map(|planned| planned.severity).max().unwrap_or(Severity::Delay)
     }
 
     pub fn simulation(&self) -> Simulation {
@@ -93,7 +99,7 @@ impl Step {
         let (collective, topology) = (pick(rng, Collective::ALL), Topology::one_host(2));
         let algorithms = Vec::from_iter(Problem::new(collective, &topology).algorithms());
         Self {
-            pattern: pick(rng, &[Awaited, Blocking, Pipelined, Split, Listed, Mail]),
+            pattern: pick(rng, &[Awaited, Blocking, Pipelined, Split, Listed, SendRecv]),
             collective,
             algorithm: rng.bool().then(|| pick(rng, &algorithms)),
             len: if rng.u8(..100) == 0 { rng.usize(..150_000) } else { spread(rng, 1, 4_000) as usize - 1 },
@@ -103,7 +109,7 @@ impl Step {
     }
 }
 
-impl Trouble {
+impl PlannedFault {
     fn draw(rng: &mut Rng, ranks: usize, steps: usize, timeout: Duration) -> Self {
         let mut victims: Vec<usize> = (0..ranks).collect();
         rng.shuffle(&mut victims);
@@ -111,12 +117,22 @@ impl Trouble {
         if rng.u8(..3) == 0 {
             victims.sort_by_key(|&rank| rank != 0);
         }
-        let (victim, other, kind) = (victims[0], victims[1], rng.u8(..8));
-        victims.truncate(if kind >= 6 { rng.usize(1..=ranks / 2) } else { 1 });
+        let (victim, other, kind) = (victims[0], victims[1], rng.u8(..11));
+        victims.truncate(match kind {
+            6 | 7 => rng.usize(1..=ranks / 2),
+            9 | 10 => 2,
+            _ => 1,
+        });
         let (fault, severity) = match kind {
             0..=2 => (Fault::crash(victim), Severity::Crash),
             3 if rng.bool() => (Fault::straggler(victim, 1.0 + rng.f64()), Severity::Delay),
             3 => (Fault::slow_link(victim, other, 1.0 + 4.0 * rng.f64()), Severity::Delay),
+            8 => {
+                let duration = Duration::from_micros(spread(rng, 1_000, 400_000));
+                (Fault::reset_handshakes(victim).lasting(duration), Severity::Delay)
+            }
+            9 => (Fault::break_data_connection(victim, other), Severity::Break),
+            10 => (Fault::break_control_connection(victim, other), Severity::Break),
             _ => {
                 let fault = if kind < 6 { Fault::pause(victim) } else { Fault::partition(victims.clone()) };
                 match rng.u8(..4) {
@@ -127,8 +143,8 @@ impl Trouble {
             }
         };
         let fault = fault.within(Duration::ZERO..Duration::from_micros(spread(rng, 1, 500_000)));
-        let witness = if rng.bool() { victim } else { rng.usize(..ranks) };
-        Self { fault, severity, victims, trigger: (witness, rng.usize(..2 * steps + 1)) }
+        let trigger_rank = if rng.bool() { victim } else { rng.usize(..ranks) };
+        Self { fault, severity, victims, trigger: (trigger_rank, rng.usize(..2 * steps + 1)) }
     }
 }
 
@@ -151,6 +167,6 @@ impl fmt::Display for Scenario {
             self.network.replace('\n', ", ")
         )?;
         self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;
-        self.troubles.iter().try_for_each(|trouble| writeln!(f, "  {trouble:?}"))
+        self.faults.iter().try_for_each(|planned| writeln!(f, "  {planned:?}"))
     }
 }

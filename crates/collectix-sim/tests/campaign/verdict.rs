@@ -19,25 +19,26 @@ pub fn judge(scenario: &Scenario, report: &Report<History>) -> Result<(), String
 
 fn broken_promise(scenario: &Scenario, report: &Report<History>) -> Option<String> {
     let longest = report.survivors().map(|(_, history)| &history.decisions).max_by_key(|all| all.len())?;
-    let worst = scenario.troubles.iter().map(|trouble| trouble.severity).max().unwrap_or(Severity::Delay);
     let is_victim = |rank| {
         scenario
-            .troubles
+            .faults
             .iter()
-            .any(|trouble| trouble.severity > Severity::Delay && trouble.victims.contains(&rank))
+            .any(|planned| planned.severity > Severity::Delay && planned.victims.contains(&rank))
     };
     let has_sound_majority =
         2 * (0..scenario.ranks).filter(|&rank| !is_victim(rank)).count() > scenario.ranks;
-    let possible: &[_] = match worst {
+    let possible: &[_] = match scenario.worst_severity() {
         Severity::Delay => &[],
         Severity::Crash => &[PeerLost, Aborted],
-        Severity::Silence => &[PeerLost, Aborted, Timeout, Excluded],
+        Severity::Silence | Severity::Break => &[PeerLost, Aborted, Timeout, Excluded],
     };
     report.survivors().find_map(|(rank, history)| {
         let broken = if !longest.starts_with(&history.decisions) {
             "was told something else than the others: the group has split"
         } else if history.errors.iter().any(|(_, error)| !possible.contains(&error.kind())) {
             "got an error that no fault explains"
+        } else if history.errors.iter().any(|(_, error)| error.ranks().is_empty()) {
+            "got an error that names no rank"
         } else if history.was_excluded && has_sound_majority && !is_victim(rank) {
             "was left out, though it is of a majority that no fault touched"
         } else {

@@ -1,5 +1,6 @@
 //! The simulator, as a user's test meets it.
 
+mod connections;
 mod deadlocks;
 mod devices;
 mod faults;

@@ -7,25 +7,25 @@ use collectix::driver::DrivenRank;
 use collectix_core::dump::{CallRecord, CallState, Dump};
 use collectix_core::fault::name_ranks;
 
-use crate::world::{Halt, Life, Run};
+use crate::world::{ProgramState, RunId, Stall};
 use crate::{Error, ErrorKind};
 
 /// How many ranks are described.
 const SHOWN: usize = 100;
 
-pub fn explain(why: Halt, guests: &[DrivenRank], run: Run) -> Error {
-    let lives = run.with(|world| world.lives()).unwrap_or_default();
+pub fn explain(why: Stall, ranks: &[DrivenRank], run: RunId) -> Error {
+    let program_states = run.with(|world| world.program_states()).unwrap_or_default();
     let (kind, mut message) = match why {
-        Halt::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
-        Halt::TimeLimit(limit) => (
+        Stall::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
+        Stall::TimeLimit(limit) => (
             ErrorKind::TimeLimit,
             format!("the run would go past its limit of {:?}", Duration::from_nanos(limit)),
         ),
     };
     let (stuck, gone): (Vec<usize>, Vec<usize>) =
-        (0..lives.len()).partition(|&rank| lives[rank] == Life::Running);
+        (0..program_states.len()).partition(|&rank| program_states[rank] == ProgramState::Running);
     for &rank in stuck.iter().take(SHOWN) {
-        let waits = waits(&guests[rank].dump());
+        let waits = waits(&ranks[rank].dump());
         if waits.is_empty() {
             _ = write!(message, "\n  rank {rank} is in no call");
         }
@@ -34,8 +34,13 @@ pub fn explain(why: Halt, guests: &[DrivenRank], run: Run) -> Error {
     if stuck.len() > SHOWN {
         _ = write!(message, "\n  and {} more ranks", stuck.len() - SHOWN);
     }
-    for (life, fate) in [(Life::Returned, "returned"), (Life::Crashed, "crashed"), (Life::Paused, "paused")] {
-        let ranks: Vec<usize> = gone.iter().copied().filter(|&rank| lives[rank] == life).collect();
+    for (program_state, fate) in [
+        (ProgramState::Returned, "returned"),
+        (ProgramState::Crashed, "crashed"),
+        (ProgramState::Paused, "paused"),
+    ] {
+        let ranks: Vec<usize> =
+            gone.iter().copied().filter(|&rank| program_states[rank] == program_state).collect();
         if !ranks.is_empty() {
             _ = write!(message, "\n  {fate}: {}", name_ranks(&ranks));
         }

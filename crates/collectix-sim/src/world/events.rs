@@ -1,0 +1,111 @@
+//! The clock, the events to come, and the run's only source of randomness.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use collectix_core::connection::Attempt;
+use fastrand::Rng;
+use radix_heap::RadixHeapMap;
+
+use super::connections::HandshakeFailure;
+use super::pipes::PipeId;
+use crate::time::{NEVER, Time};
+
+/// Ranks and keys are 32 bits wide, because a large run has millions of events scheduled.
+#[derive(Clone, Copy)]
+pub enum Event {
+    /// A rank's program runs.
+    Poll(u32),
+    /// A rank's scheduler runs.
+    Turn(u32),
+    /// A scheduler's sleep may be over.
+    WakeTime(u32),
+    /// A computation may be over.
+    Computation(u32),
+    /// A rank's copier runs.
+    Copy(u32),
+    /// A dialler's hello arrives.
+    Hello {
+        from: u32,
+        to: u32,
+        attempt: Attempt,
+    },
+    /// Rank `to` learns that its handshake has failed.
+    HandshakeFailed {
+        from: u32,
+        to: u32,
+        attempt: Attempt,
+        failure: HandshakeFailure,
+    },
+    /// A rank's wait before it dials again is over.
+    Redial {
+        rank: u32,
+        peer: u32,
+        attempt: Attempt,
+    },
+    /// The oldest control packet beside a pipe arrives.
+    Packet(PipeId),
+    /// A pipe's writer learns that its data connection has broken.
+    LinkError(PipeId),
+    /// A pipe's next frame starts to leave its sender.
+    Transmit(PipeId),
+    /// A pipe's oldest frame in flight arrives.
+    Arrive(PipeId),
+    FaultStart(u32),
+    FaultEnd(u32),
+}
+
+pub struct EventQueue {
+    now: Time,
+    /// The events scheduled for the current time. They go first, in order.
+    present: VecDeque<Event>,
+    /// Simultaneous events are ordered at random. Unlike a binary heap, this reads its memory in order.
+    future: RadixHeapMap<(Reverse<Time>, u16), Event>,
+    rng: Rng,
+}
+
+impl EventQueue {
+    pub fn new(seed: u64) -> Self {
+        Self { now: 0, present: VecDeque::new(), future: RadixHeapMap::new(), rng: Rng::with_seed(seed) }
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.present.is_empty() && self.future.is_empty()
+    }
+
+    pub fn schedule(&mut self, at: Time, event: Event) {
+        if at <= self.now {
+            self.present.push_back(event);
+        } else if at != NEVER {
+            self.future.push((Reverse(at), self.rng.u16(..)), event);
+        }
+    }
+
+    pub fn schedule_in(&mut self, delay: Time, event: Event) {
+        self.schedule(self.now.saturating_add(delay), event);
+    }
+
+    /// Moves the clock to the next event. If that is after `limit`, nothing more may be scheduled.
+    pub fn next(&mut self, limit: Time) -> Option<Event> {
+        self.present.pop_front().or_else(|| {
+            self.future.constrain();
+            self.future.top().filter(|&(Reverse(at), _)| at <= limit)?;
+            let ((Reverse(at), _), event) = self.future.pop()?;
+            self.now = at;
+            Some(event)
+        })
+    }
+
+    /// A random number below `bound`, or zero if that is zero.
+    pub fn random_below(&mut self, bound: Time) -> Time {
+        if bound == 0 { 0 } else { self.rng.u64(..bound) }
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        self.rng.shuffle(items);
+    }
+}

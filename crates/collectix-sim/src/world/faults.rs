@@ -1,0 +1,151 @@
+//! The faults of a run, and the events that they hold back.
+
+use super::World;
+use super::events::Event;
+use super::pipes::PipeId;
+use crate::Fault;
+use crate::fault::FaultKind;
+use crate::time::{NEVER, Time, nanos};
+use crate::trace::Span;
+
+#[derive(Default)]
+pub(super) struct FaultInjector {
+    /// Every fault of the run, with its duration.
+    planned: Vec<(FaultKind, Time)>,
+    /// The indices of the faults that have started and not ended.
+    active: Vec<usize>,
+    has_injected: bool,
+    deferred: Vec<Event>,
+}
+
+impl FaultInjector {
+    pub fn has_injected(&self) -> bool {
+        self.has_injected
+    }
+
+    pub fn link_slowdown(&self, from: usize, to: usize) -> f64 {
+        let factor = |kind: &FaultKind| match *kind {
+            FaultKind::SlowLink(ends, factor) if ends == [from, to] || ends == [to, from] => factor,
+            _ => 1.0,
+        };
+        self.active_kinds().map(factor).product()
+    }
+
+    pub fn resets_handshakes(&self, one: usize, other: usize) -> bool {
+        self.active_kinds()
+            .any(|kind| matches!(*kind, FaultKind::ResetHandshakes(rank) if rank == one || rank == other))
+    }
+
+    fn rank_slowdown(&self, rank: usize) -> f64 {
+        let factor = |kind: &FaultKind| match *kind {
+            FaultKind::Straggler(straggler, factor) if straggler == rank => factor,
+            _ => 1.0,
+        };
+        self.active_kinds().map(factor).product()
+    }
+
+    fn is_partitioned(&self, (from, to): (usize, usize)) -> bool {
+        self.active_kinds().any(|kind| {
+            matches!(kind, FaultKind::Partition(side) if side.binary_search(&from).is_ok() != side.binary_search(&to).is_ok())
+        })
+    }
+
+    fn active_kinds(&self) -> impl Iterator<Item = &FaultKind> {
+        self.active.iter().map(|&index| &self.planned[index].0)
+    }
+}
+
+impl World {
+    /// Schedules a fault, counting from now.
+    pub fn plan(&mut self, Fault { kind, window, duration }: &Fault) {
+        let delay =
+            nanos(window.start).saturating_add(self.events.random_below(nanos(window.end - window.start)));
+        self.events.schedule_in(delay, Event::FaultStart(self.faults.planned.len() as u32));
+        self.faults.planned.push((kind.clone(), duration.map_or(NEVER, nanos)));
+    }
+
+    pub(super) fn start_fault(&mut self, index: usize) {
+        let (now, (kind, duration)) = (self.now(), self.faults.planned[index].clone());
+        let end = now.saturating_add(duration);
+        self.trace.digest([now, index as u64]);
+        for &rank in kind.ranks() {
+            self.trace.record(|| Span {
+                rank,
+                name: "fault".into(),
+                detail: kind.to_string(),
+                start: now,
+                end,
+            });
+        }
+        self.faults.has_injected = true;
+        match kind {
+            FaultKind::Crash(rank) => self.crash(rank),
+            FaultKind::BrokenData(ranks) => {
+                self.connection_stats.broken_data += self.break_connection(ranks, Self::break_data);
+            }
+            FaultKind::BrokenControl(ranks) => {
+                self.connection_stats.broken_control += self.break_connection(ranks, Self::break_control);
+            }
+            _ => self.faults.active.push(index),
+        }
+        self.events.schedule(end, Event::FaultEnd(index as u32));
+        self.apply_fault_change(&kind);
+    }
+
+    pub(super) fn end_fault(&mut self, index: usize) {
+        self.faults.active.retain(|&active| active != index);
+        self.apply_fault_change(&self.faults.planned[index].0.clone());
+    }
+
+    /// Breaks each direction of a connection if it is open, and returns how many connections that broke.
+    fn break_connection(&mut self, ranks: [usize; 2], break_pipe: fn(&mut Self, PipeId, Time)) -> u64 {
+        let Some(pipes) = self.open_pipes(ranks) else { return 0 };
+        for pipe in pipes {
+            // Each end finds out by itself, after anything from a microsecond to two seconds.
+            let bound = 1_000 << self.events.random_below(22);
+            let delay = self.events.random_below(bound);
+            break_pipe(self, pipe, delay);
+        }
+        1
+    }
+
+    /// Keeps an event for later if its rank is paused or a partition is in its way. Returns whether it was kept.
+    pub(super) fn defer(&mut self, event: Event) -> bool {
+        if self.faults.active.is_empty() {
+            return false;
+        }
+        let (runner, way) = match event {
+            Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) => (Some(rank as usize), None),
+            Event::Hello { from, to, .. } | Event::HandshakeFailed { from, to, .. } => {
+                (Some(to as usize), Some((from as usize, to as usize)))
+            }
+            Event::Redial { rank, .. } => (Some(rank as usize), None),
+            Event::Packet(pipe) => (Some(self.pipe(pipe).ends().1), Some(self.pipe(pipe).ends())),
+            // A stopped process's kernel goes on sending and receiving.
+            Event::Transmit(pipe) | Event::Arrive(pipe) => (None, Some(self.pipe(pipe).ends())),
+            Event::WakeTime(_)
+            | Event::Computation(_)
+            | Event::FaultStart(_)
+            | Event::FaultEnd(_)
+            | Event::LinkError(_) => (None, None),
+        };
+        let is_deferred = runner.is_some_and(|rank| self.nodes[rank].is_paused)
+            || way.is_some_and(|way| self.faults.is_partitioned(way));
+        self.faults.deferred.extend(is_deferred.then_some(event));
+        is_deferred
+    }
+
+    /// Updates a rank after a fault has started or ended, and retries the deferred events.
+    fn apply_fault_change(&mut self, kind: &FaultKind) {
+        if let FaultKind::Crash(rank) | FaultKind::Pause(rank) | FaultKind::Straggler(rank, _) = *kind {
+            let node = &mut self.nodes[rank];
+            node.is_paused =
+                !node.has_crashed && self.faults.active_kinds().any(|kind| *kind == FaultKind::Pause(rank));
+            node.slowdown = self.faults.rank_slowdown(rank);
+            self.reschedule_computations(rank);
+        }
+        for event in std::mem::take(&mut self.faults.deferred) {
+            self.events.schedule_in(0, event);
+        }
+    }
+}
