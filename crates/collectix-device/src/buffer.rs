@@ -7,14 +7,17 @@ use std::marker::PhantomData;
 
 use collectix_core::dtype::{DType, Element};
 
+use crate::release::ReleaseOnDrop;
 use crate::runtime::{Direction, Failure, Handle};
 use crate::{Device, DeviceError};
 
 /// Elements in a GPU's memory.
 ///
 /// Its methods run on the device's default stream and block until they are done. They do not wait for a
-/// [`Stream::new`](crate::Stream::new): synchronize that first. Dropping a buffer that was allocated here
-/// waits for the whole device.
+/// [`Stream::new`](crate::Stream::new): synchronize that first.
+///
+/// Dropping a buffer does not block. A background thread frees the memory once the device is idle, and an allocation
+/// here that finds the device full waits for that. Another library's allocation may not see the memory at once.
 pub struct DeviceBuffer<T: Element> {
     device: Device,
     address: Handle,
@@ -66,9 +69,20 @@ impl<T: Element> DeviceBuffer<T> {
             return Ok(unsafe { Self::from_raw(device, std::ptr::null_mut(), 0, ()) });
         }
         let bytes = size_in_bytes::<T>(device, len)?;
-        let memory = device.enter(|runtime| runtime.allocate(bytes))?;
-        // SAFETY: the memory is new, and is freed only when the allocation drops.
-        Ok(unsafe { Self::from_raw(device, memory.0.cast(), len, Allocation(device.clone(), memory)) })
+        let allocate = || device.enter(|runtime| runtime.allocate(bytes));
+        // This is asked before the first attempt, because the releases may end just after that has failed.
+        let may_gain_room = device.has_pending_releases();
+        let memory = match allocate() {
+            Err(error) if error.is_out_of_memory() && may_gain_room => {
+                device.wait_for_releases();
+                allocate()
+            }
+            outcome => outcome,
+        }?;
+        // SAFETY: this runs once the only buffer over the memory is gone. A failure merely leaks it.
+        let free = move |device: &Device| _ = device.enter(|runtime| unsafe { runtime.free(memory) });
+        // SAFETY: the memory is new, and is freed only after the owner has been dropped.
+        Ok(unsafe { Self::from_raw(device, memory.0.cast(), len, ReleaseOnDrop::new(device, free)) })
     }
 
     /// Copies the elements to the host. Any byte but zero reads as a `true`.
@@ -152,13 +166,4 @@ pub(crate) fn size_in_bytes<T>(device: &Device, len: usize) -> Result<usize, Dev
         device.error(Failure { call: "allocation", name: "the size exceeds the address space".into() })
     })?;
     Ok(layout.size())
-}
-
-struct Allocation(Device, Handle);
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: the only buffer over this memory is gone. A failure merely leaks it.
-        let _ = self.0.enter(|runtime| unsafe { runtime.free(self.1) });
-    }
 }

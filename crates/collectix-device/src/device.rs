@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::OnceLock;
 
+use collectix_core::critical::assert_may_block;
+
 use crate::error::{DeviceError, Reason, Unavailable};
 use crate::runtime::{Failure, Outcome, Runtime, Sharing};
 use crate::{cuda, hip};
@@ -91,6 +93,9 @@ impl Device {
 
     /// Runs `calls` with this device current, and then restores the one that the caller's own code relies on.
     pub(crate) fn enter<T>(&self, calls: impl FnOnce(&dyn Runtime) -> Outcome<T>) -> Result<T, DeviceError> {
+        if self.vendor != Vendor::Simulated {
+            assert_may_block("a driver call");
+        }
         let outcome = self.vendor.runtime().and_then(|runtime| {
             let entered = runtime.enter(self.ordinal)?;
             let outcome = calls(runtime);

@@ -24,7 +24,11 @@ impl DeviceError {
         self.failure.name.split(" (").next().unwrap_or_default()
     }
 
-    /// Whether the device runs nothing more after it.
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self.name(), "hipErrorOutOfMemory" | "hipErrorMemoryAllocation" | "CUDA_ERROR_OUT_OF_MEMORY")
+    }
+
+    /// Whether the device runs no more work after this error.
     pub(crate) fn is_fatal(&self) -> bool {
         const HIP: [&str; 3] =
             ["hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorECCNotCorrectable"];

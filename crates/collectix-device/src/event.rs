@@ -9,8 +9,15 @@ use parking_lot::Mutex;
 use crate::runtime::{Failure, Handle};
 use crate::{Device, DeviceError, Stream};
 
-/// Finished events, so that a steady pipeline creates none. It never outgrows the most that were alive at once.
-static SPARE: Mutex<Vec<(Device, Handle)>> = Mutex::new(Vec::new());
+/// The events that have been dropped, so that a steady pipeline creates none and a drop makes no driver call. The
+/// list never outgrows the most events that were alive at once.
+static SPARE: Mutex<Vec<SpareEvent>> = Mutex::new(Vec::new());
+
+struct SpareEvent {
+    device: Device,
+    handle: Handle,
+    seen_done: bool,
+}
 
 /// The moment when a stream finishes the work that it had been given. It may be dropped at any time.
 #[derive(Debug)]
@@ -24,14 +31,22 @@ impl Event {
     /// Marks the end of what is now queued on `stream`.
     pub fn after(stream: &Stream) -> Result<Self, DeviceError> {
         let device = stream.device();
-        let handle = match take_spare(device) {
-            Some(handle) => handle,
-            None => device.enter(|runtime| runtime.create_event())?,
-        };
-        let event = Self { device: device.clone(), handle, seen_done: AtomicBool::new(false) };
-        // SAFETY: both are alive and of this device, and the event is new or finished.
-        device.enter(|runtime| unsafe { runtime.record(handle, Handle(stream.as_raw())) })?;
-        Ok(event)
+        let spare = take_spare(device);
+        let handle = device.enter(|runtime| {
+            // SAFETY: nothing else has these handles, and the runtime itself defers the end of a pending event.
+            let destroy = |handle| _ = unsafe { runtime.destroy_event(handle) };
+            let handle = match spare {
+                Some(SpareEvent { handle, seen_done: true, .. }) => handle,
+                maybe_pending => {
+                    maybe_pending.into_iter().for_each(|spare| destroy(spare.handle));
+                    runtime.create_event()?
+                }
+            };
+            // SAFETY: both are alive and of this device, and the event is new or finished.
+            unsafe { runtime.record(handle, Handle(stream.as_raw())) }.inspect_err(|_| destroy(handle))?;
+            Ok(handle)
+        })?;
+        Ok(Self { device: device.clone(), handle, seen_done: AtomicBool::new(false) })
     }
 
     /// Whether the moment has come. It does not block.
@@ -52,20 +67,16 @@ impl Event {
     }
 }
 
-fn take_spare(device: &Device) -> Option<Handle> {
+fn take_spare(device: &Device) -> Option<SpareEvent> {
     let mut spare = SPARE.lock();
-    let index = spare.iter().rposition(|(owner, _)| owner == device)?;
-    Some(spare.swap_remove(index).1)
+    let index = spare.iter().rposition(|event| event.device == *device)?;
+    Some(spare.swap_remove(index))
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if *self.seen_done.get_mut() {
-            SPARE.lock().push((self.device.clone(), self.handle));
-        } else {
-            // SAFETY: nothing else has the handle, and the runtime itself defers the end of a pending event.
-            let _ = self.device.enter(|runtime| unsafe { runtime.destroy_event(self.handle) });
-        }
+        let (device, seen_done) = (self.device.clone(), *self.seen_done.get_mut());
+        SPARE.lock().push(SpareEvent { device, handle: self.handle, seen_done });
     }
 }
 

@@ -27,6 +27,7 @@ mod info;
 mod library;
 mod peer;
 mod pinned;
+mod release;
 #[doc(hidden)]
 pub mod runtime;
 mod stream;

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use crate::release::ReleaseOnDrop;
 use crate::runtime::{Handle, IpcHandle};
 use crate::{Device, DeviceBuffer};
 
@@ -32,8 +33,13 @@ impl DeviceBuffer<u8> {
         let sharing = device.sharing()?;
         // SAFETY: the caller vouches for the handle.
         let memory = device.enter(|_| unsafe { sharing.import(handle) }).ok()?;
-        // SAFETY: it stays open until the import drops, which it does before `owner`.
-        Some(unsafe { Self::from_raw(device, memory.0.cast(), len, (Import(device.clone(), memory), owner)) })
+        let close = move |device: &Device| {
+            // SAFETY: this runs once the only buffer over the memory is gone. A failure merely leaks it.
+            let _ = device.enter(|_| unsafe { sharing.close_import(memory) });
+            drop(owner);
+        };
+        // SAFETY: the memory stays open until `close` runs.
+        Some(unsafe { Self::from_raw(device, memory.0.cast(), len, ReleaseOnDrop::new(device, close)) })
     }
 
     /// The same bytes as `device` reaches them, if it can.
@@ -48,15 +54,5 @@ impl DeviceBuffer<u8> {
         }
         // SAFETY: all of a process's devices have one address space.
         Some(unsafe { Self::from_raw(device, self.as_ptr(), self.len(), self) })
-    }
-}
-
-struct Import(Device, Handle);
-
-impl Drop for Import {
-    fn drop(&mut self) {
-        let Some(sharing) = self.0.sharing() else { return };
-        // SAFETY: the only buffer over this memory is gone. A failure merely leaks it.
-        let _ = self.0.enter(|_| unsafe { sharing.close_import(self.1) });
     }
 }

@@ -1,15 +1,15 @@
 //! Page-locked host memory, the only kind that a device can copy while the host does something else.
 #![allow(unsafe_code)]
 
+use crate::release::ReleaseOnDrop;
 use crate::runtime::Handle;
 use crate::{Device, DeviceError};
 
-/// Bytes that every device can copy to and from. Dropping them waits for the whole device.
-#[derive(Debug)]
+/// Bytes that every device can copy to and from. They are freed in the background.
 pub struct Pinned {
-    device: Device,
     memory: Handle,
     len: usize,
+    _owner: ReleaseOnDrop,
 }
 
 impl Pinned {
@@ -19,7 +19,9 @@ impl Pinned {
         let memory = device.enter(|runtime| runtime.allocate_pinned(bytes.max(1)))?;
         // SAFETY: the allocation is new, and at least this long.
         unsafe { memory.0.cast::<u8>().write_bytes(0, bytes) };
-        Ok(Self { device: device.clone(), memory, len: bytes })
+        // SAFETY: this runs once nothing else has the memory. A failure merely leaks it.
+        let free = move |device: &Device| _ = device.enter(|runtime| unsafe { runtime.free_pinned(memory) });
+        Ok(Self { memory, len: bytes, _owner: ReleaseOnDrop::new(device, free) })
     }
 
     /// The number of bytes.
@@ -41,12 +43,5 @@ impl Pinned {
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: they are initialised and ours. Whoever queues a copy promises to keep away until it ends.
         unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.len) }
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        // SAFETY: nothing else has the memory. A failure merely leaks it.
-        let _ = self.device.enter(|runtime| unsafe { runtime.free_pinned(self.memory) });
     }
 }

@@ -6,6 +6,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::release::ReleaseOnDrop;
 use crate::runtime::{Direction, Handle};
 use crate::{Device, DeviceError, Event};
 
@@ -22,10 +23,13 @@ struct Shared {
 impl Stream {
     /// Creates a stream that neither waits for the default stream nor holds it up.
     ///
-    /// Dropping its last clone may wait for the work on it.
+    /// Dropping its last clone does not block, and the work on it still runs.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
         let handle = device.enter(|runtime| runtime.create_stream())?;
-        Ok(Self::owned_by(device, handle, Created(device.clone(), handle)))
+        // SAFETY: this runs once the last clone of the stream is gone. A failure merely leaks it.
+        let destroy =
+            move |device: &Device| _ = device.enter(|runtime| unsafe { runtime.destroy_stream(handle) });
+        Ok(Self::owned_by(device, handle, ReleaseOnDrop::new(device, destroy)))
     }
 
     /// The device's default stream, also called the null stream.
@@ -104,14 +108,5 @@ impl Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Stream({:p} on {})", self.as_raw(), self.device())
-    }
-}
-
-struct Created(Device, Handle);
-
-impl Drop for Created {
-    fn drop(&mut self) {
-        // SAFETY: the last clone of the stream is gone. A failure merely leaks it.
-        let _ = self.0.enter(|runtime| unsafe { runtime.destroy_stream(self.1) });
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use collectix::Group;
-use collectix::driver::{Copier, DrivenRank, NextWake, Transfer};
+use collectix::driver::{Copier, CopyRequest, DrivenRank, NextWake};
 use collectix_core::call::Options;
 use collectix_core::fault::describe_panic;
 use collectix_core::topology::Topology;
@@ -135,7 +135,7 @@ impl<'a, T: 'a> Driver<'a, T> {
         }
     }
 
-    fn copy(&mut self, rank: usize, transfers: Vec<Transfer>) {
+    fn copy(&mut self, rank: usize, transfers: Vec<CopyRequest>) {
         let copier = self.copiers.entry(rank).or_insert_with(|| Copier::new(device::of(rank)));
         transfers.into_iter().for_each(|transfer| copier.accept(transfer));
         while copier.poll() {}

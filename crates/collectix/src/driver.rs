@@ -12,7 +12,7 @@ use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 
 use crate::Group;
-pub use crate::gpu::staging::{Copier, Transfer};
+pub use crate::gpu::{CommRequest, Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
 use crate::progress::{Rank, WaitPolicy};
 pub use crate::runtime::Runtime;
@@ -31,7 +31,7 @@ impl DrivenRank {
         me: usize,
         topology: Arc<Topology>,
         options: Options,
-        host: Arc<dyn Runtime>,
+        host: Arc<dyn GpuRuntime>,
     ) -> (Self, Group) {
         let rank = Arc::new(Rank::new(me, host));
         rank.settle_in(WaitPolicy::NONE, FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));

@@ -11,7 +11,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 use super::table::{Config, UniqueId, ncclSuccess};
-use super::{Id, Library, Operation, call};
+use super::{CclOperation, Id, Library, call};
 use crate::{Device, DeviceError, Stream};
 
 /// One rank's membership of a vendor's group.
@@ -37,8 +37,7 @@ impl Communicator {
         library: &'static Library,
         device: &Device,
         id: Id,
-        rank: usize,
-        size: usize,
+        (rank, size): (usize, usize),
     ) -> Result<Self, DeviceError> {
         let new = Self::unborn(library, device);
         let (place, id, config) = (new.handle.as_ptr(), UniqueId(id), &mut Config::non_blocking());
@@ -60,7 +59,7 @@ impl Communicator {
     ///
     /// # Safety
     /// Its ranges must be on this device, and be left alone until the stream has run it.
-    pub unsafe fn launch(&mut self, operation: &Operation, stream: &Stream) -> Result<(), DeviceError> {
+    pub unsafe fn launch(&mut self, operation: &CclOperation, stream: &Stream) -> Result<(), DeviceError> {
         let handle = self.begin(State::Busy);
         self.device.enter(|_| operation.queue(self.library, handle, stream.as_raw()))
     }

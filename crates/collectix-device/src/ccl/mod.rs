@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use self::communicator::Communicator;
-pub use self::operation::Operation;
+pub use self::operation::CclOperation;
 use self::table::*;
 use crate::device::Vendor;
 use crate::error::Reason;
@@ -41,6 +41,8 @@ pub struct Library {
     table: Table,
 }
 
+static LIBRARIES: [OnceLock<Result<Library, Unavailable>>; 2] = [const { OnceLock::new() }; 2];
+
 impl Kind {
     /// The one for a device.
     pub fn of(device: &Device) -> Option<Self> {
@@ -51,7 +53,12 @@ impl Kind {
         }
     }
 
-    /// The library, or why there is none.
+    /// Whether there is a library, or `None` if loading it has not ended or not begun. This never blocks.
+    pub fn is_available(self) -> Option<bool> {
+        LIBRARIES[self as usize].get().map(Result::is_ok)
+    }
+
+    /// The library, or why there is none. The first call loads it, which can take seconds.
     pub fn library(self) -> Result<&'static Library, Unavailable> {
         let (variable, names, directory) = match self {
             Self::Rccl => ("COLLECTIX_RCCL_LIBRARY", library::RCCL, Some(library::rocm_directory)),
@@ -72,8 +79,8 @@ impl Kind {
         self,
         open: impl FnOnce() -> Result<Opened, Reason>,
     ) -> Result<&'static Library, Unavailable> {
-        static LIBRARIES: [OnceLock<Result<Library, Unavailable>>; 2] = [const { OnceLock::new() }; 2];
         let load = || {
+            collectix_core::critical::assert_may_block("loading a library");
             open().and_then(|opened| Library::resolve(self, opened)).map_err(|reason| reason.of(self.name()))
         };
         LIBRARIES[self as usize].get_or_init(load).as_ref().map_err(Clone::clone)

@@ -14,7 +14,7 @@ use crate::runtime::Outcome;
 
 /// One rank's part in a collective that the library can run.
 #[derive(Clone, Debug)]
-pub struct Operation {
+pub struct CclOperation {
     collective: Collective,
     /// Of the buffer, or of a rank's part of it. What is only moved counts as bytes.
     count: usize,
@@ -27,7 +27,7 @@ pub struct Operation {
     output: usize,
 }
 
-impl Operation {
+impl CclOperation {
     /// Nothing if the library lacks the call, or would give it another meaning. `input` and `output` give the
     /// device address of so many bytes, if there is one.
     pub fn new(

@@ -12,6 +12,7 @@ use hip_rs::{MemoryPointer, sys};
 use super::calls::Hip;
 use crate::buffer::size_in_bytes;
 use crate::device::Vendor;
+use crate::release::ReleaseOnDrop;
 use crate::runtime::{Failure, Handle, Outcome};
 use crate::{Device, DeviceBuffer, DeviceError, Event, Stream};
 
@@ -26,12 +27,12 @@ pub fn locate<T: Element>(memory: &MemoryPointer<T>) -> Result<(Device, *mut T, 
 
 /// Marks the end of what is now queued on `stream`.
 pub fn event_after(stream: &hip_rs::Stream) -> Result<Event, DeviceError> {
-    Event::after(&wrap(stream, ())?)
+    Event::after(&wrap(stream)?)
 }
 
 /// Holds back all later work on `stream` until `event` is done.
 pub fn wait(stream: &hip_rs::Stream, event: &Event) -> Result<(), DeviceError> {
-    wrap(stream, ())?.wait(event)
+    wrap(stream)?.wait(event)
 }
 
 impl Stream {
@@ -40,7 +41,7 @@ impl Stream {
     /// The two are not ordered from then on. To have the very same queue, which must then be kept alive,
     /// convert the stream itself or an [`Arc`] of it with `try_from`.
     pub fn following(stream: &hip_rs::Stream) -> Result<Self, DeviceError> {
-        let leader = wrap(stream, ())?;
+        let leader = wrap(stream)?;
         let follower = Self::new(leader.device())?;
         follower.wait(&Event::after(&leader)?)?;
         Ok(follower)
@@ -51,8 +52,8 @@ impl TryFrom<hip_rs::Stream> for Stream {
     type Error = DeviceError;
 
     fn try_from(stream: hip_rs::Stream) -> Result<Self, DeviceError> {
-        let view = wrap(&stream, ())?;
-        Ok(Self::owned_by(view.device(), Handle(view.as_raw()), Kept(stream)))
+        let view = wrap(&stream)?;
+        Ok(Self::owned_by(view.device(), Handle(view.as_raw()), Kept(stream).released_on(view.device())))
     }
 }
 
@@ -60,7 +61,8 @@ impl TryFrom<Arc<hip_rs::Stream>> for Stream {
     type Error = DeviceError;
 
     fn try_from(stream: Arc<hip_rs::Stream>) -> Result<Self, DeviceError> {
-        wrap(&stream, Kept(stream.clone()))
+        let view = wrap(&stream)?;
+        Ok(Self::owned_by(view.device(), Handle(view.as_raw()), Kept(stream).released_on(view.device())))
     }
 }
 
@@ -70,7 +72,7 @@ impl<T: Element> TryFrom<MemoryPointer<T>> for DeviceBuffer<T> {
     fn try_from(memory: MemoryPointer<T>) -> Result<Self, DeviceError> {
         let (device, pointer, len) = locate(&memory)?;
         // SAFETY: the runtime knows the memory, which is freed only when `memory` drops.
-        Ok(unsafe { Self::from_raw(&device, pointer, len, Kept(memory)) })
+        Ok(unsafe { Self::from_raw(&device, pointer, len, Kept(memory).released_on(&device)) })
     }
 }
 
@@ -82,15 +84,21 @@ unsafe impl<T> Send for Kept<T> {}
 // SAFETY: a shared reference gives access to nothing.
 unsafe impl<T> Sync for Kept<T> {}
 
-/// Unless `owner` keeps `stream` alive, the result must not outlive the borrow.
-fn wrap(stream: &hip_rs::Stream, owner: impl Send + Sync + 'static) -> Result<Stream, DeviceError> {
+impl<T: 'static> Kept<T> {
+    fn released_on(self, device: &Device) -> ReleaseOnDrop {
+        ReleaseOnDrop::new(device, move |_| drop(self))
+    }
+}
+
+/// The result must not outlive the borrow.
+fn wrap(stream: &hip_rs::Stream) -> Result<Stream, DeviceError> {
     let device = ask(|hip| {
         let mut ordinal = 0;
         // SAFETY: the stream is alive, and the output points to a local.
         hip.check("hipStreamGetDevice", unsafe { sys::hipStreamGetDevice(stream.handle(), &mut ordinal) })?;
         Ok(ordinal as usize)
     })?;
-    Ok(Stream::owned_by(&device, Handle(stream.handle().cast()), owner))
+    Ok(Stream::owned_by(&device, Handle(stream.handle().cast()), ()))
 }
 
 fn owner(hip: &Hip, pointer: *mut std::ffi::c_void) -> Outcome<usize> {

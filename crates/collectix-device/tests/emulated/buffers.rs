@@ -16,6 +16,7 @@ fn elements_come_back_as_they_went() {
         assert_eq!(DeviceBuffer::from_slice(&device, &elements).unwrap().to_vec().unwrap(), elements);
         assert_eq!((buffer.len(), buffer.is_empty(), buffer.device()), (elements.len(), len == 0, &device));
     }
+    device.wait_for_releases();
     assert_eq!(control.calls(&device, "hipMalloc"), control.calls(&device, "hipFree"));
 }
 
@@ -55,6 +56,7 @@ fn pinned_memory_starts_as_zeros_and_is_given_back() {
     let (control, device) = setup();
     assert!(Pinned::new(&device, 0).unwrap().as_mut_slice().is_empty());
     assert_eq!(Pinned::new(&device, 1000).unwrap().as_mut_slice(), [0; 1000]);
+    device.wait_for_releases();
     let usage = control.usage(&device);
     assert_eq!((usage.pinned, usage.pinned_peak, usage.device_waits), (0, 1000, 2));
 }

@@ -18,6 +18,7 @@ fn a_constructor_that_fails_halfway_leaks_nothing() {
     control.inject_call(&device, "hipEventRecord", 1, Effect::Fail(HipError::Unknown));
     DeviceBuffer::from_slice(&device, &[1]).unwrap_err();
     Event::after(&Stream::default_of(&device)).unwrap_err();
+    device.wait_for_releases();
     assert_eq!(["hipFree", "hipEventDestroy"].map(|name| control.calls(&device, name)), [1, 1]);
 }
 

@@ -60,7 +60,7 @@ fn a_device_is_named_by_its_ordinal() {
 #[test]
 fn the_current_device_is_left_as_it_was_even_after_an_error() {
     let (control, device) = setup();
-    drop(DeviceBuffer::<f32>::zeroed(&device, 4).unwrap());
+    let _kept = DeviceBuffer::<f32>::zeroed(&device, 4).unwrap();
     DeviceBuffer::<u8>::zeroed(&device, isize::MAX as usize).unwrap_err();
     assert_eq!(control.calls(&device, "hipMalloc"), 2);
     assert_eq!(control.current_device(), 0);

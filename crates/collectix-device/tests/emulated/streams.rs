@@ -71,7 +71,9 @@ fn a_stream_is_destroyed_by_its_last_clone_and_never_by_a_view() {
     // SAFETY: `stream` outlives the view.
     unsafe { Stream::from_raw(&device, stream.as_raw()) }.synchronize().unwrap();
     drop(stream.clone());
+    device.wait_for_releases();
     assert_eq!(control.calls(&device, "hipStreamDestroy"), 0);
     drop(stream);
+    device.wait_for_releases();
     assert_eq!(control.calls(&device, "hipStreamDestroy"), 1);
 }

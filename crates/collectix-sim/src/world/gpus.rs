@@ -1,6 +1,6 @@
 //! How long the work on each rank's device takes.
 
-use collectix::driver::Transfer;
+use collectix::driver::CopyRequest;
 use collectix_device::Direction;
 
 use super::events::Event;
@@ -15,7 +15,7 @@ pub struct Gpu {
     to_host: Time,
     to_device: Time,
     /// The transfers that its copier has yet to be given.
-    transfers: Vec<Transfer>,
+    transfers: Vec<CopyRequest>,
 }
 
 impl World {
@@ -52,7 +52,7 @@ impl World {
         }
     }
 
-    pub(super) fn submit_transfer(&mut self, rank: usize, transfer: Transfer) {
+    pub(super) fn submit_transfer(&mut self, rank: usize, transfer: CopyRequest) {
         self.gpu(rank).transfers.push(transfer);
         self.poll_copier_at(rank, self.now());
     }

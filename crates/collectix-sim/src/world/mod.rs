@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix::driver::{Transfer, TransportEvent};
+use collectix::driver::{CopyRequest, TransportEvent};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -41,7 +41,7 @@ pub enum Step {
     Poll(usize),
     Turn(usize),
     Deliver(usize, TransportEvent),
-    Copy(usize, Vec<Transfer>),
+    Copy(usize, Vec<CopyRequest>),
     Wake(Waker),
     Stall(Stall),
     End,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix::driver::{Runtime, Transfer};
+use collectix::driver::{CopyRequest, GpuRuntime, Runtime};
 use collectix_core::fault::Fault;
 use collectix_core::recorder::Record;
 
@@ -45,14 +45,9 @@ impl Runtime for SimulatedRuntime {
         self.run.with(|world| world.hang_up(self.rank));
     }
 
-    fn copy(&self, transfer: Transfer) {
-        if *transfer.device() != device::of(self.rank) {
-            let why = format!("{} is not this simulated rank's device", transfer.device());
-            return transfer.fail(&why);
-        }
-        // Dropping a transfer calls back into the world, so that must not happen while the world is borrowed.
-        let mut transfer = Some(transfer);
-        self.run.with(|world| transfer.take().map(|transfer| world.submit_transfer(self.rank, transfer)));
+    /// A real thread would make the run depend on timing.
+    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {
+        job();
     }
 
     fn unparker(&self) -> Waker {
@@ -91,5 +86,17 @@ impl Runtime for SimulatedRuntime {
     fn note_failure(&self, fault: &Fault) {
         let is_timeout = matches!(fault, Fault::Timeout { .. } | Fault::NoSender { .. });
         self.run.with(|world| world.note_failure(is_timeout));
+    }
+}
+
+impl GpuRuntime for SimulatedRuntime {
+    fn send_copy(&self, request: CopyRequest) {
+        if *request.device() != device::of(self.rank) {
+            let why = format!("{} is not this simulated rank's device", request.device());
+            return request.fail(&why);
+        }
+        // Dropping a request calls back into the world, so that must not happen while the world is borrowed.
+        let mut request = Some(request);
+        self.run.with(|world| request.take().map(|request| world.submit_transfer(self.rank, request)));
     }
 }

@@ -10,8 +10,6 @@ mod transport_tests;
 
 use actix::Message;
 
-pub(crate) use self::stream::stream_actor;
-
 /// Asks a transport for a link from one of its ranks to a peer.
 #[derive(Message)]
 #[rtype(result = "()")]

@@ -9,9 +9,8 @@ use actix::{Addr, Recipient};
 use parking_lot::Mutex;
 use quanta::Clock;
 
+use super::Dial;
 use super::scheduler::Scheduler;
-use super::{Dial, stream};
-use crate::gpu::staging::Transfer;
 use crate::runtime::Runtime;
 use crate::transport::{TransportEvent, local};
 
@@ -51,10 +50,6 @@ impl Runtime for ActorRuntime {
 
     fn hang_up(&self) {
         self.transport.lock().take();
-    }
-
-    fn copy(&self, transfer: Transfer) {
-        stream::submit(transfer);
     }
 
     fn unparker(&self) -> Waker {

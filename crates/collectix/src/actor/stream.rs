@@ -1,5 +1,6 @@
-//! The stream actor of a device polls its [`Copier`] and its [`Operator`], on a thread of its own because a driver
-//! call can block.
+//! The Stream actor of a device, which polls that device's [`Copier`] and [`CommManager`].
+//!
+//! Each has a thread of its own, because a driver call can block. All the ranks of a process share it.
 
 use std::time::{Duration, Instant};
 
@@ -8,83 +9,92 @@ use collectix_device::Device;
 use futures::FutureExt;
 use rustc_hash::FxHashMap;
 
-use crate::error::Error;
-use crate::gpu::ccl::{Operator, Order};
-use crate::gpu::staging::{Copier, Transfer};
+use super::runtime::ActorRuntime;
+use crate::gpu::{CommManager, CommRequest, Copier, CopyRequest, GpuRuntime};
 use crate::runtime::threads::{PendingActor, PerProcess, start_thread};
+use crate::runtime::worker;
 
-/// Events are queried without a pause for this long after the last news, and then between naps.
-const EAGER: Duration = Duration::from_micros(50);
-const NAP: Duration = Duration::from_micros(50);
-/// After this long with no news, the pauses are the timer's, of a millisecond.
-const DROWSY: Duration = Duration::from_millis(5);
-/// The pool is trimmed after this long at rest.
-const REST: Duration = Duration::from_secs(1);
+/// The actor polls without a pause for this long after its last progress, and then with short sleeps.
+const SPIN_FOR: Duration = Duration::from_micros(50);
+const SHORT_SLEEP: Duration = Duration::from_micros(50);
+/// After this long with no progress, the actor sleeps on tokio's timer, whose tick is a millisecond.
+const TIMER_AFTER: Duration = Duration::from_millis(5);
+/// The pinned pool is trimmed once the actor has been idle for this long.
+const TRIM_AFTER: Duration = Duration::from_secs(1);
 
-/// A device's actor, which is started anew if it has died.
-pub(crate) fn stream_actor(device: &Device) -> Result<Addr<StreamActor>, Error> {
+impl GpuRuntime for ActorRuntime {
+    fn send_copy(&self, request: CopyRequest) {
+        stream_actor(request.device()).do_send(request);
+    }
+
+    fn send_comm(&self, request: CommRequest) {
+        stream_actor(request.device()).do_send(request);
+    }
+}
+
+/// The address of a device's actor, which is started if it is not running.
+///
+/// The worker starts the thread, and requests wait in the mailbox meanwhile. If it cannot, they are dropped with the
+/// mailbox, which fails their calls.
+fn stream_actor(device: &Device) -> Addr<StreamActor> {
     static ACTORS: PerProcess<FxHashMap<Device, Addr<StreamActor>>> = PerProcess::new();
     let mut actors = ACTORS.lock();
     if let Some(actor) = actors.get(device).filter(|actor| actor.connected()) {
-        return Ok(actor.clone());
+        return actor.clone();
     }
-    let (pending, owned) = (PendingActor::new(), device.clone());
+    let (pending, device) = (PendingActor::new(), device.clone());
     let actor = pending.address.clone();
-    pending.fill(&start_thread("collectix-stream")?, || StreamActor::new(owned));
     actors.insert(device.clone(), actor.clone());
-    Ok(actor)
+    worker::spawn(|| match start_thread("collectix-stream") {
+        Ok(thread) => pending.fill(&thread, || StreamActor::new(device)),
+        Err(error) => tracing::error!(target: "collectix", %device, %error, "a device has no stream actor"),
+    });
+    actor
 }
 
-/// Sends a transfer to the actor of its next leg.
-pub(super) fn submit(transfer: Transfer) {
-    match stream_actor(transfer.device()) {
-        Ok(actor) => actor.do_send(transfer),
-        Err(error) => transfer.fail(&error),
-    }
-}
-
-pub(crate) struct StreamActor {
+struct StreamActor {
     copier: Copier,
-    operator: Operator,
-    last_news: Instant,
-    alarm: Option<SpawnHandle>,
+    comms: CommManager,
+    last_progress: Instant,
+    next_poll: Option<SpawnHandle>,
 }
 
 impl StreamActor {
-    pub fn new(device: Device) -> Self {
+    fn new(device: Device) -> Self {
         Self {
             copier: Copier::new(device),
-            operator: Operator::default(),
-            last_news: Instant::now(),
-            alarm: None,
+            comms: CommManager::default(),
+            last_progress: Instant::now(),
+            next_poll: None,
         }
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        if self.copier.poll() | self.operator.poll() {
-            self.last_news = Instant::now();
+        if self.copier.poll() | self.comms.poll() {
+            self.last_progress = Instant::now();
         }
-        if let Some(alarm) = self.alarm.take() {
-            context.cancel_future(alarm);
+        if let Some(next_poll) = self.next_poll.take() {
+            context.cancel_future(next_poll);
         }
-        if self.copier.is_idle() && self.operator.is_idle() {
-            self.alarm = Some(context.run_later(REST, |actor, _| actor.copier.trim()));
+        if self.copier.is_idle() && self.comms.is_idle() {
+            self.next_poll = Some(context.run_later(TRIM_AFTER, |actor, _| actor.copier.trim()));
             return;
         }
-        let quiet = self.last_news.elapsed();
+        let quiet = self.last_progress.elapsed();
         let pause = async move {
-            if quiet >= DROWSY {
-                return tokio::time::sleep(NAP).await;
+            if quiet >= TIMER_AFTER {
+                return tokio::time::sleep(SHORT_SLEEP).await;
             }
-            if quiet >= EAGER {
-                std::thread::sleep(NAP);
+            if quiet >= SPIN_FOR {
+                std::thread::sleep(SHORT_SLEEP);
             }
             tokio::task::yield_now().await;
         };
-        self.alarm = Some(context.spawn(pause.boxed_local().into_actor(self).map(|(), actor, context| {
-            actor.alarm = None;
-            actor.poll(context);
-        })));
+        self.next_poll =
+            Some(context.spawn(pause.boxed_local().into_actor(self).map(|(), actor, context| {
+                actor.next_poll = None;
+                actor.poll(context);
+            })));
     }
 }
 
@@ -92,22 +102,22 @@ impl Actor for StreamActor {
     type Context = Context<Self>;
 }
 
-impl Handler<Transfer> for StreamActor {
+impl Handler<CopyRequest> for StreamActor {
     type Result = ();
 
-    fn handle(&mut self, transfer: Transfer, context: &mut Context<Self>) {
-        self.copier.accept(transfer);
-        self.last_news = Instant::now();
+    fn handle(&mut self, request: CopyRequest, context: &mut Context<Self>) {
+        self.copier.accept(request);
+        self.last_progress = Instant::now();
         self.poll(context);
     }
 }
 
-impl Handler<Order> for StreamActor {
+impl Handler<CommRequest> for StreamActor {
     type Result = ();
 
-    fn handle(&mut self, order: Order, context: &mut Context<Self>) {
-        self.operator.accept(order);
-        self.last_news = Instant::now();
+    fn handle(&mut self, request: CommRequest, context: &mut Context<Self>) {
+        self.comms.accept(request);
+        self.last_progress = Instant::now();
         self.poll(context);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use collectix_core::operation::Buffers;
 
 use crate::buffer::{OnDevice, len};
-use crate::gpu::staging::{Extent, Extents};
+use crate::gpu::{Extent, Extents};
 use crate::progress::OwnedBuffers;
 use crate::{Buffer, BufferMut};
 

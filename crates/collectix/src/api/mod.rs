@@ -19,8 +19,8 @@ pub(crate) mod work;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use collectix_core::call::{Call, Options, Origin, Vendor};
@@ -40,9 +40,7 @@ use self::symmetric::RmaState;
 pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Strided, Symmetric};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::DeviceCall;
-use crate::gpu::ccl::{Accord, Commission, Delegate};
-use crate::gpu::staging::Stager;
+use crate::gpu::{CommHandle, DeviceCall, GroupCall};
 use crate::progress::{OwnedBuffers, Rank, lend};
 use crate::runtime::worker::dispose;
 use crate::{Algorithm, Buffer, BufferMut, Work};
@@ -83,8 +81,7 @@ struct Member {
     roster: Arc<Roster>,
     offspring: Mutex<Offspring>,
     ledger: Mutex<RmaState>,
-    /// From the first call that the vendor's library could run.
-    accord: OnceLock<Arc<Accord>>,
+    comm: CommHandle,
     is_shrinking: AtomicBool,
 }
 
@@ -181,7 +178,7 @@ impl Group {
                 roster,
                 offspring: Mutex::default(),
                 ledger: Mutex::default(),
-                accord: OnceLock::new(),
+                comm: CommHandle::default(),
                 is_shrinking: AtomicBool::new(false),
             }),
             options,
@@ -217,44 +214,26 @@ impl Group {
             Err(error) => return Work::ready(conclude(memory, Err(error))),
         };
         let extents = memory.extents();
-        let stager = if extents.is_empty() { None } else { Some(rank.stager(extents, self.after.as_ref())) };
-        let delegate = match (&stager, memory.commission()) {
-            (None, None) => None,
-            (stager, commission) => self.delegate(&request, stager.as_deref(), commission),
+        let device = if extents.is_empty() {
+            memory
+                .comm_split()
+                .and_then(|split| Some(DeviceCall::split(rank.gpu(), self.group_call(&request)?, split)))
+        } else {
+            Some(DeviceCall::new(rank.gpu(), extents, self.after.as_ref(), self.group_call(&request)))
         };
-        let device = DeviceCall::new(stager, delegate);
-        let desk = device.as_ref().and_then(|device| device.tracker().cloned());
+        let last_copy = device.as_ref().and_then(|device| device.last_copy());
         let mut caller = rank.call(&self.member.roster.name, &submission, &request);
-        if desk.is_none() && caller.sprint(&mut memory, false) {
+        if last_copy.is_none() && caller.sprint(&mut memory, false) {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
-        Work::running(rank, desk, memory, conclude, |held| caller.start(held, device))
+        Work::running(rank, last_copy, memory, conclude, |held| caller.start(held, device))
     }
 
-    /// What would see a call through the vendor's library.
-    #[inline(never)]
-    fn delegate(
-        &self,
-        request: &Request,
-        stager: Option<&Stager>,
-        commission: Option<Commission>,
-    ) -> Option<Box<Delegate>> {
-        let (Member { rank, roster, accord, .. }, Request::Collective(call)) = (&*self.member, request)
-        else {
-            return None;
-        };
-        match commission {
-            Some(commission) => {
-                Some(Delegate::new(accord.get()?.clone(), roster, rank.desk().into(), commission))
-            }
-            None => Delegate::of_call(
-                || accord.get_or_init(Arc::default).clone(),
-                roster,
-                (call, &self.options),
-                stager?,
-            ),
-        }
+    /// Describes a collective to the device side.
+    fn group_call<'a>(&'a self, request: &'a Request) -> Option<GroupCall<'a>> {
+        let Request::Collective(call) = request else { return None };
+        Some(GroupCall { call, options: &self.options, roster: &self.member.roster, comm: &self.member.comm })
     }
 
     /// Runs a call on borrowed memory to its end.

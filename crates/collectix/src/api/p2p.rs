@@ -13,7 +13,7 @@ use super::{Group, hand_back};
 use crate::api::work::Pending;
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::staging::Extents;
+use crate::gpu::Extents;
 use crate::progress::OwnedBuffers;
 use crate::progress::lend_all;
 use crate::{Buffer, BufferMut, Element, Work};

@@ -1,7 +1,5 @@
 //! Groups made from groups. They share their rank's actors and links, so making one opens nothing.
 
-use std::sync::Arc;
-
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
 use collectix_core::fault::Fault;
@@ -14,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Group;
 use super::memory::Pair;
 use crate::error::{Error, Result};
-use crate::gpu::ccl::{Accord, Commission};
+use crate::gpu::{CommHandle, CommSplit};
 use crate::progress::OwnedBuffers;
 
 use crate::{DType, Work};
@@ -28,7 +26,7 @@ pub(super) struct Offspring {
 }
 
 /// This member's colour, key and count of splits, and then everyone's. A communicator splits along with its group.
-struct Wishes(Pair<[u64; 3], Vec<u64>>, Option<Commission>);
+struct Wishes(Pair<[u64; 3], Vec<u64>>, Option<CommSplit>);
 
 impl Buffers for Wishes {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
@@ -37,7 +35,7 @@ impl Buffers for Wishes {
 }
 
 impl OwnedBuffers for Wishes {
-    fn commission(&mut self) -> Option<Commission> {
+    fn comm_split(&mut self) -> Option<CommSplit> {
         self.1.take()
     }
 }
@@ -67,11 +65,10 @@ impl Group {
         };
         let wish = [color as u64, key as u64, serial];
         let call = self.draft(AllGather).named(Method::Split).call(DType::U64, Layout::Even(wish.len()));
-        let accord = Arc::new(Accord::default());
-        let commission = i32::try_from(color).ok().zip(i32::try_from(key).ok());
-        let commission =
-            commission.map(|(color, key)| Commission::Split { color, key, child: accord.clone() });
-        let wishes = Wishes(Pair(wish, vec![0; wish.len() * self.size()]), commission);
+        let comm = CommHandle::default();
+        let comm_split = i32::try_from(color).ok().zip(i32::try_from(key).ok());
+        let comm_split = comm_split.map(|(color, key)| CommSplit { color, key, child: comm.clone() });
+        let wishes = Wishes(Pair(wish, vec![0; wish.len() * self.size()]), comm_split);
         parent.clone().start(call, wishes, move |Wishes(Pair(_, wishes), _), result| {
             result.inspect_err(|_| parent.disown(stable_hash([0, serial, wish[0]])))?;
             let wishes: &[[u64; 3]] = wishes.as_chunks().0;
@@ -80,8 +77,7 @@ impl Group {
             ranks.sort_by_key(|&rank| wishes[rank][1]);
             let child =
                 parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)?;
-            if accord.has_communicator() {
-                child.member.accord.get_or_init(|| accord);
+            if child.member.comm.adopt(&comm) {
                 child.member.rank.with_engine(|engine| engine.offload_from_the_start(child.member.roster.id));
             }
             Ok(child)

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::device::{DeviceError, Stream};
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::staging::Desk;
+use crate::gpu::LastCopy;
 use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Rank};
 
 /// A call that is running. Await it under any executor, or [`wait`](Self::wait) for it with none.
@@ -45,7 +45,7 @@ enum State<T> {
     Running {
         rank: Arc<Rank>,
         ticket: usize,
-        desk: Option<Arc<Desk>>,
+        last_copy: Option<LastCopy>,
         conclude: Box<dyn FnOnce(Outcome) -> Result<T> + Send>,
     },
     Other(Box<dyn Pending<T>>),
@@ -93,9 +93,9 @@ impl<T> Work<T> {
     /// not for that copy. For a batch, or buffers that are not all on one device, it may block until the
     /// call has ended.
     pub fn wait_on(&self, stream: &Stream) -> Result<()> {
-        if let Some(State::Running { rank, desk: Some(desk), .. }) = &self.state {
+        if let Some(State::Running { rank, last_copy: Some(last_copy), .. }) = &self.state {
             rank.check_process()?;
-            if let Some(event) = desk.wait_for_last_copy() {
+            if let Some(event) = last_copy.wait() {
                 let failed = |error: DeviceError| {
                     Error::new(ErrorKind::Device, error.to_string()).blaming(vec![rank.id()])
                 };
@@ -140,7 +140,7 @@ impl<T> Work<T> {
     #[inline]
     pub(crate) fn running<M, F>(
         rank: &Arc<Rank>,
-        desk: Option<Arc<Desk>>,
+        last_copy: Option<LastCopy>,
         memory: M,
         conclude: F,
         submit: impl FnOnce(OpBuffers) -> usize,
@@ -156,7 +156,7 @@ impl<T> Work<T> {
             };
             conclude(*(buffers as Box<dyn Any>).downcast().expect("a ticket yields what was put in"), result)
         });
-        Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, desk, conclude }) }
+        Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, last_copy, conclude }) }
     }
 }
 

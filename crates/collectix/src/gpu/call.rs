@@ -2,35 +2,81 @@
 
 use std::sync::Arc;
 
+use collectix_core::call::{Call, Options};
 use collectix_core::operation::{Buffers, Offload, Staged, Tiles};
+use collectix_core::roster::Roster;
+use collectix_device::Stream;
 
-use super::ccl::Delegate;
-use super::staging::{Desk, Stager};
+use super::ccl::CclCall;
+use super::staging::Stager;
+use super::tracker::DeviceTracker;
+use super::{CommHandle, CommSplit, Extents, GpuContext, LastCopy};
 
 /// The staging of a call's device buffers, its offload to the vendor's library, or both.
 pub(crate) struct DeviceCall {
-    stager: Option<Box<Stager>>,
-    delegate: Option<Box<Delegate>>,
+    tracker: Arc<DeviceTracker>,
+    stager: Option<Stager>,
+    ccl: Option<CclCall>,
+}
+
+/// A collective and its group, from which it is decided whether the vendor's library could run the call.
+pub(crate) struct GroupCall<'a> {
+    pub call: &'a Call,
+    pub options: &'a Options,
+    pub roster: &'a Arc<Roster>,
+    pub comm: &'a CommHandle,
 }
 
 impl DeviceCall {
-    /// Returns `None` for a call that has nothing to do with a device.
-    #[inline]
-    pub fn new(stager: Option<Box<Stager>>, delegate: Option<Box<Delegate>>) -> Option<Box<Self>> {
-        (stager.is_some() || delegate.is_some()).then(|| Box::new(Self { stager, delegate }))
+    /// Prepares a call on device buffers. There must be at least one extent.
+    ///
+    /// The call will start after the work that is now queued on `after`, and on the default streams of its other
+    /// devices. The events that mark that work are recorded here, so the caller must not hold the rank's lock.
+    #[inline(never)]
+    pub fn new(
+        gpu: &GpuContext,
+        extents: Extents,
+        after: Option<&Stream>,
+        collective: Option<GroupCall>,
+    ) -> Box<Self> {
+        let tracker = DeviceTracker::new(gpu);
+        let mut stager = Stager::new(extents, &tracker);
+        stager.follow(after);
+        let ccl = collective.and_then(|collective| CclCall::run(collective, &stager, &tracker));
+        Box::new(Self { tracker, stager: Some(stager), ccl })
     }
 
-    /// What tracks the call's copies, if it stages any buffer.
-    pub fn tracker(&self) -> Option<&Arc<Desk>> {
-        self.stager.as_ref().map(|stager| stager.desk())
+    /// Prepares to split a group's communicator, if it has one, along with the group.
+    #[inline(never)]
+    pub fn split(gpu: &GpuContext, collective: GroupCall, split: CommSplit) -> Box<Self> {
+        let tracker = DeviceTracker::new(gpu);
+        let ccl = CclCall::split(collective, split, &tracker);
+        Box::new(Self { tracker, stager: None, ccl: Some(ccl) })
+    }
+
+    /// Prepares a peer's access to this rank's device memory. It follows no work, so this makes no driver call.
+    pub fn for_peer(gpu: &GpuContext, extents: Extents) -> Self {
+        let tracker = DeviceTracker::new(gpu);
+        Self { stager: Some(Stager::new(extents, &tracker)), tracker, ccl: None }
+    }
+
+    /// Whether the call has buffers on a device.
+    pub fn is_staged(&self) -> bool {
+        self.stager.is_some()
+    }
+
+    /// Lets the caller wait for the call's last copy, if it stages any buffer.
+    pub fn last_copy(&self) -> Option<LastCopy> {
+        self.is_staged().then(|| LastCopy(Arc::clone(&self.tracker)))
     }
 
     /// The staged tiles, which the engine sees in place of the caller's buffers.
     pub fn tiles(&mut self) -> Option<&mut dyn Buffers> {
-        Some(self.stager.as_deref_mut()?)
+        Some(self.stager.as_mut()?)
     }
 
-    /// `host` has the buffers that are not on a device, unless the call is only being timed.
+    /// Does what [`Staging::stage`](collectix_core::operation::Staging::stage) describes. `host` has the buffers that
+    /// are not on a device, unless the call is only being timed.
     pub fn stage(
         &mut self,
         host: Option<&mut dyn Buffers>,
@@ -41,23 +87,28 @@ impl DeviceCall {
     }
 
     pub fn offload(&mut self) -> Option<&mut dyn Offload> {
-        Some(self.delegate.as_deref_mut()?)
+        Some(self.ccl.as_mut().filter(|ccl| !ccl.lacks_library())?)
     }
 
     /// Stops the work of a call that has failed. Returns whether the device has let go of the buffers.
     pub fn cancel(&mut self) -> bool {
-        self.delegate.iter().for_each(|delegate| delegate.abort());
-        self.tracker().is_none_or(|tracker| tracker.cancel())
+        self.ccl.iter().for_each(CclCall::abort);
+        self.tracker.cancel() || !self.is_staged()
     }
 
-    /// Gives the buffers of a call that has ended back, unless a copy that will not end may still touch them.
-    pub fn release<B: Send + 'static>(self, buffers: B) -> Option<B> {
-        match self.tracker() {
-            Some(tracker) if !tracker.cancel() => {
-                tracker.adopt(buffers);
-                None
-            }
-            _ => Some(buffers),
+    /// Gives back the buffers of a call that has ended. If a copy may still touch them they are kept instead, and
+    /// freed once it has ended.
+    pub fn release<B: Send + 'static>(&self, buffers: B) -> Option<B> {
+        if self.tracker.cancel() || !self.is_staged() {
+            return Some(buffers);
         }
+        self.tracker.keep_alive(buffers);
+        None
+    }
+}
+
+impl Drop for DeviceCall {
+    fn drop(&mut self) {
+        self.tracker.close();
     }
 }

@@ -27,9 +27,8 @@ pub(crate) use self::spin::WaitPolicy;
 use self::state::State;
 pub(crate) use self::task::{OpBuffers, OwnedBuffers};
 pub use self::turn::NextWake;
-use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::staging::{Budget, Desk, Extents, Stager};
+use crate::gpu::{GpuContext, GpuRuntime};
 use crate::platform::fork;
 use crate::runtime::Runtime;
 use crate::telemetry::FlightLog;
@@ -42,14 +41,15 @@ pub(crate) struct Rank {
     /// Of the process that made it.
     generation: usize,
     runtime: Arc<dyn Runtime>,
-    pinned: Budget,
+    gpu: GpuContext,
     state: Mutex<State>,
 }
 
 impl Rank {
-    pub fn new(id: usize, runtime: Arc<dyn Runtime>) -> Self {
+    pub fn new(id: usize, runtime: Arc<dyn GpuRuntime>) -> Self {
+        let (gpu, runtime) = (GpuContext::new(id, Arc::clone(&runtime)), runtime as Arc<dyn Runtime>);
         let state = Mutex::new(State::new(id, Arc::clone(&runtime)));
-        Self { id, generation: fork::generation(), runtime, pinned: Budget::default(), state }
+        Self { id, generation: fork::generation(), runtime, gpu, state }
     }
 
     /// Its rank in the world.
@@ -73,19 +73,8 @@ impl Rank {
         Err(Error::new(ErrorKind::Forked, why))
     }
 
-    /// Prepares to stage a call's device buffers, after what is now queued on `stream`.
-    pub fn stager(&self, extents: Extents, stream: Option<&Stream>) -> Box<Stager> {
-        Stager::new(extents, stream, &self.pinned, self.desk())
-    }
-
-    /// What stages memory for peers' accesses. It does not keep the rank alive.
-    pub fn server(&self) -> impl Fn(Extents) -> Box<Stager> + Send + Sync + use<> {
-        let (id, runtime, pinned) = (self.id, Arc::clone(&self.runtime), self.pinned.clone());
-        move |extents| Stager::ungated(extents, &pinned, Desk::new(id, Arc::clone(&runtime)))
-    }
-
-    pub fn desk(&self) -> Desk {
-        Desk::new(self.id, Arc::clone(&self.runtime))
+    pub fn gpu(&self) -> &GpuContext {
+        &self.gpu
     }
 
     /// Sets what is known only once the ranks have met.

@@ -6,9 +6,7 @@ use collectix_core::operation::{Buffers, Offload, Operation, Staged, Stages, Sta
 use tracing::Span;
 
 use super::borrow::Borrowed;
-use crate::gpu::DeviceCall;
-use crate::gpu::ccl::Commission;
-use crate::gpu::staging::Extents;
+use crate::gpu::{CommSplit, DeviceCall, Extents};
 
 /// Buffers that are moved into a call, and are recognised by their type when they come back.
 pub(crate) trait OwnedBuffers: Buffers + Any + Send {
@@ -18,9 +16,9 @@ pub(crate) trait OwnedBuffers: Buffers + Any + Send {
         Extents::default()
     }
 
-    /// What the vendor's library is to do beside a call on host memory.
+    /// Asks that the group's communicator be split along with the group.
     #[inline(always)]
-    fn commission(&mut self) -> Option<Commission> {
+    fn comm_split(&mut self) -> Option<CommSplit> {
         None
     }
 
@@ -83,7 +81,7 @@ impl Operation for Task {
 
     #[inline]
     fn staging(&mut self) -> Option<&mut dyn Staging> {
-        self.device.as_ref()?.tracker()?;
+        self.device.as_ref().filter(|device| device.is_staged())?;
         Some(self)
     }
 

@@ -9,8 +9,6 @@ use std::time::Duration;
 use collectix_core::fault::Fault;
 use collectix_core::recorder::Record;
 
-use crate::gpu::staging::Transfer;
-
 /// The surroundings of one rank. Only [`park`](Self::park), [`yield_hint`](Self::yield_hint) and
 /// [`resume`](Self::resume) are called without the rank's lock, so no other method may call the rank.
 pub trait Runtime: Send + Sync {
@@ -22,8 +20,6 @@ pub trait Runtime: Send + Sync {
     fn dial(&self, peer: usize);
     /// Says that the rank has ended, and will dial no more.
     fn hang_up(&self);
-    /// Passes a transfer to the [`Copier`] of its device.
-    fn copy(&self, transfer: Transfer);
 
     /// Runs a job that may block or take long. It is safe to call this under the rank's lock.
     fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Call;
+use collectix_core::engine::Success;
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
 use collectix_core::operation::Buffers;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Segment, Shared, Symmetric};
 use crate::api::Group;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::platform::host::{self, MemoryName};
 use crate::progress::OwnedBuffers;
 use crate::{DType, Element, Work, codec};
@@ -43,10 +44,8 @@ pub(super) struct Wish<'a> {
     pub dtype: DType,
     pub len: usize,
     pub bytes: usize,
-    /// For every other rank to read.
-    pub annex: &'a [u8],
-    /// Why it cannot be had, if that is known already.
-    pub lack: Option<String>,
+    /// How many bytes [`Allocation::set_annex`] will add for every other rank to read.
+    pub annex_bytes: usize,
 }
 
 pub(super) struct Allocation {
@@ -73,19 +72,14 @@ impl Group {
         if let Err(error) = self.member.rank.check_process() {
             return Work::ready(Err(error));
         }
-        let wish = Wish {
-            name,
-            dtype: T::DTYPE,
-            len,
-            bytes: len.saturating_mul(size_of::<T>()),
-            annex: &[],
-            lack: None,
-        };
-        self.begin_allocation(wish).start(|buffer, _| buffer)
+        let wish =
+            Wish { name, dtype: T::DTYPE, len, bytes: len.saturating_mul(size_of::<T>()), annex_bytes: 0 };
+        let allocation = self.begin_allocation(wish);
+        self.automatic().start(Ok(allocation.call()), allocation, Allocation::finish)
     }
 
-    pub(super) fn begin_allocation(&self, Wish { name, dtype, len, bytes, annex, lack }: Wish) -> Allocation {
-        let extent = Segment::extent(bytes).ok().filter(|_| lack.is_none());
+    pub(super) fn begin_allocation(&self, Wish { name, dtype, len, bytes, annex_bytes }: Wish) -> Allocation {
+        let extent = Segment::extent(bytes).ok();
         let share = |extent| {
             let memory = host::create_memory(extent).ok()?;
             Some((Segment::mapped(host::open_memory(&memory.name(), extent).ok()?), memory))
@@ -113,20 +107,19 @@ impl Group {
             Shared { group: self.automatic(), name: name.into(), number, segments, is_all_mapped: false };
 
         let mut own = codec::encode(&card);
-        own.resize(CARD_BYTES, 0);
-        own.extend(annex);
+        own.resize(CARD_BYTES + annex_bytes, 0);
         let call =
             Call::new(AllGather, DType::U8, Layout::Even(own.len())).named(Method::Symmetric).with_stages();
         let call = call
             .describing(dtype, None, len)
-            .agreeing_on(name.bytes().map(u64::from).chain([annex.len() as u64]));
+            .agreeing_on(name.bytes().map(u64::from).chain([annex_bytes as u64]));
         Allocation {
             has_begun: false,
             shared,
             call,
             extent: room,
             _name,
-            lack,
+            lack: None,
             all: vec![0; own.len() * self.size()],
             own,
             cards: Vec::new(),
@@ -147,40 +140,56 @@ impl Allocation {
         self.shared.own()
     }
 
-    /// `finish` gets every rank's annex too.
-    #[track_caller]
-    pub fn start<T, R>(
-        self,
-        finish: impl FnOnce(Symmetric<T>, &mut dyn Iterator<Item = &[u8]>) -> R + Send + 'static,
-    ) -> Work<R> {
-        let (group, call) = (self.shared.group.clone(), self.call.clone());
-        group.start(Ok(call), self, |Self { mut shared, call, lack, all, cards, .. }, result| {
-            result?;
-            let (member, cards) = (&shared.group.member, cards.chunks(cards.len() / all.len()));
-            let lacking =
-                cards.clone().enumerate().filter(|(_, card)| matches!(decode(card), Some(Card::NoMemory)));
-            let lacking: Vec<_> = lacking.map(|(rank, _)| member.roster.peer(rank)).collect();
-            if !lacking.is_empty() {
-                let detail = lack.map(|why| format!(" ({why})")).unwrap_or_default();
-                let why =
-                    format!("{}: {} had no memory for it{detail}", call.signature(), name_ranks(&lacking));
-                return Err(Error::new(ErrorKind::System, why).blaming(lacking));
+    /// The call to submit.
+    pub fn call(&self) -> Call {
+        self.call.clone()
+    }
+
+    /// Sets this rank's annex, or the reason why it has no memory. This must come before the first step.
+    pub fn set_annex(&mut self, annex: Result<&[u8], String>) {
+        match annex {
+            Ok(annex) => self.own[CARD_BYTES..].copy_from_slice(annex),
+            Err(why) => {
+                let card = codec::encode(&Card::NoMemory);
+                self.own[..card.len()].copy_from_slice(&card);
+                self.lack = Some(why);
             }
-            if let Some(rank) = all.iter().position(|&report| report == HAS_LOST_REACH) {
-                let peer = member.roster.peer(rank);
-                let why = format!(
-                    "{}: rank {peer} could not map every copy on its host, which may be out of file descriptors",
-                    call.signature()
-                );
-                return Err(Error::new(ErrorKind::System, why).blaming(vec![peer]));
-            }
-            shared.is_all_mapped = all.iter().all(|&report| report == HAS_MAPPED_ALL);
-            if !shared.is_all_mapped {
-                member.rank.with_engine(|engine| engine.serve(member.roster.id));
-            }
-            let buffer = Symmetric { shared: Arc::new(shared), element: PhantomData };
-            Ok(finish(buffer, &mut cards.map(|card| &card[CARD_BYTES..])))
+        }
+    }
+
+    /// After the last step: by rank, the segment and the annex of each other rank whose memory is mapped here.
+    pub fn mapped_peers(&self) -> impl Iterator<Item = Option<(&Arc<Segment>, &[u8])>> {
+        let cards = self.cards.chunks(self.cards.len() / self.all.len()).enumerate();
+        cards.map(|(rank, card)| {
+            let segment = self.shared.segments[rank].as_ref().filter(|_| rank != self.shared.group.rank())?;
+            Some((segment, &card[CARD_BYTES..]))
         })
+    }
+
+    pub fn finish<T>(self, result: Result<Success>) -> Result<Symmetric<T>> {
+        let Self { mut shared, call, lack, all, cards, .. } = self;
+        result?;
+        let (member, cards) = (&shared.group.member, cards.chunks(cards.len() / all.len()));
+        let lacking = cards.enumerate().filter(|(_, card)| matches!(decode(card), Some(Card::NoMemory)));
+        let lacking: Vec<_> = lacking.map(|(rank, _)| member.roster.peer(rank)).collect();
+        if !lacking.is_empty() {
+            let detail = lack.map(|why| format!(" ({why})")).unwrap_or_default();
+            let why = format!("{}: {} had no memory for it{detail}", call.signature(), name_ranks(&lacking));
+            return Err(Error::new(ErrorKind::System, why).blaming(lacking));
+        }
+        if let Some(rank) = all.iter().position(|&report| report == HAS_LOST_REACH) {
+            let peer = member.roster.peer(rank);
+            let why = format!(
+                "{}: rank {peer} could not map every copy on its host, which may be out of file descriptors",
+                call.signature()
+            );
+            return Err(Error::new(ErrorKind::System, why).blaming(vec![peer]));
+        }
+        shared.is_all_mapped = all.iter().all(|&report| report == HAS_MAPPED_ALL);
+        if !shared.is_all_mapped {
+            member.rank.with_engine(|engine| engine.serve(member.roster.id));
+        }
+        Ok(Symmetric { shared: Arc::new(shared), element: PhantomData })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Symmetric buffers in device memory.
 //!
-//! Every access takes its turn in the engine's queue for its target. If the target's copy is within this device's
-//! reach, the stream actor copies straight to or from it, and only the signal travels.
+//! Every access takes its turn in the engine's queue for its target. If this rank's device can reach the
+//! target's copy, the Stream actor copies straight to or from it, and only the signal travels.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -13,14 +13,14 @@ use collectix_core::rma::{Access, StridedSpan};
 use collectix_core::signature::Method;
 
 use super::access::accepted;
-use super::copies::{Copies, blocks};
+use super::copies::{DeviceCopies, blocks};
 use super::{Signal, Strided};
 use crate::api::memory::{NOTHING, Pair};
 use crate::api::{Group, hand_back};
 use crate::buffer::len;
 use crate::device::{Device, DeviceBuffer, Stream};
 use crate::error::{Error, Result};
-use crate::gpu::staging::Extents;
+use crate::gpu::Extents;
 use crate::progress::OwnedBuffers;
 use crate::{Buffer, BufferMut, Element, Work};
 use collectix_core::engine::Request;
@@ -52,15 +52,16 @@ use collectix_core::engine::Request;
 /// One rank's puts and gets on one target's device buffers take effect in order, and a signal follows the puts before
 /// it. They are not ordered with accesses to host buffers, except by [`quiet`](Self::quiet).
 pub struct DeviceSymmetric<T> {
-    copies: Arc<Copies>,
-    /// Has the stream.
+    copies: Arc<DeviceCopies>,
+    /// The clone of the group that has the stream to follow.
     group: Group,
     element: PhantomData<fn(T) -> T>,
 }
 
 impl Group {
     /// Makes a [`DeviceSymmetric`] buffer of `len` zeros on every member, each on the device that it names. This is a
-    /// collective, as [`symmetric`](Self::symmetric) is. It blocks while the device allocates.
+    /// collective, as [`symmetric`](Self::symmetric) is. The worker allocates and zeroes the memory, so
+    /// this returns at once, and the call keeps its place in the group's order.
     #[track_caller]
     pub fn symmetric_on<T: Element + Pod>(
         &self,
@@ -68,7 +69,7 @@ impl Group {
         name: &str,
         len: usize,
     ) -> Work<DeviceSymmetric<T>> {
-        Copies::allocate(self, device, name, (T::DTYPE, len), |copies| DeviceSymmetric {
+        DeviceCopies::allocate(self, device, name, (T::DTYPE, len), |copies| DeviceSymmetric {
             group: copies.group().clone(),
             copies: Arc::new(copies),
             element: PhantomData,
@@ -95,7 +96,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     /// A rank's copy, if kernels on this device can reach it. They always can this rank's own, and on one host
     /// usually all. The address is valid for as long as this buffer lives, whatever that rank does.
     pub fn as_ptr(&self, rank: usize) -> Option<*mut T> {
-        self.copies.within_reach(rank).map(|copy| copy.as_ptr().cast())
+        self.copies.reachable(rank).map(|copy| copy.as_ptr().cast())
     }
 
     /// A clone whose accesses start after the work that is queued on `stream` when each is made.
@@ -132,11 +133,11 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         from: usize,
         at: impl Into<Strided>,
     ) -> Work<B> {
-        let (request, shortcut) = self.prepare(Method::Get, &target, from, at.into(), None);
+        let (request, direct) = self.prepare(Method::Get, &target, from, at.into(), None);
         self.group.start(
             request,
-            Trip(Pair(NOTHING, target), shortcut),
-            |Trip(Pair(_, target), _), result| hand_back(target, accepted(Method::Get, result)),
+            AccessBuffers(Pair(NOTHING, target), direct),
+            |AccessBuffers(Pair(_, target), _), result| hand_back(target, accepted(Method::Get, result)),
         )
     }
 
@@ -151,12 +152,12 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     where
         B: Buffer<Element = T> + 'static,
     {
-        let (request, shortcut) = self.prepare(Method::Put, &source, to, at, signal);
+        let (request, direct) = self.prepare(Method::Put, &source, to, at, signal);
         let is_made = request.is_ok();
         let work = self.group.start(
             request,
-            Trip(Pair(source, NOTHING), shortcut),
-            |Trip(Pair(source, _), _), result| hand_back(source, result),
+            AccessBuffers(Pair(source, NOTHING), direct),
+            |AccessBuffers(Pair(source, _), _), result| hand_back(source, result),
         );
         if is_made {
             self.group.member.ledger.lock().note_put(to);
@@ -171,7 +172,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         rank: usize,
         at: Strided,
         signal: Option<Signal>,
-    ) -> (Result<Request>, Option<Shortcut>) {
+    ) -> (Result<Request>, Option<DirectCopy>) {
         let count = len(other);
         let span = match self.check(method, other, rank, at, signal) {
             Ok(span) => span,
@@ -179,7 +180,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         };
         // With nothing to move, any copy will do.
         let reached = if count == 0 { self.group.rank() } else { rank };
-        let shortcut = self.copies.within_reach(reached).map(|_| Shortcut {
+        let direct = self.copies.reachable(reached).map(|_| DirectCopy {
             copies: self.copies.clone(),
             rank: reached,
             span,
@@ -187,11 +188,11 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
         });
         let access = Access {
             window: self.copies.window(),
-            span: if shortcut.is_some() { StridedSpan::default() } else { span },
+            span: if direct.is_some() { StridedSpan::default() } else { span },
             update: signal.map(|signal| signal.update).unwrap_or_default(),
-            reply: if method == Method::Get && shortcut.is_none() { Access::SPAN } else { Access::SILENT },
+            reply: if method == Method::Get && direct.is_none() { Access::SPAN } else { Access::SILENT },
         };
-        (Ok(self.group.errand(method, (T::DTYPE, count), rank, access)), shortcut)
+        (Ok(self.group.errand(method, (T::DTYPE, count), rank, access)), direct)
     }
 
     fn check(
@@ -229,29 +230,29 @@ impl<T: Element + Pod> fmt::Debug for DeviceSymmetric<T> {
     }
 }
 
-/// The target of an access that is a copy within this device's reach.
-struct Shortcut {
-    copies: Arc<Copies>,
+/// The target of an access that needs no staging, because this rank's device reaches the target's copy.
+struct DirectCopy {
+    copies: Arc<DeviceCopies>,
     rank: usize,
     span: StridedSpan,
     method: Method,
 }
 
-/// The memory of an access.
-struct Trip<M>(M, Option<Shortcut>);
+/// The caller's side of an access, and its target if the access is direct.
+struct AccessBuffers<M>(M, Option<DirectCopy>);
 
-impl<M: Buffers> Buffers for Trip<M> {
+impl<M: Buffers> Buffers for AccessBuffers<M> {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.0.view(input_at, output_at)
     }
 }
 
-impl<M: OwnedBuffers> OwnedBuffers for Trip<M> {
+impl<M: OwnedBuffers> OwnedBuffers for AccessBuffers<M> {
     fn extents(&mut self) -> Extents {
         let mut extents = self.0.extents();
-        if let Some(Shortcut { copies, rank, span, method }) = &self.1 {
+        if let Some(DirectCopy { copies, rank, span, method }) = &self.1 {
             let side = if *method == Method::Put { &mut extents.output } else { &mut extents.input };
-            *side = blocks(copies.within_reach(*rank).expect("it has a shortcut"), span);
+            *side = blocks(copies.reachable(*rank).expect("a direct access has a reachable copy"), span);
             extents.is_copy = true;
         }
         extents

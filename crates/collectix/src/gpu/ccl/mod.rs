@@ -1,63 +1,90 @@
-//! Collectives that RCCL or NCCL run. The engine holds the votes, a [`Delegate`] sees one call through, and the
-//! stream actor's [`Operator`] makes every call of the library.
+//! Collectives that RCCL or NCCL run.
+//!
+//! The engine holds the vote on whether the library runs a call, and a [`CclCall`] takes that call through its steps.
+//! Each step is a [`CommRequest`] to the Stream actor, whose [`CommManager`] makes every call of the library.
 
-mod delegate;
-mod operator;
+mod call;
+mod manager;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use collectix_device::Device;
-use collectix_device::ccl::Library;
+use collectix_device::ccl::Kind;
 use parking_lot::Mutex;
 
-pub(crate) use self::delegate::{Commission, Delegate};
-use self::operator::Instruction;
-pub(crate) use self::operator::{Operator, Order};
+pub(super) use self::call::CclCall;
+use self::manager::CommCommand;
+pub(crate) use self::manager::CommManager;
+pub use self::manager::CommRequest;
+use super::GpuRuntime;
 use crate::platform::fork;
 
-/// A member's communicator, once it has one. That ends in good order when this is dropped.
-#[derive(Default)]
-pub(crate) struct Accord(Mutex<Option<Seat>>);
+/// A group's communicator on this rank, once it has one. Dropping the last clone closes the communicator.
+#[derive(Clone, Default)]
+pub(crate) struct CommHandle(Arc<Mutex<Option<CommOwner>>>);
 
-/// Names a communicator to the actor that owns it.
+/// Asks for a communicator for the group that a split makes.
+pub(crate) struct CommSplit {
+    pub color: i32,
+    pub key: i32,
+    /// Gets the new communicator.
+    pub child: CommHandle,
+}
+
+/// Names a communicator to the actor that has it.
 #[derive(Clone)]
-struct Seat {
+struct CommId {
     key: u64,
-    library: &'static Library,
+    kind: Kind,
     device: Device,
-    /// Of the process that made it.
+}
+
+/// Ends a communicator when it is dropped.
+struct CommOwner {
+    id: CommId,
+    runtime: Arc<dyn GpuRuntime>,
+    is_aborted: bool,
+    /// The fork generation of the process that made the communicator. A forked child must leave it alone.
     generation: usize,
 }
 
-impl Seat {
-    fn new(library: &'static Library, device: Device) -> Self {
+impl CommId {
+    fn new(kind: Kind, device: Device) -> Self {
         static KEYS: AtomicU64 = AtomicU64::new(0);
-        Self { key: KEYS.fetch_add(1, Relaxed), library, device, generation: fork::generation() }
+        Self { key: KEYS.fetch_add(1, Relaxed), kind, device }
     }
 }
 
-impl Accord {
-    pub fn has_communicator(&self) -> bool {
-        self.0.lock().is_some()
+impl CommHandle {
+    /// Takes over the communicator that a split has put in `other`, and returns whether there was one.
+    pub fn adopt(&self, other: &Self) -> bool {
+        let mut own = self.0.lock();
+        *own = other.0.lock().take();
+        own.is_some()
     }
 
-    fn seat(&self) -> Option<Seat> {
-        self.0.lock().clone()
+    fn id(&self) -> Option<CommId> {
+        self.0.lock().as_ref().map(|owner| owner.id.clone())
     }
 
-    fn assign(&self, seat: Seat) {
-        *self.0.lock() = Some(seat);
+    fn assign(&self, id: CommId, runtime: &Arc<dyn GpuRuntime>) {
+        let (runtime, generation) = (Arc::clone(runtime), fork::generation());
+        *self.0.lock() = Some(CommOwner { id, runtime, is_aborted: false, generation });
     }
 
-    fn end(&self, how: Instruction) {
-        if let Some(seat) = self.0.lock().take().filter(|seat| seat.generation == fork::generation()) {
-            Order { seat, instruction: how, duty: None }.send();
+    fn abort(&self) {
+        if let Some(mut owner) = self.0.lock().take() {
+            owner.is_aborted = true;
         }
     }
 }
 
-impl Drop for Accord {
+impl Drop for CommOwner {
     fn drop(&mut self) {
-        self.end(Instruction::Close);
+        if self.generation == fork::generation() {
+            let command = if self.is_aborted { CommCommand::Abort } else { CommCommand::Close };
+            self.runtime.send_comm(CommRequest { id: self.id.clone(), command, guard: None });
+        }
     }
 }

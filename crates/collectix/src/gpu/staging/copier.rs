@@ -1,8 +1,8 @@
-//! Makes the copies of one device: it owns a copy stream for each direction, and the pinned pool.
+//! Makes the copies of one device. It owns a copy stream for each direction, and the pinned pool.
 //!
-//! It learns that a copy has ended by querying an event, and never waits for the device. Nor does it make a
-//! copy stream wait for the user's work, which would hold up the copies of other calls: it holds the
-//! transfer back instead.
+//! The copier never waits for the device: it learns that a copy has ended by querying an event. A request that must
+//! follow the user's work is held back here until that work has ended. Making the copy stream wait instead would hold
+//! up the copies of other calls.
 
 #![allow(unsafe_code)]
 
@@ -13,149 +13,153 @@ use std::sync::Arc;
 use collectix_device::{Device, DeviceError, Direction, Event, Stream};
 use tracing::Span;
 
-use super::{Copy, Pool, Transfer, Window};
+use super::request::CopyRange;
+use super::{CopyRequest, PinnedPool};
 
-struct Flight {
-    transfer: Transfer,
+/// A request whose copies are on a stream, and the event that follows them.
+struct PendingCopy {
+    request: CopyRequest,
     event: Arc<Event>,
     _span: Span,
 }
 
+/// The copies in one direction.
 #[derive(Default)]
-struct Lane {
-    /// Made on first use.
+struct CopyQueue {
+    /// Created on first use.
     stream: Option<Stream>,
-    flights: VecDeque<Flight>,
+    pending: VecDeque<PendingCopy>,
 }
 
-/// The transfers of one device. Its driver polls it until it is idle.
+/// Runs the copy requests of one device. Its owner must keep polling it until it is idle.
 pub struct Copier {
     device: Device,
-    pool: Pool,
-    gated: Vec<Transfer>,
-    to_host: Lane,
-    to_device: Lane,
-    across: Lane,
+    pool: PinnedPool,
+    /// The requests that have not started.
+    waiting: Vec<CopyRequest>,
+    to_host: CopyQueue,
+    to_device: CopyQueue,
+    across: CopyQueue,
 }
 
 impl Copier {
-    /// One with nothing to do.
+    /// An idle copier.
     pub fn new(device: Device) -> Self {
-        let (pool, gated, to_host, to_device, across) = Default::default();
-        Self { device, pool, gated, to_host, to_device, across }
+        let (pool, waiting, to_host, to_device, across) = Default::default();
+        Self { device, pool, waiting, to_host, to_device, across }
     }
 
-    /// Takes a transfer, which a poll will start.
-    pub fn accept(&mut self, transfer: Transfer) {
-        self.gated.push(transfer);
+    /// Takes a request, which a later poll starts.
+    pub fn accept(&mut self, request: CopyRequest) {
+        self.waiting.push(request);
     }
 
-    /// Starts the transfers that may start, and passes on those that have landed. Returns whether there were any.
+    /// Starts the requests that may start, and sends on those that have ended. Returns whether there were any.
     pub fn poll(&mut self) -> bool {
-        let waiting = self.gated.len();
-        for mut transfer in std::mem::take(&mut self.gated) {
-            match transfer.is_gated() {
-                _ if transfer.desk().is_doomed() => transfer.end(),
-                Ok(true) => self.gated.push(transfer),
-                Ok(false) => self.launch(transfer),
-                Err(error) => transfer.fail(&error),
+        let waiting = self.waiting.len();
+        for mut request in std::mem::take(&mut self.waiting) {
+            match request.may_start() {
+                _ if request.tracker().has_failed() => request.end(),
+                Ok(true) => self.start(request),
+                Ok(false) => self.waiting.push(request),
+                Err(error) => request.fail(&error),
             }
         }
-        self.to_host.land() | self.to_device.land() | self.across.land() | (self.gated.len() < waiting)
+        self.to_host.poll() | self.to_device.poll() | self.across.poll() | (self.waiting.len() < waiting)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.gated.is_empty()
-            && [&self.to_host, &self.to_device, &self.across].iter().all(|lane| lane.flights.is_empty())
+        self.waiting.is_empty()
+            && [&self.to_host, &self.to_device, &self.across].iter().all(|queue| queue.pending.is_empty())
     }
 
-    /// Frees the pinned memory that a burst of calls has left.
+    /// Frees the extra pinned memory that a burst of calls has left.
     pub(crate) fn trim(&self) {
         self.pool.trim();
     }
 
-    fn launch(&mut self, mut transfer: Transfer) {
-        if transfer.window.is_none() && transfer.direction != Direction::Across {
-            match self.pool.lend(&self.device, transfer.size) {
-                Ok(window) => transfer.window = Some(window),
-                Err(error) => return transfer.fail(&error),
+    fn start(&mut self, mut request: CopyRequest) {
+        if request.buffer.is_none() && request.direction != Direction::Across {
+            match self.pool.take(&self.device, request.buffer_size) {
+                Ok(buffer) => request.buffer = Some(buffer),
+                Err(error) => return request.fail(&error),
             }
         }
-        let copies = transfer.legs.pop_front().map(|leg| leg.copies).unwrap_or_default();
+        let copies = request.shares.pop_front().map(|share| share.copies).unwrap_or_default();
         if copies.is_empty() {
-            return transfer.pass_on();
+            return request.send();
         }
-        let (lane, direction) = match transfer.direction {
+        let (queue, direction) = match request.direction {
             Direction::ToHost => (&mut self.to_host, "to_host"),
             Direction::ToDevice => (&mut self.to_device, "to_device"),
             Direction::Across => (&mut self.across, "across"),
         };
-        let (rank, tile) = (transfer.desk().rank(), transfer.tile);
+        let (rank, tile) = (request.tracker().gpu.rank, request.tile);
         let _span = tracing::trace_span!(target: "collectix", "copy", rank, tile, direction);
-        match lane.enqueue(&self.device, transfer.window.as_mut(), &copies, transfer.direction) {
+        match queue.enqueue(&self.device, &mut request, &copies) {
             Ok(event) => {
-                if transfer.ends_call {
-                    transfer.desk().note_last_copy(&event);
+                if request.ends_call {
+                    request.tracker().note_last_copy(&event);
                 }
-                lane.flights.push_back(Flight { transfer, event, _span });
+                queue.pending.push_back(PendingCopy { request, event, _span });
             }
-            Err(error) => lane.abort(transfer, &error),
+            Err(error) => queue.abort(request, &error),
         }
     }
 }
 
-impl Lane {
+impl CopyQueue {
+    /// Puts a request's copies on the stream, and returns the event that follows them.
     fn enqueue(
         &mut self,
         device: &Device,
-        window: Option<&mut Window>,
-        copies: &[Copy],
-        direction: Direction,
+        request: &mut CopyRequest,
+        copies: &[CopyRange],
     ) -> Result<Arc<Event>, DeviceError> {
         let stream = self.stream.take().map_or_else(|| Stream::new(device), Ok)?;
-        let (stream, pinned) = (self.stream.insert(stream), window.map(|window| &*window.pinned()));
-        for &Copy { address, in_window, len } in copies {
-            let other = pinned.map_or(with_exposed_provenance_mut(in_window), |pinned| {
-                assert!(in_window + len <= pinned.len(), "a tile fits its window");
-                pinned.as_mut_ptr().wrapping_add(in_window)
+        let stream = self.stream.insert(stream);
+        let (direction, pinned) =
+            (request.direction, request.buffer.as_mut().map(|buffer| &*buffer.pinned()));
+        for &CopyRange { device_address, other, len } in copies {
+            let other = pinned.map_or(with_exposed_provenance_mut(other), |pinned| {
+                assert!(other + len <= pinned.len(), "a tile fits its bounce buffer");
+                pinned.as_mut_ptr().wrapping_add(other)
             });
-            let device = with_exposed_provenance_mut(address);
+            let device = with_exposed_provenance_mut(device_address);
             let (target, source) =
                 if direction == Direction::ToHost { (other, device) } else { (device, other) };
-            // SAFETY: the transfer owns the window, and its desk keeps the device buffer from being freed or
-            // returned, until the transfer ends. It ends only after its event or its stream has.
+            // SAFETY: until the request ends, it owns the bounce buffer, and its guard keeps the device buffer from
+            // being freed or returned. It ends only after its event is done or its stream has drained.
             unsafe { stream.copy(target, source, len, direction)? };
         }
         Event::after(stream).map(Arc::new)
     }
 
-    /// Passes on the transfers whose copies have ended, and returns whether there were any.
-    fn land(&mut self) -> bool {
-        let before = self.flights.len();
-        while let Some(status) = self
-            .flights
-            .front()
-            .map(|flight| flight.event.is_done())
-            .filter(|status| !matches!(status, Ok(false)))
-        {
-            let Some(Flight { transfer, .. }) = self.flights.pop_front() else { break };
-            match status {
-                Ok(_) => transfer.pass_on(),
-                Err(error) => self.abort(transfer, &error),
+    /// Sends on the requests whose copies have ended, and returns whether there were any.
+    fn poll(&mut self) -> bool {
+        let before = self.pending.len();
+        while let Some(copy) = self.pending.pop_front() {
+            match copy.event.is_done() {
+                Ok(true) => copy.request.send(),
+                Ok(false) => {
+                    self.pending.push_front(copy);
+                    break;
+                }
+                Err(error) => self.abort(copy.request, &error),
             }
         }
-        self.flights.len() < before
+        self.pending.len() < before
     }
 
-    /// Fails a transfer some of whose copies may have been queued.
-    fn abort(&self, transfer: Transfer, error: &DeviceError) {
-        // The call and its peers hear first, in case the stream never drains.
-        transfer.desk().fail(error.to_string());
+    /// Fails a request that may already have copies on the stream.
+    fn abort(&self, request: CopyRequest, error: &DeviceError) {
+        // The call and its peers are told first, in case the stream never drains.
+        request.tracker().fail(error);
         if self.stream.as_ref().is_none_or(Stream::drain) {
-            transfer.end();
+            request.end();
         } else {
-            // Nobody knows whether its copies go on, so its window and buffers are never used again.
-            std::mem::forget(transfer);
+            // The copies may still be running, so the bounce buffer and the call's buffers are leaked.
+            std::mem::forget(request);
         }
     }
 }

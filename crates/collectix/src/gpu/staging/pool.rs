@@ -1,63 +1,93 @@
-//! A device's pinned buffers. Freeing one waits for the whole device, so they are used again instead.
+//! Pinned host memory: each device's pool of bounce buffers, and each rank's budget for them.
+//!
+//! Pinning memory is slow and freeing it waits for the whole device, so the buffers are reused.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use collectix_device::{Device, DeviceError, Pinned};
 use parking_lot::Mutex;
 
-/// Few sizes, so that what one call leaves suits the next. A tile is at most two rounds of a network.
+/// There are few sizes, so that the buffers of one call suit the next. A tile is at most two rounds of a network.
 const SIZES: [usize; 5] = [64 << 10, 256 << 10, 1 << 20, 4 << 20, 8 << 20];
-/// What a pool keeps once it is at rest.
-const KEPT: usize = 62 << 20;
+/// How many bytes a pool keeps once its device is idle.
+const KEPT_WHEN_IDLE: usize = 62 << 20;
+/// A rank's calls prefetch only while they hold less than this many bytes.
+const BUDGET: usize = 32 << 20;
 
+/// The idle bounce buffers of one device, least recently used first.
 #[derive(Clone, Default)]
-pub(crate) struct Pool(Arc<Mutex<Vec<Pinned>>>);
+pub(super) struct PinnedPool(Arc<Mutex<Vec<Pinned>>>);
 
-/// A pinned buffer that goes back to its pool when dropped, on any thread and with no driver call.
-pub(crate) struct Window {
+/// A pinned buffer that goes back to its pool when it is dropped.
+pub(in crate::gpu) struct BounceBuffer {
     pinned: Option<Pinned>,
-    pool: Pool,
+    pool: PinnedPool,
 }
 
-impl Pool {
-    /// The size of the window for so many bytes.
+impl PinnedPool {
+    /// The size of the buffer that holds this many bytes.
     pub fn size_for(bytes: usize) -> usize {
         SIZES.into_iter().find(|&size| size >= bytes).unwrap_or(bytes.next_power_of_two())
     }
 
-    pub fn lend(&self, device: &Device, size: usize) -> Result<Window, DeviceError> {
+    pub fn take(&self, device: &Device, size: usize) -> Result<BounceBuffer, DeviceError> {
         let mut idle = self.0.lock();
         let found = idle.iter().rposition(|pinned| pinned.len() == size).map(|index| idle.remove(index));
         drop(idle);
-        Ok(Window { pinned: Some(found.map_or_else(|| Pinned::new(device, size), Ok)?), pool: self.clone() })
+        let pinned = found.map_or_else(|| Pinned::new(device, size), Ok)?;
+        Ok(BounceBuffer { pinned: Some(pinned), pool: self.clone() })
     }
 
-    /// Frees what a burst of simultaneous calls has left beyond the bound, least recently used first.
+    /// Frees the least recently used buffers, until the rest fit in `KEPT_WHEN_IDLE`.
     pub fn trim(&self) {
         let mut idle = self.0.lock();
-        let mut held: usize = idle.iter().map(Pinned::len).sum();
-        let is_surplus = |pinned: &mut Pinned| {
-            held -= pinned.len();
-            held + pinned.len() > KEPT
-        };
-        let surplus: Vec<Pinned> = idle.extract_if(.., is_surplus).collect();
-        drop(idle);
-        drop(surplus);
+        while idle.iter().map(Pinned::len).sum::<usize>() > KEPT_WHEN_IDLE {
+            idle.remove(0);
+        }
     }
 }
 
-impl Window {
+impl BounceBuffer {
     pub fn bytes(&mut self) -> &mut [u8] {
         self.pinned().as_mut_slice()
     }
 
     pub fn pinned(&mut self) -> &mut Pinned {
-        self.pinned.as_mut().expect("a window has its buffer until it is dropped")
+        self.pinned.as_mut().expect("a bounce buffer has its memory until it is dropped")
     }
 }
 
-impl Drop for Window {
+impl Drop for BounceBuffer {
     fn drop(&mut self) {
         self.pool.0.lock().extend(self.pinned.take());
+    }
+}
+
+/// Counts the pinned bytes that a rank's calls hold.
+#[derive(Clone, Default)]
+pub(in crate::gpu) struct PinnedBudget(Arc<AtomicUsize>);
+
+/// Bytes of a budget, which are given back when this is dropped.
+pub(super) struct BudgetShare {
+    budget: PinnedBudget,
+    bytes: usize,
+}
+
+impl PinnedBudget {
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        self.0.load(Relaxed) + bytes <= BUDGET
+    }
+
+    /// Takes a share, even if there is no room for it.
+    pub(super) fn take(&self, bytes: usize) -> BudgetShare {
+        self.0.fetch_add(bytes, Relaxed);
+        BudgetShare { budget: self.clone(), bytes }
+    }
+}
+
+impl Drop for BudgetShare {
+    fn drop(&mut self) {
+        self.budget.0.fetch_sub(self.bytes, Relaxed);
     }
 }

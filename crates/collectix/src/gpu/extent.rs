@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use collectix_device::Device;
 
-/// Bytes of a call's input or output that lie together on a device.
+/// A range of a call's input or output that is contiguous on one device.
 pub(crate) struct Extent {
     pub bytes: Range<usize>,
     pub device: Device,
@@ -13,12 +13,12 @@ pub(crate) struct Extent {
     pub allocated: usize,
 }
 
-/// Each in ascending order, and none empty.
+/// The device parts of a call's buffers. Each list is in ascending order.
 #[derive(Default)]
 pub(crate) struct Extents {
     pub input: Vec<Extent>,
     pub output: Vec<Extent>,
-    /// The call is a copy of the input to the output, which one device reaches both of.
+    /// Set if the call only copies its input to its output, and one device can reach both.
     pub is_copy: bool,
 }
 
@@ -41,6 +41,7 @@ impl Extents {
         self.input.is_empty() && self.output.is_empty()
     }
 
+    /// Each device that has a part, starting with the output's.
     pub fn devices(&self) -> Vec<Device> {
         let mut devices = Vec::new();
         for Extent { device, .. } in self.output.iter().chain(&self.input) {

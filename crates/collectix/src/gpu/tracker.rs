@@ -1,0 +1,160 @@
+//! The state that one call shares with the Stream actors that work for it.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use collectix_device::Event;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::GpuContext;
+use super::staging::BounceBuffer;
+use crate::runtime::worker::dispose;
+
+/// Counts a call's requests that are in flight, and collects their results.
+pub(super) struct DeviceTracker {
+    pub gpu: GpuContext,
+    state: Mutex<TrackerState>,
+}
+
+#[derive(Default)]
+struct TrackerState {
+    /// How many requests may still touch the call's buffers.
+    in_flight: usize,
+    /// The bounce buffers of copies that have ended, each with the number of its tile.
+    completed: Vec<(usize, BounceBuffer)>,
+    error: Option<String>,
+    is_cancelled: bool,
+    /// Set once the call has ended.
+    is_closed: bool,
+    /// The event after the call's last copy, once that copy is queued.
+    last_copy: Option<Arc<Event>>,
+    /// The callers that are parked in [`LastCopy::wait`].
+    waiters: Vec<Waker>,
+    /// The buffers of a call that failed before its copies ended. They are freed when the last request ends.
+    kept_buffers: Option<Box<dyn Send>>,
+}
+
+impl TrackerState {
+    fn has_failed(&self) -> bool {
+        self.is_cancelled || self.error.is_some()
+    }
+}
+
+impl Drop for TrackerState {
+    fn drop(&mut self) {
+        self.kept_buffers.take().into_iter().for_each(dispose);
+    }
+}
+
+impl DeviceTracker {
+    pub fn new(gpu: &GpuContext) -> Arc<Self> {
+        Arc::new(Self { gpu: gpu.clone(), state: Mutex::default() })
+    }
+
+    /// Fails the call. Only the first error is kept.
+    pub fn fail(&self, error: &dyn ToString) {
+        self.state.lock().error.get_or_insert(error.to_string());
+        self.gpu.runtime.wake_scheduler();
+    }
+
+    /// Takes the bounce buffers whose copies have ended, or returns the call's error.
+    pub fn take_completed(&self) -> Result<Vec<(usize, BounceBuffer)>, String> {
+        let mut state = self.state.lock();
+        state.error.clone().map_or_else(|| Ok(std::mem::take(&mut state.completed)), Err)
+    }
+
+    /// Returns whether every request has ended, or else the call's error.
+    pub fn is_idle(&self) -> Result<bool, String> {
+        let state = self.state.lock();
+        state.error.clone().map_or(Ok(state.in_flight == 0), Err)
+    }
+
+    /// Stops further copies from starting, and returns whether no request is in flight.
+    pub fn cancel(&self) -> bool {
+        let mut state = self.state.lock();
+        state.is_cancelled = true;
+        state.completed.clear();
+        state.in_flight == 0
+    }
+
+    /// Whether the call has been cancelled, or has an error that it may not have seen yet.
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().has_failed()
+    }
+
+    /// Keeps the call's buffers until the last request has ended.
+    pub fn keep_alive(&self, buffers: impl Send + 'static) {
+        self.state.lock().kept_buffers = Some(Box::new(buffers));
+    }
+
+    pub fn note_last_copy(&self, event: &Arc<Event>) {
+        self.wake_waiters(|state| state.last_copy = Some(Arc::clone(event)));
+    }
+
+    /// Notes that the call has ended.
+    pub fn close(&self) {
+        self.wake_waiters(|state| state.is_closed = true);
+    }
+
+    fn wake_waiters(&self, change: impl FnOnce(&mut TrackerState)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        state.waiters.drain(..).for_each(Waker::wake);
+    }
+}
+
+/// The caller's handle on the last copy of its call.
+pub(crate) struct LastCopy(pub(super) Arc<DeviceTracker>);
+
+impl LastCopy {
+    /// Blocks until the last copy is queued, and returns the event that follows it. Returns `None` if the call has
+    /// ended or failed first.
+    pub fn wait(&self) -> Option<Arc<Event>> {
+        let (runtime, mut state) = (&self.0.gpu.runtime, self.0.state.lock());
+        state.waiters.push(runtime.unparker());
+        while state.last_copy.is_none() && !state.is_closed {
+            MutexGuard::unlocked(&mut state, || runtime.park(Duration::MAX));
+        }
+        state.last_copy.clone().filter(|_| !state.is_closed && !state.has_failed())
+    }
+}
+
+/// Counts one request as in flight. Dropping it without ending it fails the call, which happens if an actor dies.
+pub(super) struct InFlightGuard {
+    pub tracker: Arc<DeviceTracker>,
+    has_ended: bool,
+}
+
+impl InFlightGuard {
+    pub fn new(tracker: &Arc<DeviceTracker>) -> Self {
+        tracker.state.lock().in_flight += 1;
+        Self { tracker: Arc::clone(tracker), has_ended: false }
+    }
+
+    /// Ends the request, and gives the call a tile's bounce buffer if there is one. The device must have finished with
+    /// the request.
+    pub fn end(mut self, tile: Option<(usize, BounceBuffer)>) {
+        self.has_ended = true;
+        let mut state = self.tracker.state.lock();
+        state.in_flight -= 1;
+        if !state.is_cancelled {
+            state.completed.extend(tile);
+        }
+        self.tracker.gpu.runtime.wake_scheduler();
+    }
+
+    /// Ends the request, and fails its call.
+    pub fn fail(self, error: &dyn ToString) {
+        self.tracker.fail(error);
+        self.end(None);
+    }
+}
+
+impl Drop for InFlightGuard {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.tracker.fail(&"its stream actor stopped");
+        }
+    }
+}
