@@ -55,6 +55,7 @@ fn a_slice_of_another_length_is_refused() {
 fn pinned_memory_starts_as_zeros_and_is_given_back() {
     let (control, device) = setup();
     assert!(Pinned::new(&device, 0).unwrap().as_mut_slice().is_empty());
+    device.wait_for_releases();
     assert_eq!(Pinned::new(&device, 1000).unwrap().as_mut_slice(), [0; 1000]);
     device.wait_for_releases();
     let usage = control.usage(&device);

@@ -5,6 +5,7 @@ mod buffers;
 mod faults;
 #[cfg(feature = "hip-rs")]
 mod interop;
+mod releases;
 mod streams;
 
 use std::time::Duration;

@@ -71,7 +71,7 @@ fn check(config: &Config) {
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: &mut c_int) -> Status {
     *version = VERSION;
-    SUCCESS
+    call("ncclGetVersion", |_| Ok(SUCCESS))
 }
 
 #[unsafe(no_mangle)]

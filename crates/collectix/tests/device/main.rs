@@ -10,6 +10,7 @@ mod order;
 mod pinned;
 mod results;
 mod rig;
+mod stuck;
 mod symmetric;
 
 use self::rig::*;

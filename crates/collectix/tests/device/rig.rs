@@ -16,7 +16,7 @@ pub fn is_cuda() -> bool {
 }
 
 pub fn emulator() -> Option<&'static Control> {
-    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(96))
+    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(128))
 }
 
 /// On the emulator, a device that no other test has.
