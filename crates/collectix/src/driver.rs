@@ -12,13 +12,12 @@ use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 
 use crate::Group;
+pub use crate::bootstrap::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
 pub use crate::gpu::{CommRequest, Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
 use crate::progress::{Rank, WaitPolicy};
 pub use crate::runtime::Runtime;
-use crate::settings::DumpDir;
-pub use crate::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
-use crate::telemetry::FlightLog;
+use crate::telemetry::{DumpDir, FlightLog};
 pub use crate::transport::{ControlChannel, Link, TransportEvent, Wake};
 
 /// A rank whose host does the work of its actors, on one thread and by its own clock.

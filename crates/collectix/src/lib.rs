@@ -49,7 +49,6 @@ mod platform;
 mod progress;
 mod runtime;
 mod secret;
-mod settings;
 pub mod store;
 mod telemetry;
 mod transport;
@@ -66,14 +65,15 @@ pub use collectix_core::rma::Compare;
 pub use self::api::untyped;
 pub use self::api::work::Work;
 pub use self::api::{
-    Atom, Blocking, BlockingSymmetric, DeviceSymmetric, Group, Signal, Sparse, Strided, Symmetric, Transfer,
+    Atom, Blocking, BlockingSymmetric, Builder, DeviceSymmetric, Group, Signal, Sparse, Strided, Symmetric,
+    Transfer,
 };
 pub use self::bootstrap::UniqueId;
+pub use self::bootstrap::settings::Transport;
 pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
 pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::runtime::worker::dispose;
-pub use self::settings::{Builder, Transport};
 
 /// Joins the ranks that the environment describes, or makes a group of one if it describes none.
 ///

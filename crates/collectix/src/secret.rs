@@ -1,34 +1,34 @@
-//! What only a job's members know. It never leaves the process: only seals made with it do.
+//! The secret that a job's members share. It never leaves the process: only MACs made with it do.
 
 use std::fmt;
 
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::{Hmac, KeyInit, Mac as _};
 use serde::Serialize;
 use sha2::Sha256;
 
 use crate::codec;
 
 /// An HMAC-SHA-256.
-pub(crate) type Seal = [u8; 32];
+pub(crate) type Mac = [u8; 32];
 
-/// The default is what everyone knows.
+/// The default is public, and is what a job with no token uses.
 #[derive(Clone, Default)]
 pub(crate) struct Secret([u8; 32]);
 
 impl Secret {
-    /// A secret for those who know both this one and `more`.
-    pub fn and(&self, more: &[u8]) -> Self {
-        Self(self.seal("secret", &more))
+    /// Derives a secret that only those who know both this one and `more` can compute.
+    pub fn derive(&self, more: &[u8]) -> Self {
+        Self(self.sign("secret", &more))
     }
 
-    /// A seal made for one purpose is good for no other.
-    pub fn seal(&self, purpose: &str, message: &impl Serialize) -> Seal {
+    /// A MAC made for one purpose is valid for no other.
+    pub fn sign(&self, purpose: &str, message: &impl Serialize) -> Mac {
         self.digest(purpose, message).finalize().into_bytes().into()
     }
 
-    /// Compares in constant time.
-    pub fn made(&self, seal: &Seal, purpose: &str, message: &impl Serialize) -> bool {
-        self.digest(purpose, message).verify_slice(seal).is_ok()
+    /// Checks a MAC, in constant time.
+    pub fn verify(&self, mac: &Mac, purpose: &str, message: &impl Serialize) -> bool {
+        self.digest(purpose, message).verify_slice(mac).is_ok()
     }
 
     fn digest(&self, purpose: &str, message: &impl Serialize) -> Hmac<Sha256> {
@@ -57,13 +57,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_seal_holds_for_one_secret_purpose_and_message() {
-        let secret = Secret::default().and(b"token");
-        let seal = secret.seal("link", &7);
-        assert!(secret.made(&seal, "link", &7));
-        assert!(!secret.made(&seal, "link", &8) && !secret.made(&seal, "letter", &7));
-        for other in [Secret::default(), Secret::default().and(b"other"), secret.and(b"")] {
-            assert!(!other.made(&seal, "link", &7));
+    fn a_mac_holds_for_one_secret_purpose_and_message() {
+        let secret = Secret::default().derive(b"token");
+        let mac = secret.sign("link", &7);
+        assert!(secret.verify(&mac, "link", &7));
+        assert!(!secret.verify(&mac, "link", &8) && !secret.verify(&mac, "letter", &7));
+        for other in [Secret::default(), Secret::default().derive(b"other"), secret.derive(b"")] {
+            assert!(!other.verify(&mac, "link", &7));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The group, and the two ways in which a call reaches its rank.
 
 mod blocking;
+mod builder;
 mod coalesced;
 mod collectives;
 #[cfg(any(test, fuzzing))]
@@ -31,6 +32,7 @@ use collectix_core::roster::Roster;
 use parking_lot::Mutex;
 
 pub use self::blocking::Blocking;
+pub use self::builder::Builder;
 use self::memory::{NOTHING, Pair};
 pub use self::p2p::Transfer;
 use self::shape::Shape;

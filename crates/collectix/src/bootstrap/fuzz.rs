@@ -8,8 +8,8 @@ use futures::executor::block_on;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::post::{Answer, Letter, Word};
-use super::roll::{Claim, Roll};
+use super::messages::{ClientMessage, Envelope, RootMessage};
+use super::registry::{Claim, Registry};
 use crate::codec;
 use crate::net::{Endpoint, LOOPBACK};
 use crate::transport::control::Packet;
@@ -20,17 +20,17 @@ use crate::transport::shm::RingLayout;
 /// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
 pub fn control(input: &[u8]) {
     let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
-    let card = PeerInfo { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
-    let words = [Word::Claim(claim()), Word::PeerInfo(card.clone())];
-    let words = words
+    let info = PeerInfo { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
+    let messages = [ClientMessage::Claim(claim()), ClientMessage::PeerInfo(info.clone())];
+    let messages = messages
         .iter()
-        .flat_map(|word| [0_usize, 1].map(|rank| codec::encode(&(rank, word))))
+        .flat_map(|message| [0_usize, 1].map(|rank| codec::encode(&(rank, message))))
         .flatten()
         .collect();
-    let directory = codec::encode(&Packet::Directory(Arc::new(Directory(vec![card; 3]))));
+    let directory = codec::encode(&Packet::Directory(Arc::new(Directory(vec![info; 3]))));
     try_all(input);
     try_all(&[&(input.len() as u32).to_le_bytes(), input].concat());
-    for mut good in [words, directory] {
+    for mut good in [messages, directory] {
         for &[at, byte] in input.as_chunks().0.iter().take(4) {
             let at = usize::from(at) % good.len();
             good[at] = byte;
@@ -40,7 +40,7 @@ pub fn control(input: &[u8]) {
 }
 
 fn try_all(mut bytes: &[u8]) {
-    let _ = (read::<Hello>(bytes), read::<Reply>(bytes), read::<Letter>(bytes), read::<Answer>(bytes));
+    let _ = (read::<Hello>(bytes), read::<Reply>(bytes), read::<Envelope>(bytes), read::<RootMessage>(bytes));
     match read(bytes) {
         Some(Packet::Directory(directory)) => consult(&directory),
         Some(Packet::Message(ControlMessage::Failed { fault, .. })) => {
@@ -48,15 +48,17 @@ fn try_all(mut bytes: &[u8]) {
         }
         _ => {}
     }
-    let mut roll = Roll::new(claim());
-    while let Ok((rank, word)) = codec::decode(&mut bytes) {
-        match word {
-            Word::Claim(claim) => drop(roll.admit(rank, claim)),
-            Word::PeerInfo(card) => roll.file(rank, card).map(Arc::new).iter().for_each(consult),
-            _ => roll.note_stranger(rank),
+    let mut registry = Registry::new(claim());
+    while let Ok((rank, message)) = codec::decode(&mut bytes) {
+        match message {
+            ClientMessage::Claim(claim) => drop(registry.admit(rank, claim)),
+            ClientMessage::PeerInfo(info) => {
+                registry.add_info(rank, info).map(Arc::new).iter().for_each(consult)
+            }
+            _ => registry.note_wrong_token(rank),
         }
     }
-    roll.absentees(Duration::MAX);
+    registry.timeout_error(Duration::MAX);
 }
 
 fn claim() -> Claim {

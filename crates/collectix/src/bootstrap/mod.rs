@@ -1,87 +1,74 @@
-//! Brings ranks together into their first group.
+//! Starts ranks, and tells each where the others are. Opening their first group is left to the builder.
+//!
+//! Ranks in different processes meet at a store. Rank 0 is the root, and every other rank is a client. A client
+//! sends three messages: to learn the root's run id, to claim its rank, and to give its addresses. The root then
+//! sends the directory down a binary tree of the ranks' own connections.
 
-mod attendee;
-mod chair;
+mod client;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod guest;
 mod id;
-mod post;
+mod messages;
+mod participant;
+mod registry;
 mod rendezvous;
-mod roll;
-mod venue;
+mod root;
+pub(crate) mod settings;
+mod store_source;
 
 use std::sync::Arc;
 
-use collectix_core::call::Options;
 use collectix_core::frame::GroupId;
-use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 use tokio::sync::oneshot;
 
 pub use self::id::UniqueId;
-use self::rendezvous::Rendezvous;
-pub(crate) use self::venue::Venue;
+pub(crate) use self::rendezvous::Rendezvous;
+use self::settings::JoinConfig;
+pub(crate) use self::store_source::StoreSource;
 use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
-use crate::actor::transport::{self, TransportConfig, TransportInput};
-use crate::api::work::Promise;
+use crate::actor::transport::{Transport, TransportConfig, TransportInput};
 use crate::error::Result;
-use crate::progress::WaitPolicy;
+use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
-use crate::settings::{DumpDir, Meeting, Transport};
-use crate::telemetry::FlightLog;
-use crate::transport::auth::JobCredentials;
-use crate::{Group, Work};
+use crate::telemetry::{DumpDir, FlightLog};
 
-/// Carries the barriers of joining, so that the user's first call is the world's first.
-const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
+/// A rank whose actors are running. They run until a group has been opened on the rank and closed again.
+pub(crate) struct StartedRank {
+    pub rank: Arc<Rank>,
+    pub topology: Arc<Topology>,
+}
 
-/// Starts `size` ranks in this process.
-pub(crate) fn threads(size: usize, options: Options, dumps: DumpDir) -> Result<Vec<Group>> {
+/// Starts `size` ranks in this process, each when the iterator reaches it.
+pub(crate) fn start_local_ranks(
+    size: usize,
+    dump_dir: DumpDir,
+) -> Result<impl Iterator<Item = Result<StartedRank>>> {
     let schedulers: Vec<PendingActor<Scheduler>> = (0..size).map(|_| PendingActor::new()).collect();
     let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade().recipient()).collect();
-    let switchboard = PendingActor::new();
-    let address = switchboard.address.clone();
-    switchboard.fill(&transport_thread()?, || LocalTransport::new(addresses));
+    let transport = PendingActor::new();
+    let address = transport.address.clone();
+    transport.fill(&transport_thread()?, || LocalTransport::new(addresses));
 
     let topology = Arc::new(Topology::one_host(size).crowded(size > cores()));
-    let patience = WaitPolicy { crowded: topology.is_crowded(), in_process: true, is_simulated: false };
-    let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dumps);
-    let start = |(me, vacancy)| {
-        let rank = Scheduler::start(vacancy, me, address.clone().recipient())?;
-        rank.settle_in(patience, flight.clone());
-        Ok(Group::open(rank, Roster::world(me, Arc::clone(&topology)), options))
+    let policy = WaitPolicy { crowded: topology.is_crowded(), in_process: true, is_simulated: false };
+    let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dump_dir);
+    let start = move |(me, scheduler)| {
+        let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
+        rank.settle_in(policy, flight.clone());
+        Ok(StartedRank { rank, topology: Arc::clone(&topology) })
     };
-    schedulers.into_iter().enumerate().map(start).collect()
+    Ok(schedulers.into_iter().enumerate().map(start))
 }
 
-/// Joins ranks that live in other processes.
-pub(crate) fn processes(meeting: Meeting, venue: Venue, options: Options, dumps: DumpDir) -> Work<Group> {
-    let (mut promise, work) = Promise::new();
-    let start = |thread| Ok((thread, Rendezvous::start(&meeting, venue, options.timeout)?));
-    match transport_thread().and_then(start) {
-        Ok((thread, mut rendezvous)) => {
-            thread.spawn_fn(move || {
-                actix::spawn(async move {
-                    let joined = join(meeting, &mut rendezvous, options, dumps).await;
-                    rendezvous.leave().await;
-                    promise.keep(joined);
-                });
-            });
-        }
-        Err(error) => promise.keep(Err(error)),
-    }
-    work
-}
-
-async fn join(
-    meeting: Meeting,
-    rendezvous: &mut Rendezvous,
-    options: Options,
-    dumps: DumpDir,
-) -> Result<Group> {
-    let Meeting { rank: me, size, transport: choice, secret, tls, .. } = meeting;
+/// Starts this process's rank once all ranks have arrived, and waits for the directory.
+pub(crate) async fn start_rank(
+    rendezvous: &Rendezvous,
+    config: JoinConfig,
+    dump_dir: DumpDir,
+) -> Result<StartedRank> {
+    let JoinConfig { rank: me, size, transport: link, credentials, .. } = config;
     let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
 
@@ -91,33 +78,20 @@ async fn join(
         me,
         size,
         key: rendezvous.key,
-        credentials: JobCredentials { secret, tls },
-        required_link: (choice == Transport::Shm).then_some("shm"),
+        credentials,
+        required_link: link.required_link(),
         scheduler: scheduler.address.clone().recipient(),
     };
     let address = transport.address.clone();
     let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-    transport.fill(&thread, || transport::Transport::new(config, listener, on_directory));
+    transport.fill(&thread, || Transport::new(config, listener, on_directory));
 
     let directory = rendezvous
         .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))
         .await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let patience =
+    let policy =
         WaitPolicy { crowded: directory.is_oversubscribed(me), in_process: false, is_simulated: false };
-    rank.settle_in(patience, FlightLog::new(directory.job(), size, dumps));
-    let topology = Arc::new(directory.topology());
-    let world = Group::open(Arc::clone(&rank), Roster::world(me, Arc::clone(&topology)), options);
-    let joining = Group::open(
-        rank,
-        Roster::all(JOINING, "joining".into(), me, topology),
-        Options::new(options.timeout),
-    );
-
-    rendezvous.conclude(joining.barrier().await).await?;
-    // After the first, nobody needs the store. After the second, nobody can reach it by joining again.
-    joining.barrier().await?;
-    rendezvous.leave().await;
-    joining.barrier().await?;
-    Ok(world)
+    rank.settle_in(policy, FlightLog::new(directory.job(), size, dump_dir));
+    Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
 }

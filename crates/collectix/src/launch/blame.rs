@@ -10,22 +10,22 @@ use crate::platform::process::Signal;
 
 /// How far the news of a death may trail its effects. Far less than the launcher waits before it sends
 /// signals of its own, so that its victims are never blamed.
-const NEWS_DELAY: Duration = Duration::from_millis(250);
+const REPORT_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub(super) struct WaitChain(Option<(Cause, Instant)>);
+pub(super) struct FirstFailure(Option<(Cause, Instant)>);
 
-impl WaitChain {
+impl FirstFailure {
     pub(super) fn record(&mut self, cause: Cause, now: Instant) {
         let came_first = self.0.as_ref().is_none_or(|(first, seen)| {
-            now - *seen < NEWS_DELAY && is_sudden_death(&cause) && may_be_a_reaction(first)
+            now - *seen < REPORT_DELAY && is_sudden_death(&cause) && may_be_a_reaction(first)
         });
         if came_first {
             self.0 = Some((cause, now));
         }
     }
 
-    pub(super) fn verdict(self) -> Result<(), Cause> {
+    pub(super) fn into_result(self) -> Result<(), Cause> {
         self.0.map_or(Ok(()), |(cause, _)| Err(cause))
     }
 }
@@ -50,12 +50,12 @@ mod tests {
 
     /// Rank `i` is seen to end with wait status `ends[i].0` after `ends[i].1` milliseconds.
     fn culprit(ends: &[(i32, u64)]) -> usize {
-        let (mut blame, start) = (WaitChain::default(), Instant::now());
+        let (mut blame, start) = (FirstFailure::default(), Instant::now());
         for (rank, &(status, millis)) in ends.iter().enumerate() {
             let cause = Cause::Ended { rank, status: ExitStatusExt::from_raw(status) };
             blame.record(cause, start + Duration::from_millis(millis));
         }
-        Failure(blame.verdict().unwrap_err()).rank().unwrap()
+        Failure(blame.into_result().unwrap_err()).rank().unwrap()
     }
 
     #[test]

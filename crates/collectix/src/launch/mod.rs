@@ -32,5 +32,5 @@ pub use job::Job;
 /// let role = if collectix::launch::is_rank() { "rank" } else { "launcher" };
 /// ```
 pub fn is_rank() -> bool {
-    crate::settings::has_rank()
+    crate::bootstrap::settings::has_rank()
 }

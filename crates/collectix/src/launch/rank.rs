@@ -9,22 +9,22 @@ use tokio::time::sleep;
 
 use super::failure::Cause;
 use super::output::{Output, Stream};
-use crate::platform::process::{Signal, Tree};
+use crate::platform::process::{ProcessTree, Signal};
 
 /// How long a rank's helpers, such as a `tee`, may go on writing after it has ended by itself.
 const LINGER: Duration = Duration::from_millis(250);
 
-pub(super) struct Rank {
+pub(super) struct RankProcess {
     pub(super) rank: usize,
-    pub(super) tree: Tree,
+    pub(super) tree: ProcessTree,
     pub(super) signals: broadcast::Receiver<Signal>,
     /// Dropped once the rank's processes are gone.
     pub(super) failures: mpsc::UnboundedSender<Cause>,
 }
 
-impl Rank {
+impl RankProcess {
     /// Returns when the rank's processes are gone and its output is written.
-    pub(super) async fn attend(mut self, output: Output, prefix: String) {
+    pub(super) async fn supervise(mut self, output: Output, prefix: String) {
         let stdout = self.tree.root.stdout.take().expect("stdout is piped");
         let stderr = self.tree.root.stderr.take().expect("stderr is piped");
         let (died, has_died) = watch::channel(false);

@@ -9,15 +9,15 @@ use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
-use super::blame::WaitChain;
+use super::blame::FirstFailure;
 use super::failure::Cause;
 use super::output::Output;
 use super::port::Port;
-use super::rank::Rank;
-use crate::platform::process::{Guardian, Interrupts, Signal};
+use super::rank::RankProcess;
+use crate::platform::process::{Interrupts, ProcessSpawner, Signal};
 
 /// How long the peers of a failed rank have to report the loss and exit by themselves.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const EXIT_WINDOW: Duration = Duration::from_secs(1);
 /// How long a rank has between being asked to stop and being killed.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -32,7 +32,7 @@ pub(super) async fn run(job: &Job) -> Result<(), Cause> {
         signals: broadcast::Sender::new(16),
         next_signal: None,
         interrupted: false,
-        blame: WaitChain::default(),
+        blame: FirstFailure::default(),
     };
 
     if let Err(cause) = supervisor.start(port.address, output, failures).await {
@@ -45,7 +45,7 @@ pub(super) async fn run(job: &Job) -> Result<(), Cause> {
     // Lost output comes first: it is why the ranks found their pipes closed.
     match output_errors.try_recv() {
         Ok(error) => Err(Cause::Output(error)),
-        Err(_) => supervisor.blame.verdict(),
+        Err(_) => supervisor.blame.into_result(),
     }
 }
 
@@ -57,7 +57,7 @@ struct Supervisor<'a> {
     /// What the ranks will be sent, and when, unless they end first.
     next_signal: Option<(Signal, Instant)>,
     interrupted: bool,
-    blame: WaitChain,
+    blame: FirstFailure,
 }
 
 impl Supervisor<'_> {
@@ -68,14 +68,15 @@ impl Supervisor<'_> {
         failures: mpsc::UnboundedSender<Cause>,
     ) -> Result<(), Cause> {
         let program = self.job.program().map_err(Cause::Setup)?;
-        let guardian = Guardian::new().map_err(Cause::Setup)?;
+        let spawner = ProcessSpawner::new().map_err(Cause::Setup)?;
         for rank in 0..self.job.ranks {
             let command = self.job.command(&program, rank, master);
-            let tree = guardian.spawn(command);
+            let tree = spawner.spawn(command);
             let tree = tree.map_err(|error| Cause::Start { rank, program: program.clone(), error })?;
             let prefix = if self.job.prefix_output { format!("[rank {rank}] ") } else { String::new() };
-            let rank = Rank { rank, tree, signals: self.signals.subscribe(), failures: failures.clone() };
-            self.ranks.spawn(rank.attend(output.clone(), prefix));
+            let rank =
+                RankProcess { rank, tree, signals: self.signals.subscribe(), failures: failures.clone() };
+            self.ranks.spawn(rank.supervise(output.clone(), prefix));
             // Let the ranks that are already running be heard.
             task::yield_now().await;
         }
@@ -102,14 +103,14 @@ impl Supervisor<'_> {
         tokio::select! {
             () = async { while self.ranks.join_next().await.is_some() {} } => {}
             signal = self.interrupts.next() => self.interrupt(signal),
-            () = sleep(LAST_WORDS), if self.interrupted => {}
+            () = sleep(EXIT_WINDOW), if self.interrupted => {}
         }
     }
 
     fn fail(&mut self, cause: Cause) {
         self.record(cause);
         if !self.job.keep_going {
-            self.next_signal.get_or_insert((Signal::TERMINATE, Instant::now() + LAST_WORDS));
+            self.next_signal.get_or_insert((Signal::TERMINATE, Instant::now() + EXIT_WINDOW));
         }
     }
 

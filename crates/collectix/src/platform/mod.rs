@@ -1,5 +1,6 @@
-//! Everything that differs between operating systems, with a file for each.
+//! The operating system and the process's environment. What differs between systems has a file for each.
 
+pub(crate) mod environment;
 #[cfg_attr(unix, path = "files/unix.rs")]
 #[cfg_attr(windows, path = "files/windows.rs")]
 pub(crate) mod files;

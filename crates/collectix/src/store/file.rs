@@ -1,4 +1,4 @@
-//! A store in one file: a heading, and then a log of writes in the TCP store's encoding.
+//! A store in one file: a header, and then a log of writes in the TCP store's encoding.
 //!
 //! Every call locks the file and first replays what others have logged. A record that a dying writer
 //! left unfinished counts for nothing, and the next writer overwrites it.
@@ -15,7 +15,7 @@ use super::tcp::protocol::{self, Query};
 use super::{Store, not_a_counter};
 use crate::platform::files;
 
-const HEADING: &[u8] = b"collectix store 1\n";
+const FILE_HEADER: &[u8] = b"collectix store 1\n";
 
 /// A store in a file that every process can open and lock, on one machine or on a shared file system.
 ///
@@ -71,13 +71,13 @@ impl Log {
         let mut bytes = Vec::new();
         self.file.seek(SeekFrom::Start(self.replayed))?;
         if self.replayed == 0 {
-            (&self.file).take(HEADING.len() as u64).read_to_end(&mut bytes)?;
-            if !HEADING.starts_with(&bytes) {
+            (&self.file).take(FILE_HEADER.len() as u64).read_to_end(&mut bytes)?;
+            if !FILE_HEADER.starts_with(&bytes) {
                 return Err(io::Error::new(
                     ErrorKind::InvalidData,
                     "the file holds something other than a store",
                 ));
-            } else if bytes.len() < HEADING.len() {
+            } else if bytes.len() < FILE_HEADER.len() {
                 return Ok(());
             }
             self.replayed = std::mem::take(&mut bytes).len() as u64;
@@ -102,8 +102,8 @@ impl Log {
 
     /// The table learns of it at the next replay, and so only if it was written whole.
     fn record(&mut self, record: &Query) -> io::Result<()> {
-        let heading = if self.replayed == 0 { HEADING } else { &[] };
-        let bytes = [heading, &record.encode_or_refuse()?].concat();
+        let header = if self.replayed == 0 { FILE_HEADER } else { &[] };
+        let bytes = [header, &record.encode_or_refuse()?].concat();
         if self.file.stream_position()? > self.replayed {
             self.file.set_len(self.replayed)?;
             self.file.seek(SeekFrom::Start(self.replayed))?;

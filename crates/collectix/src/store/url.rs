@@ -10,8 +10,9 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use super::{FileStore, PrefixStore, Store, TcpStore};
+use crate::error::Error;
+use crate::platform::environment::{Environment, invalid, parse};
 use crate::platform::files;
-use crate::settings;
 
 /// Opens the store at `url` as a client. A server has `timeout` to accept, and then for each answer.
 ///
@@ -30,9 +31,9 @@ use crate::settings;
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn open(url: &str, timeout: Duration) -> io::Result<Arc<dyn Store>> {
-    let Url { place, prefix, .. } =
+    let Url { location, prefix, .. } =
         url.parse().map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
-    Ok(under(prefix.as_deref(), place.open(timeout)?))
+    Ok(under(prefix.as_deref(), location.open(timeout)?))
 }
 
 pub(crate) fn under(prefix: Option<&str>, store: Arc<dyn Store>) -> Arc<dyn Store> {
@@ -44,20 +45,20 @@ pub(crate) fn under(prefix: Option<&str>, store: Arc<dyn Store>) -> Arc<dyn Stor
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Url {
-    pub place: Place,
+    pub location: Location,
     pub prefix: Option<String>,
     /// Whether a TCP store is somebody else's to serve, and not rank 0's.
     pub is_external: bool,
 }
 
 impl Url {
-    pub fn at(place: Place) -> Self {
-        Self { place, prefix: None, is_external: false }
+    pub fn at(location: Location) -> Self {
+        Self { location, prefix: None, is_external: false }
     }
 }
 
 #[derive(Clone, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     Env,
     Tcp {
         host: String,
@@ -68,13 +69,15 @@ pub(crate) enum Place {
     Redis(String),
 }
 
-impl Place {
+impl Location {
     pub fn open(&self, timeout: Duration) -> io::Result<Arc<dyn Store>> {
         Ok(match self {
             Self::Env => {
-                let (host, port) =
-                    settings::master().map_err(|error| io::Error::new(ErrorKind::InvalidInput, error))?;
-                Arc::new(TcpStore::connect((host, port), timeout)?)
+                let master = master_variables(&Environment::capture()).and_then(|(host, port)| {
+                    host.zip(port).ok_or_else(|| invalid("env:// needs MASTER_ADDR and MASTER_PORT"))
+                });
+                let master = master.map_err(|error| io::Error::new(ErrorKind::InvalidInput, error))?;
+                Arc::new(TcpStore::connect(master, timeout)?)
             }
             Self::Tcp { host, port } => Arc::new(TcpStore::connect((host.as_str(), *port), timeout)?),
             Self::File(path) => Arc::new(FileStore::open(path)?),
@@ -85,7 +88,7 @@ impl Place {
 }
 
 impl FromStr for Url {
-    /// What is wrong, which never repeats a password.
+    /// Says what is wrong, and never repeats a password.
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -101,25 +104,28 @@ impl FromStr for Url {
             }
         }
         let (scheme, rest) = location.split_once("://").unwrap_or_default();
-        let place = match scheme.to_ascii_lowercase().as_str() {
-            "env" if rest.is_empty() => Place::Env,
+        let location = match scheme.to_ascii_lowercase().as_str() {
+            "env" if rest.is_empty() => Location::Env,
             "tcp" => {
                 let (host, port) = rest.trim_end_matches('/').rsplit_once(':').unwrap_or_default();
                 let port = port.parse().ok().filter(|&port| port > 0 && !host.is_empty());
-                Place::Tcp { host: unbracket(host), port: port.ok_or_else(|| bad("is not tcp://HOST:PORT"))? }
+                Location::Tcp {
+                    host: unbracket(host),
+                    port: port.ok_or_else(|| bad("is not tcp://HOST:PORT"))?,
+                }
             }
-            "file" => Place::File(files::path_in_url(&decode(rest)?).map_err(bad)?),
+            "file" => Location::File(files::path_in_url(&decode(rest)?).map_err(bad)?),
             #[cfg(feature = "redis")]
-            "redis" => Place::Redis(location.to_owned()),
+            "redis" => Location::Redis(location.to_owned()),
             #[cfg(not(feature = "redis"))]
             "redis" => return Err(bad("needs collectix to be built with its feature `redis`")),
             _ => return Err(bad("is not an env://, tcp://, file:// or redis:// URL")),
         };
-        Ok(Self { place, prefix, is_external })
+        Ok(Self { location, prefix, is_external })
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Env => f.write_str("env://"),
@@ -132,10 +138,17 @@ impl fmt::Display for Place {
     }
 }
 
-impl fmt::Debug for Place {
+impl fmt::Debug for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
+}
+
+/// `MASTER_ADDR` and `MASTER_PORT`.
+pub(crate) fn master_variables(environment: &Environment) -> Result<(Option<String>, Option<u16>), Error> {
+    let port = |text: &str| parse(text).filter(|&port| port > 0);
+    let port = environment.or(None, "MASTER_PORT", "a port from 1 to 65535", port)?;
+    Ok((environment.text("MASTER_ADDR").as_deref().map(unbracket), port))
 }
 
 pub(crate) fn unbracket(host: &str) -> String {
@@ -156,14 +169,17 @@ mod tests {
 
     #[test]
     fn each_scheme_is_read() {
-        let tcp = |host: &str| Place::Tcp { host: host.into(), port: 29500 };
-        for (text, place, prefix) in [
-            ("env://", Place::Env, None),
+        let tcp = |host: &str| Location::Tcp { host: host.into(), port: 29500 };
+        for (text, location, prefix) in [
+            ("env://", Location::Env, None),
             ("TCP://node0:29500/", tcp("node0"), None),
             ("tcp://[::1]:29500?prefix=job%207", tcp("::1"), Some("job 7")),
-            ("file:///my%20jobs/a@b", Place::File("/my jobs/a@b".into()), None),
+            ("file:///my%20jobs/a@b", Location::File("/my jobs/a@b".into()), None),
         ] {
-            assert_eq!(text.parse(), Ok(Url { place, prefix: prefix.map(String::from), is_external: false }));
+            assert_eq!(
+                text.parse(),
+                Ok(Url { location, prefix: prefix.map(String::from), is_external: false })
+            );
         }
     }
 

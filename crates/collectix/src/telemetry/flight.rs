@@ -7,7 +7,14 @@ use std::{fs, io};
 use collectix_core::dump::Dump;
 
 use crate::progress::Engine;
-use crate::settings::DumpDir;
+
+/// Where flight records go when a group fails.
+#[derive(Clone, Debug)]
+pub(crate) enum DumpDir {
+    Temporary,
+    At(PathBuf),
+    Nowhere,
+}
 
 /// What a flight record says of its job, and where it goes when a group fails.
 #[derive(Clone, Default)]

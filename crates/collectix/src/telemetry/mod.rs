@@ -6,7 +6,7 @@ mod meters;
 use collectix_core::signature::Signature;
 use tracing::Span;
 
-pub(crate) use self::flight::FlightLog;
+pub(crate) use self::flight::{DumpDir, FlightLog};
 pub(crate) use self::meters::Meters;
 
 /// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.

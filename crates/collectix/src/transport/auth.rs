@@ -19,7 +19,7 @@ use super::stream::MaybeTlsStream;
 use crate::codec;
 use crate::net::tls::TlsConfig;
 use crate::platform::fork;
-use crate::secret::{self, Nonce, Seal, Secret};
+use crate::secret::{self, Mac, Nonce, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
 pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x02";
@@ -52,7 +52,7 @@ pub(crate) struct AuthenticatedStream {
 impl JobCredentials {
     /// `key` is the acceptor's key in the directory.
     pub fn for_acceptor(&self, key: u64) -> Authenticator {
-        Authenticator { secret: self.secret.and(&key.to_le_bytes()), tls: self.tls.clone() }
+        Authenticator { secret: self.secret.derive(&key.to_le_bytes()), tls: self.tls.clone() }
     }
 }
 
@@ -95,9 +95,9 @@ impl Authenticator {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), true).await?;
         let ours = secret::nonce()?;
         send_with_preamble(&mut stream, &ours).await?;
-        let (theirs, seal): (Nonce, Seal) = read_after_preamble(&mut stream).await?;
+        let (theirs, mac): (Nonce, Mac) = read_after_preamble(&mut stream).await?;
         let challenges = [ours, theirs];
-        if !self.secret.made(&seal, "acceptor", &challenges) {
+        if !self.secret.verify(&mac, "acceptor", &challenges) {
             return Err(wrong_peer());
         }
         Ok(AuthenticatedStream { stream, secret: self.secret.clone(), challenges })
@@ -110,19 +110,19 @@ impl Authenticator {
     ) -> io::Result<(MaybeTlsStream, T)> {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), false).await?;
         let challenges: [Nonce; 2] = [read_after_preamble(&mut stream).await?, secret::nonce()?];
-        send_with_preamble(&mut stream, &(challenges[1], self.secret.seal("acceptor", &challenges))).await?;
-        let (greeting, seal): (T, Seal) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
-        if !self.secret.made(&seal, "dialler", &(challenges, &greeting)) {
+        send_with_preamble(&mut stream, &(challenges[1], self.secret.sign("acceptor", &challenges))).await?;
+        let (hello, mac): (T, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
+        if !self.secret.verify(&mac, "dialler", &(challenges, &hello)) {
             return Err(wrong_peer());
         }
-        Ok((stream, greeting))
+        Ok((stream, hello))
     }
 }
 
 impl AuthenticatedStream {
-    pub async fn send_hello(mut self, greeting: &impl Serialize) -> io::Result<MaybeTlsStream> {
-        let seal = self.secret.seal("dialler", &(self.challenges, greeting));
-        self.stream.send(&codec::encode(&(greeting, seal))).await?;
+    pub async fn send_hello(mut self, hello: &impl Serialize) -> io::Result<MaybeTlsStream> {
+        let mac = self.secret.sign("dialler", &(self.challenges, hello));
+        self.stream.send(&codec::encode(&(hello, mac))).await?;
         Ok(self.stream)
     }
 }
@@ -162,7 +162,7 @@ mod tests {
     use super::*;
 
     fn pass(token: &str, key: u64) -> Authenticator {
-        JobCredentials { secret: Secret::default().and(token.as_bytes()), tls: None }.for_acceptor(key)
+        JobCredentials { secret: Secret::default().derive(token.as_bytes()), tls: None }.for_acceptor(key)
     }
 
     async fn listener() -> (TcpListener, SocketAddr) {
@@ -172,7 +172,7 @@ mod tests {
     }
 
     async fn answer(listener: &TcpListener, pass: Authenticator) -> Option<u8> {
-        pass.accept(listener.accept().await.unwrap().0).await.ok().map(|(_, greeting)| greeting)
+        pass.accept(listener.accept().await.unwrap().0).await.ok().map(|(_, hello)| hello)
     }
 
     async fn call(addresses: &[SocketAddr], pass: Authenticator) -> io::Result<MaybeTlsStream> {

@@ -136,6 +136,18 @@ fn only_holders_of_the_token_join() {
     assert_connected(&finish([first, port.builder(1, 2).token("right").init()]));
 }
 
+#[test]
+#[cfg(all(unix, feature = "tls"))]
+fn init_returns_while_a_tls_file_cannot_be_read_yet() {
+    let folder = tempfile::tempdir().unwrap();
+    let fifo = folder.path().join("ca.crt");
+    assert!(std::process::Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+    let work = Builder::new().tls(folder.path()).init();
+    assert!(!work.wait_timeout(Duration::from_millis(50)));
+    std::fs::write(fifo, "junk").unwrap();
+    assert_error(&work.wait().unwrap_err(), ErrorKind::Settings, &["ca.crt is not a PEM certificate"]);
+}
+
 /// One rank's view of a store, which counts its requests.
 struct Counting(Arc<MemoryStore>, AtomicUsize);
 

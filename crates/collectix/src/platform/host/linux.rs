@@ -31,7 +31,7 @@ pub(crate) fn set_low_water(socket: &TcpStream, bytes: u32) {
 }
 
 /// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.
-pub(crate) fn memory_domain() -> Option<u64> {
+pub(crate) fn memory_domain(_machine: u64) -> Option<u64> {
     Some(stable_hash([
         boot()?,
         namespace("pid")?,

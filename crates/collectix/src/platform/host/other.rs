@@ -12,7 +12,7 @@ pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
 pub(crate) type Mapping = MmapRaw;
 
-pub(crate) fn memory_domain() -> Option<u64> {
+pub(crate) fn memory_domain(_machine: u64) -> Option<u64> {
     None
 }
 

@@ -16,8 +16,6 @@ use windows_sys::Win32::System::Memory::{
 };
 use windows_sys::Win32::System::RemoteDesktop::ProcessIdToSessionId;
 
-use crate::net::interfaces;
-
 pub(crate) const SEND_FLAGS: i32 = 0;
 /// Here `SO_REUSEADDR` would take the port from whoever has it.
 pub(crate) const CAN_REBIND: bool = false;
@@ -25,12 +23,12 @@ pub(crate) const CAN_REBIND: bool = false;
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
 /// Equal for processes that can map each other's memory.
-pub(crate) fn memory_domain() -> Option<u64> {
+pub(crate) fn memory_domain(machine: u64) -> Option<u64> {
     let mut session = 0;
     // SAFETY: the output points to a local.
     (unsafe { ProcessIdToSessionId(std::process::id(), &mut session) } != 0).then_some(())?;
     let user = std::env::var("USERNAME").unwrap_or_default();
-    Some(stable_hash(user.bytes().map(u64::from).chain([session.into(), interfaces::machine()])))
+    Some(stable_hash(user.bytes().map(u64::from).chain([session.into(), machine])))
 }
 
 pub(crate) fn core_domain() -> Option<u64> {

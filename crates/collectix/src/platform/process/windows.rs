@@ -25,22 +25,22 @@ use crate::platform::host::own;
 /// `SO_REUSEADDR` would let any program take the port over, so listeners do not set it.
 pub(crate) const CAN_SHARE_PORT: bool = false;
 
-pub(crate) struct Guardian;
+pub(crate) struct ProcessSpawner;
 
-impl Guardian {
+impl ProcessSpawner {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self)
     }
 
     /// The process runs only once it is in its job, so that no descendant can be born outside.
-    pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Tree> {
+    pub(crate) fn spawn(&self, mut command: Command) -> io::Result<ProcessTree> {
         let job = create_job()?;
         let root = command.creation_flags(CREATE_SUSPENDED).kill_on_drop(true).spawn()?;
         let (id, handle) = root.id().zip(root.raw_handle()).expect("a child has both until it is waited for");
         // SAFETY: both handles are open.
         check(unsafe { AssignProcessToJobObject(job.as_raw_handle(), handle) })?;
         resume(id)?;
-        Ok(Tree { root, job })
+        Ok(ProcessTree { root, job })
     }
 }
 
@@ -77,12 +77,12 @@ fn check(has_succeeded: i32) -> io::Result<()> {
 }
 
 /// A process and all its descendants.
-pub(crate) struct Tree {
+pub(crate) struct ProcessTree {
     pub(crate) root: Child,
     job: OwnedHandle,
 }
 
-impl Tree {
+impl ProcessTree {
     /// There is no way to ask a process to stop, but the console sends its Ctrl-C to the ranks as well.
     pub(crate) fn signal(&mut self, signal: Signal) {
         if signal != Signal::INTERRUPT {

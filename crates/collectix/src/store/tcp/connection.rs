@@ -10,27 +10,28 @@ use crate::deadline::Deadline;
 /// Any number will do that neither an echo nor a text protocol would answer with.
 pub(super) const NONCE: u32 = 0x00C0_11EC;
 /// To a socket, a timeout of zero would mean none.
-const MOMENT: Duration = Duration::from_millis(1);
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 pub(super) struct Connection(TcpStream);
 
 impl Connection {
-    pub fn open(address: SocketAddr, patience: Duration) -> io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, Deadline::after(patience).left().max(MOMENT))?;
+    pub fn open(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let stream =
+            TcpStream::connect_timeout(&address, Deadline::after(timeout).left().max(SHORTEST_TIMEOUT))?;
         // Dialling a closed local port often enough ends in a socket connected to itself.
         if stream.local_addr()? == stream.peer_addr()? {
             socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        Self::greet(stream, patience).map_err(explain)
+        Self::greet(stream, timeout).map_err(explain)
     }
 
     /// A peer that answers as no store would gives [`ErrorKind::InvalidData`]. One that hangs up
     /// without a word may be a store that is closing, so it gives the connection's own error.
-    pub fn greet(stream: TcpStream, patience: Duration) -> io::Result<Self> {
+    pub fn greet(stream: TcpStream, timeout: Duration) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         let mut connection = Self(stream);
-        connection.set_patience(patience)?;
+        connection.set_timeout(timeout)?;
         connection.send(&GREETING)?;
         connection.confirm()?;
         Ok(connection)
@@ -40,10 +41,10 @@ impl Connection {
         Ok(self.0.local_addr()?.ip().to_canonical())
     }
 
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
-        let patience = Some(Deadline::after(patience).left().max(MOMENT));
-        self.0.set_read_timeout(patience)?;
-        self.0.set_write_timeout(patience)
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        let timeout = Some(Deadline::after(timeout).left().max(SHORTEST_TIMEOUT));
+        self.0.set_read_timeout(timeout)?;
+        self.0.set_write_timeout(timeout)
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -91,14 +92,14 @@ impl Connection {
         if value.len() == length { Ok(value) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 
-    /// Whether a wait is answered within `timeout`. If not, the store has `patience` to cancel it.
-    pub fn arrival(&mut self, timeout: Duration, patience: Duration) -> io::Result<bool> {
-        self.set_patience(timeout)?;
+    /// Whether a wait is answered within `timeout`. If not, the store has `cancel_timeout` to cancel it.
+    pub fn arrival(&mut self, timeout: Duration, cancel_timeout: Duration) -> io::Result<bool> {
+        self.set_timeout(timeout)?;
         match self.expect(PRESENT) {
             Err(error) if is_timeout(&error) => {}
             outcome => return outcome.map(|()| true),
         }
-        self.set_patience(patience)?;
+        self.set_timeout(cancel_timeout)?;
         self.send(&Query::CancelWait.encode()?)?;
         match self.bytes()? {
             [CANCELLED] => Ok(false),

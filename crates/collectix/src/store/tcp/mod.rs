@@ -23,7 +23,7 @@ use super::Store;
 use crate::net;
 
 /// How long a store in this process has for each answer.
-const OWN_PATIENCE: Duration = Duration::from_secs(60);
+const OWN_STORE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many clients a store serves at once if it is not told how many to expect.
 pub(crate) const MAX_CLIENTS: usize = 1 << 14;
 
@@ -70,7 +70,7 @@ impl TcpStore {
     /// Serves an empty store at `address` until this is dropped. With port 0, the system picks one.
     pub fn host(address: SocketAddr) -> io::Result<Self> {
         let (server, address) = Self::serve(net::listen(address)?, MAX_CLIENTS)?;
-        Ok(Self { _server: Some(server), ..Self::connect(address, OWN_PATIENCE)? })
+        Ok(Self { _server: Some(server), ..Self::connect(address, OWN_STORE_TIMEOUT)? })
     }
 
     /// Where the store was reached.
@@ -98,7 +98,7 @@ impl TcpStore {
         let bytes = query.encode_or_refuse()?;
         let idle = self.idle.lock().pop();
         let mut connection = idle.map_or_else(|| Connection::open(self.address, self.timeout), Ok)?;
-        let sent = connection.set_patience(self.timeout).and_then(|()| connection.send(&bytes));
+        let sent = connection.set_timeout(self.timeout).and_then(|()| connection.send(&bytes));
         let reply = sent.and_then(|()| reply(&mut connection)).map_err(connection::explain)?;
         self.idle.lock().push(connection);
         Ok(reply)

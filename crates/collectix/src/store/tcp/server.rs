@@ -15,7 +15,7 @@ use crate::net::{self, PendingHandshakes};
 use crate::runtime::threads::transport_thread;
 
 /// How long a connection may hold a descriptor before it shows that it is a client.
-const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A running store. Dropping it closes its port and connections soon after.
 pub(crate) struct Server {
@@ -46,7 +46,7 @@ impl Server {
 
 async fn listen(listener: TcpListener, max_clients: usize, mut stopped: oneshot::Receiver<()>) {
     let table = Arc::default();
-    let (mut lobby, mut greetings, mut sessions) =
+    let (mut unidentified, mut greetings, mut sessions) =
         (PendingHandshakes::default(), JoinSet::new(), JoinSet::new());
     let mut admitted = 0;
     loop {
@@ -62,7 +62,7 @@ async fn listen(listener: TcpListener, max_clients: usize, mut stopped: oneshot:
                 }
             }
             stream = net::accept(&listener) => {
-                lobby.admit(greetings.spawn(read_greeting(stream, GREETING_PATIENCE)));
+                unidentified.admit(greetings.spawn(read_greeting(stream, GREETING_TIMEOUT)));
             }
         }
     }
@@ -71,8 +71,8 @@ async fn listen(listener: TcpListener, max_clients: usize, mut stopped: oneshot:
     sessions.shutdown().await;
 }
 
-pub(super) async fn read_greeting(mut stream: TcpStream, patience: Duration) -> io::Result<TcpStream> {
+pub(super) async fn read_greeting(mut stream: TcpStream, timeout: Duration) -> io::Result<TcpStream> {
     let mut greeting = [0; GREETING.len()];
-    tokio::time::timeout(patience, stream.read_exact(&mut greeting)).await??;
+    tokio::time::timeout(timeout, stream.read_exact(&mut greeting)).await??;
     if greeting == GREETING { Ok(stream) } else { Err(io::ErrorKind::InvalidData.into()) }
 }

@@ -32,9 +32,9 @@ kill -s KILL -- $groups
 "#;
 
 /// Starts processes that do not outlive this one, even if it is killed.
-pub(crate) struct Guardian(Arc<Watchdog>);
+pub(crate) struct ProcessSpawner(Arc<Watchdog>);
 
-impl Guardian {
+impl ProcessSpawner {
     pub(crate) fn new() -> io::Result<Self> {
         let (reader, input) = io::pipe()?;
         let shell = process::Command::new("/bin/sh")
@@ -51,7 +51,7 @@ impl Guardian {
     }
 
     #[allow(unsafe_code)]
-    pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Tree> {
+    pub(crate) fn spawn(&self, mut command: Command) -> io::Result<ProcessTree> {
         // The child enrols itself, so that there is no moment at which our death would strand it.
         let watchdog = Arc::clone(&self.0);
         // SAFETY: between fork and exec this calls only `getpid` and `write`, which are
@@ -61,18 +61,18 @@ impl Guardian {
         let root = command.process_group(0).spawn()?;
         let group = root.id().and_then(|id| Pid::from_raw(id.cast_signed()));
         let group = group.expect("a child has an id until it is waited for");
-        Ok(Tree { root, group, watchdog: Arc::clone(&self.0) })
+        Ok(ProcessTree { root, group, watchdog: Arc::clone(&self.0) })
     }
 }
 
 /// A process, and those of its descendants that stay in its process group.
-pub(crate) struct Tree {
+pub(crate) struct ProcessTree {
     pub(crate) root: Child,
     group: Pid,
     watchdog: Arc<Watchdog>,
 }
 
-impl Tree {
+impl ProcessTree {
     pub(crate) fn signal(&mut self, signal: Signal) {
         // A stopped process acts on a signal only once it is continued.
         for signal in [signal, Signal::CONTINUE] {
@@ -86,7 +86,7 @@ impl Tree {
     }
 }
 
-impl Drop for Tree {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
         // The id is free for reuse from here on, so nobody may signal it again.

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use collectix_core::signature::stable_hash;
 
-use super::environment::Environment;
 use crate::error::Result;
+use crate::platform::environment::Environment;
 
 /// Slurm's batch, extern and interactive steps have numbers from here on. Each is a lone shell.
 const SLURM_SHELL_STEPS: usize = 0xffff_fff0;

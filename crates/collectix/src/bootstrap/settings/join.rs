@@ -1,65 +1,72 @@
-//! Who this process is and where it meets the others, from the builder, the variables and the launcher.
+//! Works out this process's rank and the store at which the ranks meet, from the builder, the variables and
+//! the launcher.
 
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use super::environment::{Environment, PROCESS, invalid, parse, switch};
 use super::launcher::{Launcher, named};
-use super::{Builder, Transport, check_size};
-use crate::bootstrap::Venue;
+use super::{Settings, Transport, check_size};
+use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
 use crate::net::tls::TlsConfig;
 use crate::net::{LOOPBACK, Network, interfaces};
+use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::secret::Secret;
-use crate::store::url::{self, Place, Url};
+use crate::store::url::{self, Location, Url, master_variables};
+use crate::transport::auth::JobCredentials;
 
 /// The master port under a launcher that gives its job no number. It is PyTorch's too.
 const USUAL_PORT: u16 = 29500;
-/// Where a job's number picks the master port: a prime many, below those that the system hands out.
+/// A job's number picks its master port from these. Their count is prime, and they lie below the ephemeral ports.
 const JOB_PORTS: RangeInclusive<u16> = 20000..=29972;
 
-/// What a rank needs to link up with the others.
+/// What a rank needs to connect to the others.
 #[derive(Debug)]
-pub(crate) struct Meeting {
+pub(crate) struct JoinConfig {
     pub rank: usize,
     pub size: usize,
     pub transport: Transport,
-    pub secret: Secret,
+    pub credentials: JobCredentials,
     pub network: Network,
-    pub tls: Option<TlsConfig>,
 }
 
-/// The builder's word on where to meet.
+/// Where the builder says that the ranks meet.
 #[derive(Clone)]
-pub(super) enum Choice {
+pub(crate) enum StoreChoice {
     Master(String, u16),
     Url(String),
-    Venue(Venue),
+    Source(StoreSource),
 }
 
-impl Builder {
-    /// Nothing, for a group of one.
-    pub(super) fn meeting(&self, environment: &Environment) -> Result<Option<(Meeting, Venue)>> {
+impl Settings {
+    /// Returns nothing for a group of one. It reads the TLS files and lists the interfaces, so it may block.
+    pub fn join_config(&self, environment: &Environment) -> Result<Option<(JoinConfig, StoreSource)>> {
         let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
         let network = self.network(environment)?;
-        let tls = self.credentials(environment)?;
+        let tls = self.tls_config(environment)?;
         let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
-        let venue = self.venue(environment, size, &launcher, &network)?;
+        let source = self.store_source(environment, size, &launcher, &network)?;
         let token =
-            || environment.text("COLLECTIX_TOKEN").map(|token| Secret::default().and(token.as_bytes()));
+            || environment.text("COLLECTIX_TOKEN").map(|token| Secret::default().derive(token.as_bytes()));
         let mut secret = self.token.clone().or_else(token).unwrap_or_default();
-        if let Venue::Id(id) = &venue {
-            secret = secret.and(&id.secret);
+        if let StoreSource::Id(id) = &source {
+            secret = secret.derive(&id.secret);
         }
         Ok(Some((
-            Meeting { rank, size, transport: transport.unwrap_or_default(), secret, network, tls },
-            venue,
+            JoinConfig {
+                rank,
+                size,
+                transport: transport.unwrap_or_default(),
+                credentials: JobCredentials { secret, tls },
+                network,
+            },
+            source,
         )))
     }
 
-    fn credentials(&self, environment: &Environment) -> Result<Option<TlsConfig>> {
+    fn tls_config(&self, environment: &Environment) -> Result<Option<TlsConfig>> {
         let folder = self.tls.clone().or_else(|| environment.text("COLLECTIX_TLS").map(PathBuf::from));
         let load = |folder: PathBuf| {
             TlsConfig::load(&folder)
@@ -94,7 +101,7 @@ impl Builder {
                 "{rank_name}={rank} is out of range: with {size_name}={size} the last rank is {last}"
             )));
         }
-        // A job of another size is not the launcher's own, and may lie anywhere.
+        // If the size is not the launcher's, the launcher's count of local ranks says nothing about this job.
         if launcher.size.is_some_and(|(_, own)| own != size) {
             launcher.local_size = None;
         }
@@ -104,34 +111,35 @@ impl Builder {
         Ok((size > 1).then_some((rank, size, launcher)))
     }
 
-    fn venue(
+    fn store_source(
         &self,
         environment: &Environment,
         size: usize,
         launcher: &Launcher,
         network: &Network,
-    ) -> Result<Venue> {
+    ) -> Result<StoreSource> {
         let read =
             |name: &str, text: &str| text.trim().parse().map_err(|why| invalid(format!("{name}{why}")));
-        let mut url = match &self.choice {
-            Some(Choice::Venue(venue)) => return Ok(venue.clone()),
-            Some(Choice::Master(_, 0)) => {
+        let mut url = match &self.store {
+            Some(StoreChoice::Source(source)) => return Ok(source.clone()),
+            Some(StoreChoice::Master(_, 0)) => {
                 return Err(invalid("MASTER_PORT=0 is no port that other ranks could find"));
             }
-            Some(Choice::Master(host, port)) => {
-                Url::at(Place::Tcp { host: url::unbracket(host), port: *port })
+            Some(StoreChoice::Master(host, port)) => {
+                Url::at(Location::Tcp { host: url::unbracket(host), port: *port })
             }
-            Some(Choice::Url(text)) => read("the store's URL ", text)?,
+            Some(StoreChoice::Url(text)) => read("the store's URL ", text)?,
             None => {
                 read("COLLECTIX_STORE=", environment.text("COLLECTIX_STORE").as_deref().unwrap_or("env://"))?
             }
         };
         let is_one_machine = launcher.local_size == Some(size);
-        if url.place == Place::Env {
+        if url.location == Location::Env {
             let (host, port) = master_variables(environment)?;
             if let (None, None, true, Some(folder)) = (&host, port, is_one_machine, &launcher.scratch) {
-                url.place = Place::File(folder.join(format!("collectix-{}", launcher.job.unwrap_or(0))));
-                return Ok(Venue::Named(url));
+                url.location =
+                    Location::File(folder.join(format!("collectix-{}", launcher.job.unwrap_or(0))));
+                return Ok(StoreSource::Named(url));
             }
             let missing = |name| {
                 invalid(format!("there are {size} ranks, but {name} is not set to say where rank 0 listens"))
@@ -140,23 +148,23 @@ impl Builder {
                 .or_else(|| launcher.first_host.clone())
                 .or_else(|| is_one_machine.then(|| LOOPBACK.to_string()));
             let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
-            // Two jobs' numbers may come to one port.
+            // Two jobs' numbers may pick the same port, so each job gets a prefix.
             url.prefix =
                 url.prefix.or(launcher.job.filter(|_| port.is_none()).map(|job| format!("job-{job}")));
             let port =
                 port.or_else(|| default_port(launcher, network)).ok_or_else(|| missing("MASTER_PORT"))?;
-            url.place = Place::Tcp { host, port };
+            url.location = Location::Tcp { host, port };
         }
-        if let Place::Tcp { host, port } = &mut url.place {
+        if let Location::Tcp { host, port } = &mut url.location {
             url.is_external |= agent_port(environment) == Some(*port);
             if is_one_machine && !url.is_external && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
                 *host = LOOPBACK.to_string();
             }
         }
-        Ok(Venue::Named(url))
+        Ok(StoreSource::Named(url))
     }
 
-    pub(super) fn network(&self, environment: &Environment) -> Result<Network> {
+    pub fn network(&self, environment: &Environment) -> Result<Network> {
         let address_of = |name: String| {
             interfaces::address_of(&name).map_err(|why| invalid(format!("COLLECTIX_INTERFACE={name}: {why}")))
         };
@@ -180,22 +188,11 @@ impl Builder {
     }
 }
 
-/// `MASTER_ADDR` and `MASTER_PORT`, which must both be set.
-pub(crate) fn master() -> Result<(String, u16)> {
-    let (host, port) = master_variables(&PROCESS)?;
-    host.zip(port).ok_or_else(|| invalid("env:// needs MASTER_ADDR and MASTER_PORT"))
-}
-
 /// Whether a launcher has given this process a rank, even a malformed one.
 pub(crate) fn has_rank() -> bool {
-    PROCESS.text("RANK").is_some()
-        || Launcher::detect(&PROCESS).map_or(true, |launcher| launcher.rank.is_some())
-}
-
-fn master_variables(environment: &Environment) -> Result<(Option<String>, Option<u16>)> {
-    let port = |text: &str| parse(text).filter(|&port| port > 0);
-    let port = environment.or(None, "MASTER_PORT", "a port from 1 to 65535", port)?;
-    Ok((environment.text("MASTER_ADDR").as_deref().map(url::unbracket), port))
+    let environment = Environment::capture();
+    environment.text("RANK").is_some()
+        || Launcher::detect(&environment).map_or(true, |launcher| launcher.rank.is_some())
 }
 
 /// The port on which torchrun's agent already serves a store.
@@ -218,12 +215,12 @@ fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
     Some(parse(first.trim())?..=parse(last.trim())?)
 }
 
-impl fmt::Debug for Choice {
+impl fmt::Debug for StoreChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Master(host, port) => write!(f, "{host}:{port}"),
             Self::Url(text) => f.write_str(&url::without_password(text)),
-            Self::Venue(venue) => venue.fmt(f),
+            Self::Source(source) => source.fmt(f),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Rank 0's list of who has come, and the reasons why they cannot form a group. No I/O.
+//! The root's list of the ranks that have arrived, and the reasons why they may not form a group. No I/O.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -8,11 +8,11 @@ use std::time::Duration;
 use collectix_core::fault::name_ranks;
 use serde::{Deserialize, Serialize};
 
-use super::post::Layout;
+use super::messages::Placement;
 use crate::error::{Error, ErrorKind};
 use crate::transport::directory::{Directory, PeerInfo};
 
-/// What a process says of itself before it opens any port.
+/// What a process says about itself before it opens any port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Claim {
     pub size: usize,
@@ -28,40 +28,45 @@ pub(super) struct Claim {
 
 /// Why the ranks cannot form a group.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Refusal {
+pub(super) struct JoinError {
     why: String,
     ranks: Vec<usize>,
 }
 
-impl Refusal {
+impl JoinError {
     pub fn new(why: impl Display, ranks: &[usize]) -> Self {
         Self { why: why.to_string(), ranks: ranks.to_vec() }
     }
 }
 
-impl From<Refusal> for Error {
-    fn from(Refusal { why, ranks }: Refusal) -> Self {
+impl From<JoinError> for Error {
+    fn from(JoinError { why, ranks }: JoinError) -> Self {
         Self::new(ErrorKind::Join, format!("cannot join: {why}")).blaming(ranks)
     }
 }
 
-pub(super) struct Roll {
+pub(super) struct Registry {
     own: Claim,
-    claims: Seats<Claim>,
-    cards: Seats<PeerInfo>,
+    claims: RankTable<Claim>,
+    infos: RankTable<PeerInfo>,
     /// The ranks that were claimed with another token.
-    strangers: BTreeSet<usize>,
+    wrong_token: BTreeSet<usize>,
 }
 
-impl Roll {
-    /// Rank 0's own claim is the measure of the others. It must be admitted like them.
+impl Registry {
+    /// Every claim is compared with the root's own, which must still be admitted like the others.
     pub fn new(own: Claim) -> Self {
-        Self { claims: Seats::new(own.size), cards: Seats::new(own.size), strangers: BTreeSet::new(), own }
+        Self {
+            claims: RankTable::new(own.size),
+            infos: RankTable::new(own.size),
+            wrong_token: BTreeSet::new(),
+            own,
+        }
     }
 
-    /// The last claim gives the layout.
-    pub fn admit(&mut self, rank: usize, claim: Claim) -> Result<Option<Layout>, Refusal> {
-        let (own, refuse) = (&self.own, |why| Err(Refusal::new(why, &[rank])));
+    /// Returns the placement once every rank is claimed.
+    pub fn admit(&mut self, rank: usize, claim: Claim) -> Result<Option<Placement>, JoinError> {
+        let (own, refuse) = (&self.own, |why| Err(JoinError::new(why, &[rank])));
         if claim.size != own.size || rank >= own.size {
             let (claimed, size) = (claim.size, own.size);
             return refuse(format!(
@@ -73,35 +78,36 @@ impl Roll {
             let (with, without) = if own.uses_tls { (0, rank) } else { (rank, 0) };
             return refuse(format!("rank {with} has COLLECTIX_TLS set, and rank {without} has not"));
         }
-        self.claims.fill(rank, claim).map(|claims| layout(&claims)).transpose()
+        self.claims.fill(rank, claim).map(|claims| placement(&claims)).transpose()
     }
 
-    /// The last card gives the directory.
-    pub fn file(&mut self, rank: usize, card: PeerInfo) -> Option<Directory> {
-        self.cards.fill(rank, card).map(|cards| Directory(cards.into_iter().cloned().collect()))
+    /// Returns the directory once every rank has given its addresses.
+    pub fn add_info(&mut self, rank: usize, info: PeerInfo) -> Option<Directory> {
+        self.infos.fill(rank, info).map(|infos| Directory(infos.into_iter().cloned().collect()))
     }
 
-    pub fn note_stranger(&mut self, rank: usize) {
+    pub fn note_wrong_token(&mut self, rank: usize) {
         if rank < self.own.size {
-            self.strangers.insert(rank);
+            self.wrong_token.insert(rank);
         }
     }
 
-    pub fn absentees(&self, timeout: Duration) -> Refusal {
-        let (ranks, lapse) = match self.claims.empty() {
-            ranks if ranks.is_empty() => (self.cards.empty(), "arrived, but did not go on"),
+    pub fn timeout_error(&self, timeout: Duration) -> JoinError {
+        let (ranks, problem) = match self.claims.empty() {
+            ranks if ranks.is_empty() => (self.infos.empty(), "arrived, but did not go on"),
             ranks => (ranks, "did not arrive"),
         };
-        let mut why = format!("{} of {} {lapse} within {timeout:?}", name_ranks(&ranks), self.own.size);
-        let strangers = Vec::from_iter(ranks.iter().copied().filter(|rank| self.strangers.contains(rank)));
-        if !strangers.is_empty() {
-            why += &format!("; {} came with another COLLECTIX_TOKEN", name_ranks(&strangers));
+        let mut why = format!("{} of {} {problem} within {timeout:?}", name_ranks(&ranks), self.own.size);
+        let wrong_token =
+            Vec::from_iter(ranks.iter().copied().filter(|rank| self.wrong_token.contains(rank)));
+        if !wrong_token.is_empty() {
+            why += &format!("; {} came with another COLLECTIX_TOKEN", name_ranks(&wrong_token));
         }
-        Refusal { why, ranks }
+        JoinError { why, ranks }
     }
 }
 
-fn layout(claims: &[&Claim]) -> Result<Layout, Refusal> {
+fn placement(claims: &[&Claim]) -> Result<Placement, JoinError> {
     if let Some(rank) = claims.iter().position(|claim| claim.must_share) {
         let domain = claims[rank].memory_domain;
         let is_apart =
@@ -109,29 +115,29 @@ fn layout(claims: &[&Claim]) -> Result<Layout, Refusal> {
         if let Some(apart) = (0..claims.len()).find(is_apart) {
             let why =
                 format!("rank {rank} has its transport set to shm, but shares no memory with rank {apart}");
-            return Err(Refusal::new(why, &[rank]));
+            return Err(JoinError::new(why, &[rank]));
         }
     }
     let is_one_machine = claims.iter().all(|claim| claim.machine == claims[0].machine)
         || claims.iter().all(|claim| claim.store.is_some_and(|store| store.is_loopback()));
     let store = claims.iter().find_map(|claim| claim.store.filter(|store| !store.is_loopback()));
-    Ok(if is_one_machine { Layout::OneMachine } else { Layout::Spread { store } })
+    Ok(if is_one_machine { Placement::OneMachine } else { Placement::Spread { store } })
 }
 
-/// A place for each rank.
-struct Seats<T> {
+/// One slot for each rank.
+struct RankTable<T> {
     taken: Vec<Option<T>>,
     free: usize,
 }
 
-impl<T: Clone> Seats<T> {
+impl<T: Clone> RankTable<T> {
     fn new(size: usize) -> Self {
         Self { taken: vec![None; size], free: size }
     }
 
-    /// Returns them all if this took the last free one.
+    /// Returns all the values if this filled the last free slot.
     fn fill(&mut self, rank: usize, value: T) -> Option<Vec<&T>> {
-        *self.taken.get_mut(rank).filter(|seat| seat.is_none())? = Some(value);
+        *self.taken.get_mut(rank).filter(|slot| slot.is_none())? = Some(value);
         self.free -= 1;
         (self.free == 0).then(|| self.taken.iter().flatten().collect())
     }

@@ -1,23 +1,22 @@
-use std::env::VarError;
-
 use super::*;
 use crate::ErrorKind;
+use crate::bootstrap::StoreSource;
 
 const JOB: [(&str, &str); 4] =
     [("RANK", "1"), ("WORLD_SIZE", "4"), ("MASTER_ADDR", "node0"), ("MASTER_PORT", "29500")];
 
-fn read(builder: &Builder, variables: &[(&str, &str)]) -> Result<(Options, Option<(Meeting, Venue)>)> {
-    let lookup = |name: &str| {
-        let found = variables.iter().rfind(|(key, _)| *key == name);
-        found.map(|(_, value)| (*value).to_owned()).ok_or(VarError::NotPresent)
-    };
-    Ok((builder.options(&Environment(&lookup))?, builder.meeting(&Environment(&lookup))?))
+fn read(
+    settings: &Settings,
+    variables: &[(&str, &str)],
+) -> Result<(Options, Option<(JoinConfig, StoreSource)>)> {
+    let environment = Environment::new(variables.iter().map(|&(name, value)| (name.into(), value.into())));
+    Ok((settings.options(&environment)?, settings.join_config(&environment)?))
 }
 
 #[test]
 fn no_variables_make_a_group_of_one() {
-    assert!(read(&Builder::new(), &[]).unwrap().1.is_none());
-    assert!(read(&Builder::new(), &[("RANK", "0"), ("WORLD_SIZE", "1")]).unwrap().1.is_none());
+    assert!(read(&Settings::default(), &[]).unwrap().1.is_none());
+    assert!(read(&Settings::default(), &[("RANK", "0"), ("WORLD_SIZE", "1")]).unwrap().1.is_none());
 }
 
 #[test]
@@ -31,10 +30,10 @@ fn untidy_values_are_read_as_meant() {
         ("COLLECTIX_TIMEOUT", " 2.5"),
         ("COLLECTIX_REPRODUCIBLE", "True"),
     ];
-    let (options, meeting) = read(&Builder::new(), &variables).unwrap();
-    let (meeting, venue) = meeting.unwrap();
-    assert_eq!((meeting.rank, meeting.size, meeting.transport), (1, 4, Transport::Tcp));
-    assert_eq!(format!("{venue:#}"), "[::1]:29500");
+    let (options, config) = read(&Settings::default(), &variables).unwrap();
+    let (config, source) = config.unwrap();
+    assert_eq!((config.rank, config.size, config.transport), (1, 4, Transport::Tcp));
+    assert_eq!(format!("{source:#}"), "[::1]:29500");
     assert_eq!((options.timeout, options.reproducible), (Duration::from_millis(2500), true));
 }
 
@@ -42,7 +41,10 @@ fn untidy_values_are_read_as_meant() {
 fn the_builder_overrides_even_a_broken_variable() {
     let variables = [&JOB[..], &[("WORLD_SIZE", "two")]].concat();
     assert_eq!(
-        read(&Builder::new().rank(2, 3), &variables).unwrap().1.map(|(meeting, _)| meeting.size),
+        read(&Settings { rank: Some((2, 3)), ..Settings::default() }, &variables)
+            .unwrap()
+            .1
+            .map(|(config, _)| config.size),
         Some(3)
     );
 }
@@ -64,9 +66,9 @@ fn each_launcher_is_detected_and_rank_wins() {
         [(&slurm[..], "gpu007:"), (&open_mpi, "node0:"), (&pmi, "node0:"), (&kubernetes, "node0:")]
     {
         for (own, rank) in [(&[][..], 1), (&[("RANK", "3")], 3)] {
-            let (meeting, venue) = read(&Builder::new(), &[variables, own].concat()).unwrap().1.unwrap();
-            assert_eq!((meeting.rank, meeting.size), (rank, 4));
-            assert!(format!("{venue:#}").starts_with(host), "{venue}");
+            let (config, source) = read(&Settings::default(), &[variables, own].concat()).unwrap().1.unwrap();
+            assert_eq!((config.rank, config.size), (rank, 4));
+            assert!(format!("{source:#}").starts_with(host), "{source}");
         }
     }
 }
@@ -74,13 +76,7 @@ fn each_launcher_is_detected_and_rank_wins() {
 #[test]
 fn a_slurm_batch_script_is_not_a_rank() {
     let variables = [("SLURM_PROCID", "0"), ("SLURM_NTASKS", "4"), ("ENVIRONMENT", "BATCH")];
-    assert!(read(&Builder::new(), &variables).unwrap().1.is_none());
-}
-
-#[test]
-fn secrets_stay_out_of_debug_output() {
-    let builder = Builder::new().token("hunter2").url("redis://:hunter2@cache");
-    assert!(!format!("{builder:?}").contains("hunter2"));
+    assert!(read(&Settings::default(), &variables).unwrap().1.is_none());
 }
 
 #[test]
@@ -103,7 +99,7 @@ fn a_bad_value_is_named_with_its_variable() {
         ("COLLECTIX_STORE", "etcd://a", "COLLECTIX_STORE="),
         ("COLLECTIX_TIMEOUT", "-3", "COLLECTIX_TIMEOUT=-3 is not a positive number"),
     ] {
-        let error = read(&Builder::new(), &[&JOB[..], &[(name, value)]].concat()).unwrap_err();
+        let error = read(&Settings::default(), &[&JOB[..], &[(name, value)]].concat()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Settings);
         assert!(error.to_string().contains(expected), "{error}");
     }

@@ -1,0 +1,243 @@
+//! Forms the first group of a rank.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use collectix_core::call::{Options, Vendor};
+use collectix_core::frame::GroupId;
+use collectix_core::roster::Roster;
+
+use super::Group;
+use super::work::{Promise, Work};
+use crate::bootstrap::settings::{JoinConfig, Settings, StoreChoice, Transport, check_size};
+use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::platform::environment::Environment;
+use crate::secret::Secret;
+use crate::store::Store;
+use crate::telemetry::DumpDir;
+
+/// The group that carries the barriers of start-up, so that the user's first call is the world's first.
+const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
+
+/// Forms a group. What is not set here is read from the environment.
+///
+/// | method | variable | default |
+/// | --- | --- | --- |
+/// | [`rank`](Self::rank) | `RANK`, `WORLD_SIZE` | those of Open MPI, PMI, Slurm or Kubernetes, or a group of one |
+/// | [`master`](Self::master) | `MASTER_ADDR`, `MASTER_PORT` | from the launcher |
+/// | [`url`](Self::url) | `COLLECTIX_STORE` | `env://`, which is the master |
+/// | [`token`](Self::token) | `COLLECTIX_TOKEN` | none |
+/// | [`tls`](Self::tls) | `COLLECTIX_TLS` | off |
+/// | [`interface`](Self::interface) | `COLLECTIX_INTERFACE` | all |
+/// | [`address`](Self::address) | `COLLECTIX_ADDRESS` | the host's own, tried in turn |
+/// | [`ports`](Self::ports) | `COLLECTIX_PORTS` | any |
+/// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
+/// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
+/// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
+/// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |
+/// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let group = collectix::Builder::new().timeout(Duration::from_secs(30)).init().wait()?;
+/// # Ok::<(), collectix::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder(Settings);
+
+impl Builder {
+    /// A builder with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Makes this process rank `rank` of `size`.
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self(Settings { rank: Some((rank, size)), ..self.0 })
+    }
+
+    /// Sets the name or address, and the port, at which rank 0 listens while the ranks meet.
+    pub fn master(self, host: impl Into<String>, port: u16) -> Self {
+        Self(Settings { store: Some(StoreChoice::Master(host.into(), port)), ..self.0 })
+    }
+
+    /// Meets at the store that a [URL](crate::store::open) names, instead of at a master.
+    ///
+    /// Rank 0 serves an `env://` or `tcp://` store, unless the URL has the option `external` or torchrun's
+    /// agent has that port.
+    pub fn url(self, url: impl Into<String>) -> Self {
+        Self(Settings { store: Some(StoreChoice::Url(url.into())), ..self.0 })
+    }
+
+    /// Meets at `store`, instead of at a master. It is dropped before [`init`](Self::init) succeeds.
+    ///
+    /// The keys lie under `collectix/`. Any number of groups may form there one after another, and those
+    /// that form at the same time each need a [`PrefixStore`](crate::store::PrefixStore).
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self(Settings { store: Some(StoreChoice::Source(StoreSource::Given(store))), ..self.0 })
+    }
+
+    /// Meets the other holders of `id`, instead of at a master.
+    pub fn id(self, id: UniqueId) -> Self {
+        Self(Settings { store: Some(StoreChoice::Source(StoreSource::Id(id))), ..self.0 })
+    }
+
+    /// Makes a [`UniqueId`], which listens as [`interface`](Self::interface), [`address`](Self::address)
+    /// and [`ports`](Self::ports) say.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        UniqueId::open(&self.0.network(&Environment::capture())?)
+    }
+
+    /// Admits only processes that have the same token. It is never sent, and should be long and random.
+    pub fn token(self, token: impl AsRef<[u8]>) -> Self {
+        Self(Settings { token: Some(Secret::default().derive(token.as_ref())), ..self.0 })
+    }
+
+    /// Puts every connection between ranks under mutual TLS. This needs the feature `tls`.
+    ///
+    /// The folder holds `ca.crt`, `tls.crt` and `tls.key` in PEM. Any certificate that the authority has
+    /// signed is admitted, whatever its names.
+    pub fn tls(self, folder: impl Into<PathBuf>) -> Self {
+        Self(Settings { tls: Some(folder.into()), ..self.0 })
+    }
+
+    /// Has a job of several machines listen on this network interface alone.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        Self(Settings { interface: Some(name.into()), ..self.0 })
+    }
+
+    /// Sets the address at which other machines dial this one. Behind NAT it need not be its own.
+    pub fn address(self, address: IpAddr) -> Self {
+        Self(Settings { address: Some(address), ..self.0 })
+    }
+
+    /// Listens only on these ports, of which each rank on a machine needs one.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self(Settings { ports: Some(ports), ..self.0 })
+    }
+
+    /// Restricts how data travels between processes.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self(Settings { transport: Some(transport), ..self.0 })
+    }
+
+    /// Sets how long the ranks may take to meet, and how long a call may make no progress.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self(Settings { timeout: Some(timeout), ..self.0 })
+    }
+
+    /// Turns on [reproducible](Group::reproducible) reductions for the whole group.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self(Settings { reproducible: Some(reproducible), ..self.0 })
+    }
+
+    /// Sets whether RCCL or NCCL may run collectives on device buffers. If one rank requires it, all must.
+    pub fn vendor(self, vendor: Vendor) -> Self {
+        Self(Settings { vendor: Some(vendor), ..self.0 })
+    }
+
+    /// Sets where a rank writes its flight record when a group fails, or with `None` that it does not.
+    /// By default, ranks in different processes use a new folder among the system's temporary files, and
+    /// ranks in one process write nothing.
+    pub fn dump_dir(self, dir: Option<PathBuf>) -> Self {
+        Self(Settings { dump_dir: Some(dir.map_or(DumpDir::Nowhere, DumpDir::At)), ..self.0 })
+    }
+
+    /// Joins the other ranks. See [`init`](crate::init).
+    ///
+    /// This only copies the environment and starts a thread, which does everything that may block. So even an
+    /// error in the settings is reported by the `Work`.
+    pub fn init(self) -> Work<Group> {
+        let (environment, (mut promise, work)) = (Environment::capture(), Promise::new());
+        // The worker will not do: a rank takes its network namespace and its cores from the caller's thread.
+        let thread = std::thread::Builder::new().name("collectix-init".into());
+        match thread.spawn(move || promise.keep(self.init_blocking(&environment))) {
+            Ok(_) => work,
+            Err(error) => Work::ready(Err(cannot_join(error))),
+        }
+    }
+
+    /// Starts `ranks` ranks in this process. See [`local`](crate::local).
+    pub fn local(self, ranks: usize) -> Result<Vec<Group>> {
+        self.open_local(ranks, &Environment::capture())
+    }
+
+    /// Reads every setting as `init` would, and joins nobody. For `collectix doctor` only.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        let environment = Environment::capture();
+        self.0.join_config(&environment)?;
+        self.0.options(&environment)?;
+        self.0.dump_dir(&environment, DumpDir::Nowhere).map(drop)
+    }
+
+    fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {
+        check_size("the number of ranks", ranks)?;
+        let options = self.0.options(environment)?;
+        let started = bootstrap::start_local_ranks(ranks, self.0.dump_dir(environment, DumpDir::Nowhere)?)?;
+        started.map(|started| Ok(open_world(&started?, options))).collect()
+    }
+
+    fn init_blocking(self, environment: &Environment) -> Result<Group> {
+        let Some((config, source)) = self.0.join_config(environment)? else {
+            return Ok(self.open_local(1, environment)?.remove(0));
+        };
+        let (options, dump_dir) =
+            (self.0.options(environment)?, self.0.dump_dir(environment, DumpDir::Temporary)?);
+        // The builder may hold the user's store, which must be released before joining succeeds.
+        drop(self);
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(cannot_join)?;
+        let mut rendezvous = Rendezvous::start(&config, source, options.timeout)?;
+        runtime.block_on(async {
+            let joined = join(&mut rendezvous, config, options, dump_dir).await;
+            rendezvous.close_store().await;
+            joined
+        })
+    }
+}
+
+async fn join(
+    rendezvous: &mut Rendezvous,
+    config: JoinConfig,
+    options: Options,
+    dump_dir: DumpDir,
+) -> Result<Group> {
+    let started = bootstrap::start_rank(rendezvous, config, dump_dir).await?;
+    let world = open_world(&started, options);
+    let roster = Roster::all(JOINING, "joining".into(), started.rank.id(), started.topology);
+    let joining = Group::open(started.rank, roster, Options::new(options.timeout));
+
+    rendezvous.finish(joining.barrier().await).await?;
+    // After this barrier, no rank needs the store.
+    joining.barrier().await?;
+    rendezvous.close_store().await;
+    // After this one, a rank that joins again cannot reach the old store.
+    joining.barrier().await?;
+    Ok(world)
+}
+
+fn open_world(StartedRank { rank, topology }: &StartedRank, options: Options) -> Group {
+    Group::open(Arc::clone(rank), Roster::world(rank.id(), Arc::clone(topology)), options)
+}
+
+fn cannot_join(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::System, format!("cannot join: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_stay_out_of_debug_output() {
+        let builder = Builder::new().token("hunter2").url("redis://:hunter2@cache");
+        assert!(!format!("{builder:?}").contains("hunter2"));
+    }
+}

@@ -1,0 +1,147 @@
+//! What the root and the clients have in common. It all runs on the store's thread, which may block.
+
+use std::io;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use flume::RecvTimeoutError;
+
+use super::messages::{ClientMessage, Placement, StoreChannel};
+use super::registry::{Claim, JoinError};
+use super::store_source::{StoreRoute, StoreSource};
+use crate::deadline::Deadline;
+use crate::net::{Network, Reach, interfaces};
+use crate::runtime::threads::cores;
+use crate::secret::{Nonce, Secret};
+use crate::transport::directory::{Directory, PeerInfo};
+
+/// How long a rank stays to pass an error on, or to receive one.
+pub(super) const LINGER: Duration = Duration::from_secs(2);
+
+/// What the store's thread tells its rank.
+pub(super) enum Milestone {
+    Listening(TcpListener),
+    /// At rank 0 only.
+    Directory(Directory),
+}
+
+/// Why a rank could not join.
+pub(super) enum RendezvousError {
+    Failed(JoinError),
+    Store(io::Error),
+    /// A later rank 0 has taken over the store and its clients.
+    Replaced,
+}
+
+impl From<JoinError> for RendezvousError {
+    fn from(error: JoinError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<io::Error> for RendezvousError {
+    fn from(error: io::Error) -> Self {
+        Self::Store(error)
+    }
+}
+
+/// What a rank knows about itself before it reaches the store.
+pub(super) struct Identity {
+    pub key: u64,
+    pub memory_domain: Option<u64>,
+    pub core_domain: Option<u64>,
+    pub must_share: bool,
+    pub uses_tls: bool,
+}
+
+pub(super) struct Participant {
+    pub rank: usize,
+    pub size: usize,
+    pub identity: Identity,
+    pub source: StoreSource,
+    pub secret: Secret,
+    pub network: Network,
+    pub timeout: Duration,
+    pub deadline: Deadline,
+    /// Known once a TCP store has been reached.
+    pub path: Option<StoreRoute>,
+    pub milestones: flume::Sender<Milestone>,
+    pub connected: flume::Receiver<Result<(), JoinError>>,
+}
+
+impl Participant {
+    /// Takes part in the meeting, and returns once the store has been dropped.
+    pub fn meet(mut self) -> Result<(), JoinError> {
+        let outcome =
+            if self.rank == 0 { super::root::run(&mut self) } else { super::client::run(&mut self) };
+        outcome.map_err(|error| match error {
+            RendezvousError::Failed(error) => error,
+            RendezvousError::Replaced => {
+                JoinError::new("two processes claim rank 0, and the other came later", &[0])
+            }
+            RendezvousError::Store(error) if self.rank > 0 && self.source.served_at().is_some() => {
+                JoinError::new(
+                    format!("lost rank 0, or its group formed without this process: {error}"),
+                    &[0],
+                )
+            }
+            RendezvousError::Store(error) => JoinError::new(format!("{} failed: {error}", self.source), &[]),
+        })
+    }
+
+    pub fn open_channel(&mut self) -> Result<StoreChannel, JoinError> {
+        let (store, path) = self.source.reach(self.rank, self.deadline, self.timeout)?;
+        self.path = path;
+        Ok(StoreChannel { store, secret: self.secret.clone(), rank: self.rank, run_id: Nonce::default() })
+    }
+
+    pub fn claim(&self) -> Claim {
+        let Identity { memory_domain, must_share, uses_tls, .. } = self.identity;
+        let who = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
+        let (machine, store) = (interfaces::machine(), self.path.map(|path| path.store));
+        Claim { size: self.size, who, machine, store, memory_domain, must_share, uses_tls }
+    }
+
+    /// Opens this rank's port, and returns the message that tells the root how that went.
+    pub fn listen(&self, placement: Placement) -> ClientMessage {
+        let reach = match (placement, self.path) {
+            (Placement::OneMachine, _) => Reach::Machine,
+            // On Debian a host's own name resolves to loopback. The address at which others reached the store
+            // is then this machine's.
+            (Placement::Spread { store }, Some(path)) if path.own.is_loopback() => {
+                Reach::Cluster { proven: store }
+            }
+            (Placement::Spread { .. }, path) => Reach::Cluster { proven: path.map(|path| path.own) },
+        };
+        match self.network.listen(reach) {
+            Ok((_, endpoint)) if endpoint.addresses.is_empty() => ClientMessage::CannotListen(
+                "its host has no address but loopback: set COLLECTIX_ADDRESS".into(),
+            ),
+            Ok((listener, endpoint)) => {
+                let _ = self.milestones.send(Milestone::Listening(listener));
+                let Identity { key, memory_domain, core_domain, .. } = self.identity;
+                ClientMessage::PeerInfo(PeerInfo {
+                    endpoint,
+                    key,
+                    memory_domain,
+                    core_domain,
+                    cores: cores(),
+                })
+            }
+            Err(error) => ClientMessage::CannotListen(error.to_string()),
+        }
+    }
+
+    pub fn publish_directory(&self, directory: Directory) {
+        let _ = self.milestones.send(Milestone::Directory(directory));
+    }
+
+    /// Whether the ranks have connected, if that becomes known within `wait`.
+    pub fn connected(&self, wait: Duration) -> Option<Result<(), JoinError>> {
+        match self.connected.recv_timeout(wait) {
+            Ok(connected) => Some(connected),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => Some(Err(JoinError::new("rank 0 could not start", &[0]))),
+        }
+    }
+}

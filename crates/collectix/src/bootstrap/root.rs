@@ -1,0 +1,143 @@
+//! Rank 0's part in start-up. It alone decides, so every rank gives the same reason for a failure.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::messages::{ClientMessage, EnvelopeHeader, RootMessage, StoreChannel, Unreadable};
+use super::participant::{LINGER, Participant, RendezvousError};
+use super::registry::{JoinError, Registry};
+use crate::deadline::Deadline;
+use crate::secret::{self, Nonce};
+
+pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> {
+    let channel = StoreChannel { run_id: secret::nonce()?, ..participant.open_channel()? };
+    channel.claim_root()?;
+    let (log, unread, waiting) = Default::default();
+    let mut root =
+        Root { registry: Registry::new(participant.claim()), participant, channel, log, unread, waiting };
+    let outcome = root.form();
+    if let Err(RendezvousError::Failed(error)) = &outcome {
+        // If the store fails meanwhile, the first error is still the one to report.
+        let _ = root.announce_failure(error);
+    }
+    root.channel.clear(&root.log);
+    outcome.and_then(|()| Ok(root.answer_all(&RootMessage::Formed)?))
+}
+
+struct Root<'a> {
+    participant: &'a mut Participant,
+    channel: StoreChannel,
+    registry: Registry,
+    log: Vec<u8>,
+    unread: VecDeque<(EnvelopeHeader, Result<ClientMessage, Unreadable>)>,
+    /// The requests that have been read and not answered.
+    waiting: Vec<Nonce>,
+}
+
+impl Root<'_> {
+    fn form(&mut self) -> Result<(), RendezvousError> {
+        self.handle(0, ClientMessage::Claim(self.participant.claim()))?;
+        let (mut has_sent_directory, deadline) = (false, self.participant.deadline);
+        let mut pauses = Deadline::never().pauses();
+        loop {
+            if self.fetch()? {
+                pauses = Deadline::never().pauses();
+            }
+            while let Some((EnvelopeHeader { from, request_id, .. }, message)) = self.unread.pop_front() {
+                match message {
+                    Err(Unreadable::Token) => self.registry.note_wrong_token(from),
+                    Err(Unreadable::Version) => {
+                        let why = format!("rank {from} runs another version of collectix than rank 0");
+                        return Err(JoinError::new(why, &[from]).into());
+                    }
+                    // Only this rank is told. The ranks that have connected learn more from their barrier.
+                    Ok(ClientMessage::GaveUp(timeout)) if has_sent_directory => {
+                        let parent = from.saturating_sub(1) / 2;
+                        let why = format!(
+                            "all ranks arrived, but rank {parent} did not reach rank {from} within {timeout:?}: \
+                             is a firewall between them?"
+                        );
+                        self.channel.answer(
+                            &[request_id],
+                            &RootMessage::Failed(JoinError::new(why, &[parent, from])),
+                        )?;
+                    }
+                    Ok(message) => {
+                        self.waiting.push(request_id);
+                        has_sent_directory |= self.handle(from, message)?;
+                    }
+                }
+            }
+            if !has_sent_directory && deadline.has_passed() {
+                return Err(self.registry.timeout_error(self.participant.timeout).into());
+            }
+            if let Some(connected) = self.participant.connected(pauses.next().unwrap_or_default()) {
+                return Ok(connected?);
+            }
+        }
+    }
+
+    /// Returns whether the message completed the directory, which is then published.
+    fn handle(&mut self, from: usize, message: ClientMessage) -> Result<bool, RendezvousError> {
+        match message {
+            ClientMessage::Hello => Ok(false),
+            ClientMessage::Claim(claim) => {
+                let Some(placement) = self.registry.admit(from, claim)? else { return Ok(false) };
+                let own = self.participant.listen(placement);
+                let has_sent_directory = self.handle(0, own)?;
+                self.answer_all(&RootMessage::Listen(placement))?;
+                Ok(has_sent_directory)
+            }
+            ClientMessage::PeerInfo(info) => Ok(self
+                .registry
+                .add_info(from, info)
+                .map(|all| self.participant.publish_directory(all))
+                .is_some()),
+            ClientMessage::CannotListen(why) => {
+                Err(JoinError::new(format!("rank {from} cannot listen: {why}"), &[from]).into())
+            }
+            ClientMessage::GaveUp(timeout) => Err(self.registry.timeout_error(timeout).into()),
+        }
+    }
+
+    /// Queues the new messages of this run, and tells the senders of all others its run id. Returns whether any came.
+    fn fetch(&mut self) -> Result<bool, RendezvousError> {
+        let envelopes = self.channel.fetch(&mut self.log)?.ok_or(RendezvousError::Replaced)?;
+        let (current, other): (Vec<_>, Vec<_>) =
+            envelopes.iter().partition(|envelope| envelope.header.run_id == self.channel.run_id);
+        self.unread
+            .extend(current.iter().map(|envelope| (envelope.header, self.channel.read_request(envelope))));
+        self.channel.answer(
+            &Vec::from_iter(other.iter().map(|envelope| envelope.header.request_id)),
+            &RootMessage::SendClaim,
+        )?;
+        Ok(!envelopes.is_empty())
+    }
+
+    fn answer_all(&mut self, answer: &RootMessage) -> io::Result<()> {
+        self.channel.answer(&std::mem::take(&mut self.waiting), answer)
+    }
+
+    /// Tells the clients of the failure. It lingers, because the store may end with this process while some ranks
+    /// are about to arrive.
+    fn announce_failure(&mut self, error: &JoinError) -> Result<(), RendezvousError> {
+        let (mut uninformed, mut uncollected) = (self.participant.size - 1, Vec::new());
+        for pause in Deadline::after(LINGER).pauses() {
+            let members = self.unread.drain(..).filter(|(_, message)| message.is_ok());
+            self.waiting.extend(members.map(|(header, _)| header.request_id));
+            uninformed = uninformed.saturating_sub(self.waiting.len());
+            uncollected.extend_from_slice(&self.waiting);
+            self.answer_all(&RootMessage::Failed(error.clone()))?;
+            while let Some(request_id) = uncollected.last()
+                && self.channel.is_collected(request_id)?
+            {
+                uncollected.pop();
+            }
+            if !self.fetch()? && uninformed == 0 && uncollected.is_empty() {
+                break;
+            }
+            std::thread::sleep(pause);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Every setting, whether it comes from a [`Builder`](crate::Builder) or from the environment.
+
+mod join;
+mod launcher;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use collectix_core::call::{Options, Vendor};
+use collectix_core::name::{self, UnknownName};
+
+pub(crate) use self::join::{JoinConfig, StoreChoice, has_rank};
+use crate::error::Result;
+use crate::platform::environment::{Environment, invalid, parse, switch};
+use crate::secret::Secret;
+use crate::telemetry::DumpDir;
+
+/// How long a call may make no progress, unless that is set.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// The most ranks in a job. The directory of all their addresses must fit in a control message.
+pub const MAX_RANKS: usize = 1 << 17;
+
+/// How ranks in different processes exchange data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory where two ranks can share it, and TCP elsewhere.
+    #[default]
+    Auto,
+    /// Shared memory, or else an error.
+    Shm,
+    /// TCP, even within a host.
+    Tcp,
+}
+
+impl Transport {
+    /// The name of the only connector that may be used, unless the choice is left open.
+    pub(crate) fn required_link(self) -> Option<&'static str> {
+        match self {
+            Self::Auto => None,
+            Self::Shm => Some("shm"),
+            Self::Tcp => Some("tcp"),
+        }
+    }
+}
+
+impl FromStr for Transport {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        name::parse("transport", &[Self::Auto, Self::Shm, Self::Tcp], text)
+    }
+}
+
+/// What a builder has been given. Each field that is not set is read from the environment.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    /// The rank, and the size of the group.
+    pub rank: Option<(usize, usize)>,
+    pub store: Option<StoreChoice>,
+    pub token: Option<Secret>,
+    pub tls: Option<PathBuf>,
+    pub interface: Option<String>,
+    pub address: Option<IpAddr>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub transport: Option<Transport>,
+    pub timeout: Option<Duration>,
+    pub reproducible: Option<bool>,
+    pub vendor: Option<Vendor>,
+    pub dump_dir: Option<DumpDir>,
+}
+
+impl Settings {
+    pub fn dump_dir(&self, environment: &Environment, default: DumpDir) -> Result<DumpDir> {
+        let read = |text: &str| {
+            Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })
+        };
+        Ok(environment.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?.unwrap_or(default))
+    }
+
+    pub fn options(&self, environment: &Environment) -> Result<Options> {
+        let seconds =
+            |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero());
+        let timeout =
+            environment.or(self.timeout, "COLLECTIX_TIMEOUT", "a positive number of seconds", seconds)?;
+        if timeout == Some(Duration::ZERO) {
+            return Err(invalid("the timeout is zero, in which no call could finish"));
+        }
+        let reproducible = environment.or(self.reproducible, "COLLECTIX_REPRODUCIBLE", "0 or 1", switch)?;
+        Ok(Options {
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
+            algorithm: None,
+            reproducible: reproducible == Some(true),
+            vendor: environment
+                .or(self.vendor, "COLLECTIX_VENDOR", "auto, off or required", parse)?
+                .unwrap_or_default(),
+        })
+    }
+}
+
+pub(crate) fn check_size(name: &str, size: usize) -> Result<()> {
+    match size {
+        1..=MAX_RANKS => Ok(()),
+        _ => Err(invalid(format!("{name} is {size}, but a group has from 1 to {MAX_RANKS} ranks"))),
+    }
+}

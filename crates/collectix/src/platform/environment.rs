@@ -1,0 +1,63 @@
+//! Reads environment variables. An untidy value is accepted, and a bad one is named in the error.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// A copy of a process's variables.
+pub(crate) struct Environment(HashMap<String, String>);
+
+impl Environment {
+    /// The variables of this process as they are now.
+    pub fn capture() -> Self {
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        Self::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    pub fn new(variables: impl IntoIterator<Item = (String, String)>) -> Self {
+        // Windows ignores the case of a name, and every name that is looked up here is in upper case.
+        let key = |name: String| if cfg!(windows) { name.to_uppercase() } else { name };
+        Self(variables.into_iter().map(|(name, value)| (key(name), value)).collect())
+    }
+
+    /// Space around a value is ignored, and an empty value counts as unset.
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.0.get(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<usize>> {
+        self.or(None, name, "a whole number", parse)
+    }
+
+    /// Returns `set` if it has a value, and otherwise parses the variable.
+    pub fn or<T>(
+        &self,
+        set: Option<T>,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let read =
+            |text: String| parse(&text).ok_or_else(|| invalid(format!("{name}={text} is not {expected}")));
+        set.map(Ok).or_else(|| self.text(name).map(read)).transpose()
+    }
+}
+
+pub(crate) fn parse<T: FromStr>(text: &str) -> Option<T> {
+    text.parse().ok()
+}
+
+pub(crate) fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+pub(crate) fn invalid(why: impl Display) -> Error {
+    Error::new(ErrorKind::Settings, why.to_string())
+}
