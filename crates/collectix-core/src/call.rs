@@ -103,6 +103,17 @@ impl Call {
         self.signature
     }
 
+    /// The size of the whole buffer in a group of so many ranks. For a call of several stages, that is the size that
+    /// its signature describes.
+    pub fn bytes(&self, ranks: usize) -> usize {
+        let elements = match &self.layout {
+            Layout::Flat(count) => *count,
+            Layout::Even(part) => part.saturating_mul(ranks),
+            Layout::Uneven(parts) => parts.total(),
+        };
+        elements.saturating_mul(self.dtype.size()).max(self.signature.bytes())
+    }
+
     /// The call, unless it has uneven parts, stages or replicas.
     pub fn plain(&self) -> Option<Plain> {
         let (Layout::Flat(count) | Layout::Even(count)) = self.layout else { return None };

@@ -76,6 +76,29 @@ impl Method {
         }
     }
 
+    /// The form of a plain collective whose parts differ in length. Any other method stays as it is.
+    pub fn uneven(self) -> Self {
+        match self {
+            Self::AllGather => Self::AllGatherUneven,
+            Self::Gather => Self::GatherUneven,
+            Self::Scatter => Self::ScatterUneven,
+            Self::ReduceScatter => Self::ReduceScatterUneven,
+            Self::AllToAll => Self::AllToAllUneven,
+            other => other,
+        }
+    }
+
+    /// The form of a plain collective that takes several buffers. Any other method stays as it is.
+    pub fn coalesced(self) -> Self {
+        match self {
+            Self::AllReduce => Self::AllReduceCoalesced,
+            Self::Broadcast => Self::BroadcastCoalesced,
+            Self::AllGather => Self::AllGatherCoalesced,
+            Self::ReduceScatter => Self::ReduceScatterCoalesced,
+            other => other,
+        }
+    }
+
     /// Whether the library itself reads what the call moves.
     pub fn reads_its_payload(self) -> bool {
         !self.has_elements() || self == Self::AllReduceSparse || self as u8 >= Self::Symmetric as u8
@@ -148,6 +171,12 @@ impl Signature {
     /// The method, unless the bytes came from a stranger.
     pub fn method(&self) -> Option<Method> {
         Method::from_repr(self.method)
+    }
+
+    /// The size of so many elements of this type.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        (self.count as usize).saturating_mul(DType::from_code(self.dtype).map_or(1, DType::size))
     }
 
     /// What sets this call apart from `other` when both print alike.

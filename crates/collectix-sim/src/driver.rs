@@ -37,7 +37,7 @@ pub fn run<'a, T: 'a>(
 ) -> Result<Report<T>, Error> {
     let trace_file = simulation.trace_file.as_deref().map(crate::trace::File::create).transpose()?;
     let mut driver = Driver::new(simulation, start)?;
-    let outcome = driver.drive(watch);
+    let outcome = collectix::driver::unconstrained(|| driver.drive(watch));
     let world = driver.guard.end().expect("a run ends once");
     let written = trace_file.map_or(Ok(()), |file| file.write(&world.trace, world.now()));
     let moment = Duration::from_nanos(world.now());

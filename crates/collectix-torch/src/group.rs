@@ -70,8 +70,8 @@ impl Group {
         let device = stream.map(|stream| stream.0.device());
         let [inputs, outputs] =
             [inputs, outputs].map(|spans| spans.into_iter().map(|span| Bytes::new(span, device)).collect());
-        let (py, operation) = (operation.py(), operation.get().borrowed());
-        py.detach(|| Call::new(calls.start(operation, inputs, outputs), &self.1))
+        let (py, operation) = (operation.py(), operation.get());
+        py.detach(|| Call::new(operation.start(&calls, inputs, outputs), &self.1))
     }
 
     /// `shape` has the sparse dimensions, and then the width of a row.

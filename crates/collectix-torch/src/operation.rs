@@ -1,9 +1,11 @@
 //! What a call computes, in a form that Python can build.
 
-use collectix::{ReduceOp, untyped};
+use collectix::untyped::{Descriptor, Outcome, Untyped};
+use collectix::{ReduceOp, Work};
 use pyo3::prelude::*;
 
 use crate::error::backend_error;
+use crate::memory::Bytes;
 
 #[pyclass(frozen, from_py_object, module = "collectix._native")]
 #[derive(Clone, Copy)]
@@ -30,45 +32,71 @@ impl Operator {
     }
 }
 
-/// An [`untyped::Operation`] that owns its lengths.
+/// A call without its tensors.
 #[pyclass(frozen, module = "collectix._native")]
-pub enum Operation {
-    AllReduce { op: Operator },
-    AllReduceCoalesced { op: Operator },
-    Reduce { op: Operator, root: usize },
-    Broadcast { root: usize },
-    AllGather { lengths: Option<Vec<usize>> },
-    AllGatherCoalesced {},
-    Gather { root: usize },
-    Scatter { root: usize },
-    ReduceScatter { op: Operator, lengths: Option<Vec<usize>> },
-    ReduceScatterCoalesced { op: Operator },
-    AllToAll { sent: Vec<usize>, received: Vec<usize> },
-    Barrier {},
-    Send { peer: usize, tag: u32 },
-    Recv { peer: Option<usize>, tag: u32 },
+pub struct Operation(Kind);
+
+enum Kind {
+    /// The lists of lengths are kept beside the descriptor, which can only borrow them.
+    Collective {
+        descriptor: Descriptor<'static>,
+        lengths: Option<Vec<usize>>,
+        received: Option<Vec<usize>>,
+    },
+    Send {
+        to: usize,
+        tag: u32,
+    },
+    Recv {
+        from: Option<usize>,
+        tag: u32,
+    },
+}
+
+#[pymethods]
+impl Operation {
+    /// The collective of this name. `lengths` are those of uneven parts, or of what an all-to-all sends.
+    #[new]
+    #[pyo3(signature = (name, *, op = None, root = 0, lengths = None, received = None, coalesced = false))]
+    fn new(
+        name: &str,
+        op: Option<Operator>,
+        root: usize,
+        lengths: Option<Vec<usize>>,
+        received: Option<Vec<usize>>,
+        coalesced: bool,
+    ) -> PyResult<Self> {
+        let collective =
+            name.parse().map_err(|_| backend_error(format_args!("collectix has no collective {name}")))?;
+        let descriptor = Descriptor::of(collective).root(root).op(op.map_or(ReduceOp::Sum, |op| op.0));
+        let descriptor = if coalesced { descriptor.coalesced() } else { descriptor };
+        Ok(Self(Kind::Collective { descriptor, lengths, received }))
+    }
+
+    #[staticmethod]
+    fn send(peer: usize, tag: u32) -> Self {
+        Self(Kind::Send { to: peer, tag })
+    }
+
+    #[staticmethod]
+    fn recv(peer: Option<usize>, tag: u32) -> Self {
+        Self(Kind::Recv { from: peer, tag })
+    }
 }
 
 impl Operation {
-    pub fn borrowed(&self) -> untyped::Operation<'_> {
-        use untyped::Operation::*;
-        match *self {
-            Self::AllReduce { op } => AllReduce { op: op.0 },
-            Self::AllReduceCoalesced { op } => AllReduceCoalesced { op: op.0 },
-            Self::Reduce { op, root } => Reduce { op: op.0, root },
-            Self::Broadcast { root } => Broadcast { root },
-            Self::AllGather { ref lengths } => AllGather { lengths: lengths.as_deref() },
-            Self::AllGatherCoalesced {} => AllGatherCoalesced,
-            Self::Gather { root } => Gather { root },
-            Self::Scatter { root } => Scatter { root },
-            Self::ReduceScatter { op, ref lengths } => {
-                ReduceScatter { op: op.0, lengths: lengths.as_deref() }
+    pub fn start(&self, calls: &Untyped, inputs: Vec<Bytes>, outputs: Vec<Bytes>) -> Work<Outcome> {
+        match self.0 {
+            Kind::Collective { descriptor, ref lengths, ref received } => {
+                let descriptor = match (lengths, received) {
+                    (Some(sent), Some(received)) => descriptor.pairwise(sent, received),
+                    (Some(lengths), None) => descriptor.uneven(lengths),
+                    (None, _) => descriptor,
+                };
+                calls.start(descriptor, inputs, outputs)
             }
-            Self::ReduceScatterCoalesced { op } => ReduceScatterCoalesced { op: op.0 },
-            Self::AllToAll { ref sent, ref received } => AllToAll { sent, received },
-            Self::Barrier {} => Barrier,
-            Self::Send { peer, tag } => Send { to: peer, tag },
-            Self::Recv { peer, tag } => Recv { from: peer, tag },
+            Kind::Send { to, tag } => calls.send(inputs, to, tag),
+            Kind::Recv { from, tag } => calls.recv(outputs, from, tag),
         }
     }
 }

@@ -17,6 +17,7 @@ pub use crate::gpu::{CommRequest, Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
 use crate::progress::{Rank, WaitPolicy};
 pub use crate::runtime::Runtime;
+pub use crate::runtime::budget::unconstrained;
 use crate::telemetry::{DumpDir, FlightLog};
 pub use crate::transport::{ControlChannel, Link, TransportEvent, Wake};
 
@@ -33,7 +34,9 @@ impl DrivenRank {
         host: Arc<dyn GpuRuntime>,
     ) -> (Self, Group) {
         let rank = Arc::new(Rank::new(me, host));
-        rank.settle_in(WaitPolicy::NONE, FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
+        // A counter for each pair of ranks would slow a large simulation by a tenth.
+        rank.disable_wait_metrics();
+        rank.settle_in(WaitPolicy::never_spin(), FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
         (Self(Arc::clone(&rank)), Group::open(rank, Roster::world(me, topology), options))
     }
 
@@ -54,6 +57,6 @@ impl DrivenRank {
 
     /// The flight record, with times by the host's clock.
     pub fn dump(&self) -> Dump {
-        self.0.dump()
+        self.0.dump(None)
     }
 }

@@ -158,7 +158,7 @@ fn sweep(args: &Args, group: &Group) -> Outcome {
 fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
     let device = device::choose(args, group.rank())?;
     let mut report = Report::new(args, group.size(), T::DTYPE);
-    for &bytes in if args.op == Subject::Call(Operation::Barrier) { &[0] } else { &args.sizes[..] } {
+    for &bytes in if args.op == Subject::Call(Operation::BARRIER) { &[0] } else { &args.sizes[..] } {
         let figure = match args.op {
             Subject::Call(op) => {
                 let timed =

@@ -111,7 +111,7 @@ fn network(name: &str) -> Outcome<Network> {
 /// Every combination, with the algorithm changing fastest.
 fn cases(args: &Args) -> Outcome<Vec<Case>> {
     let algorithms = algorithms(args)?;
-    let sizes = if args.op == Operation::Barrier { &[0] } else { &args.bytes[..] };
+    let sizes = if args.op == Operation::BARRIER { &[0] } else { &args.bytes[..] };
     let mut cases = Vec::new();
     for &ranks in &args.ranks {
         for &bytes in sizes {

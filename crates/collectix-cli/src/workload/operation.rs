@@ -1,55 +1,61 @@
 //! The calls that can be timed, and the elements that they can be timed on.
 
+use std::sync::LazyLock;
+
 use clap::ValueEnum;
-use collectix::ReduceOp::Sum;
-use collectix::{BufferMut, Element, Group, Result, bf16, f16};
+use clap::builder::PossibleValue;
+use collectix::untyped::Collective::{self, *};
+use collectix::untyped::Descriptor;
+use collectix::{BufferMut, Element, Group, Result, Transfer, bf16, f16};
 
-use self::Operation::*;
-
+/// That of a [`Descriptor`] that names none.
 pub(super) const ROOT: usize = 0;
-pub(super) const TAG: u32 = 0;
+const TAG: u32 = 0;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-#[value(rename_all = "snake_case")]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
-    AllReduce,
-    Reduce,
-    Broadcast,
-    AllGather,
-    Gather,
-    Scatter,
-    ReduceScatter,
-    AllToAll,
-    Scan,
-    ExclusiveScan,
-    Barrier,
-    /// Each rank sends to the next and receives from the last
+    Collective(Collective),
     SendRecv,
 }
 
+impl ValueEnum for Operation {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Operation>> = LazyLock::new(|| {
+            Collective::ALL.iter().copied().map(Operation::Collective).chain([Operation::SendRecv]).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(match self {
+            Self::Collective(collective) => PossibleValue::new(<&str>::from(collective)),
+            Self::SendRecv => {
+                PossibleValue::new("send_recv").help("Each rank sends to the next and receives from the last")
+            }
+        })
+    }
+}
+
 impl Operation {
+    pub const BARRIER: Self = Self::Collective(Barrier);
+
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it: the share of the buffer that
     /// must cross the busiest link.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
-            AllReduce => 2.0 * others,
-            AllGather | Gather | Scatter | ReduceScatter | AllToAll => others,
-            Reduce | Broadcast | Scan | ExclusiveScan | Barrier | SendRecv => 1.0,
+            Self::Collective(AllReduce) => 2.0 * others,
+            Self::Collective(AllGather | Gather | Scatter | ReduceScatter | AllToAll) => others,
+            _ => 1.0,
         }
     }
 
     /// The lengths of the input, which is empty for a call in place, and of the output. `count` is rounded
     /// down to a multiple of the ranks if the call divides it.
     pub fn lengths(self, count: usize, ranks: usize) -> (usize, usize) {
-        let part = count / ranks;
-        let whole = part * ranks;
         match self {
-            AllGather | Gather => (part, whole),
-            Scatter | ReduceScatter => (whole, part),
-            AllToAll => (whole, whole),
-            SendRecv => (count, count),
-            AllReduce | Reduce | Broadcast | Scan | ExclusiveScan | Barrier => (0, count),
+            Self::Collective(collective) => Descriptor::of(collective).lengths_for(count, ranks).into(),
+            Self::SendRecv => (count, count),
         }
     }
 
@@ -64,26 +70,28 @@ impl Operation {
             };
         }
         Ok(match self {
-            AllReduce => (input, finish!(group.all_reduce(output, Sum))),
-            Reduce => (input, finish!(group.reduce(output, Sum, ROOT))),
-            Broadcast => (input, finish!(group.broadcast(output, ROOT))),
-            AllGather => finish!(group.all_gather_into(input, output)),
-            Gather => finish!(group.gather_into(input, output, ROOT)),
-            Scatter => finish!(group.scatter_into(input, output, ROOT)),
-            ReduceScatter => finish!(group.reduce_scatter_into(input, output, Sum)),
-            AllToAll => finish!(group.all_to_all_into(input, output)),
-            Scan => (input, finish!(group.scan(output, Sum))),
-            ExclusiveScan => (input, finish!(group.exclusive_scan(output, Sum))),
-            Barrier => {
-                finish!(group.barrier());
-                (input, output)
+            Self::Collective(collective) => {
+                finish!(group.start_into(Descriptor::of(collective), input, output))
             }
-            SendRecv => {
+            Self::SendRecv => {
                 let (next, previous) = neighbours(group);
                 let (sent, received) = (group.send(input, next, TAG), group.recv(output, previous, TAG));
                 (finish!(sent), finish!(received))
             }
         })
+    }
+
+    /// The same call on borrowed slices.
+    #[inline]
+    pub fn call_blocking<T: Element>(self, group: &Group, input: &[T], output: &mut [T]) -> Result<()> {
+        let Self::Collective(collective) = self else {
+            let (to, from) = neighbours(group);
+            return group.blocking().batch([
+                Transfer::Send { buffer: input, to, tag: TAG },
+                Transfer::Recv { buffer: output, from, tag: TAG },
+            ]);
+        };
+        group.run_into(Descriptor::of(collective), input, output)
     }
 }
 

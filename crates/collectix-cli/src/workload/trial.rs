@@ -2,14 +2,14 @@
 
 use std::mem::take;
 
-use collectix::ReduceOp::Sum;
 use collectix::device::{Device, DeviceBuffer, DeviceError};
-use collectix::{BufferMut, Group, Result, Transfer};
+use collectix::untyped::Collective::*;
+use collectix::{BufferMut, Group, Result};
 use futures::executor::block_on;
 
 use super::Api;
-use super::operation::Operation::{self, *};
-use super::operation::{Number, ROOT, TAG, neighbours};
+
+use super::operation::{Number, Operation, ROOT, neighbours};
 use crate::Outcome;
 
 /// What a rank contributes at an index. It is never zero, and is exact in every type.
@@ -72,7 +72,8 @@ impl<T: Number> Trial<T> {
     /// Makes calls back to back. Their form is chosen here, outside the loops.
     pub fn repeat(&mut self, api: Api, calls: usize) -> Result<()> {
         match (self.on_device.take(), api) {
-            (None, Api::Blocking) => (0..calls).try_for_each(|_| self.call())?,
+            (None, Api::Blocking) => (0..calls)
+                .try_for_each(|_| self.op.call_blocking(&self.group, &self.input, &mut self.output))?,
             (None, Api::Async) => {
                 let buffers = (take(&mut self.input), take(&mut self.output));
                 (self.input, self.output) = self.repeat_owned::<_, false>(buffers, calls)?;
@@ -99,29 +100,6 @@ impl<T: Number> Trial<T> {
         })
     }
 
-    #[inline]
-    fn call(&mut self) -> Result<()> {
-        let (next, previous) = neighbours(&self.group);
-        let (group, input, output) = (self.group.blocking(), &self.input[..], &mut self.output[..]);
-        match self.op {
-            AllReduce => group.all_reduce(output, Sum),
-            Reduce => group.reduce(output, Sum, ROOT),
-            Broadcast => group.broadcast(output, ROOT),
-            AllGather => group.all_gather(input, output),
-            Gather => group.gather(input, output, ROOT),
-            Scatter => group.scatter(input, output, ROOT),
-            ReduceScatter => group.reduce_scatter(input, output, Sum),
-            AllToAll => group.all_to_all(input, output),
-            Scan => group.scan(output, Sum),
-            ExclusiveScan => group.exclusive_scan(output, Sum),
-            Barrier => group.barrier(),
-            SendRecv => group.batch([
-                Transfer::Send { buffer: input, to: next, tag: TAG },
-                Transfer::Recv { buffer: output, from: previous, tag: TAG },
-            ]),
-        }
-    }
-
     /// Makes one call on host memory, on the caller's executor.
     pub async fn call_once(&mut self) -> Result<()> {
         let buffers = (take(&mut self.input), take(&mut self.output));
@@ -135,22 +113,26 @@ impl<T: Number> Trial<T> {
             self.output = output.to_vec()?;
         }
         let (me, ranks, part) = (self.group.rank(), self.group.size(), self.part);
-        let summed = match self.op {
-            Scan => me + 1,
-            ExclusiveScan => me,
+        let collective =
+            if let Operation::Collective(collective) = self.op { Some(collective) } else { None };
+        let summed = match collective {
+            Some(Scan) => me + 1,
+            Some(ExclusiveScan) => me,
             _ => ranks,
         };
         let sums: [usize; 7] = std::array::from_fn(|index| total(summed, index));
-        let expected = |index: usize| match self.op {
-            Reduce | Gather if me != ROOT => contribution(me, index),
-            ExclusiveScan if me == 0 => contribution(me, index),
-            AllReduce | Reduce | Scan | ExclusiveScan => sums[index % 7],
-            ReduceScatter => sums[(me * part + index) % 7],
-            Broadcast | Barrier => contribution(ROOT, index),
-            AllGather | Gather => contribution(index / part, index % part),
-            Scatter => contribution(ROOT, me * part + index),
-            AllToAll => contribution(index / part, me * part + index % part),
-            SendRecv => contribution(neighbours(&self.group).1, index),
+        let expected = |index: usize| {
+            let Some(collective) = collective else { return contribution(neighbours(&self.group).1, index) };
+            match collective {
+                Reduce | Gather if me != ROOT => contribution(me, index),
+                ExclusiveScan if me == 0 => contribution(me, index),
+                AllReduce | Reduce | Scan | ExclusiveScan => sums[index % 7],
+                ReduceScatter => sums[(me * part + index) % 7],
+                Broadcast | Barrier => contribution(ROOT, index),
+                AllGather | Gather => contribution(index / part, index % part),
+                Scatter => contribution(ROOT, me * part + index),
+                AllToAll => contribution(index / part, me * part + index % part),
+            }
         };
         match self.output.iter().enumerate().find(|&(index, found)| *found != T::of(expected(index))) {
             Some((index, found)) => {

@@ -7,7 +7,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 use crate::name::{self, UnknownName};
 
 /// An operation that all ranks of a group call together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[repr(u8)]
 pub enum Collective {
@@ -40,6 +40,7 @@ impl Collective {
     pub const ALL: &[Self] = Self::VARIANTS;
 
     /// Whether the collective applies an operator.
+    #[inline]
     pub fn reduces(self) -> bool {
         matches!(
             self,
@@ -48,6 +49,7 @@ impl Collective {
     }
 
     /// Whether the caller names a root.
+    #[inline]
     pub fn is_rooted(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }

@@ -35,26 +35,26 @@ class Backend(c10d.Backend):
         tensor = _only(tensors)
         if tensor.is_sparse:
             return self._member.all_reduce_sparse(tensor, opts.reduceOp, opts.timeout)
-        operation = Operation.AllReduce(operator(opts.reduceOp, tensor.dtype))
+        operation = Operation("all_reduce", op=operator(opts.reduceOp, tensor.dtype))
         return self._member.collective(operation, [], tensors, opts.timeout)
 
     allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: c10d.AllreduceCoalescedOptions) -> Work:
         parts: list[Part] = [
-            (Operation.AllReduceCoalesced(operator(opts.reduceOp, dtype)), [], _pick(tensors, alike))
+            (Operation("all_reduce", coalesced=True, op=operator(opts.reduceOp, dtype)), [], _pick(tensors, alike))
             for dtype, alike in _by_dtype(tensors)
         ]
         return self._member.coalesced(parts, tensors, opts.timeout)
 
     def reduce(self, tensors: list[Tensor], opts: c10d.ReduceOptions) -> Work:
         root = self._peer(opts.rootRank)
-        operation = Operation.Reduce(operator(opts.reduceOp, _only(tensors).dtype), root)
+        operation = Operation("reduce", op=operator(opts.reduceOp, _only(tensors).dtype), root=root)
         return self._member.collective(operation, [], tensors, opts.timeout)
 
     def broadcast(self, tensors: list[Tensor], opts: c10d.BroadcastOptions) -> Work:
         root = self._peer(opts.rootRank)
-        operation = Operation.Broadcast(root)
+        operation = Operation("broadcast", root=root)
         return self._member.collective(operation, [], [_only(tensors)], opts.timeout, root != self._rank)
 
     # Gathering
@@ -64,11 +64,11 @@ class Backend(c10d.Backend):
     ) -> Work:
         parts = self._one_per_rank(_only(outputs))
         return self._member.collective(
-            Operation.AllGather(_uneven(parts)), [_only(inputs)], parts, opts.timeout
+            Operation("all_gather", lengths=_uneven(parts)), [_only(inputs)], parts, opts.timeout
         )
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
-        return self._member.collective(Operation.AllGather(None), [input], [output], opts.timeout)
+        return self._member.collective(Operation("all_gather"), [input], [output], opts.timeout)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions
@@ -76,7 +76,7 @@ class Backend(c10d.Backend):
         for row in self._one_per_rank(outputs):
             _require_lengths(row, _lengths(inputs))
         parts = [
-            (Operation.AllGather(None), _pick(inputs, alike), _chain(_pick(row, alike) for row in outputs))
+            (Operation("all_gather"), _pick(inputs, alike), _chain(_pick(row, alike) for row in outputs))
             for _, alike in _by_dtype(inputs)
         ]
         return self._member.coalesced(parts, _chain(outputs), opts.timeout)
@@ -86,7 +86,7 @@ class Backend(c10d.Backend):
     ) -> Work:
         _require_lengths(outputs, [length * len(self._members) for length in _lengths(inputs)])
         parts = [
-            (Operation.AllGatherCoalesced(), _pick(inputs, alike), _pick(outputs, alike))
+            (Operation("all_gather", coalesced=True), _pick(inputs, alike), _pick(outputs, alike))
             for _, alike in _by_dtype(inputs)
         ]
         return self._member.coalesced(parts, outputs, opts.timeout)
@@ -94,29 +94,29 @@ class Backend(c10d.Backend):
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.GatherOptions) -> Work:
         root = self._peer(opts.rootRank)
         parts = self._equal_parts(outputs, _only(inputs)) if root == self._rank else []
-        return self._member.collective(Operation.Gather(root), [_only(inputs)], parts, opts.timeout)
+        return self._member.collective(Operation("gather", root=root), [_only(inputs)], parts, opts.timeout)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
         root = self._peer(opts.rootRank)
         outputs = [output] if root == self._rank else []
-        return self._member.collective(Operation.Gather(root), [input], outputs, opts.timeout)
+        return self._member.collective(Operation("gather", root=root), [input], outputs, opts.timeout)
 
     # Scattering
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ScatterOptions) -> Work:
         root = self._peer(opts.rootRank)
         parts = self._equal_parts(inputs, _only(outputs)) if root == self._rank else []
-        return self._member.collective(Operation.Scatter(root), parts, [_only(outputs)], opts.timeout)
+        return self._member.collective(Operation("scatter", root=root), parts, [_only(outputs)], opts.timeout)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
     ) -> Work:
         parts = self._one_per_rank(_only(inputs))
-        operation = Operation.ReduceScatter(operator(opts.reduceOp, _only(outputs).dtype), _uneven(parts))
+        operation = Operation("reduce_scatter", op=operator(opts.reduceOp, _only(outputs).dtype), lengths=_uneven(parts))
         return self._member.collective(operation, parts, outputs, opts.timeout)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions) -> Work:
-        operation = Operation.ReduceScatter(operator(opts.reduceOp, output.dtype), None)
+        operation = Operation("reduce_scatter", op=operator(opts.reduceOp, output.dtype))
         return self._member.collective(operation, [input], [output], opts.timeout)
 
     def reduce_scatter_single_coalesced(
@@ -125,7 +125,7 @@ class Backend(c10d.Backend):
         _require_lengths(inputs, [length * len(self._members) for length in _lengths(outputs)])
         parts = [
             (
-                Operation.ReduceScatterCoalesced(operator(opts.reduceOp, dtype)),
+                Operation("reduce_scatter", coalesced=True, op=operator(opts.reduceOp, dtype)),
                 _pick(inputs, alike),
                 _pick(outputs, alike),
             )
@@ -136,7 +136,7 @@ class Backend(c10d.Backend):
     # All to all. Even parts take the uneven form too, since another rank's may not be even.
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: c10d.AllToAllOptions) -> Work:
-        operation = Operation.AllToAll(_lengths(inputs), _lengths(outputs))
+        operation = Operation("all_to_all", lengths=_lengths(inputs), received=_lengths(outputs))
         return self._member.collective(operation, inputs, outputs, opts.timeout)
 
     def all_to_all_single(
@@ -147,19 +147,19 @@ class Backend(c10d.Backend):
         input_splits: list[int],
         opts: c10d.AllToAllOptions,
     ) -> Work:
-        operation = Operation.AllToAll(self._split(input, input_splits), self._split(output, output_splits))
+        operation = Operation("all_to_all", lengths=self._split(input, input_splits), received=self._split(output, output_splits))
         return self._member.collective(operation, [input], [output], opts.timeout)
 
     # Point to point
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._member.transfer(Operation.Send(self._peer(peer), _tag(tag)), [_only(tensors)], [])
+        return self._member.transfer(Operation.send(self._peer(peer), _tag(tag)), [_only(tensors)], [])
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._member.transfer(Operation.Recv(self._peer(peer), _tag(tag)), [], [_only(tensors)])
+        return self._member.transfer(Operation.recv(self._peer(peer), _tag(tag)), [], [_only(tensors)])
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self._member.transfer(Operation.Recv(None, _tag(tag)), [], [_only(tensors)])
+        return self._member.transfer(Operation.recv(None, _tag(tag)), [], [_only(tensors)])
 
     # Barriers
 

@@ -68,7 +68,7 @@ class Member:
 
     def barrier(self, timeout: timedelta) -> Work:
         """As with Gloo, the results of all earlier collectives are in their tensors when it ends."""
-        call, _ = self._start(self.group(timeout), Operation.Barrier(), [], [], is_written=False)
+        call, _ = self._start(self.group(timeout), Operation("barrier"), [], [], is_written=False)
         self._last_collective = call
         self.collectives += 1
         return Work(

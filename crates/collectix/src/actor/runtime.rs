@@ -1,17 +1,15 @@
 //! The actors of a real rank, as that rank sees them.
 
-use std::sync::{Arc, LazyLock};
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::Waker;
+use std::thread;
 use std::time::Duration;
 
 use actix::{Addr, Recipient};
 use parking_lot::Mutex;
-use quanta::Clock;
 
 use super::Dial;
 use super::scheduler::Scheduler;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, clock, threads};
 use crate::transport::{TransportEvent, local};
 
 pub(super) struct ActorRuntime {
@@ -19,21 +17,17 @@ pub(super) struct ActorRuntime {
     scheduler: Addr<Scheduler>,
     /// The transport stops when this is let go.
     transport: Mutex<Option<Recipient<Dial>>>,
-    /// Every call reads it, so it is the processor's counter where that can be trusted.
-    clock: &'static Clock,
-    started: u64,
 }
 
 impl ActorRuntime {
     pub fn new(rank: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
-        static CLOCK: LazyLock<Clock> = LazyLock::new(Clock::new);
-        Self { rank, scheduler, transport: Mutex::new(Some(transport)), clock: &CLOCK, started: CLOCK.raw() }
+        Self { rank, scheduler, transport: Mutex::new(Some(transport)) }
     }
 }
 
 impl Runtime for ActorRuntime {
     fn now_ns(&self) -> u64 {
-        self.clock.delta_as_nanos(self.started, self.clock.raw())
+        clock::now_ns()
     }
 
     fn wake_scheduler(&self) {
@@ -53,18 +47,10 @@ impl Runtime for ActorRuntime {
     }
 
     fn unparker(&self) -> Waker {
-        Waker::from(Arc::new(Unpark(thread::current())))
+        threads::unparker()
     }
 
     fn park(&self, timeout: Duration) {
         thread::park_timeout(timeout);
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }

@@ -1,11 +1,11 @@
 //! The calls on borrowed memory.
 
 use collectix_core::algorithm::Collective::*;
-use collectix_core::call::Call;
+
 use collectix_core::signature::Method;
 
-use super::memory::{Joined, NOTHING, Pair};
-use super::shape::Shape;
+use super::descriptor::Descriptor;
+use super::memory::{NOTHING, Pair};
 use super::{Group, Transfer};
 use crate::error::Result;
 use crate::{Element, ReduceOp};
@@ -41,77 +41,73 @@ impl<'a> Blocking<'a> {
     /// See [`Group::all_reduce`].
     #[track_caller]
     pub fn all_reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(AllReduce).op(op).on(&buffer)?, buffer)
+        self.0.run_into(Descriptor::of(AllReduce).op(op), &[], buffer)
     }
 
     /// See [`Group::reduce`].
     #[track_caller]
     pub fn reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
-        self.in_place(self.0.draft(Reduce).op(op).root(root).on(&buffer)?, buffer)
+        self.0.run_into(Descriptor::of(Reduce).op(op).root(root), &[], buffer)
     }
 
     /// See [`Group::broadcast`].
     #[track_caller]
     pub fn broadcast<T: Element>(self, buffer: &mut [T], root: usize) -> Result<()> {
-        self.in_place(self.0.draft(Broadcast).root(root).on(&buffer)?, buffer)
+        self.0.run_into(Descriptor::of(Broadcast).root(root), &[], buffer)
     }
 
     /// See [`Group::scan`].
     #[track_caller]
     pub fn scan<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(Scan).op(op).on(&buffer)?, buffer)
+        self.0.run_into(Descriptor::of(Scan).op(op), &[], buffer)
     }
 
     /// See [`Group::exclusive_scan`].
     #[track_caller]
     pub fn exclusive_scan<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        self.in_place(self.0.draft(ExclusiveScan).op(op).on(&buffer)?, buffer)
+        self.0.run_into(Descriptor::of(ExclusiveScan).op(op), &[], buffer)
     }
 
     /// See [`Group::barrier`].
     #[track_caller]
     pub fn barrier(self) -> Result<()> {
-        self.in_place::<u8>(self.0.draft(Barrier).on(&NOTHING)?, &mut [])
+        self.0.run_into::<u8>(Descriptor::of(Barrier), &[], &mut [])
     }
 
     /// See [`Group::all_gather_into`].
     #[track_caller]
     pub fn all_gather<T: Element>(self, part: &[T], whole: &mut [T]) -> Result<()> {
-        self.filling(self.0.draft(AllGather).parts_of(T::DTYPE, part.len())?, part, whole)
+        self.0.run_into(Descriptor::of(AllGather), part, whole)
     }
 
     /// See [`Group::gather_into`].
     #[track_caller]
     pub fn gather<T: Element>(self, part: &[T], whole: &mut [T], root: usize) -> Result<()> {
-        self.filling(self.0.draft(Gather).root(root).parts_of(T::DTYPE, part.len())?, part, whole)
+        self.0.run_into(Descriptor::of(Gather).root(root), part, whole)
     }
 
     /// See [`Group::scatter_into`].
     #[track_caller]
     pub fn scatter<T: Element>(self, whole: &[T], part: &mut [T], root: usize) -> Result<()> {
-        self.filling(self.0.draft(Scatter).root(root).parts_of(T::DTYPE, part.len())?, whole, part)
+        self.0.run_into(Descriptor::of(Scatter).root(root), whole, part)
     }
 
     /// See [`Group::reduce_scatter_into`].
     #[track_caller]
     pub fn reduce_scatter<T: Element>(self, whole: &[T], part: &mut [T], op: ReduceOp) -> Result<()> {
-        self.filling(self.0.draft(ReduceScatter).op(op).split_of(T::DTYPE, whole.len())?, whole, part)
+        self.0.run_into(Descriptor::of(ReduceScatter).op(op), whole, part)
     }
 
     /// See [`Group::all_to_all_into`].
     #[track_caller]
     pub fn all_to_all<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.filling(self.0.draft(AllToAll).split_of(T::DTYPE, input.len())?, input, output)
+        self.0.run_into(Descriptor::of(AllToAll), input, output)
     }
 
     /// See [`Group::all_gather_uneven_into`].
     #[track_caller]
     pub fn all_gather_uneven<T: Element>(self, part: &[T], whole: &mut [T], lengths: &[usize]) -> Result<()> {
-        self.filling(
-            self.0.draft(AllGather).named(Method::AllGatherUneven).parts(T::DTYPE, lengths)?,
-            part,
-            whole,
-        )
+        self.0.run_into(Descriptor::of(AllGather).uneven(lengths), part, whole)
     }
 
     /// See [`Group::gather_uneven_into`].
@@ -123,11 +119,7 @@ impl<'a> Blocking<'a> {
         lengths: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.filling(
-            self.0.draft(Gather).named(Method::GatherUneven).root(root).parts(T::DTYPE, lengths)?,
-            part,
-            whole,
-        )
+        self.0.run_into(Descriptor::of(Gather).root(root).uneven(lengths), part, whole)
     }
 
     /// See [`Group::scatter_uneven_into`].
@@ -139,11 +131,7 @@ impl<'a> Blocking<'a> {
         lengths: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.filling(
-            self.0.draft(Scatter).named(Method::ScatterUneven).root(root).parts(T::DTYPE, lengths)?,
-            whole,
-            part,
-        )
+        self.0.run_into(Descriptor::of(Scatter).root(root).uneven(lengths), whole, part)
     }
 
     /// See [`Group::reduce_scatter_uneven_into`].
@@ -155,11 +143,7 @@ impl<'a> Blocking<'a> {
         lengths: &[usize],
         op: ReduceOp,
     ) -> Result<()> {
-        self.filling(
-            self.0.draft(ReduceScatter).named(Method::ReduceScatterUneven).op(op).parts(T::DTYPE, lengths)?,
-            whole,
-            part,
-        )
+        self.0.run_into(Descriptor::of(ReduceScatter).op(op).uneven(lengths), whole, part)
     }
 
     /// See [`Group::all_to_all_uneven_into`].
@@ -171,34 +155,25 @@ impl<'a> Blocking<'a> {
         sent: &[usize],
         received: &[usize],
     ) -> Result<()> {
-        self.filling(
-            self.0.draft(AllToAll).named(Method::AllToAllUneven).exchange(T::DTYPE, sent, received)?,
-            input,
-            output,
-        )
+        self.0.run_into(Descriptor::of(AllToAll).pairwise(sent, received), input, output)
     }
 
     /// See [`Group::all_reduce_coalesced`].
     #[track_caller]
     pub fn all_reduce_coalesced<T: Element>(self, buffers: &mut [&mut [T]], op: ReduceOp) -> Result<()> {
-        let call = self.0.draft(AllReduce).named(Method::AllReduceCoalesced).op(op).on_all(buffers)?;
-        self.0.run(call, Pair(NOTHING, Joined::new(reborrow(buffers), 1))).map(drop)
+        self.0.run_on_lists(Descriptor::of(AllReduce).coalesced().op(op), &[], buffers)
     }
 
     /// See [`Group::broadcast_coalesced`].
     #[track_caller]
     pub fn broadcast_coalesced<T: Element>(self, buffers: &mut [&mut [T]], root: usize) -> Result<()> {
-        let call = self.0.draft(Broadcast).named(Method::BroadcastCoalesced).root(root).on_all(buffers)?;
-        self.0.run(call, Pair(NOTHING, Joined::new(reborrow(buffers), 1))).map(drop)
+        self.0.run_on_lists(Descriptor::of(Broadcast).coalesced().root(root), &[], buffers)
     }
 
     /// See [`Group::all_gather_coalesced`].
     #[track_caller]
     pub fn all_gather_coalesced<T: Element>(self, parts: &[&[T]], wholes: &mut [&mut [T]]) -> Result<()> {
-        let call = self.0.draft(AllGather).named(Method::AllGatherCoalesced).between(parts, wholes)?;
-        self.0
-            .run(call, Pair(Joined::new(parts.to_vec(), 1), Joined::new(reborrow(wholes), self.0.size())))
-            .map(drop)
+        self.0.run_on_lists(Descriptor::of(AllGather).coalesced(), parts, wholes)
     }
 
     /// See [`Group::reduce_scatter_coalesced`].
@@ -209,15 +184,7 @@ impl<'a> Blocking<'a> {
         parts: &mut [&mut [T]],
         op: ReduceOp,
     ) -> Result<()> {
-        let call = self
-            .0
-            .draft(ReduceScatter)
-            .named(Method::ReduceScatterCoalesced)
-            .op(op)
-            .between(parts, wholes)?;
-        self.0
-            .run(call, Pair(Joined::new(wholes.to_vec(), self.0.size()), Joined::new(reborrow(parts), 1)))
-            .map(drop)
+        self.0.run_on_lists(Descriptor::of(ReduceScatter).coalesced().op(op), wholes, parts)
     }
 
     /// See [`Group::send`]. Two ranks that both send before they receive need [`batch`](Self::batch).
@@ -247,20 +214,4 @@ impl<'a> Blocking<'a> {
     ) -> Result<()> {
         self.0.run_batch(transfers.into_iter().collect())
     }
-
-    #[track_caller]
-    #[inline(always)]
-    fn in_place<T: Element>(self, call: Call, buffer: &mut [T]) -> Result<()> {
-        self.0.run(call, Pair(NOTHING, buffer)).map(drop)
-    }
-
-    #[track_caller]
-    #[inline(always)]
-    fn filling<T: Element>(self, shape: Shape, input: &[T], output: &mut [T]) -> Result<()> {
-        self.0.run(shape.fit(&input, &output)?, Pair(input, output)).map(drop)
-    }
-}
-
-fn reborrow<'a, T>(buffers: &'a mut [&mut [T]]) -> Vec<&'a mut [T]> {
-    buffers.iter_mut().map(|buffer| &mut **buffer).collect()
 }

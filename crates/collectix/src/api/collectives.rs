@@ -3,9 +3,9 @@
 use collectix_core::algorithm::Collective::*;
 
 use super::Group;
+use super::descriptor::Descriptor;
 use super::memory::{NOTHING, Pair};
-use crate::buffer::len;
-use crate::{Buffer, BufferMut, Element, ReduceOp, Work};
+use crate::{Buffer, BufferMut, DType, ReduceOp, Work};
 
 /// # Collectives
 ///
@@ -18,37 +18,41 @@ impl Group {
     #[track_caller]
     #[inline]
     pub fn all_reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(AllReduce).op(op).on(&buffer), buffer)
+        self.start_in_place(Descriptor::of(AllReduce).op(op), buffer)
     }
 
     /// Reduces the buffers into the root's. The others are left as they were.
     #[track_caller]
     pub fn reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp, root: usize) -> Work<B> {
-        self.in_place(self.draft(Reduce).op(op).root(root).on(&buffer), buffer)
+        self.start_in_place(Descriptor::of(Reduce).op(op).root(root), buffer)
     }
 
     /// Copies the root's buffer into everyone's.
     #[track_caller]
     pub fn broadcast<B: BufferMut + 'static>(&self, buffer: B, root: usize) -> Work<B> {
-        self.in_place(self.draft(Broadcast).root(root).on(&buffer), buffer)
+        self.start_in_place(Descriptor::of(Broadcast).root(root), buffer)
     }
 
     /// Leaves on each rank the reduction of its own buffer and those of all lower ranks.
     #[track_caller]
     pub fn scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(Scan).op(op).on(&buffer), buffer)
+        self.start_in_place(Descriptor::of(Scan).op(op), buffer)
     }
 
     /// Leaves on each rank the reduction of the buffers of all lower ranks. Rank 0's is left as it was.
     #[track_caller]
     pub fn exclusive_scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
-        self.in_place(self.draft(ExclusiveScan).op(op).on(&buffer), buffer)
+        self.start_in_place(Descriptor::of(ExclusiveScan).op(op), buffer)
     }
 
     /// Ends on no rank until all have called it.
     #[track_caller]
     pub fn barrier(&self) -> Work<()> {
-        self.start(self.draft(Barrier).on(&NOTHING), Pair(NOTHING, NOTHING), |_, result| result.map(drop))
+        self.start(
+            Descriptor::of(Barrier).check(self, DType::U8, 0, 0),
+            Pair(NOTHING, NOTHING),
+            |_, result| result.map(drop),
+        )
     }
 
     /// Gives every rank the whole.
@@ -62,7 +66,7 @@ impl Group {
     /// ```
     #[track_caller]
     pub fn all_gather<I: Buffer + 'static>(&self, part: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllGather).parts_of(I::Element::DTYPE, len(&part)), part)
+        self.start_allocating(Descriptor::of(AllGather), part, 0)
     }
 
     /// [`all_gather`](Self::all_gather) into `whole`.
@@ -72,13 +76,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllGather).parts_of(I::Element::DTYPE, len(&part)), part, whole)
+        self.start_into(Descriptor::of(AllGather), part, whole)
     }
 
     /// Gives the root the whole, and the others an empty vector.
     #[track_caller]
     pub fn gather<I: Buffer + 'static>(&self, part: I, root: usize) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(Gather).root(root).parts_of(I::Element::DTYPE, len(&part)), part)
+        self.start_allocating(Descriptor::of(Gather).root(root), part, 0)
     }
 
     /// [`gather`](Self::gather) into `whole`, which is ignored except at the root.
@@ -88,7 +92,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(Gather).root(root).parts_of(I::Element::DTYPE, len(&part)), part, whole)
+        self.start_into(Descriptor::of(Gather).root(root), part, whole)
     }
 
     /// Gives each rank its part, of `part_len` elements, of the root's `whole`. The others' is ignored.
@@ -99,7 +103,7 @@ impl Group {
         part_len: usize,
         root: usize,
     ) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(Scatter).root(root).parts_of(I::Element::DTYPE, part_len), whole)
+        self.start_allocating(Descriptor::of(Scatter).root(root), whole, part_len)
     }
 
     /// [`scatter`](Self::scatter) into `part`.
@@ -109,14 +113,14 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(Scatter).root(root).parts_of(I::Element::DTYPE, len(&part)), whole, part)
+        self.start_into(Descriptor::of(Scatter).root(root), whole, part)
     }
 
     /// Reduces the wholes element by element, and gives each rank its part of the result. For a length
     /// that the ranks do not divide, there is [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
     #[track_caller]
     pub fn reduce_scatter<I: Buffer + 'static>(&self, whole: I, op: ReduceOp) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(ReduceScatter).op(op).split_of(I::Element::DTYPE, len(&whole)), whole)
+        self.start_allocating(Descriptor::of(ReduceScatter).op(op), whole, 0)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) into `part`. The whole is left as it was.
@@ -126,13 +130,13 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(ReduceScatter).op(op).split_of(I::Element::DTYPE, len(&whole)), whole, part)
+        self.start_into(Descriptor::of(ReduceScatter).op(op), whole, part)
     }
 
     /// Sends part `r` of `input` to rank `r`. Part `r` of the result is what rank `r` sent here.
     #[track_caller]
     pub fn all_to_all<I: Buffer + 'static>(&self, input: I) -> Work<Vec<I::Element>> {
-        self.allocating(self.draft(AllToAll).split_of(I::Element::DTYPE, len(&input)), input)
+        self.start_allocating(Descriptor::of(AllToAll), input, 0)
     }
 
     /// [`all_to_all`](Self::all_to_all) into `output`.
@@ -142,6 +146,6 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(self.draft(AllToAll).split_of(I::Element::DTYPE, len(&input)), input, output)
+        self.start_into(Descriptor::of(AllToAll), input, output)
     }
 }

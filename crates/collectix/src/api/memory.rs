@@ -15,6 +15,13 @@ pub(super) const NOTHING: [u8; 0] = [];
 /// An input and an output. An in-place call has only the output.
 pub(super) struct Pair<I, O>(pub I, pub O);
 
+impl<I: Buffer, O: Buffer> Pair<Joined<I>, Joined<O>> {
+    /// Joins two lists of buffers, whose buffers are cut into so many parts each.
+    pub fn joined(inputs: Vec<I>, outputs: Vec<O>, [input_parts, output_parts]: [usize; 2]) -> Self {
+        Self(Joined::new(inputs, input_parts), Joined::new(outputs, output_parts))
+    }
+}
+
 impl<I: Source, O: Sink> Buffers for Pair<I, O> {
     #[inline]
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {

@@ -1,17 +1,20 @@
-//! The group, and the two ways in which a call reaches its rank.
+//! The public API: [`Group`] and its calls, [`Work`](crate::Work), and symmetric memory.
 
 mod blocking;
 mod builder;
 mod coalesced;
 mod collectives;
+pub(crate) mod composite;
+mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod gathering;
 mod memory;
 mod p2p;
 mod recovery;
-mod shape;
 mod sparse;
 mod subgroup;
+mod submit;
 mod symmetric;
 mod uneven;
 pub mod untyped;
@@ -24,28 +27,29 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use collectix_core::call::{Call, Options, Origin, Vendor};
-use collectix_core::engine::{Request, Submission, Success};
+use collectix_core::call::{Options, Origin, Vendor};
+
 use collectix_core::fault::Fault;
-use collectix_core::operation::Buffers;
+
 use collectix_core::roster::Roster;
 use parking_lot::Mutex;
 
 pub use self::blocking::Blocking;
 pub use self::builder::Builder;
-use self::memory::{NOTHING, Pair};
+
 pub use self::p2p::Transfer;
-use self::shape::Shape;
+
 pub use self::sparse::Sparse;
 use self::subgroup::Offspring;
+use self::submit::hand_back;
 use self::symmetric::RmaState;
 pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Strided, Symmetric};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::{CommHandle, DeviceCall, GroupCall};
-use crate::progress::{OwnedBuffers, Rank, lend};
-use crate::runtime::worker::dispose;
-use crate::{Algorithm, Buffer, BufferMut, Work};
+use crate::gpu::CommHandle;
+use crate::progress::Rank;
+
+use crate::Algorithm;
 
 /// One rank's membership of a group.
 ///
@@ -155,6 +159,8 @@ impl Group {
 
     /// Writes this rank's recent and pending calls, of all its groups, to `rank-N.json` in `dir`, for
     /// `collectix inspect`. Returns that file. The same happens by itself when a group fails.
+    ///
+    /// This blocks the calling thread while the file is written.
     pub fn write_flight_record(&self, dir: impl AsRef<Path>) -> Result<PathBuf> {
         let (rank, dir) = (&self.member.rank, dir.as_ref());
         rank.check_process()?;
@@ -201,106 +207,15 @@ impl Group {
         Self { options, ..self.clone() }
     }
 
-    /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
-    #[track_caller]
-    #[inline(always)]
-    fn start<M: OwnedBuffers, T>(
-        &self,
-        request: Result<impl Into<Request>>,
-        mut memory: M,
-        conclude: impl FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
-    ) -> Work<T> {
-        let (rank, submission) = (&self.member.rank, self.submission());
-        let request = match rank.check_process().and(request) {
-            Ok(request) => request.into(),
-            Err(error) => return Work::ready(conclude(memory, Err(error))),
-        };
-        let extents = memory.extents();
-        let device = if extents.is_empty() {
-            memory
-                .comm_split()
-                .and_then(|split| Some(DeviceCall::split(rank.gpu(), self.group_call(&request)?, split)))
-        } else {
-            Some(DeviceCall::new(rank.gpu(), extents, self.after.as_ref(), self.group_call(&request)))
-        };
-        let last_copy = device.as_ref().and_then(|device| device.last_copy());
-        let mut caller = rank.call(&self.member.roster.name, &submission, &request);
-        if last_copy.is_none() && caller.sprint(&mut memory, false) {
-            drop(caller);
-            return Work::ready(conclude(memory, Ok(Success::Collective)));
-        }
-        Work::running(rank, last_copy, memory, conclude, |held| caller.start(held, device))
-    }
-
-    /// Describes a collective to the device side.
-    fn group_call<'a>(&'a self, request: &'a Request) -> Option<GroupCall<'a>> {
-        let Request::Collective(call) = request else { return None };
-        Some(GroupCall { call, options: &self.options, roster: &self.member.roster, comm: &self.member.comm })
-    }
-
-    /// Runs a call on borrowed memory to its end.
-    #[track_caller]
-    #[inline(always)]
-    fn run(&self, request: impl Into<Request>, mut memory: impl Buffers + Send) -> Result<Success> {
-        let (rank, submission) = (&self.member.rank, self.submission());
-        rank.check_process()?;
-        let request = request.into();
-        let mut caller = rank.call(&self.member.roster.name, &submission, &request);
-        if caller.sprint(&mut memory, true) {
-            return Ok(Success::Collective);
-        }
-        let result = lend(&mut memory, |held| caller.run(held));
-        rank.runtime().resume();
-        result
-    }
-
-    #[track_caller]
+    /// Refuses a rank that the group does not have.
     #[inline]
-    fn submission(&self) -> Submission<'_> {
-        let origin = self.origin.unwrap_or(Origin::caller());
-        Submission { group: self.member.roster.id, options: &self.options, origin }
-    }
-
-    #[track_caller]
-    #[inline]
-    fn in_place<B: BufferMut + 'static>(&self, request: Result<impl Into<Request>>, buffer: B) -> Work<B> {
-        self.start(request, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
-    }
-
-    #[track_caller]
-    fn filling<I, O>(&self, shape: Result<Shape>, input: I, output: O) -> Work<(I, O)>
-    where
-        I: Buffer + 'static,
-        O: BufferMut<Element = I::Element> + 'static,
-    {
-        let call = shape.and_then(|shape| shape.fit(&input, &output));
-        self.start(call, Pair(input, output), |Pair(input, output), result| {
-            hand_back((input, output), result)
-        })
-    }
-
-    #[track_caller]
-    fn allocating<I: Buffer + 'static>(&self, shape: Result<Shape>, input: I) -> Work<Vec<I::Element>> {
-        let (call, output): (Result<Call>, _) = match shape.and_then(|shape| shape.allocate(&input)) {
-            Ok((call, output)) => (Ok(call), output),
-            Err(error) => (Err(error), Vec::new()),
-        };
-        self.start(call, Pair(input, output), |Pair(input, output), result| {
-            let input = hand_back(input, result)?;
-            if input.elements().device().is_some() {
-                dispose(input);
+    fn check_rank(&self, call: impl fmt::Display, role: &str, rank: usize) -> Result<usize> {
+        match self.size() {
+            size if rank < size => Ok(rank),
+            size => {
+                Err(Error::invalid(call, format!("{role} is rank {rank}, but the last rank is {}", size - 1)))
             }
-            Ok(output)
-        })
-    }
-}
-
-/// Returns the buffer, in the error if need be.
-#[inline]
-fn hand_back<B: Send + 'static, T>(buffer: B, result: Result<T>) -> Result<B> {
-    match result {
-        Ok(_) => Ok(buffer),
-        Err(error) => Err(error.returning(buffer)),
+        }
     }
 }
 

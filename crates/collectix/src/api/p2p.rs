@@ -1,7 +1,5 @@
 //! Sends and receives between two ranks.
 
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use collectix_core::engine::Success;
@@ -10,7 +8,7 @@ use collectix_core::signature::{Method, Signature};
 
 use super::memory::{NOTHING, Pair, Sink, Source};
 use super::{Group, hand_back};
-use crate::api::work::Pending;
+
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Extents;
@@ -69,7 +67,8 @@ impl Group {
     /// Receives from a rank.
     #[track_caller]
     pub fn recv<B: BufferMut + 'static>(&self, buffer: B, from: usize, tag: u32) -> Work<B> {
-        self.in_place(self.letter(Method::Recv, &buffer, Some(from), tag), buffer)
+        let letter = self.letter(Method::Recv, &buffer, Some(from), tag);
+        self.start(letter, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
     }
 
     /// Receives from whichever rank sends with this tag, and says which that was.
@@ -105,7 +104,14 @@ impl Group {
                 Ok((parcel.0.into_buffer(), result.err()))
             }));
         }
-        Work::pending(Batch { works, collected: 0, buffers: Vec::new(), error: None })
+        let collect = |(buffers, first_error): &mut (Vec<B>, Option<Error>),
+                       result: Result<(B, Option<Error>)>| {
+            let (buffer, error) =
+                result.map_or_else(|error| (None, Some(error)), |(buffer, error)| (Some(buffer), error));
+            buffers.extend(buffer);
+            *first_error = first_error.take().or(error);
+        };
+        Work::join(works, collect, |(buffers, error)| hand_back(buffers, error.map_or(Ok(()), Err)))
     }
 
     #[track_caller]
@@ -115,7 +121,7 @@ impl Group {
         let letters = self.letters(&transfers)?;
         let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
             let start =
-                |(letter, held)| rank.call(&self.member.roster.name, &submission, &letter).start(held, None);
+                |(letter, held)| rank.call(&self.member.roster, &submission, &letter).start(held, None);
             let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, &mut { Duration::MAX });
@@ -191,40 +197,5 @@ impl<B: BufferMut + 'static> OwnedBuffers for Parcel<B, B> {
                 Extents { output: buffer.writable_extents(), ..Extents::default() }
             }
         }
-    }
-}
-
-struct Batch<B> {
-    works: Vec<Work<(B, Option<Error>)>>,
-    /// How many of the works have been collected, and the buffers that they gave back.
-    collected: usize,
-    buffers: Vec<B>,
-    error: Option<Error>,
-}
-
-impl<B: Send + 'static> Pending<Vec<B>> for Batch<B> {
-    fn is_completed(&self) -> bool {
-        self.works.iter().all(Work::is_completed)
-    }
-
-    fn wait_within(&self, budget: &mut Duration) -> bool {
-        self.works.iter().all(|work| work.wait_within(budget))
-    }
-
-    fn error(&self) -> Option<Error> {
-        self.works.iter().find_map(Work::error)
-    }
-
-    fn poll(&mut self, context: &mut Context) -> Poll<Result<Vec<B>>> {
-        while let Some(work) = self.works.get_mut(self.collected) {
-            let (buffer, error) = match ready!(Pin::new(work).poll(context)) {
-                Ok((buffer, error)) => (Some(buffer), error),
-                Err(error) => (None, Some(error)),
-            };
-            self.collected += 1;
-            self.buffers.extend(buffer);
-            self.error = self.error.take().or(error);
-        }
-        Poll::Ready(hand_back(std::mem::take(&mut self.buffers), self.error.take().map_or(Ok(()), Err)))
     }
 }

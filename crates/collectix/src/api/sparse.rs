@@ -5,10 +5,16 @@ use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
 use collectix_core::signature::Method;
 
 use super::Group;
+use super::gathering::{Gathering, Pattern};
 use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::job::Job;
+use crate::runtime::worker::LARGE_BYTES;
 use crate::{BufferMut, DType, Element, ReduceOp, Work};
 
 const METHOD: Method = Method::AllReduceSparse;
+const PATTERN: Pattern = Pattern { method: METHOD, collective: AllGather, root: None };
+/// Merging this much takes about one time slice of a future, so more is left to the worker.
+const INLINE_MERGE_BYTES: usize = 8 << 10;
 const INDEX_BYTES: usize = size_of::<u64>();
 
 /// Some rows of a table whose other rows are zero.
@@ -21,13 +27,25 @@ pub struct Sparse<T> {
     pub values: Vec<T>,
 }
 
+/// What all ranks must agree on in a sparse reduction.
+pub(super) struct SparseFormat<'a> {
+    /// The type of the values, which an untyped caller passes as bytes.
+    pub dtype: DType,
+    pub shape: &'a [u64],
+    pub width: usize,
+    pub op: ReduceOp,
+}
+
 /// # Sparse data
 impl Group {
     /// Sums or averages tables of which each rank has a few rows, such as an embedding's gradient.
     ///
     /// `values` has a row of `width` elements for each of `indices`, which may repeat and come in any
-    /// order. Both are copied. All ranks together may give up to 4 GiB. Rows are added in the order of
+    /// order. All ranks together may give up to 4 GiB. Rows are added in the order of
     /// their ranks, so the result is reproducible, and an average divides by the size of the group.
+    ///
+    /// Both slices are **copied on the calling thread**. For large ones, use
+    /// [`all_reduce_sparse_owned`](Self::all_reduce_sparse_owned).
     ///
     /// ```
     /// use collectix::ReduceOp::Sum;
@@ -48,38 +66,79 @@ impl Group {
         width: usize,
         op: ReduceOp,
     ) -> Work<Sparse<T>> {
-        self.pool_rows(T::DTYPE, indices, values, &[], width, op, |rows| rows)
+        self.reduce_borrowed_rows(
+            SparseFormat { dtype: T::DTYPE, shape: &[], width, op },
+            indices,
+            values,
+            |rows| rows,
+        )
     }
 
-    /// `values` holds elements of `dtype`, as themselves or as bytes. The ranks also compare `shape`.
+    /// [`all_reduce_sparse`](Self::all_reduce_sparse) that copies nothing large on the calling thread. The two forms
+    /// match each other across ranks. If the call is refused, the error holds `(indices, values)`.
     #[track_caller]
-    #[expect(clippy::too_many_arguments, reason = "those of the public call, and what an untyped one adds")]
-    pub(super) fn pool_rows<T: Element, R: 'static>(
+    pub fn all_reduce_sparse_owned<T: Element>(
         &self,
-        dtype: DType,
-        indices: &[u64],
-        values: &[T],
-        shape: &[u64],
+        indices: Vec<u64>,
+        values: Vec<T>,
         width: usize,
         op: ReduceOp,
+    ) -> Work<Sparse<T>> {
+        let (format, rank) = (SparseFormat { dtype: T::DTYPE, shape: &[], width, op }, &self.member.rank);
+        let reducer = match rank.check_process().and(check(&format, indices.len(), values.len())) {
+            Ok(reducer) => reducer,
+            Err(error) => return Work::ready(Err(error.returning((indices, values)))),
+        };
+        let is_large = size_of_val(&indices[..]) + size_of_val(&values[..]) >= LARGE_BYTES;
+        let pack = move || Ok(pack(&indices, &values));
+        let own = if is_large { Job::spawn(rank.runtime(), pack) } else { Job::ready(pack()) };
+        self.reduce_rows(format, reducer, own, |rows| rows)
+    }
+
+    #[track_caller]
+    pub(super) fn reduce_borrowed_rows<T: Element, R: Send + 'static>(
+        &self,
+        format: SparseFormat,
+        indices: &[u64],
+        values: &[T],
         conclude: fn(Sparse<T>) -> R,
     ) -> Work<R> {
-        let reducer = match check(dtype, indices.len(), size_of_val(values) / dtype.size(), width, op) {
-            Ok(reducer) => reducer,
-            Err(error) => return Work::ready(Err(error)),
-        };
-        let lengths = self
-            .lengths(METHOD, AllGather, None)
-            .map(|call| call.describing(dtype, Some(op), width).agreeing_on(shape.iter().copied()));
-        let (own, size) =
-            ([bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat(), self.size());
-        self.pool(lengths, AllGather, Ok(own), move |parts| {
+        match check(&format, indices.len(), size_of_val(values) / format.dtype.size()) {
+            Ok(reducer) => self.reduce_rows(format, reducer, Job::ready(Ok(pack(indices, values))), conclude),
+            Err(error) => Work::ready(Err(error)),
+        }
+    }
+
+    #[track_caller]
+    fn reduce_rows<T: Element, R: Send + 'static>(
+        &self,
+        SparseFormat { dtype, shape, width, op }: SparseFormat,
+        reducer: Reducer,
+        own: Job<Result<Vec<u8>>>,
+        conclude: fn(Sparse<T>) -> R,
+    ) -> Work<R> {
+        let lengths = PATTERN.lengths_call(self).expect("only a root can be refused");
+        let (lengths, size) =
+            (lengths.describing(dtype, Some(op), width).agreeing_on(shape.iter().copied()), self.size());
+        let merge = move |gathering: Gathering| {
+            let parts: Vec<&[u8]> = gathering.parts().map(|(_, part)| part).collect();
             merge(&parts, dtype, width, size, &reducer).map(conclude)
-        })
+        };
+        let is_heavy = |gathering: &Gathering| gathering.len() > INLINE_MERGE_BYTES;
+        self.gather_bytes(PATTERN, lengths, own, Ok).finishing_with(&self.member.rank, is_heavy, merge)
     }
 }
 
-fn check(dtype: DType, rows: usize, values: usize, width: usize, op: ReduceOp) -> Result<Reducer> {
+/// A rank's rows as they travel: all the indices, and then all the values.
+fn pack<T: Element>(indices: &[u64], values: &[T]) -> Vec<u8> {
+    [bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat()
+}
+
+fn check(
+    &SparseFormat { dtype, width, op, .. }: &SparseFormat,
+    rows: usize,
+    values: usize,
+) -> Result<Reducer> {
     if !matches!(op, ReduceOp::Sum | ReduceOp::Avg) {
         return Err(Error::invalid(METHOD, "missing rows count as zero, which suits only sum and avg"));
     }

@@ -10,6 +10,7 @@ use collectix_core::signature::{Method, stable_hash};
 use rustc_hash::FxHashMap;
 
 use super::Group;
+use super::descriptor::Descriptor;
 use super::memory::Pair;
 use crate::error::{Error, Result};
 use crate::gpu::{CommHandle, CommSplit};
@@ -64,7 +65,8 @@ impl Group {
             offspring.splits
         };
         let wish = [color as u64, key as u64, serial];
-        let call = self.draft(AllGather).named(Method::Split).call(DType::U64, Layout::Even(wish.len()));
+        let call =
+            Descriptor::of(AllGather).named(Method::Split).call(self, DType::U64, Layout::Even(wish.len()));
         let comm = CommHandle::default();
         let comm_split = i32::try_from(color).ok().zip(i32::try_from(key).ok());
         let comm_split = comm_split.map(|(color, key)| CommSplit { color, key, child: comm.clone() });

@@ -1,10 +1,10 @@
 //! The collectives whose parts differ in length.
 
 use collectix_core::algorithm::Collective::*;
-use collectix_core::signature::Method;
 
 use super::Group;
-use crate::{Buffer, BufferMut, Element, ReduceOp, Work};
+use super::descriptor::Descriptor;
+use crate::{Buffer, BufferMut, ReduceOp, Work};
 
 /// # Uneven collectives
 ///
@@ -27,10 +27,7 @@ impl Group {
         part: I,
         lengths: &[usize],
     ) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(AllGather).named(Method::AllGatherUneven).parts(I::Element::DTYPE, lengths),
-            part,
-        )
+        self.start_allocating(Descriptor::of(AllGather).uneven(lengths), part, 0)
     }
 
     /// [`all_gather_uneven`](Self::all_gather_uneven) into `whole`.
@@ -40,11 +37,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(AllGather).named(Method::AllGatherUneven).parts(I::Element::DTYPE, lengths),
-            part,
-            whole,
-        )
+        self.start_into(Descriptor::of(AllGather).uneven(lengths), part, whole)
     }
 
     /// [`gather`](Self::gather) of parts with these lengths.
@@ -55,10 +48,7 @@ impl Group {
         lengths: &[usize],
         root: usize,
     ) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(Gather).named(Method::GatherUneven).root(root).parts(I::Element::DTYPE, lengths),
-            part,
-        )
+        self.start_allocating(Descriptor::of(Gather).root(root).uneven(lengths), part, 0)
     }
 
     /// [`gather_uneven`](Self::gather_uneven) into `whole`.
@@ -68,11 +58,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(Gather).named(Method::GatherUneven).root(root).parts(I::Element::DTYPE, lengths),
-            part,
-            whole,
-        )
+        self.start_into(Descriptor::of(Gather).root(root).uneven(lengths), part, whole)
     }
 
     /// [`scatter`](Self::scatter) of parts with these lengths.
@@ -83,10 +69,7 @@ impl Group {
         lengths: &[usize],
         root: usize,
     ) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts(I::Element::DTYPE, lengths),
-            whole,
-        )
+        self.start_allocating(Descriptor::of(Scatter).root(root).uneven(lengths), whole, 0)
     }
 
     /// [`scatter_uneven`](Self::scatter_uneven) into `part`.
@@ -96,11 +79,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(Scatter).named(Method::ScatterUneven).root(root).parts(I::Element::DTYPE, lengths),
-            whole,
-            part,
-        )
+        self.start_into(Descriptor::of(Scatter).root(root).uneven(lengths), whole, part)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) of parts with these lengths.
@@ -111,13 +90,7 @@ impl Group {
         lengths: &[usize],
         op: ReduceOp,
     ) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(ReduceScatter)
-                .named(Method::ReduceScatterUneven)
-                .op(op)
-                .parts(I::Element::DTYPE, lengths),
-            whole,
-        )
+        self.start_allocating(Descriptor::of(ReduceScatter).op(op).uneven(lengths), whole, 0)
     }
 
     /// [`reduce_scatter_uneven`](Self::reduce_scatter_uneven) into `part`.
@@ -133,14 +106,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(ReduceScatter)
-                .named(Method::ReduceScatterUneven)
-                .op(op)
-                .parts(I::Element::DTYPE, lengths),
-            whole,
-            part,
-        )
+        self.start_into(Descriptor::of(ReduceScatter).op(op).uneven(lengths), whole, part)
     }
 
     /// [`all_to_all`](Self::all_to_all) that sends `sent[r]` elements to rank `r` and receives `received[r]`
@@ -152,10 +118,7 @@ impl Group {
         sent: &[usize],
         received: &[usize],
     ) -> Work<Vec<I::Element>> {
-        self.allocating(
-            self.draft(AllToAll).named(Method::AllToAllUneven).exchange(I::Element::DTYPE, sent, received),
-            input,
-        )
+        self.start_allocating(Descriptor::of(AllToAll).pairwise(sent, received), input, 0)
     }
 
     /// [`all_to_all_uneven`](Self::all_to_all_uneven) into `output`.
@@ -171,10 +134,6 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        self.filling(
-            self.draft(AllToAll).named(Method::AllToAllUneven).exchange(I::Element::DTYPE, sent, received),
-            input,
-            output,
-        )
+        self.start_into(Descriptor::of(AllToAll).pairwise(sent, received), input, output)
     }
 }

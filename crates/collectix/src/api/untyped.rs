@@ -1,44 +1,23 @@
-//! Calls whose element type is known only at run time, for bindings to other languages.
+//! Calls that are chosen at run time, for bindings to other languages and for the `collectix` command.
 //!
 //! **Internal:** this may change in any release.
 //!
-//! An input or an output is a list of byte buffers, taken end to end with no copy. Each call matches the
-//! typed one of the same name on another rank.
+//! Each call matches the typed method of the same name on another rank.
 
-use collectix_core::algorithm::Collective::*;
+pub use collectix_core::algorithm::Collective;
+use collectix_core::call::Origin;
 pub use collectix_core::call::SourceLine;
-use collectix_core::call::{Call, Origin};
-use collectix_core::layout::Layout;
+use collectix_core::engine::Request;
 use collectix_core::signature::{Method, Signature};
 
 use super::Group;
-use super::coalesced::Lengths;
-use super::memory::{Joined, Pair};
-use super::shape::{Draft, Shape};
+pub use super::descriptor::Descriptor;
+use super::descriptor::Lengths;
+use super::memory::Pair;
+use super::sparse::SparseFormat;
 use crate::buffer::len;
 use crate::error::{Error, Result};
 use crate::{Buffer, BufferMut, DType, ReduceOp, Sparse, Work};
-use collectix_core::engine::Request;
-
-/// A call without its memory. Those that work in place have only an output. Lengths count elements.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "each variant is the call of its name, and each field an argument of it")]
-pub enum Operation<'a> {
-    AllReduce { op: ReduceOp },
-    AllReduceCoalesced { op: ReduceOp },
-    Reduce { op: ReduceOp, root: usize },
-    Broadcast { root: usize },
-    AllGather { lengths: Option<&'a [usize]> },
-    AllGatherCoalesced,
-    Gather { root: usize },
-    Scatter { root: usize },
-    ReduceScatter { op: ReduceOp, lengths: Option<&'a [usize]> },
-    ReduceScatterCoalesced { op: ReduceOp },
-    AllToAll { sent: &'a [usize], received: &'a [usize] },
-    Barrier,
-    Send { to: usize, tag: u32 },
-    Recv { from: Option<usize>, tag: u32 },
-}
 
 /// What a call yields beyond what it has written to its output.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,7 +43,8 @@ pub struct Table<'a> {
     pub values: &'a [u8],
 }
 
-/// A group's calls on elements of one type.
+/// A group's calls on elements of one type. An input or an output is a list of byte buffers, taken end to end with
+/// no copy. The buffers are dropped when the call's result is taken or given up.
 #[derive(Debug)]
 pub struct Untyped {
     group: Group,
@@ -77,88 +57,72 @@ impl Untyped {
         Self { group: Group { origin: Some(Origin::Foreign(line)), ..group }, dtype }
     }
 
-    /// Starts a call. The buffers are dropped when its result is taken or given up.
-    pub fn start<B>(&self, operation: Operation, input: Vec<B>, output: Vec<B>) -> Work<Outcome>
-    where
-        B: BufferMut<Element = u8> + 'static,
-    {
-        let request = self.request(operation, &input, &output);
-        let (input_parts, output_parts) = match operation {
-            Operation::AllGatherCoalesced => (1, self.group.size()),
-            Operation::ReduceScatterCoalesced { .. } => (self.group.size(), 1),
-            _ => (1, 1),
-        };
-        let memory = Pair(Joined::new(input, input_parts), Joined::new(output, output_parts));
-        let receiver = matches!(operation, Operation::Recv { .. }).then(|| self.group.clone());
-        self.group.start(request, memory, move |_, result| match receiver {
-            Some(group) => group.sender(result?).map(Outcome::Sender),
-            None => result.map(|_| Outcome::Done),
+    /// Starts a collective. One that works in place has only outputs.
+    pub fn start<B: BufferMut<Element = u8> + 'static>(
+        &self,
+        descriptor: Descriptor,
+        inputs: Vec<B>,
+        outputs: Vec<B>,
+    ) -> Work<Outcome> {
+        let call = self.lengths(&inputs).and_then(|inputs| {
+            descriptor.check_lists(&self.group, self.dtype, inputs, self.lengths(&outputs)?)
+        });
+        let buffers = Pair::joined(inputs, outputs, descriptor.parts_per_buffer(&self.group));
+        self.group.start(call, buffers, |_, result| result.map(|_| Outcome::Done))
+    }
+
+    /// Starts a send.
+    pub fn send<B: BufferMut<Element = u8> + 'static>(
+        &self,
+        buffers: Vec<B>,
+        to: usize,
+        tag: u32,
+    ) -> Work<Outcome> {
+        let request = self.message(Method::Send, &buffers, Some(to), tag);
+        self.group.start(request, Pair::joined(buffers, Vec::<B>::new(), [1, 1]), |_, result| {
+            result.map(|_| Outcome::Done)
+        })
+    }
+
+    /// Starts a receive, from any rank if `from` is `None`.
+    pub fn recv<B: BufferMut<Element = u8> + 'static>(
+        &self,
+        buffers: Vec<B>,
+        from: Option<usize>,
+        tag: u32,
+    ) -> Work<Outcome> {
+        let (request, group) = (self.message(Method::Recv, &buffers, from, tag), self.group.clone());
+        self.group.start(request, Pair::joined(Vec::<B>::new(), buffers, [1, 1]), move |_, result| {
+            group.sender(result?).map(Outcome::Sender)
         })
     }
 
     /// Starts a sparse reduction, of a copy of the rows.
-    pub fn all_reduce_sparse(&self, table: Table, op: ReduceOp) -> Work<Outcome> {
-        let Table { shape, width, indices, values } = table;
+    pub fn all_reduce_sparse(
+        &self,
+        Table { shape, width, indices, values }: Table,
+        op: ReduceOp,
+    ) -> Work<Outcome> {
+        let format = SparseFormat { dtype: self.dtype, shape, width, op };
         match self.check_whole(values.len()) {
-            Ok(()) => self.group.pool_rows(self.dtype, indices, values, shape, width, op, Outcome::Rows),
+            Ok(()) => self.group.reduce_borrowed_rows(format, indices, values, Outcome::Rows),
             Err(error) => Work::ready(Err(error)),
         }
     }
 
-    fn request<B: Buffer>(&self, operation: Operation, inputs: &[B], outputs: &[B]) -> Result<Request> {
-        inputs.iter().chain(outputs).try_for_each(|buffer| self.check_whole(len(buffer)))?;
-        let (inputs, outputs) = (self.lengths(inputs), self.lengths(outputs));
-        let (input, output) = (inputs.clone().sum(), outputs.clone().sum());
-        let (group, dtype) = (&self.group, self.dtype);
-        let in_place = |draft: Draft| draft.call(dtype, Layout::Flat(output));
-        let fit = |shape: Result<Shape>| shape?.fit_lengths(input, output);
-        let call: Result<Call> = match operation {
-            Operation::AllReduce { op } => in_place(group.draft(AllReduce).op(op)),
-            Operation::AllReduceCoalesced { op } => {
-                let draft = group.draft(AllReduce).named(Method::AllReduceCoalesced).op(op);
-                draft.over(dtype, outputs, Layout::Flat)
-            }
-            Operation::Reduce { op, root } => in_place(group.draft(Reduce).op(op).root(root)),
-            Operation::Broadcast { root } => in_place(group.draft(Broadcast).root(root)),
-            Operation::AllGather { lengths: None } => fit(group.draft(AllGather).parts_of(dtype, input)),
-            Operation::AllGather { lengths: Some(lengths) } => {
-                fit(group.draft(AllGather).named(Method::AllGatherUneven).parts(dtype, lengths))
-            }
-            Operation::AllGatherCoalesced => group
-                .draft(AllGather)
-                .named(Method::AllGatherCoalesced)
-                .between_lengths(dtype, inputs, outputs),
-            Operation::Gather { root } => fit(group.draft(Gather).root(root).parts_of(dtype, input)),
-            Operation::Scatter { root } => fit(group.draft(Scatter).root(root).parts_of(dtype, output)),
-            Operation::ReduceScatter { op, lengths: None } => {
-                fit(group.draft(ReduceScatter).op(op).split_of(dtype, input))
-            }
-            Operation::ReduceScatter { op, lengths: Some(lengths) } => fit(group
-                .draft(ReduceScatter)
-                .named(Method::ReduceScatterUneven)
-                .op(op)
-                .parts(dtype, lengths)),
-            Operation::ReduceScatterCoalesced { op } => {
-                let draft = group.draft(ReduceScatter).named(Method::ReduceScatterCoalesced).op(op);
-                draft.between_lengths(dtype, outputs, inputs)
-            }
-            Operation::AllToAll { sent, received } => {
-                fit(group.draft(AllToAll).named(Method::AllToAllUneven).exchange(dtype, sent, received))
-            }
-            Operation::Barrier => group.draft(Barrier).call(DType::U8, Layout::Flat(0)),
-            Operation::Send { to, tag } => {
-                return group.address(Signature::new(Method::Send, dtype, input), Some(to), tag);
-            }
-            Operation::Recv { from, tag } => {
-                return group.address(Signature::new(Method::Recv, dtype, output), from, tag);
-            }
-        };
-        call.map(Request::from)
+    fn message<B: Buffer>(
+        &self,
+        method: Method,
+        buffers: &[B],
+        rank: Option<usize>,
+        tag: u32,
+    ) -> Result<Request> {
+        self.group.address(Signature::new(method, self.dtype, self.lengths(buffers)?.sum()), rank, tag)
     }
 
-    fn lengths<B: Buffer>(&self, buffers: &[B]) -> impl Lengths {
-        let size = self.dtype.size();
-        buffers.iter().map(move |buffer| len(buffer) / size)
+    fn lengths<B: Buffer>(&self, buffers: &[B]) -> Result<impl Lengths> {
+        buffers.iter().try_for_each(|buffer| self.check_whole(len(buffer)))?;
+        Ok(buffers.iter().map(|buffer| len(buffer) / self.dtype.size()))
     }
 
     fn check_whole(&self, bytes: usize) -> Result<()> {

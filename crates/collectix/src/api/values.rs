@@ -1,24 +1,31 @@
-//! Collectives on data whose length only its owner knows. The lengths go first, as a stage of the
-//! same call.
+//! Collectives on anything that serde can serialise.
 
-use collectix_core::algorithm::Collective::{self, *};
-use collectix_core::call::Call;
-use collectix_core::dtype::DType;
-use collectix_core::layout::{Layout, Parts};
-use collectix_core::operation::Buffers;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use collectix_core::algorithm::Collective::*;
+use collectix_core::fault::describe_panic;
 use collectix_core::signature::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Group;
-use super::memory::{Sink, Source};
+use super::gathering::{Gathering, Pattern};
 use crate::Work;
 use crate::error::{Error, ErrorKind, Result};
-use crate::progress::OwnedBuffers;
-use collectix_core::operation::{self, Step};
+use crate::runtime::job::Job;
 
-/// The most that all ranks together may contribute, since peers decide how much is allocated.
-const LIMIT: u64 = 4 << 30;
+/// Decoding this much takes about one time slice of a future, so more is left to the worker.
+const INLINE_DECODE_BYTES: usize = 4 << 10;
+
+const ALL_GATHER: Pattern = Pattern { method: Method::AllGatherValue, collective: AllGather, root: None };
+
+fn broadcast(root: usize) -> Pattern {
+    Pattern { method: Method::BroadcastValue, collective: Broadcast, root: Some(root) }
+}
+
+fn gather(root: usize) -> Pattern {
+    Pattern { method: Method::GatherValue, collective: Gather, root: Some(root) }
+}
 
 /// # Values
 ///
@@ -27,198 +34,158 @@ const LIMIT: u64 = 4 << 30;
 ///
 /// ```
 /// let groups = collectix::local(2)?;
-/// let works = [groups[0].all_gather_value(&"short".to_owned()), groups[1].all_gather_value(&"rather longer".to_owned())];
+/// let works = [groups[0].all_gather_value(&"short".to_owned()), groups[1].all_gather_value_owned("rather longer".to_owned())];
 /// for work in works {
 ///     assert_eq!(work.wait()?, ["short", "rather longer"]);
 /// }
 /// # Ok::<(), collectix::Error>(())
 /// ```
+///
+/// A method that borrows its value **serialises it on the calling thread**, and deserialises the results in the poll
+/// that returns them, which holds an executor for about 10 ms a mebibyte. Its `_owned` form does both on a background
+/// thread. The two forms match each other across ranks.
+///
+/// If a borrowed value cannot be serialised, the call is refused. If an owned one cannot, every rank gets an
+/// [`InvalidData`](ErrorKind::InvalidData) error that names its rank, and the group is unharmed.
+#[expect(
+    clippy::redundant_closure,
+    reason = "a closure is `'static` even where `V` is not, and a function is not"
+)]
 impl Group {
     /// Gives every rank the root's value. The others' is ignored, and may be `None`.
+    ///
+    /// Serde runs on the caller's thread. For a large value, use [`broadcast_value_owned`](Self::broadcast_value_owned).
     #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(
         &self,
         value: Option<&V>,
         root: usize,
     ) -> Work<V> {
-        let method = Method::BroadcastValue;
-        let bytes = match value {
-            _ if root != self.rank() => Ok(Vec::new()),
-            Some(value) => encode(method, value),
-            None => Err(Error::invalid(method, "the root has no value")),
-        };
-        let sender = self.world_rank(root).unwrap_or(root);
-        self.pool(self.lengths(method, Broadcast, Some(root)), Broadcast, bytes, move |parts| {
-            decode(method, sender, parts[0])
+        self.start_borrowed(broadcast(root), self.roots_value(value, root), |method, gathering| {
+            decode_first(method, gathering)
         })
     }
 
     /// Gives the root every rank's value, and the others an empty vector.
+    ///
+    /// Serde runs on the caller's thread. For a large value, use [`gather_value_owned`](Self::gather_value_owned).
     #[track_caller]
     pub fn gather_value<V: Serialize + DeserializeOwned>(&self, value: &V, root: usize) -> Work<Vec<V>> {
-        self.pool_values(Method::GatherValue, Gather, value, Some(root))
+        self.start_borrowed(gather(root), Ok(Some(value)), |method, gathering| decode_all(method, gathering))
     }
 
     /// Gives every rank every rank's value.
+    ///
+    /// Serde runs on the caller's thread. For a large value, use [`all_gather_value_owned`](Self::all_gather_value_owned).
     #[track_caller]
     pub fn all_gather_value<V: Serialize + DeserializeOwned>(&self, value: &V) -> Work<Vec<V>> {
-        self.pool_values(Method::AllGatherValue, AllGather, value, None)
+        self.start_borrowed(ALL_GATHER, Ok(Some(value)), |method, gathering| decode_all(method, gathering))
     }
 
+    /// [`broadcast_value`](Self::broadcast_value) with serde on a background thread.
     #[track_caller]
-    fn pool_values<V: Serialize + DeserializeOwned>(
+    pub fn broadcast_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
         &self,
-        method: Method,
-        collective: Collective,
-        value: &V,
-        root: Option<usize>,
+        value: Option<V>,
+        root: usize,
+    ) -> Work<V> {
+        let (own, ignored) = if root == self.rank() { (value, None) } else { (None, value) };
+        ignored.into_iter().for_each(crate::runtime::worker::dispose);
+        self.start_owned(broadcast(root), self.roots_value(own, root), decode_first)
+    }
+
+    /// [`gather_value`](Self::gather_value) with serde on a background thread.
+    #[track_caller]
+    pub fn gather_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        value: V,
+        root: usize,
     ) -> Work<Vec<V>> {
-        let roster = std::sync::Arc::clone(&self.member.roster);
-        self.pool(self.lengths(method, collective, root), collective, encode(method, value), move |parts| {
-            parts.iter().enumerate().map(|(rank, part)| decode(method, roster.peer(rank), part)).collect()
-        })
+        self.start_owned(gather(root), Ok(Some(value)), decode_all)
     }
 
-    /// The stage that tells every rank the lengths.
-    pub(super) fn lengths(
-        &self,
-        method: Method,
-        collective: Collective,
-        root: Option<usize>,
-    ) -> Result<Call> {
-        let (first, layout) =
-            if collective == Broadcast { (Broadcast, Layout::Flat(1)) } else { (AllGather, Layout::Even(1)) };
-        let draft = self.draft(first).named(method);
-        root.into_iter()
-            .fold(draft, |draft, root| draft.root(root))
-            .call(DType::U64, layout)
-            .map(Call::with_stages)
-    }
-
-    /// Runs `lengths`, then moves the bytes by `collective`, then gives `conclude` what came here.
+    /// [`all_gather_value`](Self::all_gather_value) with serde on a background thread.
     #[track_caller]
-    pub(super) fn pool<T>(
+    pub fn all_gather_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
         &self,
-        lengths: Result<Call>,
-        collective: Collective,
-        own: Result<Vec<u8>>,
-        conclude: impl FnOnce(Vec<&[u8]>) -> Result<T> + Send + 'static,
-    ) -> Work<T> {
-        let (call, own) = match (lengths, own) {
-            (Ok(call), Ok(own)) => (call, own),
+        value: V,
+    ) -> Work<Vec<V>> {
+        self.start_owned(ALL_GATHER, Ok(Some(value)), decode_all)
+    }
+
+    /// What this rank contributes to a broadcast.
+    fn roots_value<V>(&self, value: Option<V>, root: usize) -> Result<Option<V>> {
+        match value {
+            None if root == self.rank() => {
+                Err(Error::invalid(Method::BroadcastValue, "the root has no value"))
+            }
+            value => Ok(value.filter(|_| root == self.rank())),
+        }
+    }
+
+    #[track_caller]
+    fn start_borrowed<V: Serialize, R>(
+        &self,
+        pattern: Pattern,
+        value: Result<Option<&V>>,
+        decode: impl FnOnce(Method, &Gathering) -> Result<R> + Send + 'static,
+    ) -> Work<R> {
+        match pattern.lengths_call(self).and_then(|call| Ok((call, encode(pattern.method, value?)?))) {
+            Ok((call, own)) => self.gather_bytes(pattern, call, Job::ready(Ok(own)), move |gathering| {
+                decode(pattern.method, &gathering)
+            }),
+            Err(error) => Work::ready(Err(error)),
+        }
+    }
+
+    #[track_caller]
+    fn start_owned<V: Serialize + Send + 'static, R: Send + 'static>(
+        &self,
+        pattern: Pattern,
+        value: Result<Option<V>>,
+        decode: fn(Method, &Gathering) -> Result<R>,
+    ) -> Work<R> {
+        let (rank, method) = (&self.member.rank, pattern.method);
+        let (call, value) = match (rank.check_process().and(pattern.lengths_call(self)), value) {
+            (Ok(call), Ok(value)) => (call, value),
+            (Err(error), Ok(Some(value))) => return Work::ready(Err(error.returning(value))),
             (Err(error), _) | (_, Err(error)) => return Work::ready(Err(error)),
         };
-        let signature = call.signature();
-        let root = (collective != AllGather).then_some(signature.root as usize);
-        let pool = Pool {
-            has_begun: false,
-            collective,
-            method: signature.method().expect("the call was made here"),
-            root,
-            rank: self.rank(),
-            own_length: [own.len() as u64],
-            lengths: vec![own.len() as u64; if collective == Broadcast { 1 } else { self.size() }],
-            own,
-            all: None,
-        };
-        self.automatic().start(Ok(call), pool, |pool, result| result.and_then(|_| conclude(pool.parts()?)))
+        let own = value.map_or_else(
+            || Job::ready(Ok(Vec::new())),
+            |value| {
+                Job::spawn(rank.runtime(), move || {
+                    let panicked = |panic: Box<_>| {
+                        Err(Error::invalid(
+                            method,
+                            format!("serialising the value panicked: {}", describe_panic(&*panic)),
+                        ))
+                    };
+                    catch_unwind(AssertUnwindSafe(|| encode(method, Some(&value)))).unwrap_or_else(panicked)
+                })
+            },
+        );
+        let is_heavy = |gathering: &Gathering| gathering.len() > INLINE_DECODE_BYTES;
+        self.gather_bytes(pattern, call, own, Ok)
+            .finishing_with(rank, is_heavy, move |gathering| decode(method, &gathering))
     }
 }
 
-struct Pool {
-    has_begun: bool,
-    collective: Collective,
-    method: Method,
-    root: Option<usize>,
-    rank: usize,
-    own_length: [u64; 1],
-    lengths: Vec<u64>,
-    own: Vec<u8>,
-    /// Present from the second stage on.
-    all: Option<Vec<u8>>,
-}
-
-impl Pool {
-    fn total(&self) -> u64 {
-        self.lengths.iter().fold(0, |total, &length| total.saturating_add(length))
-    }
-
-    fn is_root(&self) -> bool {
-        self.root == Some(self.rank)
-    }
-
-    fn receives(&self) -> bool {
-        self.collective != Gather || self.is_root()
-    }
-
-    fn parts(&self) -> Result<Vec<&[u8]>> {
-        let Some(mut rest) = self.all.as_deref() else {
-            let why = format!(
-                "{}: the ranks have {} bytes in all, and the limit is {LIMIT}",
-                self.method,
-                self.total()
-            );
-            return Err(Error::new(ErrorKind::InvalidData, why));
-        };
-        let lengths = self.lengths.iter().filter(|_| self.receives());
-        Ok(lengths.map_while(|&length| rest.split_off(..length as usize)).collect())
-    }
-}
-
-impl OwnedBuffers for Pool {
-    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
-        Some(self)
-    }
-}
-
-impl operation::Stages for Pool {
-    fn step(&mut self) -> Step {
-        if std::mem::replace(&mut self.has_begun, true) {
-            self.next_stage().map_or(Step::Done, Step::Run)
-        } else {
-            Step::Begin
-        }
-    }
-}
-
-impl Buffers for Pool {
-    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        let (input_at, output_at) = (input_at.unwrap_or(0), output_at.unwrap_or(0));
-        match &mut self.all {
-            None => (self.own_length.read_from(input_at), self.lengths.write_from(output_at)),
-            Some(all) => (self.own.read_from(input_at), all.write_from(output_at)),
-        }
-    }
-}
-
-impl Pool {
-    fn next_stage(&mut self) -> Option<Call> {
-        // Some algorithms hand a rank its own length back, and a false one would overrun its bytes.
-        if self.collective != Broadcast {
-            self.lengths[self.rank] = self.own_length[0];
-        }
-        // All ranks see the same lengths, so all stop here or none does.
-        let total =
-            usize::try_from(self.total()).ok().filter(|_| self.all.is_none() && self.total() <= LIMIT)?;
-        let layout = match self.collective {
-            Broadcast => Layout::Flat(total),
-            _ => Layout::Uneven(Parts::new(self.lengths.iter().map(|&length| length as usize))?),
-        };
-        self.all = Some(match self.collective {
-            Broadcast if self.is_root() => std::mem::take(&mut self.own),
-            _ => vec![0; if self.receives() { total } else { 0 }],
-        });
-        let call = Call::new(self.collective, DType::U8, layout).named(self.method);
-        Some(self.root.into_iter().fold(call, Call::rooted))
-    }
-}
-
-fn encode(method: Method, value: &impl Serialize) -> Result<Vec<u8>> {
+/// No value makes no bytes.
+fn encode(method: Method, value: Option<&impl Serialize>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match ciborium::into_writer(value, &mut bytes) {
+    match value.map_or(Ok(()), |value| ciborium::into_writer(value, &mut bytes)) {
         Ok(()) => Ok(bytes),
         Err(error) => Err(Error::invalid(method, format!("the value cannot be serialised: {error}"))),
     }
+}
+
+fn decode_all<V: DeserializeOwned>(method: Method, gathering: &Gathering) -> Result<Vec<V>> {
+    gathering.parts().map(|(sender, bytes)| decode(method, sender, bytes)).collect()
+}
+
+fn decode_first<V: DeserializeOwned>(method: Method, gathering: &Gathering) -> Result<V> {
+    Ok(decode_all(method, gathering)?.remove(0))
 }
 
 pub(super) fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: &[u8]) -> Result<V> {
@@ -231,25 +198,4 @@ pub(super) fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: 
             format!("{method}: the value of rank {sender} is not a {}: {why}", std::any::type_name::<V>());
         Error::new(ErrorKind::InvalidData, message).blaming(vec![sender])
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rank_believes_no_peer_about_its_own_length() {
-        let mut pool = Pool {
-            has_begun: false,
-            collective: AllGather,
-            method: Method::AllGatherValue,
-            root: None,
-            rank: 1,
-            own_length: [3],
-            lengths: vec![5, 1000],
-            own: vec![0; 3],
-            all: None,
-        };
-        assert_eq!({ pool.next_stage().unwrap().signature().count }, 8);
-    }
 }

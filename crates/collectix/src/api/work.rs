@@ -1,19 +1,20 @@
 //! The handle on anything that takes time.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collectix_core::engine::Success;
-use parking_lot::{Condvar, Mutex};
 
 use crate::device::{DeviceError, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::LastCopy;
-use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Rank};
+use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Polled, Rank};
+use crate::runtime::budget::{self, Coop};
 
 /// A call that is running. Await it under any executor, or [`wait`](Self::wait) for it with none.
 ///
@@ -34,10 +35,22 @@ use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Rank};
 /// assert_eq!(futures::executor::block_on(late)?, [11, 22]);
 /// # Ok::<(), collectix::Error>(())
 /// ```
+///
+/// # Sharing an executor
+///
+/// Awaiting a `Work` does not starve other tasks. A call of 4 MiB or more runs on a background thread, which wakes the
+/// future when the call has ended. A shorter one runs in the future's own polls, which yield about every 30 µs.
+///
+/// A loop of calls that are complete at once yields just as often. So, as with tokio's own futures, a single poll may
+/// return `Pending` although the call has ended. It never does after [`is_completed`](Self::is_completed) or
+/// [`wait_timeout`](Self::wait_timeout) has returned `true`.
 #[must_use = "the call runs regardless, but its result and its errors are in the `Work`"]
 pub struct Work<T> {
     /// Taken when the result is.
     state: Option<State<T>>,
+    coop: Coop,
+    /// The user has been told that the call has ended, so a poll must not yield.
+    is_known_complete: Cell<bool>,
 }
 
 enum State<T> {
@@ -48,16 +61,18 @@ enum State<T> {
         last_copy: Option<LastCopy>,
         conclude: Box<dyn FnOnce(Outcome) -> Result<T> + Send>,
     },
-    Other(Box<dyn Pending<T>>),
+    Composite(Box<dyn Composite<T>>),
 }
 
-/// Something that takes time and is not a single call of the engine.
-pub(crate) trait Pending<T>: Send {
+/// A work that is not a single call of the engine. Its methods are those of [`Work`].
+pub(crate) trait Composite<T>: Send {
     fn is_completed(&self) -> bool;
-    /// Returns whether it has completed within the budget, which is reduced by the time spent.
-    fn wait_within(&self, budget: &mut Duration) -> bool;
-    /// A copy of the error, if it has failed.
+
+    fn wait_within(&self, timeout: &mut Duration) -> bool;
+
     fn error(&self) -> Option<Error>;
+
+    /// Must be ready once `is_completed` or `wait_within` has returned `true`.
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>>;
 }
 
@@ -80,11 +95,12 @@ impl<T> Work<T> {
 
     /// Whether the call has ended, in success or failure, so that waiting would not block.
     pub fn is_completed(&self) -> bool {
-        match &self.state {
+        self.is_known_complete.set(match &self.state {
             Some(State::Running { rank, ticket, .. }) => rank.check_process().is_err() || rank.check(*ticket),
-            Some(State::Other(pending)) => pending.is_completed(),
+            Some(State::Composite(composite)) => composite.is_completed(),
             Some(State::Ready(_)) | None => true,
-        }
+        });
+        self.is_known_complete.get()
     }
 
     /// Makes what is queued on `stream` from now on wait for the result, or returns the call's error.
@@ -107,56 +123,61 @@ impl<T> Work<T> {
         self.error().map_or(Ok(()), Err)
     }
 
+    /// A copy of the error, without the buffer, if the call has failed.
     pub(crate) fn error(&self) -> Option<Error> {
         match self.state.as_ref()? {
             State::Running { rank, ticket, .. } => rank.check_process().err().or_else(|| rank.error(*ticket)),
-            State::Other(pending) => pending.error(),
+            State::Composite(composite) => composite.error(),
             State::Ready(result) => result.as_ref().err().map(Error::duplicate),
         }
     }
 
-    pub(crate) fn wait_within(&self, budget: &mut Duration) -> bool {
-        match &self.state {
+    /// As [`wait_timeout`](Self::wait_timeout), and takes the time spent off `timeout`.
+    pub(crate) fn wait_within(&self, timeout: &mut Duration) -> bool {
+        self.is_known_complete.set(match &self.state {
             Some(State::Running { rank, ticket, .. }) => {
-                let has_ended = rank.check_process().is_err() || rank.wait(*ticket, budget);
+                let has_ended = rank.check_process().is_err() || rank.wait(*ticket, timeout);
                 rank.runtime().resume();
                 has_ended
             }
-            Some(State::Other(pending)) => pending.wait_within(budget),
+            Some(State::Composite(composite)) => composite.wait_within(timeout),
             Some(State::Ready(_)) | None => true,
-        }
+        });
+        self.is_known_complete.get()
     }
 
-    pub(crate) fn ready(result: Result<T>) -> Self {
-        Self { state: Some(State::Ready(result)) }
-    }
-
-    pub(crate) fn pending(pending: impl Pending<T> + 'static) -> Self {
-        Self { state: Some(State::Other(Box::new(pending))) }
-    }
-
-    /// Gives `memory` to `submit`, which returns its ticket. When the call has ended, `conclude` makes
-    /// the result, on the thread that asks for it.
     #[inline]
-    pub(crate) fn running<M, F>(
+    fn new(state: State<T>) -> Self {
+        Self { state: Some(state), coop: Coop::default(), is_known_complete: Cell::new(false) }
+    }
+
+    #[inline]
+    pub(crate) fn ready(result: Result<T>) -> Self {
+        Self::new(State::Ready(result))
+    }
+
+    pub(crate) fn composite(composite: impl Composite<T> + 'static) -> Self {
+        Self::new(State::Composite(Box::new(composite)))
+    }
+
+    /// Gives `buffers` to `submit`, which returns the call's ticket. When the call has ended, `conclude` makes
+    /// the result on the thread that asks for it, so it must be quick.
+    #[inline]
+    pub(crate) fn running<B: OwnedBuffers>(
         rank: &Arc<Rank>,
         last_copy: Option<LastCopy>,
-        memory: M,
-        conclude: F,
+        buffers: B,
+        conclude: impl FnOnce(B, Result<Success>) -> Result<T> + Send + 'static,
         submit: impl FnOnce(OpBuffers) -> usize,
-    ) -> Self
-    where
-        M: OwnedBuffers,
-        F: FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
-    {
-        let ticket = submit(OpBuffers::Owned(Box::new(memory)));
+    ) -> Self {
+        let ticket = submit(OpBuffers::Owned(Box::new(buffers)));
         let conclude = Box::new(move |(buffers, result): Outcome| {
             let OpBuffers::Owned(buffers) = buffers else {
-                return Err(result.expect_err("only a failed call keeps its memory"));
+                return Err(result.expect_err("only a failed call withholds its buffers"));
             };
             conclude(*(buffers as Box<dyn Any>).downcast().expect("a ticket yields what was put in"), result)
         });
-        Self { state: Some(State::Running { rank: Arc::clone(rank), ticket, last_copy, conclude }) }
+        Self::new(State::Running { rank: Arc::clone(rank), ticket, last_copy, conclude })
     }
 }
 
@@ -165,22 +186,43 @@ impl<T> Future for Work<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let result = match self.state.as_mut().expect("a `Work` is not polled after it has completed") {
+        let allowance = if self.is_known_complete.get() {
+            Duration::ZERO
+        } else {
+            ready!(self.coop.poll_proceed(context))
+        };
+        let outcome = match self.state.as_mut().expect("a `Work` is not polled after it has completed") {
+            State::Ready(_) => None,
             State::Running { rank, ticket, .. } => {
                 rank.check_process()?;
-                let outcome = ready!(rank.poll(*ticket, context));
-                // The ticket is spent even if the user's code panics in the conclusion.
-                let Some(State::Running { conclude, .. }) = self.state.take() else { unreachable!() };
-                conclude(outcome)
+                match rank.poll(*ticket, allowance, context.waker()) {
+                    Polled::Done(outcome) => Some(outcome),
+                    Polled::Yield => {
+                        self.coop.yield_now(context);
+                        return Poll::Pending;
+                    }
+                    Polled::Sleep => {
+                        budget::pause();
+                        return Poll::Pending;
+                    }
+                }
             }
-            State::Other(pending) => ready!(pending.poll(context)),
-            State::Ready(_) => match self.state.take() {
-                Some(State::Ready(result)) => result,
-                _ => unreachable!(),
-            },
+            State::Composite(composite) => {
+                let poll = composite.poll(context);
+                if poll.is_ready() {
+                    self.state = None
+                } else {
+                    _ = budget::pause()
+                }
+                return poll;
+            }
         };
-        self.state = None;
-        Poll::Ready(result)
+        // The state is taken first, so that the ticket is spent even if the user's code panics in the conclusion.
+        Poll::Ready(match (self.state.take(), outcome) {
+            (Some(State::Ready(result)), _) => result,
+            (Some(State::Running { conclude, .. }), Some(outcome)) => conclude(outcome),
+            _ => unreachable!("the other states have returned"),
+        })
     }
 }
 
@@ -201,92 +243,5 @@ impl<T> Drop for Work<T> {
 impl<T> fmt::Debug for Work<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Work").finish_non_exhaustive()
-    }
-}
-
-impl Work<()> {
-    /// Ends when all have, with the first error.
-    pub(crate) fn all(works: Vec<Self>) -> Self {
-        if works.is_empty() { Self::ready(Ok(())) } else { Self::pending(works) }
-    }
-}
-
-impl Pending<()> for Vec<Work<()>> {
-    fn is_completed(&self) -> bool {
-        self.iter().all(Work::is_completed)
-    }
-
-    fn wait_within(&self, budget: &mut Duration) -> bool {
-        self.iter().all(|work| work.wait_within(budget))
-    }
-
-    fn error(&self) -> Option<Error> {
-        self.iter().find_map(Work::error)
-    }
-
-    fn poll(&mut self, context: &mut Context) -> Poll<Result<()>> {
-        while let Some(work) = self.last_mut() {
-            ready!(Pin::new(work).poll(context))?;
-            self.pop();
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-/// Completes a [`Work`] from another thread. If it is dropped first, the work fails.
-pub(crate) struct Promise<T>(Option<Arc<Handover<T>>>);
-
-struct Handover<T> {
-    cell: Mutex<(Option<Result<T>>, Option<Waker>)>,
-    filled: Condvar,
-}
-
-impl<T: Send + 'static> Promise<T> {
-    pub fn new() -> (Self, Work<T>) {
-        let handover = Arc::new(Handover { cell: Mutex::new((None, None)), filled: Condvar::new() });
-        (Self(Some(Arc::clone(&handover))), Work::pending(handover))
-    }
-}
-
-impl<T> Promise<T> {
-    pub fn keep(&mut self, result: Result<T>) {
-        let Some(handover) = self.0.take() else { return };
-        let (_, waker) = std::mem::replace(&mut *handover.cell.lock(), (Some(result), None));
-        handover.filled.notify_all();
-        waker.into_iter().for_each(Waker::wake);
-    }
-}
-
-impl<T> Drop for Promise<T> {
-    fn drop(&mut self) {
-        self.keep(Err(Error::new(ErrorKind::Panic, "a background task of this rank panicked")));
-    }
-}
-
-impl<T: Send> Pending<T> for Arc<Handover<T>> {
-    fn is_completed(&self) -> bool {
-        self.cell.lock().0.is_some()
-    }
-
-    fn wait_within(&self, budget: &mut Duration) -> bool {
-        let mut cell = self.cell.lock();
-        match Instant::now().checked_add(*budget) {
-            Some(deadline) => {
-                self.filled.wait_while_until(&mut cell, |cell| cell.0.is_none(), deadline);
-                *budget = deadline.saturating_duration_since(Instant::now());
-            }
-            None => self.filled.wait_while(&mut cell, |cell| cell.0.is_none()),
-        }
-        cell.0.is_some()
-    }
-
-    fn error(&self) -> Option<Error> {
-        self.cell.lock().0.as_ref()?.as_ref().err().map(Error::duplicate)
-    }
-
-    fn poll(&mut self, context: &mut Context) -> Poll<Result<T>> {
-        let (result, waker) = &mut *self.cell.lock();
-        *waker = Some(context.waker().clone());
-        result.take().map_or(Poll::Pending, Poll::Ready)
     }
 }

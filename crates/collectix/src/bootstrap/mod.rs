@@ -52,7 +52,7 @@ pub(crate) fn start_local_ranks(
     transport.fill(&transport_thread()?, || LocalTransport::new(addresses));
 
     let topology = Arc::new(Topology::one_host(size).crowded(size > cores()));
-    let policy = WaitPolicy { crowded: topology.is_crowded(), in_process: true, is_simulated: false };
+    let policy = WaitPolicy::in_process(topology.is_crowded());
     let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dump_dir);
     let start = move |(me, scheduler)| {
         let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
@@ -90,8 +90,7 @@ pub(crate) async fn start_rank(
         .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))
         .await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let policy =
-        WaitPolicy { crowded: directory.is_oversubscribed(me), in_process: false, is_simulated: false };
+    let policy = WaitPolicy::among_processes(directory.is_oversubscribed(me));
     rank.settle_in(policy, FlightLog::new(directory.job(), size, dump_dir));
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
 }

@@ -1,82 +1,98 @@
-//! A caller's dealings with its rank: submitting, driving, waiting and collecting.
+//! What a caller does with its rank: it submits a call, drives the engine or sleeps, and collects the result.
 
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
-use collectix_core::engine::{Request, Submission, Success};
+use collectix_core::engine::{Request, Submission};
 use collectix_core::operation::Buffers;
+use collectix_core::roster::Roster;
 use tracing::Span;
 
 use super::Rank;
-use super::guard::Guard;
-use super::spin::{Limits, Spun, spin};
-use super::state::{Slot, State};
+use super::lock::{Deferred, Guard};
+use super::slots::{LONG_CALL_BYTES, Outcome};
+use super::spin::{Limits, SpinOutcome, spin};
+use super::state::catch_panic;
 use super::task::{OpBuffers, Task};
 use crate::error::Error;
 use crate::gpu::DeviceCall;
-use crate::runtime::Runtime;
+use crate::runtime::worker;
 use crate::telemetry;
 
-/// A call's memory, and how the call ended.
-pub(crate) type Outcome = (OpBuffers, Result<Success, Error>);
-
-/// A caller that has its rank's lock, in order to make one call.
+/// A caller that holds its rank's lock in order to make one call.
 pub(crate) struct Caller<'a> {
     state: Guard<'a>,
-    runtime: &'a dyn Runtime,
+    rank: &'a Rank,
+    roster: &'a Roster,
     submission: &'a Submission<'a>,
     request: &'a Request,
     span: Option<Box<Span>>,
 }
 
+/// What came of polling a call for a future.
+pub(crate) enum Polled {
+    Done(Outcome),
+    /// The future has used its time, and should drive the call on after yielding.
+    Yield,
+    /// The Scheduler has the call, and will wake the future when it has ended.
+    Sleep,
+}
+
 impl Caller<'_> {
-    /// Tries to finish a short call on the spot. If it cannot, the call must be started or run.
+    /// Tries to finish a short collective on the caller's stack. If that fails, the call must be started or run.
     #[inline(never)]
-    pub fn sprint(&mut self, memory: &mut dyn Buffers, will_block: bool) -> bool {
-        let state = &mut *self.state;
-        let (Request::Collective(call), false) = (self.request, state.is_timing_only) else { return false };
-        let is_patient = state.patience.of_sprint(self.runtime, will_block);
-        let Some(record) =
-            state.shielded(|engine| engine.try_fast_path(self.submission, call, memory, is_patient))
-        else {
+    pub fn try_fast_path(&mut self, buffers: &mut dyn Buffers, will_block: bool) -> bool {
+        let (state, runtime) = (&mut *self.state, &*self.rank.runtime);
+        let (Request::Collective(call), false) = (self.request, self.rank.is_timing_only) else {
             return false;
         };
+        let keep_waiting = state.policy.fast_path(runtime, will_block);
+        let run =
+            |engine: &mut super::Engine| engine.try_fast_path(self.submission, call, buffers, keep_waiting);
+        let Some(record) = catch_panic(&mut state.engine, run) else { return false };
         state.read_clock();
         let time_ns = state.engine.record_fast_path(record);
         state.meters.call_ended(&record, true, time_ns);
-        self.runtime.note_call(&record, true, time_ns);
+        runtime.note_call(&record, true, time_ns);
         true
     }
 
-    /// Queues the call and sends what can be sent at once. Returns the ticket for its result.
-    pub fn start(mut self, held: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
-        let ticket = self.submit(held, device);
-        self.state.pass();
-        self.state.leave_for_now();
+    /// Queues the call, and returns the ticket for its result. A short call sends what it can at once.
+    pub fn start(mut self, buffers: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
+        let ticket = self.submit(buffers, device);
+        if self.state.slots.inline_time(ticket).is_zero() {
+            self.state.update(|_| ());
+        } else {
+            self.state.pass();
+        }
+        self.state.leave_work();
         ticket
     }
 
-    /// Queues the call and sees it through.
-    pub fn run(mut self, held: OpBuffers) -> Outcome {
-        let ticket = self.submit(held, None);
-        wait(&mut self.state, self.runtime, ticket, &mut { Duration::MAX });
-        self.state.collect(ticket)
+    /// Queues the call, and blocks until it has ended.
+    pub fn run(mut self, buffers: OpBuffers) -> Outcome {
+        let ticket = self.submit(buffers, None);
+        self.rank.block(&mut self.state, ticket, &mut { Duration::MAX });
+        self.state.slots.collect(ticket)
     }
 
     #[inline]
-    fn submit(&mut self, held: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
-        let state = &mut *self.state;
-        let ticket = state.slots.insert(Slot::Pending(None));
-        let moves_payload = !state.is_timing_only
-            || self.request.signature().method().is_none_or(|method| method.reads_its_payload());
-        let task = Task { ticket, buffers: held, device, moves_payload, span: self.span.take() };
+    fn submit(&mut self, buffers: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
+        let (state, request) = (&mut *self.state, self.request);
+        let bytes = match request {
+            Request::Collective(call) => call.bytes(self.roster.size()),
+            _ => request.signature().bytes(),
+        };
+        let ticket = state.slots.insert(bytes >= LONG_CALL_BYTES, device.is_some());
+        let moves_payload = !self.rank.is_timing_only
+            || request.signature().method().is_none_or(|method| method.reads_its_payload());
+        let task = Task { ticket, buffers, device, moves_payload, span: self.span.take() };
         state.stalled_since = None;
-        if let Err((task, why)) = state.engine.handle_call(self.submission, self.request, task) {
-            state.slots[ticket] =
-                Slot::Done((task.release(), Err(Error::invalid(self.request.signature(), why))));
+        if let Err((task, why)) = state.engine.handle_call(self.submission, request, task) {
+            state.slots.fill(ticket, (task.release(), Err(Error::invalid(request.signature(), why))));
         }
-        if matches!(self.request, Request::Agree(_) | Request::Shrink) {
-            // Only the scheduler's ticks carry an agreement on.
+        if matches!(request, Request::Agree(_) | Request::Shrink) {
+            // An agreement advances on timeouts, which only the Scheduler handles.
             state.wake_scheduler();
         }
         ticket
@@ -86,41 +102,51 @@ impl Caller<'_> {
 impl Rank {
     /// Begins a call.
     #[inline(always)]
-    pub fn call<'a>(&'a self, group: &str, submission: &'a Submission, request: &'a Request) -> Caller<'a> {
-        let span = telemetry::call_span(self.id, group, || request.signature());
+    pub fn call<'a>(
+        &'a self,
+        roster: &'a Roster,
+        submission: &'a Submission,
+        request: &'a Request,
+    ) -> Caller<'a> {
+        let span = telemetry::call_span(self.id, &roster.name, || request.signature());
         let mut state = self.lock();
         state.meters.call_made(state.slots.len() + 1);
         state.read_clock();
-        Caller { state, runtime: self.runtime(), submission, request, span }
+        Caller { state, rank: self, roster, submission, request, span }
     }
 
-    /// Returns whether the call has ended within the budget, which is reduced by the time spent.
-    pub fn wait(&self, ticket: usize, budget: &mut Duration) -> bool {
-        wait(&mut self.lock(), self.runtime(), ticket, budget)
+    /// Drives the engine, and then sleeps, until a call has ended or `timeout` has passed. Returns whether the
+    /// call has ended, and takes the time spent off `timeout`.
+    pub fn wait(&self, ticket: usize, timeout: &mut Duration) -> bool {
+        self.block(&mut self.lock(), ticket, timeout)
     }
 
+    /// Drives the engine for a future, for at most `allowance`.
     #[inline]
-    pub fn poll(&self, ticket: usize, context: &Context) -> Poll<Outcome> {
+    pub fn poll(&self, ticket: usize, allowance: Duration, waker: &Waker) -> Polled {
         let mut state = self.lock();
-        let limits = state.patience.of_future();
-        match drive(&mut state, ticket, limits) {
-            Spun::Reached => return Poll::Ready(state.collect(ticket)),
-            Spun::OutOfTime => {
-                drop(state);
-                context.waker().wake_by_ref();
-            }
-            Spun::Stalled => state.set_waker(ticket, context.waker()),
+        let slice = allowance.min(state.policy.future_slice).min(state.slots.inline_time(ticket));
+        let limits = Limits { slice, stall: state.policy.future };
+        let outcome = if slice.is_zero() { SpinOutcome::Stalled } else { drive(&mut state, ticket, limits) };
+        if state.slots.is_done(ticket) {
+            return Polled::Done(state.slots.collect(ticket));
         }
-        Poll::Pending
+        if let SpinOutcome::OutOfTime(time) = outcome {
+            let unneeded = state.slots.spend_inline_time(ticket, time);
+            state.deferred.extend(unneeded.map(Deferred::Wake));
+            return Polled::Yield;
+        }
+        sleep_on(&mut state, ticket, waker);
+        Polled::Sleep
     }
 
-    /// Whether the call has ended, after one pass of the engine if need be.
+    /// Whether a call has ended, after one pass of the engine if need be.
     pub fn check(&self, ticket: usize) -> bool {
         let mut state = self.lock();
-        if !state.is_done(ticket) && state.pass() {
-            state.leave_for_now();
+        if !state.slots.is_done(ticket) && state.pass() {
+            state.leave_work();
         }
-        state.is_done(ticket) || {
+        state.slots.is_done(ticket) || {
             drop(state);
             self.runtime.yield_hint();
             false
@@ -129,89 +155,63 @@ impl Rank {
 
     /// The error of a call that has failed, without its buffer.
     pub fn error(&self, ticket: usize) -> Option<Error> {
-        match &self.lock().slots[ticket] {
-            Slot::Done((_, Err(error))) => Some(error.duplicate()),
-            _ => None,
-        }
+        self.lock().slots.outcome(ticket)?.1.as_ref().err().map(Error::duplicate)
     }
 
     /// Takes the result of a call that has ended.
     pub fn collect(&self, ticket: usize) -> Outcome {
-        self.lock().collect(ticket)
+        self.lock().slots.collect(ticket)
     }
 
-    /// Gives up the result. The call still runs, because the peers need it, unless it is a wait for a signal.
+    /// Gives up a call's result. The call still runs, because the peers need it, unless it is a wait for a signal.
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
-        state.is_awaited &= !matches!(state.slots[ticket], Slot::Pending(Some(_)));
         if state.engine.cancel_signal_wait(|task| task.ticket == ticket) {
             state.wake_scheduler();
         }
-        // Whatever is replaced has a destructor that may come back for the lock.
-        let replaced = match state.is_done(ticket) {
-            true => state.slots.remove(ticket),
-            false => std::mem::replace(&mut state.slots[ticket], Slot::Abandoned),
-        };
+        // Their destructors may come back for the lock.
+        let (slot, _waker) = state.slots.abandon(ticket);
         drop(state);
-        drop(replaced);
-    }
-}
-
-impl State {
-    /// One that is replaced is woken, which is harmless and drops it outside the lock.
-    fn set_waker(&mut self, ticket: usize, waker: &Waker) {
-        if let Slot::Pending(held) = &mut self.slots[ticket]
-            && held.as_ref().is_none_or(|held| !held.will_wake(waker))
-        {
-            self.wakers.extend(held.replace(waker.clone()));
-        }
-        self.is_awaited = true;
+        slot.into_iter().filter(|slot| slot.is_heavy).for_each(worker::dispose);
     }
 
     #[inline]
-    fn is_done(&self, ticket: usize) -> bool {
-        matches!(self.slots[ticket], Slot::Done(_))
-    }
-
-    #[inline]
-    fn collect(&mut self, ticket: usize) -> Outcome {
-        match self.slots.remove(ticket) {
-            Slot::Done(outcome) => outcome,
-            _ => unreachable!("only a call that has ended is collected"),
+    fn block(&self, state: &mut Guard, ticket: usize, timeout: &mut Duration) -> bool {
+        // A wait with no limit need not read the clock.
+        let (allowed, started) = (*timeout, (*timeout != Duration::MAX).then(|| self.runtime.now_ns()));
+        let spent = || started.map_or(0, |started| self.runtime.now_ns().saturating_sub(started));
+        let left = || allowed.saturating_sub(Duration::from_nanos(spent()));
+        let limits = Limits { slice: allowed, stall: state.policy.blocked_caller };
+        if drive(state, ticket, limits) == SpinOutcome::Stalled {
+            sleep_on(state, ticket, &self.runtime.unparker());
+            while !state.slots.is_done(ticket) && !left().is_zero() {
+                state.unlocked(|| self.runtime.park(left()));
+            }
         }
+        *timeout = left();
+        state.slots.is_done(ticket)
     }
 }
 
-/// Drives towards the end of one call, and leaves whatever is still pending to the scheduler.
+/// Drives the engine towards the end of one call. After [`SpinOutcome::Stalled`], the caller must [`sleep_on`] it.
 #[inline]
-fn drive(state: &mut Guard, ticket: usize, limits: Limits) -> Spun {
-    if state.is_done(ticket) {
-        return Spun::Reached;
+fn drive(state: &mut Guard, ticket: usize, limits: Limits) -> SpinOutcome {
+    if state.slots.is_done(ticket) {
+        return SpinOutcome::Reached;
     }
     state.drivers += 1;
-    let spun = spin(state, limits, |state| state.is_done(ticket));
+    let outcome = spin(state, limits, |state| state.slots.is_done(ticket));
     state.drivers -= 1;
-    if spun == Spun::Stalled {
-        state.wake_scheduler()
-    } else {
-        state.leave_for_now()
+    if outcome != SpinOutcome::Stalled {
+        state.leave_work();
     }
-    spun
+    outcome
 }
 
-#[inline]
-fn wait(state: &mut Guard, runtime: &dyn Runtime, ticket: usize, budget: &mut Duration) -> bool {
-    // A wait with no limit need not read the clock.
-    let (allowed, started) = (*budget, (*budget != Duration::MAX).then(|| runtime.now_ns()));
-    let spent = || started.map_or(0, |started| runtime.now_ns().saturating_sub(started));
-    let left = || allowed.saturating_sub(Duration::from_nanos(spent()));
-    let limits = state.patience.of_blocked_caller(allowed);
-    if drive(state, ticket, limits) == Spun::Stalled {
-        state.set_waker(ticket, &runtime.unparker());
-        while !state.is_done(ticket) && !left().is_zero() {
-            state.unlocked(|| runtime.park(left()));
-        }
-    }
-    *budget = left();
-    state.is_done(ticket)
+/// Hands a call to the Scheduler, which wakes `waker` when the call has ended.
+fn sleep_on(state: &mut Guard, ticket: usize, waker: &Waker) {
+    // Waking a replaced waker is harmless, and drops it outside the lock.
+    let replaced = state.slots.set_waker(ticket, waker);
+    state.deferred.extend(replaced.map(Deferred::Wake));
+    state.wake_scheduler();
 }

@@ -1,12 +1,16 @@
-//! The state of one rank, which its callers and its scheduler take turns to drive.
+//! One rank's engine, and who drives it.
 //!
-//! Invariant: while a call is pending and no caller is driving, the scheduler either sleeps on the
-//! links that the engine waits for, or is about to look. So work advances with nobody polling it,
-//! and yet a call that its caller sees through to the end wakes no thread.
+//! The engine sits behind one lock. A caller drives it for a short call, or while it blocks. The Scheduler drives
+//! it for a long awaited call, and whenever no caller does. So work advances with nobody polling it, and yet a call
+//! that its caller sees through to the end wakes no thread. [`handover`] has the invariant that this rests on.
 
 mod borrow;
 mod caller;
-mod guard;
+mod handover;
+mod lock;
+mod outbox;
+mod policy;
+mod slots;
 mod spin;
 mod state;
 mod task;
@@ -21,26 +25,28 @@ use collectix_core::frame::GroupId;
 use parking_lot::Mutex;
 
 pub(crate) use self::borrow::{lend, lend_all};
-pub(crate) use self::caller::Outcome;
-use self::guard::Guard;
-pub(crate) use self::spin::WaitPolicy;
+pub(crate) use self::caller::Polled;
+use self::lock::Guard;
+pub(crate) use self::policy::WaitPolicy;
+pub(crate) use self::slots::{LONG_CALL_BYTES, Outcome};
 use self::state::State;
 pub(crate) use self::task::{OpBuffers, OwnedBuffers};
 pub use self::turn::NextWake;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{GpuContext, GpuRuntime};
 use crate::platform::fork;
-use crate::runtime::Runtime;
-use crate::telemetry::FlightLog;
+use crate::runtime::{Runtime, worker};
+use crate::telemetry::{FlightLog, flight};
 use crate::transport::{Link, TransportEvent};
 
 pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
 
 pub(crate) struct Rank {
     id: usize,
-    /// Of the process that made it.
+    /// How many times the process that made the rank had been forked.
     generation: usize,
     runtime: Arc<dyn Runtime>,
+    is_timing_only: bool,
     gpu: GpuContext,
     state: Mutex<State>,
 }
@@ -48,8 +54,16 @@ pub(crate) struct Rank {
 impl Rank {
     pub fn new(id: usize, runtime: Arc<dyn GpuRuntime>) -> Self {
         let (gpu, runtime) = (GpuContext::new(id, Arc::clone(&runtime)), runtime as Arc<dyn Runtime>);
+        worker::prepare();
         let state = Mutex::new(State::new(id, Arc::clone(&runtime)));
-        Self { id, generation: fork::generation(), runtime, gpu, state }
+        Self {
+            id,
+            generation: fork::generation(),
+            is_timing_only: runtime.is_timing_only(),
+            runtime,
+            gpu,
+            state,
+        }
     }
 
     /// Its rank in the world.
@@ -59,8 +73,8 @@ impl Rank {
     }
 
     #[inline]
-    pub fn runtime(&self) -> &dyn Runtime {
-        &*self.runtime
+    pub fn runtime(&self) -> &Arc<dyn Runtime> {
+        &self.runtime
     }
 
     /// Refuses a forked child. Only the methods that say so may be called without this check.
@@ -78,28 +92,33 @@ impl Rank {
     }
 
     /// Sets what is known only once the ranks have met.
-    pub fn settle_in(&self, patience: WaitPolicy, flight: FlightLog) {
+    pub fn settle_in(&self, policy: WaitPolicy, flight: FlightLog) {
         let mut state = self.lock();
-        (state.patience, state.flight) = (patience, flight);
+        (state.policy, state.flight) = (policy, flight);
     }
 
-    /// Takes what the scheduler has been told, and returns whether a turn is due.
+    /// Stops counting the time spent waiting for each peer. That takes a metric for each pair of ranks.
+    pub fn disable_wait_metrics(&self) {
+        self.lock().meters.disable_waits();
+    }
+
+    /// Takes an event that the Scheduler has received, and returns whether a turn is due.
     pub fn hear(&self, event: TransportEvent) -> bool {
         match event {
             TransportEvent::Wake => {}
             TransportEvent::Connected { peer, link, control } => {
                 let mut state = self.lock();
-                state.connect(peer, control);
+                state.outbox.open(peer, control);
                 return state.engine.handle_link(peer, link) || state.has_closed;
             }
             TransportEvent::Received { peer, message } => {
-                self.tend(|engine| engine.handle_control(peer, message))
+                self.lock().update(|engine| engine.handle_control(peer, message))
             }
             TransportEvent::Disconnected { peer, reason } => {
-                self.tend(|engine| _ = engine.handle_disconnect(peer, reason))
+                self.lock().update(|engine| _ = engine.handle_disconnect(peer, reason))
             }
             TransportEvent::Stopped => {
-                self.tend(|engine| engine.abort_all("its transport stopped".to_owned()))
+                self.lock().update(|engine| engine.abort_all("its transport stopped".to_owned()))
             }
         }
         true
@@ -109,21 +128,18 @@ impl Rank {
     pub fn with_engine(&self, change: impl FnOnce(&mut Engine)) {
         if self.check_process().is_ok() {
             let mut state = self.lock();
-            state.shielded(change);
-            state.publish();
-            state.leave_for_now();
+            state.update(change);
+            state.leave_work();
         }
     }
 
-    /// Ends a group after its pending calls, and the rank after its last group. Does nothing in a
-    /// forked child.
+    /// Ends a group after its pending calls, and the rank after its last group. Does nothing in a forked child.
     pub fn close(&self, group: GroupId) {
         if self.check_process().is_ok() {
             let mut state = self.lock();
-            state.shielded(|engine| engine.close(group));
-            state.publish();
+            state.update(|engine| engine.close(group));
             state.has_closed = true;
-            if state.take_leave_if_deserted() {
+            if state.say_goodbye_if_ended() {
                 state.wake_scheduler();
             }
         }
@@ -131,30 +147,28 @@ impl Rank {
 
     /// Fails every call, and lets go of the links and the transport. Results that have not been collected remain.
     pub fn stop(&self, why: &str) {
-        self.tend(|engine| engine.abort_all(why.to_owned()));
-        self.lock().disconnect();
+        let mut state = self.lock();
+        state.flight.stop();
+        state.update(|engine| engine.abort_all(why.to_owned()));
+        state.engine.detach_all();
+        state.outbox = Default::default();
+        self.runtime.hang_up();
     }
 
-    pub fn dump(&self) -> Dump {
+    /// The flight record. Its times count back from `unix_ns`, or else they are those of the runtime's clock.
+    pub fn dump(&self, unix_ns: Option<u64>) -> Dump {
         let state = &mut *self.lock();
         let now_ns = state.read_clock();
-        state.flight.dump(&mut state.engine, now_ns)
+        let (job, world_size) = state.flight.job();
+        state.engine.dump(job, world_size, unix_ns.unwrap_or(now_ns))
     }
 
     pub fn write_flight_record(&self, dir: &Path) -> io::Result<PathBuf> {
-        let state = &mut *self.lock();
-        state.read_clock();
-        state.flight.write(&mut state.engine, dir)
-    }
-
-    fn tend(&self, change: impl FnOnce(&mut Engine)) {
-        let mut state = self.lock();
-        state.shielded(change);
-        state.publish();
+        flight::write(&self.dump(Some(flight::unix_ns())), dir)
     }
 
     #[inline]
     fn lock(&self) -> Guard<'_> {
-        Guard(self.state.lock())
+        Guard::lock(&self.state)
     }
 }

@@ -1,73 +1,40 @@
-//! What lies under a rank's lock, and how the engine's news gets out from there.
+//! What lies under a rank's lock, and how the engine's outputs get out from there.
 
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::task::Waker;
+use std::time::Duration;
 
-use collectix_core::control::ControlMessage;
 use collectix_core::engine::{Action, Finished};
 use collectix_core::fault::describe_panic;
-use rustc_hash::FxHashMap;
-use slab::Slab;
 
-use super::caller::Outcome;
-use super::task::OpBuffers;
-use super::{Engine, WaitPolicy};
+use super::Engine;
+use super::handover::Handover;
+use super::lock::Deferred;
+use super::outbox::Outbox;
+use super::policy::WaitPolicy;
+use super::slots::{Receiver, Slot, Slots};
 use crate::error::Error;
-use crate::runtime::Runtime;
-use crate::runtime::worker::dispose;
+use crate::runtime::{Runtime, worker};
 use crate::telemetry::{FlightLog, Meters};
-use crate::transport::ControlChannel;
-
-/// How many notices are kept for a peer whose line is not open yet. The latest matter most.
-const UNSENT_LIMIT: usize = 64;
-
-/// Where a call's result goes.
-pub(super) enum Slot {
-    Pending(Option<Waker>),
-    /// Nobody wants the result.
-    Abandoned,
-    Done(Outcome),
-}
-
-enum Contact {
-    Unsent(VecDeque<ControlMessage>),
-    Open(Arc<dyn ControlChannel>),
-}
 
 pub(super) struct State {
     id: usize,
     pub engine: Engine,
-    pub slots: Slab<Slot>,
-    /// The memory of abandoned calls. Its destructor is the user's, so it runs outside the lock.
-    pub litter: Vec<OpBuffers>,
-    /// To be woken once the lock is let go.
-    pub wakers: Vec<Waker>,
-    contacts: FxHashMap<usize, Contact>,
     pub runtime: Arc<dyn Runtime>,
-    pub is_timing_only: bool,
-
+    pub slots: Slots,
+    pub outbox: Outbox,
     pub meters: Meters,
     pub flight: FlightLog,
-    /// Where the flight record was last written on a failure.
-    flight_record: Option<PathBuf>,
-
-    pub patience: WaitPolicy,
-    /// Since when the engine has been seen not to move.
-    pub stalled_since: Option<u64>,
-    /// How many callers are driving.
+    pub policy: WaitPolicy,
+    pub handover: Handover,
+    /// How many callers are driving the engine.
     pub drivers: usize,
-    /// A caller has gone to sleep on a call since one was last woken.
-    pub is_awaited: bool,
-    /// A wake-up is in the scheduler's mailbox.
-    pub is_summoned: bool,
-    /// The scheduler will look again in a moment of its own accord.
-    pub is_polling: bool,
-    /// Since its last turn, a caller has left work pending and may be back for it.
-    pub was_visited: bool,
-    /// Some group has been closed, so having none means the end and not the beginning.
+    /// Since when the engine has been seen to make no progress.
+    pub stalled_since: Option<u64>,
+    pub deferred: Vec<Deferred>,
+    /// The results that nobody wants. The Scheduler drops them, because their destructors are the user's code.
+    pub unwanted: Vec<Slot>,
+    /// Some group has been closed. From then on, a rank with no groups has ended rather than not yet begun.
     pub has_closed: bool,
 }
 
@@ -76,22 +43,17 @@ impl State {
         Self {
             id,
             engine: Engine::new(id),
-            slots: Slab::new(),
-            litter: Vec::new(),
-            wakers: Vec::new(),
-            contacts: FxHashMap::default(),
-            is_timing_only: runtime.is_timing_only(),
             runtime,
+            slots: Slots::default(),
+            outbox: Outbox::default(),
             meters: Meters::new(id),
             flight: FlightLog::default(),
-            flight_record: None,
-            patience: WaitPolicy::default(),
-            stalled_since: None,
+            policy: WaitPolicy::default(),
+            handover: Handover::default(),
             drivers: 0,
-            is_awaited: false,
-            is_summoned: false,
-            is_polling: false,
-            was_visited: false,
+            stalled_since: None,
+            deferred: Vec::new(),
+            unwanted: Vec::new(),
             has_closed: false,
         }
     }
@@ -100,148 +62,115 @@ impl State {
     #[inline]
     pub fn read_clock(&mut self) -> u64 {
         let now_ns = self.runtime.now_ns();
-        self.engine.handle_time(now_ns, |peer, time_ns| {
-            // A counter for each pair of ranks would slow a large simulation by a tenth.
-            if !self.patience.is_simulated {
-                self.meters.waited(peer, time_ns);
-            }
-        });
+        self.engine.handle_time(now_ns, |peer, time_ns| self.meters.waited(peer, time_ns));
         now_ns
     }
 
     /// One pass of the engine. Returns whether another may achieve more.
     #[inline(never)]
     pub fn pass(&mut self) -> bool {
-        let moved = self.shielded(Engine::poll_progress);
-        self.publish();
-        moved
+        self.update(Engine::poll_progress)
     }
 
-    /// Turns a panic in the engine, or in a user's buffer, into the failure of every call.
+    /// Changes the engine, and passes on what comes out of it.
     #[inline]
-    pub fn shielded<R: Default>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
-        catch_unwind(AssertUnwindSafe(|| work(&mut self.engine))).unwrap_or_else(|panic| {
-            self.engine.abort_all(describe_panic(&*panic));
-            R::default()
-        })
-    }
-
-    /// Carries out the engine's actions, and then reports its finished calls.
-    #[inline]
-    pub fn publish(&mut self) {
+    pub fn update<R: Default>(&mut self, change: impl FnOnce(&mut Engine) -> R) -> R {
+        let result = catch_panic(&mut self.engine, change);
+        // In this order, because a program may exit on an error, and its peers must have been told the cause by then.
         if self.engine.has_actions() {
-            self.act();
+            self.perform_actions();
         }
         if self.engine.has_finished() {
-            self.report();
+            self.report_finished();
         }
+        result
     }
 
     #[cold]
-    fn act(&mut self) {
+    fn perform_actions(&mut self) {
         let mut has_failed = false;
         for action in self.engine.poll_actions() {
             match action {
                 Action::Dial(peer) => self.runtime.dial(peer),
-                Action::Send(peer, notice) => {
-                    self.contacts
-                        .entry(peer)
-                        .or_insert_with(|| Contact::Unsent(VecDeque::new()))
-                        .tell(notice);
-                }
+                Action::Send(peer, message) => self.outbox.send(peer, message),
                 Action::GroupFailed(group, fault) => {
-                    tracing::warn!(target: "collectix", rank = self.id, %group, %fault, "group failed");
                     self.runtime.note_failure(&fault);
+                    let rank = self.id;
+                    let log =
+                        move || tracing::warn!(target: "collectix", rank, %group, %fault, "group failed");
+                    self.deferred.push(Deferred::Run(Box::new(log)));
                     has_failed = true;
                 }
             }
         }
-        if has_failed {
-            self.read_clock();
-            self.flight_record = self.flight.write_on_failure(&mut self.engine);
-        }
-    }
-
-    #[inline]
-    fn report(&mut self) {
-        self.read_clock();
-        self.engine.poll_finished(|Finished { record, operation: mut memory, result }, time_ns| {
-            drop(memory.span.take());
-            let (ticket, is_staged, held) = (memory.ticket, memory.device.is_some(), memory.release());
-            self.meters.call_ended(&record, result.is_ok(), time_ns);
-            self.runtime.note_call(&record, result.is_ok(), time_ns);
-            let slot = &mut self.slots[ticket];
-            if let Slot::Pending(waker) = slot {
-                self.is_awaited &= waker.is_none();
-                self.wakers.extend(waker.take());
-                let explain =
-                    |failure: Box<_>| Error::from_failure(&record, &failure, self.flight_record.as_deref());
-                *slot = Slot::Done((held, result.map_err(explain)));
-            } else {
-                self.slots.remove(ticket);
-                if is_staged { dispose(held) } else { self.litter.push(held) }
-            }
-        });
-        if self.take_leave_if_deserted() || !self.litter.is_empty() {
+        if has_failed && self.flight.note_failure() {
+            self.poll_flight_record();
             self.wake_scheduler();
         }
     }
 
-    /// Has the scheduler take a turn now.
+    /// Carries the writing of a failure's flight record on. Returns for how much longer results are held back for it.
+    pub fn poll_flight_record(&mut self) -> Option<Duration> {
+        if !self.flight.is_busy() {
+            return None;
+        }
+        let now_ns = self.read_clock();
+        self.flight.poll(now_ns, &self.runtime, |job, size, unix_ns| self.engine.dump(job, size, unix_ns))
+    }
+
+    #[inline]
+    fn report_finished(&mut self) {
+        if self.poll_flight_record().is_some() {
+            return;
+        }
+        self.read_clock();
+        self.engine.poll_finished(|Finished { record, operation: mut task, result }, time_ns| {
+            self.meters.call_ended(&record, result.is_ok(), time_ns);
+            self.runtime.note_call(&record, result.is_ok(), time_ns);
+            self.deferred.extend(task.span.take().map(|span| Deferred::Run(Box::new(|| drop(span)))));
+            let result =
+                result.map_err(|failure| Error::from_failure(&record, &failure, self.flight.last_file()));
+            match self.slots.fill(task.ticket, (task.release(), result)) {
+                Receiver::Caller(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
+                Receiver::Nobody(slot) if slot.is_heavy => worker::dispose(slot),
+                Receiver::Nobody(slot) => self.unwanted.push(slot),
+            }
+        });
+        if self.say_goodbye_if_ended() || !self.unwanted.is_empty() {
+            self.wake_scheduler();
+        }
+    }
+
+    /// Has the Scheduler take a turn now.
     pub fn wake_scheduler(&mut self) {
-        if !std::mem::replace(&mut self.is_summoned, true) {
+        if self.handover.notify() {
             self.runtime.wake_scheduler();
         }
     }
 
-    /// Has the scheduler take over shortly, unless a caller is back by then. A stream of such calls
-    /// keeps it polling, which is cheaper than waking it for each.
+    /// Has the Scheduler take over whatever is pending within about a millisecond, unless a caller is back by then.
     #[inline]
-    pub fn leave_for_now(&mut self) {
-        if !self.engine.is_idle() {
-            self.was_visited = true;
-            if !self.is_polling {
-                self.wake_scheduler();
-            }
+    pub fn leave_work(&mut self) {
+        if !self.engine.is_idle() && self.handover.leave_work() {
+            self.runtime.wake_scheduler();
         }
     }
 
-    pub fn connect(&mut self, peer: usize, line: Arc<dyn ControlChannel>) {
-        if let Some(Contact::Unsent(notices)) = self.contacts.insert(peer, Contact::Open(Arc::clone(&line))) {
-            notices.into_iter().for_each(|notice| line.send(notice));
+    /// Returns whether the last group has ended. If so, tells every peer before the program can exit.
+    pub fn say_goodbye_if_ended(&mut self) -> bool {
+        let has_ended = self.has_closed && self.engine.has_no_groups();
+        if has_ended {
+            self.outbox.say_goodbye();
         }
-    }
-
-    /// If the last group has ended, says so to every peer before the program can exit.
-    pub fn take_leave_if_deserted(&mut self) -> bool {
-        let is_deserted = self.has_closed && self.engine.has_no_groups();
-        if is_deserted {
-            for (_, contact) in self.contacts.drain() {
-                if let Contact::Open(line) = contact {
-                    line.say_goodbye();
-                }
-            }
-        }
-        is_deserted
-    }
-
-    pub fn disconnect(&mut self) {
-        self.engine.detach_all();
-        self.contacts.clear();
-        self.runtime.hang_up();
+        has_ended
     }
 }
 
-impl Contact {
-    fn tell(&mut self, notice: ControlMessage) {
-        match self {
-            Self::Open(line) => line.send(notice),
-            Self::Unsent(notices) => {
-                if notices.len() == UNSENT_LIMIT {
-                    notices.pop_front();
-                }
-                notices.push_back(notice);
-            }
-        }
-    }
+/// Turns a panic in the engine, or in a user's buffer, into the failure of every call.
+#[inline]
+pub(super) fn catch_panic<R: Default>(engine: &mut Engine, work: impl FnOnce(&mut Engine) -> R) -> R {
+    catch_unwind(AssertUnwindSafe(|| work(engine))).unwrap_or_else(|panic| {
+        engine.abort_all(describe_panic(&*panic));
+        R::default()
+    })
 }

@@ -1,98 +1,108 @@
-//! One turn of the scheduler at the engine.
+//! One turn of the Scheduler at the engine.
 
 use std::time::Duration;
 
 use collectix_core::fault::DisconnectReason;
 use futures::future::BoxFuture;
 
-use super::guard::Guard;
-use super::spin::{Spun, spin};
-use super::state::State;
+use super::lock::Guard;
+use super::spin::{Limits, SpinOutcome, spin};
 use super::{Engine, Rank};
 use crate::transport::Wake;
 
-/// What the scheduler does next.
+/// How long a turn lasts at most, so that the other actors of the thread get theirs.
+const TURN: Duration = Duration::from_micros(500);
+/// How soon a Scheduler that is watching takes over from a caller that has walked away.
+const WATCH_INTERVAL: Duration = Duration::from_millis(1);
+
+/// When the Scheduler takes its next turn, unless an event comes first.
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum NextWake {
-    /// Nothing, until it is told.
+    /// Not until it gets an event.
     Idle,
-    /// Another turn, after the other actors of its thread.
+    /// As soon as the other actors of its thread have run.
     Busy,
-    /// Another turn when a link is ready, a doorbell rings or the time is up.
+    /// When one of the links is ready, or when the time is up.
     Sleep { links: Vec<BoxFuture<'static, ()>>, at_most: Duration },
-    /// Stop: the last group has ended.
+    /// Never, because the rank's last group has ended.
     Ended,
 }
 
 impl NextWake {
-    /// How soon the scheduler takes over from a caller that has walked away.
-    pub const POLL: Duration = Duration::from_millis(1);
+    fn no_later_than(self, limit: Duration) -> Self {
+        match self {
+            Self::Idle => Self::Sleep { links: Vec::new(), at_most: limit },
+            Self::Sleep { links, at_most } => Self::Sleep { links, at_most: at_most.min(limit) },
+            Self::Busy | Self::Ended => self,
+        }
+    }
 }
 
 impl Rank {
     pub fn take_turn(&self) -> NextWake {
         let mut state = self.lock();
-        state.is_summoned = false;
-        let mut turn = if state.engine.is_idle() { NextWake::Idle } else { drive(&mut state) };
-        if state.take_leave_if_deserted() {
-            turn = NextWake::Ended;
-        }
-        state.is_polling = std::mem::take(&mut state.was_visited);
-        if state.is_polling {
-            match &mut turn {
-                NextWake::Idle => turn = NextWake::Sleep { links: Vec::new(), at_most: NextWake::POLL },
-                NextWake::Sleep { at_most, .. } => *at_most = NextWake::POLL.min(*at_most),
-                NextWake::Busy | NextWake::Ended => {}
+        state.handover.begin_turn();
+        let mut next = if state.engine.is_idle() { NextWake::Idle } else { drive(&mut state) };
+        if let Some(held_for) = state.poll_flight_record() {
+            next = next.no_later_than(held_for);
+        } else {
+            state.update(|_| ());
+            if state.say_goodbye_if_ended() {
+                next = NextWake::Ended;
             }
         }
-        let litter = std::mem::take(&mut state.litter);
+        if state.handover.end_turn() {
+            next = next.no_later_than(WATCH_INTERVAL);
+        }
+        let _dropped_outside_the_lock = std::mem::take(&mut state.unwanted);
         drop(state);
-        drop(litter);
-        turn
+        next
     }
 }
 
 fn drive(state: &mut Guard) -> NextWake {
     state.read_clock();
-    let limits = state.patience.of_scheduler(|| !state.is_awaited && state.engine.waits_on_buffered_links());
-    let spun = spin(state, limits, |state| state.engine.is_idle() || state.drivers > 0);
+    let stall = if state.slots.has_handed_over() {
+        state.policy.scheduler_for_future
+    } else if state.slots.has_sleepers() || !state.engine.waits_on_buffered_links() {
+        state.policy.scheduler
+    } else {
+        // Nobody is waiting, and the sockets' buffers keep the network busy while this thread sleeps.
+        Duration::ZERO
+    };
+    let outcome =
+        spin(state, Limits { slice: TURN, stall }, |state| state.engine.is_idle() || state.drivers > 0);
     state.read_clock();
-    let at_most = state.shielded(Engine::handle_timeout);
-    state.publish();
-    if state.engine.is_idle() {
-        return NextWake::Idle;
-    }
-    match spun {
-        // A caller is driving, and will say when it stops.
-        Spun::Reached => NextWake::Sleep { links: Vec::new(), at_most },
-        Spun::OutOfTime => NextWake::Busy,
-        Spun::Stalled => state.watch_links(at_most),
+    let at_most = state.update(Engine::handle_timeout);
+    match outcome {
+        _ if state.engine.is_idle() => NextWake::Idle,
+        // A caller is driving, and will hand over when it stops.
+        SpinOutcome::Reached => NextWake::Sleep { links: Vec::new(), at_most },
+        SpinOutcome::OutOfTime(_) => NextWake::Busy,
+        SpinOutcome::Stalled => watch_links(state, at_most),
     }
 }
 
-impl State {
-    fn watch_links(&mut self, at_most: Duration) -> NextWake {
-        if self.pass() {
-            return NextWake::Busy;
-        }
-        let mut waits: Vec<_> = self.engine.waits().iter().map(|wait| (wait.peer, wait.for_room)).collect();
-        waits.sort_unstable();
-        waits.dedup();
-        let (mut links, mut is_news) = (Vec::new(), false);
-        for (peer, for_room) in waits {
-            match self.engine.link(peer).map(|link| link.watch(for_room)) {
-                Some(Wake::Ready(ready)) => links.push(ready),
-                Some(Wake::Broken) => {
-                    is_news |= self.engine.handle_disconnect(
-                        peer,
-                        DisconnectReason::Unreachable("its connection broke".to_owned()),
-                    )
-                }
-                Some(Wake::Doorbell) | None => {}
-            }
-        }
-        self.engine.announce_sleep();
-        // What came just before the links were watched rings no bell.
-        if self.pass() || is_news { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
+/// Asks every link that the engine waits for to wake the Scheduler.
+fn watch_links(state: &mut Guard, at_most: Duration) -> NextWake {
+    if state.pass() {
+        return NextWake::Busy;
     }
+    let mut waits: Vec<_> = state.engine.waits().iter().map(|wait| (wait.peer, wait.for_room)).collect();
+    waits.sort_unstable();
+    waits.dedup();
+    let (mut links, mut has_lost_link) = (Vec::new(), false);
+    for (peer, for_room) in waits {
+        match state.engine.link(peer).map(|link| link.watch(for_room)) {
+            Some(Wake::Ready(ready)) => links.push(ready),
+            Some(Wake::Broken) => {
+                let reason = DisconnectReason::Unreachable("its connection broke".to_owned());
+                has_lost_link |= state.engine.handle_disconnect(peer, reason);
+            }
+            Some(Wake::Doorbell) | None => {}
+        }
+    }
+    state.engine.announce_sleep();
+    // What arrived just before the links were watched wakes nobody, so the engine looks once more.
+    if state.pass() || has_lost_link { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
 }

@@ -1,5 +1,8 @@
 //! What a rank runs on: the [`Runtime`] trait, the process's threads, and the worker for whatever blocks.
 
+pub(crate) mod budget;
+pub(crate) mod clock;
+pub(crate) mod job;
 pub(crate) mod threads;
 pub(crate) mod worker;
 

@@ -4,7 +4,9 @@
 
 use std::io;
 use std::num::NonZero;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+use std::task::{Wake, Waker};
+use std::thread::Thread;
 
 use actix::dev::channel;
 use actix::{Actor, Addr, ArbiterHandle, Context, System};
@@ -36,6 +38,18 @@ impl<T: Default> PerProcess<T> {
             value
         })
     }
+}
+
+/// A waker that unparks the current thread.
+pub(crate) fn unparker() -> Waker {
+    struct Unpark(Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    Arc::new(Unpark(std::thread::current())).into()
 }
 
 /// How many cores this process may use.

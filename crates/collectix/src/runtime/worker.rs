@@ -9,6 +9,15 @@ use std::time::Duration;
 
 use super::threads::transport_thread;
 
+/// Copying, zeroing or freeing this much memory takes about 100 µs, which is too long for a future's poll.
+pub(crate) const LARGE_BYTES: usize = 1 << 20;
+
+/// Starts the thread that jobs go through, so that no later job has to do so under a rank's lock.
+pub(crate) fn prepare() {
+    // After a failure, the next job tries again.
+    let _ = transport_thread();
+}
+
 /// Runs `job` on the worker. If the process cannot start even one thread, the job runs on the caller.
 pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
     match transport_thread() {

@@ -9,7 +9,8 @@ pub(crate) struct Meters {
     /// By the code of the method.
     calls: Vec<Option<CallMeters>>,
     queue_depth: Histogram,
-    waits: FxHashMap<usize, Counter>,
+    /// By peer, unless they are disabled.
+    waits: Option<FxHashMap<usize, Counter>>,
 }
 
 #[derive(Clone)]
@@ -22,7 +23,7 @@ struct CallMeters {
 impl Meters {
     pub fn new(rank: usize) -> Self {
         let queue_depth = histogram!("collectix_queue_depth", "rank" => rank.to_string());
-        Self { rank, calls: Vec::new(), queue_depth, waits: FxHashMap::default() }
+        Self { rank, calls: Vec::new(), queue_depth, waits: Some(FxHashMap::default()) }
     }
 
     /// `depth` counts the call itself.
@@ -42,9 +43,14 @@ impl Meters {
         meters.seconds.record(time_ns.cast_signed() as f64 * 1e-9);
     }
 
+    pub fn disable_waits(&mut self) {
+        self.waits = None;
+    }
+
     pub fn waited(&mut self, peer: usize, time_ns: u64) {
+        let Some(waits) = &mut self.waits else { return };
         let new = || counter!("collectix_wait_nanoseconds_total", "rank" => self.rank.to_string(), "peer" => peer.to_string());
-        self.waits.entry(peer).or_insert_with(new).increment(time_ns);
+        waits.entry(peer).or_insert_with(new).increment(time_ns);
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a rank shows of itself: metrics, spans and the flight record.
 
-mod flight;
+pub(crate) mod flight;
 mod meters;
 
 use collectix_core::signature::Signature;

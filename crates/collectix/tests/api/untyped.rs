@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use collectix::untyped::{Operation, Outcome, SourceLine, Table, Untyped};
+use collectix::untyped::{Collective, Descriptor, Outcome, SourceLine, Table, Untyped};
 use collectix::{DType, ErrorKind, Group, ReduceOp};
 
 static LINE: LazyLock<SourceLine> = LazyLock::new(|| SourceLine("train.py".to_owned(), 88));
@@ -20,7 +20,7 @@ fn bytes(elements: &[i32]) -> Vec<u8> {
 #[test]
 fn a_list_of_buffers_is_taken_end_to_end() {
     let (untyped, typed) = pair();
-    let operation = Operation::AllReduce { op: ReduceOp::Sum };
+    let operation = Descriptor::of(Collective::AllReduce).op(ReduceOp::Sum);
     let work = untyped.start(operation, Vec::new(), vec![bytes(&[1]), bytes(&[]), bytes(&[2, 3])]);
     assert_eq!(typed.all_reduce(vec![10, 20, 30], ReduceOp::Sum).wait().unwrap(), [11, 22, 33]);
     assert_eq!(work.wait().unwrap(), Outcome::Done);
@@ -29,7 +29,7 @@ fn a_list_of_buffers_is_taken_end_to_end() {
 #[test]
 fn a_receive_from_anyone_names_its_sender() {
     let (untyped, typed) = pair();
-    let work = untyped.start(Operation::Recv { from: None, tag: 3 }, Vec::new(), vec![bytes(&[0])]);
+    let work = untyped.recv(vec![bytes(&[0])], None, 3);
     typed.send(vec![7], 0, 3).wait().unwrap();
     assert_eq!(work.wait().unwrap(), Outcome::Sender(1));
 }
@@ -46,7 +46,7 @@ fn sparse_rows_are_added_as_their_type() {
 #[test]
 fn a_mismatch_shows_the_foreign_line() {
     let (untyped, typed) = pair();
-    let work = untyped.start(Operation::Broadcast { root: 0 }, Vec::new(), vec![bytes(&[1])]);
+    let work = untyped.start(Descriptor::of(Collective::Broadcast), Vec::new(), vec![bytes(&[1])]);
     let error = typed.broadcast(vec![1, 2], 0).wait().unwrap_err().to_string();
     assert!(error.contains("rank 0 called broadcast(1 × i32, root 0) at train.py:88"), "{error}");
     drop(work);
@@ -54,6 +54,6 @@ fn a_mismatch_shows_the_foreign_line() {
 
 #[test]
 fn part_of_an_element_is_refused() {
-    let work = pair().0.start(Operation::Broadcast { root: 0 }, Vec::new(), vec![vec![0_u8; 5]]);
+    let work = pair().0.start(Descriptor::of(Collective::Broadcast), Vec::new(), vec![vec![0_u8; 5]]);
     assert_eq!(work.wait().unwrap_err().kind(), ErrorKind::InvalidArgument);
 }

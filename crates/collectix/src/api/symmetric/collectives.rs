@@ -16,6 +16,7 @@ use collectix_core::rma::Window;
 use collectix_core::signature::Method;
 
 use super::{Segment, Shared, Symmetric};
+use crate::api::descriptor::Descriptor;
 use crate::error::{Error, Result};
 use crate::progress::OwnedBuffers;
 use crate::{DType, Element, ReduceOp, Work};
@@ -58,7 +59,7 @@ impl<T: Element + Pod> Symmetric<T> {
             Ok(reducer) => reducer,
             Err(why) => return Work::ready(Err(Error::invalid(method, why))),
         };
-        let usual = group.draft(AllReduce).op(op).call(T::DTYPE, Layout::Flat(self.len()));
+        let usual = Descriptor::of(AllReduce).op(op).call(group, T::DTYPE, Layout::Flat(self.len()));
         let is_plain =
             !matches!(op, ReduceOp::PreMulSum(_) | ReduceOp::Custom(_)) && !group.options.reproducible;
         self.start_stages(method, Task::Reduce(is_plain.then_some(reducer)), usual, Some(op))
@@ -67,15 +68,18 @@ impl<T: Element + Pod> Symmetric<T> {
     /// Leaves every copy as the root's.
     #[track_caller]
     pub fn broadcast(&self, root: usize) -> Work<()> {
-        let usual = self.group().draft(Broadcast).root(root).call(T::DTYPE, Layout::Flat(self.len()));
+        let usual =
+            Descriptor::of(Broadcast).root(root).call(self.group(), T::DTYPE, Layout::Flat(self.len()));
         self.start_stages(Method::SymmetricBroadcast, Task::Broadcast(root), usual, None)
     }
 
     /// Cuts the buffer into a part for each rank, and leaves part `r` of every copy as rank `r` has it.
     #[track_caller]
     pub fn all_gather(&self) -> Work<()> {
-        let draft = self.group().draft(Collective::AllGather);
-        let usual = draft.divide(self.len()).and_then(|part| draft.call(T::DTYPE, Layout::Even(part)));
+        let draft = Descriptor::of(Collective::AllGather);
+        let usual = draft
+            .divide(self.group(), self.len())
+            .and_then(|part| draft.call(self.group(), T::DTYPE, Layout::Even(part)));
         self.start_stages(Method::SymmetricAllGather, Task::Gather, usual, None)
     }
 

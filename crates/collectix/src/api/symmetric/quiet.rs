@@ -55,7 +55,11 @@ impl<T: Element + Pod> Symmetric<T> {
                 accepted(Method::Quiet, result)
             }));
         }
-        Work::all(receipts)
+        Work::join(
+            receipts,
+            |first: &mut Option<_>, result| *first = first.take().or(result.err()),
+            |first| first.map_or(Ok(()), Err),
+        )
     }
 
     /// Orders earlier puts before later ones to each target. They are [so ordered](Self#ordering) anyway;

@@ -1,0 +1,251 @@
+//! The two ways in which a call reaches its rank: [`Group::start`] for owned buffers, and [`Group::run`] for borrowed
+//! ones. The other functions here put a [`Descriptor`] and its buffers together for them.
+
+use collectix_core::call::Origin;
+use collectix_core::engine::{Request, Submission, Success};
+use collectix_core::operation::{Buffers, Stages, Step};
+
+use super::Group;
+use super::descriptor::{Descriptor, Lengths};
+use super::memory::{NOTHING, Pair};
+use crate::buffer::len;
+use crate::error::Result;
+use crate::gpu::{DeviceCall, Extents, GroupCall};
+use crate::progress::{LONG_CALL_BYTES, OwnedBuffers, lend};
+use crate::runtime::job::Job;
+use crate::runtime::worker::dispose;
+use crate::{Buffer, BufferMut, Element, Work};
+
+impl Group {
+    /// Starts a call on owned memory. `conclude` gets the memory back however the call ends.
+    #[track_caller]
+    #[inline(always)]
+    pub(super) fn start<M: OwnedBuffers, T>(
+        &self,
+        request: Result<impl Into<Request>>,
+        mut memory: M,
+        conclude: impl FnOnce(M, Result<Success>) -> Result<T> + Send + 'static,
+    ) -> Work<T> {
+        let (rank, submission) = (&self.member.rank, self.submission());
+        let request = match rank.check_process().and(request) {
+            Ok(request) => request.into(),
+            Err(error) => return Work::ready(conclude(memory, Err(error))),
+        };
+        let extents = memory.extents();
+        let device = if extents.is_empty() {
+            memory
+                .comm_split()
+                .and_then(|split| Some(DeviceCall::split(rank.gpu(), self.group_call(&request)?, split)))
+        } else {
+            Some(DeviceCall::new(rank.gpu(), extents, self.after.as_ref(), self.group_call(&request)))
+        };
+        let last_copy = device.as_ref().and_then(|device| device.last_copy());
+        let mut caller = rank.call(&self.member.roster, &submission, &request);
+        if last_copy.is_none() && caller.try_fast_path(&mut memory, false) {
+            drop(caller);
+            return Work::ready(conclude(memory, Ok(Success::Collective)));
+        }
+        Work::running(rank, last_copy, memory, conclude, |held| caller.start(held, device))
+    }
+
+    /// Describes a collective to the device side.
+    fn group_call<'a>(&'a self, request: &'a Request) -> Option<GroupCall<'a>> {
+        let Request::Collective(call) = request else { return None };
+        Some(GroupCall { call, options: &self.options, roster: &self.member.roster, comm: &self.member.comm })
+    }
+
+    /// Runs a call on borrowed memory to its end.
+    #[track_caller]
+    #[inline(always)]
+    pub(super) fn run(
+        &self,
+        request: impl Into<Request>,
+        mut memory: impl Buffers + Send,
+    ) -> Result<Success> {
+        let (rank, submission) = (&self.member.rank, self.submission());
+        rank.check_process()?;
+        let request = request.into();
+        let mut caller = rank.call(&self.member.roster, &submission, &request);
+        if caller.try_fast_path(&mut memory, true) {
+            return Ok(Success::Collective);
+        }
+        let result = lend(&mut memory, |held| caller.run(held));
+        rank.runtime().resume();
+        result
+    }
+
+    #[track_caller]
+    #[inline]
+    pub(super) fn submission(&self) -> Submission<'_> {
+        let origin = self.origin.unwrap_or(Origin::caller());
+        Submission { group: self.member.roster.id, options: &self.options, origin }
+    }
+
+    #[track_caller]
+    #[inline(always)]
+    pub(super) fn start_in_place<B: BufferMut + 'static>(
+        &self,
+        descriptor: Descriptor,
+        buffer: B,
+    ) -> Work<B> {
+        let call = descriptor.check(self, B::Element::DTYPE, 0, len(&buffer));
+        self.start(call, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
+    }
+
+    /// Starts a collective that fills the caller's output.
+    #[doc(hidden)]
+    #[track_caller]
+    #[inline(always)]
+    pub fn start_into<I, O>(&self, descriptor: Descriptor, input: I, output: O) -> Work<(I, O)>
+    where
+        I: Buffer + 'static,
+        O: BufferMut<Element = I::Element> + 'static,
+    {
+        let call = descriptor.check(self, I::Element::DTYPE, len(&input), len(&output));
+        self.start(call, Pair(input, output), |Pair(input, output), result| {
+            hand_back((input, output), result)
+        })
+    }
+
+    /// Runs a collective on borrowed slices to its end.
+    #[doc(hidden)]
+    #[track_caller]
+    #[inline(always)]
+    pub fn run_into<T: Element>(&self, descriptor: Descriptor, input: &[T], output: &mut [T]) -> Result<()> {
+        self.run(descriptor.check(self, T::DTYPE, input.len(), output.len())?, Pair(input, output)).map(drop)
+    }
+
+    /// Starts a collective that allocates its output. `part_len` counts only for an even scatter.
+    #[track_caller]
+    pub(super) fn start_allocating<I: Buffer + 'static>(
+        &self,
+        descriptor: Descriptor,
+        input: I,
+        part_len: usize,
+    ) -> Work<Vec<I::Element>> {
+        let checked = descriptor.check_input(self, I::Element::DTYPE, len(&input), part_len).and_then(
+            |(call, output)| {
+                // Asking first makes an absurd length an error, where `vec!` would abort.
+                let output = output.unwrap_or(0);
+                let refuse =
+                    |_| descriptor.refuse(format!("there is no memory for an output of {output} elements"));
+                Vec::<I::Element>::new().try_reserve_exact(output).map(|()| (call, output)).map_err(refuse)
+            },
+        );
+        let (call, output_len) = match checked {
+            Ok(checked) => checked,
+            Err(error) => return Work::ready(Err(error.returning(input))),
+        };
+        let allocate = move || vec![I::Element::default(); output_len];
+        let conclude = |Pair(input, output), result| Ok((hand_back(input, result)?, output));
+        if len(&input).max(output_len) < LONG_CALL_BYTES / size_of::<I::Element>() {
+            return self.start(Ok(call), Pair(input, allocate()), move |buffers, result| {
+                conclude(buffers, result).map(|(input, output): (I, _)| {
+                    input.elements().device().is_some().then(|| dispose(input));
+                    output
+                })
+            });
+        }
+        // Zeroing the output and freeing the input take milliseconds, so the worker does both.
+        let rank = &self.member.rank;
+        let buffers = Allocating {
+            buffers: Pair(input, Vec::new()),
+            output: Some(Job::spawn(rank.runtime(), allocate)),
+        };
+        self.start(Ok(call.with_stages()), buffers, move |allocating, result| {
+            conclude(allocating.buffers, result)
+        })
+        .finishing_with(
+            rank,
+            |_| true,
+            |(input, output): (I, _)| {
+                if input.elements().device().is_some() {
+                    dispose(input)
+                } else {
+                    drop(input)
+                }
+                Ok(output)
+            },
+        )
+    }
+
+    /// Starts a collective on lists of buffers. `pick` chooses what the caller gets back of the two lists.
+    #[track_caller]
+    pub(super) fn start_on_lists<I, O, R>(
+        &self,
+        descriptor: Descriptor,
+        inputs: Vec<I>,
+        outputs: Vec<O>,
+        pick: fn(Vec<I>, Vec<O>) -> R,
+    ) -> Work<R>
+    where
+        I: Buffer + 'static,
+        O: BufferMut + 'static,
+        R: Send + 'static,
+    {
+        let call = descriptor.check_lists(self, O::Element::DTYPE, lengths(&inputs), lengths(&outputs));
+        self.start(
+            call,
+            Pair::joined(inputs, outputs, descriptor.parts_per_buffer(self)),
+            move |Pair(inputs, outputs), result| hand_back(pick(inputs.buffers, outputs.buffers), result),
+        )
+    }
+
+    /// Runs a collective on lists of borrowed slices to its end.
+    #[track_caller]
+    pub(super) fn run_on_lists<T: Element>(
+        &self,
+        descriptor: Descriptor,
+        inputs: &[&[T]],
+        outputs: &mut [&mut [T]],
+    ) -> Result<()> {
+        let call = descriptor.check_lists(self, T::DTYPE, lengths(inputs), lengths(outputs))?;
+        let outputs = outputs.iter_mut().map(|output| &mut **output).collect();
+        self.run(call, Pair::joined(inputs.to_vec(), outputs, descriptor.parts_per_buffer(self))).map(drop)
+    }
+}
+
+/// Returns the buffer, in the error if need be.
+#[inline]
+pub(super) fn hand_back<B: Send + 'static, T>(buffer: B, result: Result<T>) -> Result<B> {
+    match result {
+        Ok(_) => Ok(buffer),
+        Err(error) => Err(error.returning(buffer)),
+    }
+}
+
+pub(super) fn lengths<B: Buffer>(buffers: &[B]) -> impl Lengths {
+    buffers.iter().map(len)
+}
+
+/// The buffers of a call that begins once the worker has allocated its output.
+struct Allocating<I: Buffer> {
+    buffers: Pair<I, Vec<I::Element>>,
+    /// Taken when the output is in place.
+    output: Option<Job<Vec<I::Element>>>,
+}
+
+impl<I: Buffer> Buffers for Allocating<I> {
+    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
+        self.buffers.view(input_at, output_at)
+    }
+}
+
+impl<I: Buffer + 'static> OwnedBuffers for Allocating<I> {
+    fn extents(&mut self) -> Extents {
+        self.buffers.extents()
+    }
+
+    fn stages(&mut self) -> Option<&mut dyn Stages> {
+        Some(self)
+    }
+}
+
+impl<I: Buffer> Stages for Allocating<I> {
+    fn step(&mut self) -> Step {
+        let Some(job) = &mut self.output else { return Step::Done };
+        let Some(output) = job.try_take() else { return Step::Waiting { on_device: false } };
+        (self.buffers.1, self.output) = (output, None);
+        Step::Begin
+    }
+}

@@ -1,0 +1,150 @@
+//! Where each call's result goes, and who sleeps until it is there.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use collectix_core::engine::Success;
+use slab::Slab;
+
+use super::OpBuffers;
+use crate::error::Error;
+
+/// A call's buffers, and how the call ended.
+pub(crate) type Outcome = (OpBuffers, Result<Success, Error>);
+
+/// A call of this many bytes takes most of a millisecond, which makes a hand-over to the Scheduler cheap beside it.
+pub(crate) const LONG_CALL_BYTES: usize = 4 << 20;
+/// For how long a future drives any other call before it leaves the rest to the Scheduler.
+const INLINE_TIME: Duration = Duration::from_millis(1);
+
+pub(super) struct Slot {
+    status: Status,
+    /// Whether the buffers may take long to drop.
+    pub is_heavy: bool,
+    /// For how much longer a future may drive the call.
+    inline_time: Duration,
+}
+
+enum Status {
+    Pending(Option<Waker>),
+    /// Nobody wants the result.
+    Abandoned,
+    Done(Outcome),
+}
+
+/// Who wants a result that has just come.
+pub(super) enum Receiver {
+    /// A caller, with its waker if it sleeps.
+    Caller(Option<Waker>),
+    /// Nobody. The slot has been removed, and here it is with the result in it.
+    Nobody(Slot),
+}
+
+/// The slots by ticket. A slot lives from a call's submission until its result is taken or is known to be unwanted.
+#[derive(Default)]
+pub(super) struct Slots {
+    slots: Slab<Slot>,
+    /// How many pending calls have a waker, and how many of those have no inline time left.
+    sleepers: usize,
+    handed_over: usize,
+}
+
+impl Slots {
+    #[inline]
+    pub fn insert(&mut self, is_long: bool, is_on_device: bool) -> usize {
+        let inline_time = if is_long { Duration::ZERO } else { INLINE_TIME };
+        self.slots.insert(Slot {
+            status: Status::Pending(None),
+            is_heavy: is_long || is_on_device,
+            inline_time,
+        })
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn has_sleepers(&self) -> bool {
+        self.sleepers > 0
+    }
+
+    /// Whether someone sleeps on a call that is too long to drive inline.
+    pub fn has_handed_over(&self) -> bool {
+        self.handed_over > 0
+    }
+
+    #[inline]
+    pub fn inline_time(&self, ticket: usize) -> Duration {
+        self.slots[ticket].inline_time
+    }
+
+    /// Notes that a future has driven the call for so long, and is awake. Returns the waker that it no longer needs.
+    pub fn spend_inline_time(&mut self, ticket: usize, time: Duration) -> Option<Waker> {
+        let waker = self.take_waker(ticket);
+        self.slots[ticket].inline_time = self.inline_time(ticket).saturating_sub(time);
+        waker
+    }
+
+    #[inline]
+    pub fn outcome(&self, ticket: usize) -> Option<&Outcome> {
+        if let Status::Done(outcome) = &self.slots[ticket].status { Some(outcome) } else { None }
+    }
+
+    #[inline]
+    pub fn is_done(&self, ticket: usize) -> bool {
+        self.outcome(ticket).is_some()
+    }
+
+    /// Has `waker` woken when a pending call ends. Returns the waker that it replaces, if that is another.
+    pub fn set_waker(&mut self, ticket: usize, waker: &Waker) -> Option<Waker> {
+        let slot = &mut self.slots[ticket];
+        let Status::Pending(current) = &mut slot.status else { return None };
+        if current.is_none() {
+            self.sleepers += 1;
+            self.handed_over += usize::from(slot.inline_time.is_zero());
+        }
+        if current.as_ref().is_some_and(|current| current.will_wake(waker)) {
+            None
+        } else {
+            current.replace(waker.clone())
+        }
+    }
+
+    #[inline]
+    pub fn fill(&mut self, ticket: usize, outcome: Outcome) -> Receiver {
+        let waker = self.take_waker(ticket);
+        match std::mem::replace(&mut self.slots[ticket].status, Status::Done(outcome)) {
+            Status::Abandoned => Receiver::Nobody(self.slots.remove(ticket)),
+            _ => Receiver::Caller(waker),
+        }
+    }
+
+    #[inline]
+    pub fn collect(&mut self, ticket: usize) -> Outcome {
+        match self.slots.remove(ticket).status {
+            Status::Done(outcome) => outcome,
+            _ => unreachable!("only a call that has ended is collected"),
+        }
+    }
+
+    /// Gives up a call's result. Returns what must be dropped: the slot of a call that has ended, or a waker.
+    pub fn abandon(&mut self, ticket: usize) -> (Option<Slot>, Option<Waker>) {
+        if self.is_done(ticket) {
+            return (Some(self.slots.remove(ticket)), None);
+        }
+        let waker = self.take_waker(ticket);
+        self.slots[ticket].status = Status::Abandoned;
+        (None, waker)
+    }
+
+    #[inline]
+    fn take_waker(&mut self, ticket: usize) -> Option<Waker> {
+        let slot = &mut self.slots[ticket];
+        let Status::Pending(waker) = &mut slot.status else { return None };
+        let waker = waker.take()?;
+        self.sleepers -= 1;
+        self.handed_over -= usize::from(slot.inline_time.is_zero());
+        Some(waker)
+    }
+}

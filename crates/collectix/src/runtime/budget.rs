@@ -1,0 +1,162 @@
+//! Makes futures yield in time, under any executor, even when every call is complete by its first poll.
+//!
+//! Each thread has a budget of one time slice. The time between two polls of [`Work`](crate::Work)s is charged to it,
+//! and once the slice is spent, the next future wakes itself and returns `Pending`. The budget is refilled when that
+//! same future is polled again, which shows that its executor has had a turn. Futures that are polled side by side,
+//! as in `join_all`, therefore share one slice.
+//!
+//! Tokio's own cooperative budget is not used. It defers the wake-up to tokio's scheduler, and so it hangs another
+//! executor that runs inside a tokio task.
+
+use std::cell::Cell;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::clock;
+
+/// Tokio looks at its timers and sockets once in 61 polls, so this keeps them waiting for 2 ms at most.
+const SLICE_NS: u64 = 32_000;
+/// A poll that overruns its slice is followed by one empty poll for each slice that it owes, up to this much. The limit
+/// also bounds the cost of mistaking a task's sleep for work.
+const MAX_DEBT_NS: u64 = 8 * SLICE_NS;
+/// While polls follow each other this quickly, the clock is read only once in this many.
+const QUICK_NS: u64 = 500;
+const POLLS_PER_READING: u32 = 8;
+
+#[derive(Clone, Copy)]
+struct Budget {
+    spent_ns: u64,
+    /// When the time was last charged, unless a future has returned `Pending` since.
+    charged_at: Option<u64>,
+    /// How many more polls may pass without a reading of the clock.
+    free_polls: u32,
+    /// Counts the refills.
+    epoch: u32,
+    is_unconstrained: bool,
+}
+
+thread_local! {
+    static BUDGET: Cell<Budget> =
+        const { Cell::new(Budget { spent_ns: 0, charged_at: None, free_polls: 0, epoch: 0, is_unconstrained: false }) };
+}
+
+/// Runs `work` with no budget on this thread. A simulation needs this, because the budget goes by the real clock.
+pub fn unconstrained<R>(work: impl FnOnce() -> R) -> R {
+    let _restore = scopeguard::guard(BUDGET.get(), |budget| BUDGET.set(budget));
+    BUDGET.set(Budget { spent_ns: 0, is_unconstrained: true, ..BUDGET.get() });
+    work()
+}
+
+impl Budget {
+    fn charge(&mut self) {
+        if self.is_unconstrained {
+            return;
+        }
+        let now = clock::now_ns();
+        let elapsed = self.charged_at.replace(now).map(|then| now.saturating_sub(then));
+        self.spent_ns = (self.spent_ns + elapsed.unwrap_or(0)).min(MAX_DEBT_NS);
+        let is_quick = elapsed.is_some_and(|elapsed| elapsed < QUICK_NS * u64::from(POLLS_PER_READING));
+        self.free_polls = if is_quick { POLLS_PER_READING - 1 } else { 0 };
+    }
+}
+
+/// One future's use of its thread's budget.
+#[derive(Default)]
+pub(crate) struct Coop {
+    /// The epoch in which the future last yielded, until it is polled again.
+    yielded_in: Option<u32>,
+}
+
+impl Coop {
+    /// Returns for how long the future may work, or else yields.
+    ///
+    /// The answer is zero for a future that has already yielded and finds the slice used by another. It may
+    /// take a result that is ready, so it never starves.
+    #[inline]
+    pub fn poll_proceed(&mut self, context: &Context) -> Poll<Duration> {
+        let mut budget = BUDGET.get();
+        match budget.free_polls.checked_sub(1) {
+            Some(free_polls) => budget.free_polls = free_polls,
+            None => budget.charge(),
+        }
+        let yielded_in = self.yielded_in.take();
+        let refills = yielded_in == Some(budget.epoch);
+        if refills {
+            (budget.spent_ns, budget.epoch) =
+                (budget.spent_ns.saturating_sub(SLICE_NS), budget.epoch.wrapping_add(1));
+        }
+        BUDGET.set(budget);
+        let left = SLICE_NS.saturating_sub(budget.spent_ns);
+        if left == 0 && (refills || yielded_in.is_none()) {
+            self.yield_now(context);
+            return Poll::Pending;
+        }
+        Poll::Ready(Duration::from_nanos(left))
+    }
+
+    /// Asks to be polled again after the executor's other tasks. The future must then return `Pending`.
+    #[cold]
+    pub fn yield_now(&mut self, context: &Context) {
+        self.yielded_in = Some(pause());
+        context.waker().wake_by_ref();
+    }
+}
+
+/// A future that is dropped after yielding will never refill the budget, so that is done here.
+impl Drop for Coop {
+    #[inline]
+    fn drop(&mut self) {
+        if self.yielded_in.is_some() {
+            BUDGET.set(Budget { spent_ns: 0, ..BUDGET.get() });
+        }
+    }
+}
+
+/// Stops charging time, because a future is about to return `Pending`. Returns the current epoch.
+pub(crate) fn pause() -> u32 {
+    let mut budget = BUDGET.get();
+    budget.charge();
+    BUDGET.set(Budget { charged_at: None, free_polls: 0, ..budget });
+    budget.epoch
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    /// Sets what has been spent, and keeps the real clock out of the test.
+    fn spend(spent_ns: u64) {
+        BUDGET.set(Budget { spent_ns, is_unconstrained: true, ..BUDGET.get() });
+    }
+
+    fn poll(coop: &mut Coop) -> Poll<u64> {
+        coop.poll_proceed(&Context::from_waker(Waker::noop())).map(|left| left.as_nanos() as u64)
+    }
+
+    #[test]
+    fn an_overrun_is_repaid_by_one_yield_for_each_slice() {
+        spend(3 * SLICE_NS + 1000);
+        let mut coop = Coop::default();
+        let polls = [(); 4].map(|()| poll(&mut coop));
+        assert_eq!(polls, [Poll::Pending, Poll::Pending, Poll::Pending, Poll::Ready(SLICE_NS - 1000)]);
+    }
+
+    #[test]
+    fn futures_that_are_polled_side_by_side_share_one_slice() {
+        spend(SLICE_NS);
+        let [mut first, mut second] = [(); 2].map(|()| Coop::default());
+        assert_eq!([poll(&mut first), poll(&mut second)], [Poll::Pending; 2]);
+        assert_eq!(poll(&mut first), Poll::Ready(SLICE_NS));
+        spend(SLICE_NS);
+        assert_eq!(poll(&mut second), Poll::Ready(0));
+    }
+
+    #[test]
+    fn dropping_a_future_that_has_yielded_refills_the_budget() {
+        spend(MAX_DEBT_NS);
+        assert_eq!(poll(&mut Coop::default()), Poll::Pending);
+        assert_eq!(poll(&mut Coop::default()), Poll::Ready(SLICE_NS));
+    }
+}
