@@ -84,6 +84,6 @@ async fn train(args: &Args) -> Result<(), Box<dyn Error>> {
 
 fn kill_this_process() -> ! {
     let _ = Command::new("sh").args(["-c", &format!("kill -9 {}", process::id())]).status();
-    // Where there is no shell, this is as sudden.
+    // On a system with no shell, this ends the process just as suddenly.
     process::abort()
 }

@@ -65,7 +65,8 @@ fn route(random: &mut fastrand::Rng, experts: usize) -> Vec<Vec<f32>> {
     batches
 }
 
-/// A slot is never overwritten too soon: its writer's next step needs its reader's answer to this one.
+/// A slot is never overwritten before it is read, because its writer cannot start the next step until the reader has
+/// answered.
 async fn one_sided(
     dispatch: &Mailbox,
     combine: &Mailbox,

@@ -13,7 +13,7 @@ const EPSILON: f32 = 1e-6;
 /// Running averages of each weight's gradient.
 pub struct Adam {
     layers: Vec<Vec<Moments>>,
-    /// Each decay to the power of the number of updates. Multiplied up, because `powi` may round
+    /// Each decay to the power of the number of updates. These are running products, because `powi` may round
     /// differently on another rank's machine.
     start: Moments,
 }

@@ -9,7 +9,7 @@ use crate::layer::{Dense, Embedding};
 
 const EMBEDDING: usize = 16;
 const HIDDEN: usize = 192;
-/// Under one, so that a sample favours the likelier characters.
+/// The temperature is below one, so that a sample favours the likelier characters.
 const TEMPERATURE: f32 = 0.5;
 
 /// Predicts a character from the [`CONTEXT`] before it.
@@ -42,7 +42,7 @@ impl Model {
         once(&mut self.embedding.weights[..]).chain(self.dense.iter_mut().map(|layer| &mut layer.weights[..]))
     }
 
-    /// Returns the mean of the examples' cross-entropies, and the way to its gradient.
+    /// Returns the mean of the examples' cross-entropies, and the backward pass that computes its gradient.
     pub fn forward(&self, examples: &[Example]) -> (f32, Backward<'_>) {
         let scale = 1.0 / examples.len() as f32;
         let tokens: Vec<_> = examples.iter().flat_map(|example| example.context).collect();

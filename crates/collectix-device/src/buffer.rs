@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use collectix_core::dtype::{DType, Element};
 
 use crate::release::ReleaseOnDrop;
-use crate::runtime::{Direction, Failure, Handle};
+use crate::runtime::{Direction, DriverFailure, Handle};
 use crate::{Device, DeviceError};
 
 /// Elements in a GPU's memory.
@@ -163,7 +163,7 @@ impl<T: Element> fmt::Debug for DeviceBuffer<T> {
 
 pub(crate) fn size_in_bytes<T>(device: &Device, len: usize) -> Result<usize, DeviceError> {
     let layout = std::alloc::Layout::array::<T>(len).map_err(|_| {
-        device.error(Failure { call: "allocation", name: "the size exceeds the address space".into() })
+        device.error(DriverFailure { call: "allocation", name: "the size exceeds the address space".into() })
     })?;
     Ok(layout.size())
 }

@@ -1,4 +1,4 @@
-//! A GPU's name, and the one way into its runtime.
+//! A GPU's identity, and `Device::enter`, through which calls reach its driver.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use collectix_core::critical::assert_may_block;
 
 use crate::error::{DeviceError, Reason, Unavailable};
-use crate::runtime::{Failure, Outcome, Runtime, Sharing};
+use crate::runtime::{DriverApi, DriverFailure, DriverResult, SharingApi};
 use crate::{cuda, hip};
 
 /// A GPU that this process can use. It prints as `hip:0` or `cuda:0`.
@@ -23,10 +23,10 @@ pub(crate) enum Vendor {
     Simulated,
 }
 
-static SIMULATOR: OnceLock<&dyn Runtime> = OnceLock::new();
+static SIMULATOR: OnceLock<&dyn DriverApi> = OnceLock::new();
 
 impl Vendor {
-    /// For an ordinal that came from the runtime.
+    /// The device with this ordinal, which must have come from the runtime.
     pub fn device(self, ordinal: usize) -> Device {
         Device { vendor: self, ordinal }
     }
@@ -39,7 +39,7 @@ impl Vendor {
         }
     }
 
-    fn runtime(self) -> Outcome<&'static dyn Runtime> {
+    fn runtime(self) -> DriverResult<&'static dyn DriverApi> {
         match self {
             Self::Hip => Ok(hip::started()?),
             Self::Cuda => Ok(cuda::started()?),
@@ -66,19 +66,19 @@ impl Device {
     /// The runtime must do what its methods say.
     #[doc(hidden)]
     #[allow(unsafe_code)]
-    pub unsafe fn simulated(ordinal: usize, runtime: &'static dyn Runtime) -> Self {
+    pub unsafe fn simulated(ordinal: usize, runtime: &'static dyn DriverApi) -> Self {
         SIMULATOR.get_or_init(|| runtime);
         Self { vendor: Vendor::Simulated, ordinal }
     }
 
-    /// Its place on its host, which is the same in every process.
+    /// The device's bus address, which is the same in every process.
     #[doc(hidden)]
     pub fn bus_id(&self) -> Result<String, DeviceError> {
         let id = self.sharing().map_or_else(|| Ok(self.to_string()), |sharing| sharing.bus_id(self.ordinal));
         id.map_err(|failure| self.error(failure))
     }
 
-    pub(crate) fn sharing(&self) -> Option<&'static dyn Sharing> {
+    pub(crate) fn sharing(&self) -> Option<&'static dyn SharingApi> {
         match self.vendor {
             Vendor::Hip => Some(hip::started().ok()?),
             Vendor::Cuda => Some(cuda::started().ok()?),
@@ -91,22 +91,27 @@ impl Device {
         self.ordinal
     }
 
-    /// Runs `calls` with this device current, and then restores the one that the caller's own code relies on.
-    pub(crate) fn enter<T>(&self, calls: impl FnOnce(&dyn Runtime) -> Outcome<T>) -> Result<T, DeviceError> {
+    /// Runs `calls` with this device current, and then restores the device that was current before.
+    ///
+    /// Any driver call may block, so none may be made under a rank's lock.
+    pub(crate) fn enter<T>(
+        &self,
+        calls: impl FnOnce(&dyn DriverApi) -> DriverResult<T>,
+    ) -> Result<T, DeviceError> {
         if self.vendor != Vendor::Simulated {
             assert_may_block("a driver call");
         }
         let outcome = self.vendor.runtime().and_then(|runtime| {
             let entered = runtime.enter(self.ordinal)?;
             let outcome = calls(runtime);
-            // An error here would disown what `calls` has allocated or queued.
+            // An error here is ignored, because returning it would leak what `calls` has allocated or queued.
             let _ = entered.map(|entered| runtime.leave(entered));
             outcome
         });
         outcome.map_err(|failure| self.error(failure))
     }
 
-    pub(crate) fn error(&self, failure: Failure) -> DeviceError {
+    pub(crate) fn error(&self, failure: DriverFailure) -> DeviceError {
         DeviceError { device: self.clone(), failure }
     }
 }

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use crate::runtime::Failure;
+use crate::runtime::DriverFailure;
 use crate::{Device, Version};
 
-/// A call that the device's runtime refused, or an earlier fault on the device that it brought to light.
+/// A call that the device's runtime refused, or an earlier fault on the device that the call revealed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{} on {device}: {}", failure.call, failure.name)]
 pub struct DeviceError {
     pub(crate) device: Device,
-    pub(crate) failure: Failure,
+    pub(crate) failure: DriverFailure,
 }
 
 impl DeviceError {
@@ -54,7 +54,7 @@ pub(crate) enum Reason {
     #[error("{library} found no device")]
     NoDevice { library: PathBuf },
     #[error("{} in {library}: {}", failure.call, failure.name)]
-    Broken { library: PathBuf, failure: Failure },
+    Broken { library: PathBuf, failure: DriverFailure },
     #[error("there is no device {ordinal}; the last is {}", devices - 1)]
     NoSuchDevice { ordinal: usize, devices: usize },
     #[error("{wanted} was asked for, but this process already uses {library}")]
@@ -62,7 +62,7 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
-    /// As the reason why the named runtime or library is not available.
+    /// Makes this the reason why the named runtime or library is not available.
     pub fn of(self, name: &'static str) -> Unavailable {
         Unavailable(name, self)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use crate::runtime::{Failure, Handle};
+use crate::runtime::{DriverFailure, Handle};
 use crate::{Device, DeviceError, Stream};
 
 /// The events that have been dropped, so that a steady pipeline creates none and a drop makes no driver call. The
@@ -57,13 +57,13 @@ impl Event {
         Ok(done)
     }
 
-    /// The handle, if it means anything to that device's runtime.
+    /// The event's handle, or an error if `device` is of another vendor.
     pub(crate) fn handle_for(&self, device: &Device) -> Result<Handle, DeviceError> {
         if device.vendor == self.device.vendor {
             return Ok(self.handle);
         }
         let name = format!("a stream cannot wait for {}, which is another vendor's", self.device);
-        Err(device.error(Failure { call: "wait_on", name: name.into() }))
+        Err(device.error(DriverFailure { call: "wait_on", name: name.into() }))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Another rank's device memory, within reach of this one's copies and kernels.
+//! Another rank's device memory, opened for this rank's copies and kernels.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use crate::runtime::{Handle, IpcHandle};
 use crate::{Device, DeviceBuffer};
 
 impl DeviceBuffer<u8> {
-    /// What another process of this host opens it by, if the runtime can share it.
+    /// The handle by which another process of this host opens the buffer, if the runtime can share it.
     ///
     /// # Safety
     /// The buffer must be a whole allocation.
@@ -42,7 +42,7 @@ impl DeviceBuffer<u8> {
         Some(unsafe { Self::from_raw(device, memory.0.cast(), len, ReleaseOnDrop::new(device, close)) })
     }
 
-    /// The same bytes as `device` reaches them, if it can.
+    /// A view of the same bytes for another device of this process, if that device can reach them.
     ///
     /// # Safety
     /// As for [`from_raw`](Self::from_raw).

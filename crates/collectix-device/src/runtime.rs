@@ -14,7 +14,7 @@ pub enum Direction {
     Across,
 }
 
-/// A stream, an event or an address, which only the runtime can look behind.
+/// A stream, an event or an address, which is opaque to the host.
 #[derive(Clone, Copy, Debug)]
 pub struct Handle(pub *mut c_void);
 
@@ -30,31 +30,31 @@ impl Handle {
 
 /// A failed call and its error, both as the vendor names them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct DriverFailure {
     pub call: &'static str,
     pub name: Box<str>,
 }
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type DriverResult<T = ()> = Result<T, DriverFailure>;
 
 /// The unsafe methods need live handles of the current device, and addresses that are valid, on the side
 /// that the direction implies, until the work is done. Freeing or destroying a handle ends its life.
-pub trait Runtime: Sync {
+pub trait DriverApi: Sync {
     /// Makes a device current. What it returns is for [`leave`](Self::leave), if that is needed.
-    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>>;
+    fn enter(&self, ordinal: usize) -> DriverResult<Option<usize>>;
     /// Restores what was current before.
-    fn leave(&self, entered: usize) -> Outcome;
+    fn leave(&self, entered: usize) -> DriverResult;
 
-    fn allocate(&self, bytes: usize) -> Outcome<Handle>;
+    fn allocate(&self, bytes: usize) -> DriverResult<Handle>;
     /// Waits for the whole device.
-    unsafe fn free(&self, memory: Handle) -> Outcome;
+    unsafe fn free(&self, memory: Handle) -> DriverResult;
     /// The memory counts as pinned on every device.
-    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle>;
+    fn allocate_pinned(&self, bytes: usize) -> DriverResult<Handle>;
     /// Waits for the whole device.
-    unsafe fn free_pinned(&self, memory: Handle) -> Outcome;
+    unsafe fn free_pinned(&self, memory: Handle) -> DriverResult;
 
     /// Runs on the default stream, and is done with the host's memory when it returns.
-    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome;
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> DriverResult;
     /// The host's memory must be pinned.
     unsafe fn queue_copy(
         &self,
@@ -63,36 +63,36 @@ pub trait Runtime: Sync {
         source: *const u8,
         len: usize,
         way: Direction,
-    ) -> Outcome;
-    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> Outcome;
+    ) -> DriverResult;
+    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> DriverResult;
 
     /// The stream is not ordered with the default one.
-    fn create_stream(&self) -> Outcome<Handle>;
-    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome;
-    unsafe fn synchronize(&self, stream: Handle) -> Outcome;
+    fn create_stream(&self) -> DriverResult<Handle>;
+    unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult;
+    unsafe fn synchronize(&self, stream: Handle) -> DriverResult;
     /// The event may be of another device.
-    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome;
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult;
 
-    fn create_event(&self) -> Outcome<Handle>;
+    fn create_event(&self) -> DriverResult<Handle>;
     /// The event may be pending.
-    unsafe fn destroy_event(&self, event: Handle) -> Outcome;
+    unsafe fn destroy_event(&self, event: Handle) -> DriverResult;
     /// The event must not be pending.
-    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome;
-    unsafe fn is_done(&self, event: Handle) -> Outcome<bool>;
+    unsafe fn record(&self, event: Handle, stream: Handle) -> DriverResult;
+    unsafe fn is_done(&self, event: Handle) -> DriverResult<bool>;
 }
 
 /// Names an allocation to the other processes of a host.
 pub type IpcHandle = [u8; 64];
 
-/// What a real runtime offers between devices and processes, under the same conditions.
-pub(crate) trait Sharing: Sync {
-    /// The device's place on its host, whatever ordinal a process knows it by.
-    fn bus_id(&self, ordinal: usize) -> Outcome<String>;
+/// The calls that share memory between devices and processes. The conditions of [`DriverApi`] apply.
+pub(crate) trait SharingApi: Sync {
+    /// The device's bus address, which does not depend on the ordinal that a process knows it by.
+    fn bus_id(&self, ordinal: usize) -> DriverResult<String>;
     /// Lets the current device reach another's memory.
-    fn enable_peer(&self, ordinal: usize) -> Outcome;
+    fn enable_peer(&self, ordinal: usize) -> DriverResult;
 
-    unsafe fn export(&self, memory: Handle) -> Outcome<IpcHandle>;
-    /// It must be another process's, which may not free it until it has been closed.
-    unsafe fn import(&self, exported: &IpcHandle) -> Outcome<Handle>;
-    unsafe fn close_import(&self, memory: Handle) -> Outcome;
+    unsafe fn export(&self, memory: Handle) -> DriverResult<IpcHandle>;
+    /// The handle must come from another process, which must not free the memory until it has been closed here.
+    unsafe fn import(&self, exported: &IpcHandle) -> DriverResult<Handle>;
+    unsafe fn close_import(&self, memory: Handle) -> DriverResult;
 }

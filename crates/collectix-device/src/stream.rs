@@ -68,7 +68,7 @@ impl Stream {
         self.device().enter(|runtime| unsafe { runtime.synchronize(self.0.handle) })
     }
 
-    /// Waits after a failure, and returns whether nothing that was queued can still be running.
+    /// Waits for the stream after a failure. Returns true if all its work has certainly stopped.
     #[doc(hidden)]
     pub fn drain(&self) -> bool {
         self.synchronize().map_or_else(|error| error.is_fatal(), |()| true)

@@ -4,7 +4,7 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
-use collectix_device::ccl::Kind;
+use collectix_device::ccl::CclKind;
 use collectix_device::{Device, cuda, hip};
 use collectix_gpu_emulator::library_path;
 
@@ -88,7 +88,8 @@ fn a_library_that_is_absent_or_is_another_is_an_answer_and_prints_nothing() {
         ("COLLECTIX_RCCL_LIBRARY", SYSTEM_LIBRARY.as_ref()),
     ];
     in_child("a_library_that_is_absent_or_is_another_is_an_answer_and_prints_nothing", &variables, || {
-        let [nccl, rccl] = [Kind::Nccl, Kind::Rccl].map(|kind| kind.library().err().unwrap().to_string());
+        let [nccl, rccl] =
+            [CclKind::Nccl, CclKind::Rccl].map(|kind| kind.library().err().unwrap().to_string());
         assert!(nccl.starts_with("NCCL is not available: no library could be loaded"), "{nccl}");
         assert_eq!(rccl, format!("RCCL is not available: {SYSTEM_LIBRARY} lacks the symbol ncclGetVersion"));
         assert_eq!(Device::cuda(0).err(), cuda::probe().err());
@@ -99,7 +100,7 @@ fn a_library_that_is_absent_or_is_another_is_an_answer_and_prints_nothing() {
 #[test]
 #[ignore = "needs NVIDIA's library; scripts/test-cuda runs it"]
 fn the_real_nccl_has_every_symbol() {
-    let library = Kind::Nccl.library().unwrap().to_string();
+    let library = CclKind::Nccl.library().unwrap().to_string();
     println!("{library}");
     assert!(library.starts_with("NCCL 2.") && library.contains("libnccl.so.2"));
 }

@@ -51,9 +51,9 @@ pub fn install() -> &'static Control {
 
 /// Makes the emulator this process's RCCL and NCCL too.
 ///
-/// A fault for the function `ncclKernel` strikes when a collective starts on its stream.
+/// A fault for the function `ncclKernel` fires when a collective starts on its stream.
 pub fn install_collectives() {
-    for kind in [ccl::Kind::Rccl, ccl::Kind::Nccl] {
+    for kind in [ccl::CclKind::Rccl, ccl::CclKind::Nccl] {
         kind.library_at(&library_path())
             .unwrap_or_else(|reason| panic!("cannot install the emulator: {reason}"));
     }
@@ -82,7 +82,7 @@ macro_rules! loaded {
         let linked = controls::$name as unsafe extern "C" fn($(loaded!(@infer $argument)),*) -> _;
         // SAFETY: both copies come from one source. The emulator checks device addresses and handles, and
         // every other pointer comes from a live slice or string, with its length.
-        unsafe { $control.twin(linked, stringify!($name))($($argument),*) }
+        unsafe { $control.loaded_function(linked, stringify!($name))($($argument),*) }
     }};
     (@infer $argument:expr) => { _ };
 }
@@ -94,7 +94,7 @@ impl Control {
         Device::hip(self.claimed.fetch_add(1, Relaxed) + 1).expect("install_with should give enough devices")
     }
 
-    /// Strikes the `nth` call of `function` from now, counting from 1, that is made with `device` current.
+    /// Injects a fault into the `nth` call of `function` from now, counting from 1, that is made with `device` current.
     pub fn inject_call(&self, device: &Device, function: &str, nth: usize, effect: Effect) {
         let site = c_string(function);
         let error = match effect {
@@ -104,7 +104,7 @@ impl Control {
         loaded!(self.hipEmulatorInject(device.ordinal(), site.as_ptr(), nth, error));
     }
 
-    /// Strikes the `nth` copy from now, counting from 1, when half its bytes have moved.
+    /// Injects a fault into the `nth` copy from now, counting from 1, when half its bytes have moved.
     ///
     /// An error is sticky: the device's work is abandoned, and its calls return the error until it is
     /// released. Only `hipStreamSynchronize` and the other waits then show that a copy has really stopped.
@@ -112,7 +112,7 @@ impl Control {
         self.inject_call(device, fault::COPY, nth, effect);
     }
 
-    /// Ends the device's hangs and its sticky error, and forgets the faults that have not struck.
+    /// Ends the device's hangs and its sticky error, and forgets the faults that have not fired.
     pub fn release(&self, device: &Device) {
         loaded!(self.hipEmulatorRelease(device.ordinal()));
     }
@@ -194,7 +194,7 @@ impl Control {
     /// # Safety
     ///
     /// The loaded function called `name` must have the type `F`.
-    unsafe fn twin<F: Copy>(&self, _linked: F, name: &str) -> F {
+    unsafe fn loaded_function<F: Copy>(&self, _linked: F, name: &str) -> F {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         *unsafe { self.library.get(name) }.expect("the loaded emulator should have every control")
     }

@@ -38,7 +38,7 @@ impl HipError {
     }
 }
 
-pub(crate) type Outcome<T = ()> = Result<T, HipError>;
+pub(crate) type HipResult<T = ()> = Result<T, HipError>;
 
 /// Aborts, since an error could be ignored and a panic cannot cross the C interface.
 pub(crate) fn broken(rule: &str) -> ! {

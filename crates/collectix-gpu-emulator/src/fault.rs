@@ -2,7 +2,7 @@
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::{HipError, Outcome};
+use crate::error::{HipError, HipResult};
 
 /// What an injected fault does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,24 +13,24 @@ pub enum Effect {
     Hang,
 }
 
-/// In place of a function's name, the middle of a copy.
+/// The fault site for the middle of a copy. Other sites are named after functions.
 pub(crate) const COPY: &str = "copy";
 
 #[derive(Default)]
 pub(crate) struct Faults {
-    state: Mutex<State>,
+    state: Mutex<FaultState>,
     released: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    armed: Vec<Armed>,
+struct FaultState {
+    armed: Vec<PendingFault>,
     sticky: Option<HipError>,
     releases: u64,
     hanging: usize,
 }
 
-struct Armed {
+struct PendingFault {
     site: String,
     countdown: usize,
     effect: Effect,
@@ -38,11 +38,11 @@ struct Armed {
 
 impl Faults {
     pub fn arm(&self, site: &str, nth: usize, effect: Effect) {
-        self.state.lock().armed.push(Armed { site: site.to_owned(), countdown: nth, effect });
+        self.state.lock().armed.push(PendingFault { site: site.to_owned(), countdown: nth, effect });
     }
 
-    /// Counts a visit to `site` and suffers what is due there. Says whether that was a hang.
-    pub fn pass(&self, site: &str) -> Outcome<bool> {
+    /// Counts a visit to `site`, and applies any fault that is due there. Returns whether that was a hang.
+    pub fn pass(&self, site: &str) -> HipResult<bool> {
         let mut state = self.state.lock();
         let due = state.armed.extract_if(.., |armed| {
             armed.countdown -= usize::from(armed.site == site);
@@ -64,7 +64,7 @@ impl Faults {
         self.state.lock().sticky.get_or_insert(error);
     }
 
-    pub fn health(&self) -> Outcome {
+    pub fn health(&self) -> HipResult {
         self.state.lock().sticky.map_or(Ok(()), Err)
     }
 
@@ -72,10 +72,10 @@ impl Faults {
         self.state.lock().hanging
     }
 
-    /// Ends every hang, and forgets every fault, struck or not.
+    /// Ends every hang, and forgets every fault, whether or not it has fired.
     pub fn release(&self) {
         let mut state = self.state.lock();
-        *state = State { releases: state.releases + 1, ..State::default() };
+        *state = FaultState { releases: state.releases + 1, ..FaultState::default() };
         self.released.notify_all();
     }
 }

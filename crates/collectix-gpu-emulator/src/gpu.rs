@@ -33,13 +33,13 @@ pub(crate) struct Gpu {
     pub ignores_waits: AtomicBool,
     /// The other devices whose memory it may touch.
     pub peers: Mutex<HashSet<usize>>,
-    to_host: Mutex<Engine>,
-    to_device: Mutex<Engine>,
+    to_host: Mutex<CopyEngine>,
+    to_device: Mutex<CopyEngine>,
 }
 
 impl Gpu {
     pub fn new(ordinal: usize, config: &Config) -> Self {
-        let engine = |rate| Mutex::new(Engine { rate, free_at: Instant::now() });
+        let engine = |rate| Mutex::new(CopyEngine { rate, free_at: Instant::now() });
         Self {
             ordinal,
             faults: Faults::default(),
@@ -53,7 +53,7 @@ impl Gpu {
         }
     }
 
-    pub fn engine(&self, direction: Direction) -> &Mutex<Engine> {
+    pub fn engine(&self, direction: Direction) -> &Mutex<CopyEngine> {
         match direction {
             Direction::ToHost => &self.to_host,
             Direction::ToDevice | Direction::Across => &self.to_device,
@@ -68,13 +68,13 @@ impl Gpu {
 }
 
 /// The bandwidth of one direction, which all the device's streams share.
-pub(crate) struct Engine {
+pub(crate) struct CopyEngine {
     /// Bytes a second. Zero is no limit.
     pub rate: f64,
     free_at: Instant,
 }
 
-impl Engine {
+impl CopyEngine {
     /// Books the first slot for `bytes` from `ready` on, and returns its start and length.
     pub fn book(&mut self, ready: Instant, bytes: usize) -> (Instant, Duration) {
         let start = ready.max(self.free_at);

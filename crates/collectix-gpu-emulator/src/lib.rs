@@ -36,12 +36,12 @@ mod gpu;
 mod machine;
 mod memory;
 mod nccl;
-mod order;
 mod queue;
 #[cfg_attr(unix, path = "reservation/unix.rs")]
 #[cfg_attr(windows, path = "reservation/windows.rs")]
 mod reservation;
 mod storage;
+mod streams;
 mod trace;
 mod work;
 

@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use crate::config::Config;
-use crate::error::{HipError, Outcome, broken, require};
+use crate::error::{HipError, HipResult, broken, require};
 use crate::gpu::Gpu;
-use crate::memory::{Heap, OnDevice, Pinned, Span};
-use crate::order::{Order, Stream};
+use crate::memory::{BlockRange, Heap, OnDevice, Pinned};
 use crate::queue::Done;
+use crate::streams::{Stream, StreamTable};
 use crate::trace;
 
 thread_local! {
@@ -21,14 +21,14 @@ pub struct Machine {
     pub gpus: Vec<Gpu>,
     pub memory: Heap<OnDevice>,
     pub pinned: Heap<Pinned>,
-    pub order: Mutex<Order>,
+    pub streams: Mutex<StreamTable>,
 }
 
 pub fn machine() -> &'static Machine {
     boot(None)
 }
 
-/// Only the first call counts.
+/// Starts the machine, unless it is running. Only the first call sets the number of devices.
 pub fn boot(devices: Option<usize>) -> &'static Machine {
     static MACHINE: OnceLock<Machine> = OnceLock::new();
     MACHINE.get_or_init(|| {
@@ -42,19 +42,19 @@ pub fn boot(devices: Option<usize>) -> &'static Machine {
                 .collect(),
             memory: Heap::new(),
             pinned: Heap::new(),
-            order: Mutex::new(Order::new(config.seed)),
+            streams: Mutex::new(StreamTable::new(config.seed)),
         }
     })
 }
 
 impl Machine {
-    pub fn current(&self) -> Outcome<&Gpu> {
+    pub fn current(&self) -> HipResult<&Gpu> {
         self.gpus.get(CURRENT.get()).ok_or(HipError::NoDevice)
     }
 
     /// A stream that is about to be given work.
-    pub fn working_stream(&self, handle: usize, current: &'static Gpu) -> Outcome<Stream> {
-        let stream = self.order.lock().stream(handle, current);
+    pub fn working_stream(&self, handle: usize, current: &'static Gpu) -> HipResult<Stream> {
+        let stream = self.streams.lock().stream(handle, current);
         require(
             stream.gpu.ordinal == current.ordinal,
             "a stream must be given work while its own device is current",
@@ -63,7 +63,7 @@ impl Machine {
     }
 
     /// Device memory that `gpu` is about to work on.
-    pub fn span_on(&self, gpu: &Gpu, address: usize, len: usize) -> Span<OnDevice> {
+    pub fn span_on(&self, gpu: &Gpu, address: usize, len: usize) -> BlockRange<OnDevice> {
         let span =
             self.memory.find(address, len).unwrap_or_else(|| broken("the address must be in device memory"));
         let is_in_reach = span.block.device == gpu.ordinal || gpu.peers.lock().contains(&span.block.device);
@@ -71,15 +71,15 @@ impl Machine {
         span
     }
 
-    pub fn wait_for_device(&self, gpu: &Gpu) -> Outcome {
+    pub fn wait_for_device(&self, gpu: &Gpu) -> HipResult {
         gpu.usage.lock().device_waits += 1;
-        let work = self.order.lock().everything(gpu);
+        let work = self.streams.lock().everything(gpu);
         wait_for(gpu, work)
     }
 }
 
 /// Even on a device that has failed, the work is over when this returns.
-pub fn wait_for(gpu: &Gpu, work: impl IntoIterator<Item = Done>) -> Outcome {
+pub fn wait_for(gpu: &Gpu, work: impl IntoIterator<Item = Done>) -> HipResult {
     for done in work {
         done.wait();
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use crate::error::{HipError, Outcome, broken, require};
+use crate::error::{HipError, HipResult, broken, require};
 use crate::reservation::Reservation;
 use crate::storage::Storage;
 
@@ -39,7 +39,7 @@ pub struct Pinned {
 }
 
 impl Block<OnDevice> {
-    pub fn on_device(device: usize, len: usize) -> Outcome<Self> {
+    pub fn on_device(device: usize, len: usize) -> HipResult<Self> {
         if len as u64 > CAPACITY {
             return Err(HipError::OutOfMemory);
         }
@@ -50,7 +50,7 @@ impl Block<OnDevice> {
         self.storage.bytes.lock()
     }
 
-    pub fn over(device: usize, mut bytes: Storage) -> Outcome<Self> {
+    pub fn over(device: usize, mut bytes: Storage) -> HipResult<Self> {
         let len = bytes.bytes().len();
         // The spare page keeps an overrun from landing in a neighbour.
         let addresses = Reservation::new(len + PAGE).ok_or(HipError::OutOfMemory)?;
@@ -60,7 +60,7 @@ impl Block<OnDevice> {
 }
 
 impl Block<Pinned> {
-    pub fn pinned(device: usize, len: usize, portable: bool) -> Outcome<Self> {
+    pub fn pinned(device: usize, len: usize, portable: bool) -> HipResult<Self> {
         let layout = Layout::from_size_align(len.max(1), PAGE).ok().filter(|_| len as u64 <= CAPACITY);
         let layout = layout.ok_or(HipError::OutOfMemory)?;
         // SAFETY: the size is not zero.
@@ -87,12 +87,12 @@ impl Drop for Pinned {
 }
 
 /// Part of a block, in bounds.
-pub struct Span<S> {
+pub struct BlockRange<S> {
     pub block: Arc<Block<S>>,
     range: Range<usize>,
 }
 
-impl Span<OnDevice> {
+impl BlockRange<OnDevice> {
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -124,11 +124,11 @@ impl<S> Heap<S> {
     }
 
     /// The `len` bytes at `address`, if that is in a block.
-    pub fn find(&self, address: usize, len: usize) -> Option<Span<S>> {
+    pub fn find(&self, address: usize, len: usize) -> Option<BlockRange<S>> {
         let blocks = self.0.lock();
         let (start, block) = blocks.range(..=address).next_back()?;
         let offset = Some(address - start).filter(|&offset| offset < block.len)?;
         require(len <= block.len - offset, "a range must stay within the bounds of its allocation");
-        Some(Span { block: block.clone(), range: offset..offset + len })
+        Some(BlockRange { block: block.clone(), range: offset..offset + len })
     }
 }

@@ -1,29 +1,29 @@
 //! A stream: a thread that runs its work in order.
 //!
-//! Work is timed from when its predecessors were due to end, not from when their threads woke. So a sleep
-//! that overruns is made up, and the rate holds over a long run.
+//! Work is timed from when its predecessors were due to end, not from when their threads woke. So time lost
+//! in a long sleep is regained, and the rate holds over a long run.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use crate::gpu::Gpu;
-use crate::work::Work;
+use crate::work::StreamOp;
 
-/// Set when a piece of work ends, to the time when it was due to.
+/// Set when a piece of work ends, to the time when it was due to end.
 pub type Done = Arc<OnceLock<Instant>>;
 
 pub struct Queue {
     pub gpu: &'static Gpu,
-    /// Whether it and the null stream wait for each other.
+    /// Whether this stream and the null stream wait for each other.
     pub blocking: bool,
-    /// The end of the last work queued.
+    /// Set when the last work that was queued has ended.
     pub tail: Done,
-    jobs: Sender<Job>,
+    jobs: Sender<QueuedOp>,
 }
 
-struct Job {
-    work: Work,
+struct QueuedOp {
+    work: StreamOp,
     queued: Instant,
     after: Vec<Done>,
     done: Done,
@@ -37,18 +37,18 @@ impl Queue {
         Self { gpu, blocking, tail: Arc::new(Instant::now().into()), jobs }
     }
 
-    pub fn push(&mut self, work: Work, after: Vec<Done>) -> Done {
+    pub fn push(&mut self, work: StreamOp, after: Vec<Done>) -> Done {
         let done = Done::default();
         self.tail = done.clone();
-        let job = Job { work, queued: Instant::now(), after, done: done.clone() };
+        let job = QueuedOp { work, queued: Instant::now(), after, done: done.clone() };
         self.jobs.send(job).expect("the thread outlives its queue");
         done
     }
 }
 
-fn serve(gpu: &Gpu, jobs: Receiver<Job>, seed: u64) {
+fn serve(gpu: &Gpu, jobs: Receiver<QueuedOp>, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
-    for Job { work, queued, after, done } in jobs {
+    for QueuedOp { work, queued, after, done } in jobs {
         let ready = after.iter().map(|earlier| *earlier.wait()).fold(queued, Instant::max);
         // The work lets go of its memory first, so whoever sees it done may free that.
         let end = work.run(gpu, ready, &mut random).unwrap_or_else(|_| Instant::now());

@@ -9,7 +9,7 @@ use memmap2::MmapMut;
 
 use crate::error::require;
 
-/// Shared bytes follow the count of their importers.
+/// A shared mapping starts with the count of its importers, and the bytes come after that.
 const HEADING: usize = 64;
 
 pub enum Storage {
@@ -40,7 +40,7 @@ impl Storage {
         }
     }
 
-    /// The path by which another process opens it.
+    /// The path by which another process opens the block.
     pub fn export(&mut self) -> io::Result<String> {
         if let Self::Private(bytes) = self {
             let mut file = tempfile::tempfile()?;
@@ -66,7 +66,7 @@ impl Storage {
         Ok(Self::Imported(shared))
     }
 
-    /// Checks that it ends by the right call, and in time.
+    /// Checks that the block is freed or closed by the right call, and that no importer still has it open.
     pub fn end(&mut self, is_closed: bool) {
         require(
             is_closed == matches!(self, Self::Imported(_)),

@@ -1,4 +1,4 @@
-//! The file with a line for each copy. Its times are the clock's, not those that were due.
+//! The file with a line for each copy. It has the times at which copies really ran, not those at which they were due.
 
 use std::fs::File;
 use std::io::{self, Write};

@@ -7,35 +7,35 @@ use std::time::{Duration, Instant, SystemTime};
 use collectix_device::Direction;
 use fastrand::Rng;
 
-use crate::error::Outcome;
+use crate::error::HipResult;
 use crate::fault;
 use crate::gpu::Gpu;
-use crate::memory::{OnDevice, Pinned, Span};
+use crate::memory::{BlockRange, OnDevice, Pinned};
 use crate::trace;
 
-/// Enough for a reader that comes too early to see a torn buffer, and few enough to cost little.
+/// A copy moves in this many pieces, so that a reader that comes too early sees a torn buffer.
 const PIECES: usize = 4;
 
-pub enum Work {
-    /// Only passes on the order of what it waits for.
+pub enum StreamOp {
+    /// Does nothing but wait for its predecessors.
     Marker,
     /// A kernel that repeats `pattern` over `target`.
     Fill {
-        target: Span<OnDevice>,
+        target: BlockRange<OnDevice>,
         pattern: Vec<u8>,
         delay: Duration,
     },
-    Copy(Transfer),
+    Copy(Memcpy),
     Across {
-        target: Span<OnDevice>,
-        source: Span<OnDevice>,
+        target: BlockRange<OnDevice>,
+        source: BlockRange<OnDevice>,
     },
     Kernel(Box<dyn FnOnce() + Send>),
 }
 
-impl Work {
-    /// Returns the time when it was due to end.
-    pub fn run(self, gpu: &Gpu, ready: Instant, random: &mut Rng) -> Outcome<Instant> {
+impl StreamOp {
+    /// Runs the operation, and returns the time when it was due to end.
+    pub fn run(self, gpu: &Gpu, ready: Instant, random: &mut Rng) -> HipResult<Instant> {
         gpu.faults.health()?;
         let mut jitter = || gpu.jitter.lock().mul_f64(random.f64());
         match self {
@@ -64,28 +64,28 @@ impl Work {
     }
 }
 
-pub struct Transfer {
+pub struct Memcpy {
     direction: Direction,
-    device: Span<OnDevice>,
+    device: BlockRange<OnDevice>,
     host: usize,
-    _pinned: Option<Span<Pinned>>,
+    _pinned: Option<BlockRange<Pinned>>,
 }
 
-impl Transfer {
+impl Memcpy {
     /// # Safety
     ///
     /// `host` must address as many bytes as `device` has, writable if they are the target, until the
     /// transfer ends. That holds by itself if they are `pinned`.
     pub unsafe fn new(
         direction: Direction,
-        device: Span<OnDevice>,
+        device: BlockRange<OnDevice>,
         host: usize,
-        pinned: Option<Span<Pinned>>,
+        pinned: Option<BlockRange<Pinned>>,
     ) -> Self {
         Self { direction, device, host, _pinned: pinned }
     }
 
-    fn run(self, gpu: &Gpu, ready: Instant) -> Outcome<Instant> {
+    fn run(self, gpu: &Gpu, ready: Instant) -> HipResult<Instant> {
         let len = self.device.len();
         let (mut due, length) = gpu.engine(self.direction).lock().book(ready, len);
         sleep_until(due);
@@ -94,19 +94,19 @@ impl Transfer {
             if piece == PIECES / 2
                 && gpu.faults.pass(fault::COPY).inspect_err(|&error| gpu.faults.stick(error))?
             {
-                // Time lost in a hang is not made up.
+                // Time lost in a hang is not regained.
                 due = Instant::now();
             }
             due += length / PIECES as u32;
             sleep_until(due);
             gpu.faults.health()?;
-            self.carry(len * piece / PIECES..len * (piece + 1) / PIECES);
+            self.copy_range(len * piece / PIECES..len * (piece + 1) / PIECES);
         }
         trace::record(gpu, self.direction, len, started);
         Ok(due)
     }
 
-    fn carry(&self, range: Range<usize>) {
+    fn copy_range(&self, range: Range<usize>) {
         let host = (self.host + range.start) as *mut u8;
         let device = &mut self.device.bytes()[range];
         // SAFETY: `new` was promised the host's bytes, and the device's are ours alone.
@@ -119,7 +119,7 @@ impl Transfer {
     }
 }
 
-/// By doubling, which is fast even in a debug build.
+/// Repeats the pattern by doubling it, which is fast even in a debug build.
 fn fill(bytes: &mut [u8], pattern: &[u8]) {
     let mut filled = pattern.len().min(bytes.len());
     bytes[..filled].copy_from_slice(&pattern[..filled]);

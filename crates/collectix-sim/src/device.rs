@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use collectix::device::{Device, Stream};
 use collectix_device::Direction;
-use collectix_device::runtime::{Failure, Handle, Outcome, Runtime};
+use collectix_device::runtime::{DriverApi, DriverFailure, DriverResult, Handle};
 
 use crate::time::{Time, nanos};
 use crate::{fiber, world};
@@ -76,13 +76,13 @@ unsafe fn done_time<'a>(handle: Handle) -> &'a AtomicU64 {
     unsafe { &*handle.0.cast() }
 }
 
-fn new_done_time() -> Outcome<Handle> {
+fn new_done_time() -> DriverResult<Handle> {
     Ok(Handle(Box::into_raw(Box::new(AtomicU64::new(0))).cast()))
 }
 
 /// # Safety
 /// As for `done_time`.
-unsafe fn free_done_time(handle: Handle) -> Outcome {
+unsafe fn free_done_time(handle: Handle) -> DriverResult {
     // SAFETY: the caller's promise.
     drop(unsafe { Box::from_raw(handle.0.cast::<AtomicU64>()) });
     Ok(())
@@ -106,18 +106,18 @@ unsafe fn queue(rank: usize, stream: Handle, work: impl FnOnce(&mut world::World
     });
 }
 
-impl Runtime for Simulated {
-    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>> {
+impl DriverApi for Simulated {
+    fn enter(&self, ordinal: usize) -> DriverResult<Option<usize>> {
         Ok(Some(CURRENT.replace(ordinal)))
     }
 
-    fn leave(&self, previous: usize) -> Outcome {
+    fn leave(&self, previous: usize) -> DriverResult {
         CURRENT.set(previous);
         Ok(())
     }
 
-    fn allocate(&self, bytes: usize) -> Outcome<Handle> {
-        let exhausted = || Failure { call: "allocate", name: "out of memory".into() };
+    fn allocate(&self, bytes: usize) -> DriverResult<Handle> {
+        let exhausted = || DriverFailure { call: "allocate", name: "out of memory".into() };
         let layout =
             Layout::from_size_align(bytes.saturating_add(ALIGNMENT), ALIGNMENT).map_err(|_| exhausted())?;
         // SAFETY: the size is not zero, and leaves room for the layout before the memory that is given out.
@@ -128,7 +128,7 @@ impl Runtime for Simulated {
         }
     }
 
-    unsafe fn free(&self, memory: Handle) -> Outcome {
+    unsafe fn free(&self, memory: Handle) -> DriverResult {
         // SAFETY: it came from `allocate`.
         unsafe {
             let block = memory.0.cast::<u8>().sub(ALIGNMENT);
@@ -137,16 +137,16 @@ impl Runtime for Simulated {
         Ok(())
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle> {
+    fn allocate_pinned(&self, bytes: usize) -> DriverResult<Handle> {
         self.allocate(bytes)
     }
 
-    unsafe fn free_pinned(&self, memory: Handle) -> Outcome {
+    unsafe fn free_pinned(&self, memory: Handle) -> DriverResult {
         // SAFETY: it came from `allocate`.
         unsafe { self.free(memory) }
     }
 
-    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome {
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> DriverResult {
         // SAFETY: the caller vouches for the ranges.
         unsafe { self.queue_copy(Handle::NULL, target, source, len, way).and(self.synchronize(Handle::NULL)) }
     }
@@ -158,7 +158,7 @@ impl Runtime for Simulated {
         source: *const u8,
         len: usize,
         way: Direction,
-    ) -> Outcome {
+    ) -> DriverResult {
         let rank = CURRENT.get();
         // SAFETY: the caller vouches for the ranges and the stream.
         unsafe {
@@ -168,22 +168,22 @@ impl Runtime for Simulated {
         Ok(())
     }
 
-    unsafe fn queue_zeroing(&self, _: Handle, target: *mut u8, len: usize) -> Outcome {
+    unsafe fn queue_zeroing(&self, _: Handle, target: *mut u8, len: usize) -> DriverResult {
         // SAFETY: the caller vouches for the range.
         unsafe { target.write_bytes(0, len) };
         Ok(())
     }
 
-    fn create_stream(&self) -> Outcome<Handle> {
+    fn create_stream(&self) -> DriverResult<Handle> {
         new_done_time()
     }
 
-    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
+    unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult {
         // SAFETY: the caller vouches for the stream.
         unsafe { free_done_time(stream) }
     }
 
-    unsafe fn synchronize(&self, stream: Handle) -> Outcome {
+    unsafe fn synchronize(&self, stream: Handle) -> DriverResult {
         let mut done_at = 0;
         // SAFETY: the caller vouches for the stream.
         unsafe {
@@ -199,7 +199,7 @@ impl Runtime for Simulated {
         Ok(())
     }
 
-    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult {
         // SAFETY: the caller vouches for both.
         unsafe {
             let event_done_at = done_time(event).load(Relaxed);
@@ -208,16 +208,16 @@ impl Runtime for Simulated {
         Ok(())
     }
 
-    fn create_event(&self) -> Outcome<Handle> {
+    fn create_event(&self) -> DriverResult<Handle> {
         new_done_time()
     }
 
-    unsafe fn destroy_event(&self, event: Handle) -> Outcome {
+    unsafe fn destroy_event(&self, event: Handle) -> DriverResult {
         // SAFETY: the caller vouches for the event.
         unsafe { free_done_time(event) }
     }
 
-    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+    unsafe fn record(&self, event: Handle, stream: Handle) -> DriverResult {
         let rank = CURRENT.get();
         // SAFETY: the caller vouches for both.
         unsafe {
@@ -231,7 +231,7 @@ impl Runtime for Simulated {
         Ok(())
     }
 
-    unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
+    unsafe fn is_done(&self, event: Handle) -> DriverResult<bool> {
         // SAFETY: the caller vouches for the event.
         let done_at = unsafe { done_time(event) }.load(Relaxed);
         Ok(world::with(|world| world.now() >= done_at).unwrap_or(true))

@@ -6,7 +6,7 @@ use crate::error::refuse;
 use crate::parameter::Spec;
 use crate::{Piece, Result};
 
-pub(crate) struct Layout {
+pub(crate) struct ModelLayout {
     pub specs: Vec<Spec>,
     /// One for each parameter, or `None` if it is frozen.
     slots: Vec<Option<Slot>>,
@@ -26,7 +26,7 @@ pub(crate) struct BucketLayout {
     pub len: usize,
 }
 
-impl Layout {
+impl ModelLayout {
     /// Fills buckets from the last parameter to the first, which is how a backward pass meets them.
     pub fn new(specs: Vec<Spec>, bucket_bytes: usize) -> Self {
         let capacity = bucket_bytes / size_of::<f32>();

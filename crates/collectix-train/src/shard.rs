@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::layout::Layout;
+use crate::layout::ModelLayout;
 
 /// A run of one parameter's elements that this rank updates. Without [sharding](crate::Options::sharded)
 /// it is the whole parameter.
@@ -45,7 +45,7 @@ pub(crate) struct Shard {
 
 impl Shard {
     /// `me` is an index of `members`.
-    pub fn new(layout: &Layout, members: Vec<usize>, me: usize) -> Self {
+    pub fn new(layout: &ModelLayout, members: Vec<usize>, me: usize) -> Self {
         let count = members.len() as u128;
         let cuts = Vec::from_iter((0..=count).map(|cut| (cut * u128::from(WHOLE)).div_ceil(count) as u64));
         let pieces = cut_pieces(layout, cuts[me]..cuts[me + 1]).collect();
@@ -57,7 +57,7 @@ impl Shard {
     }
 
     /// Divides the lost ranks' parts among `survivors`, which must be in their old order.
-    pub fn redistribute(&mut self, layout: &Layout, survivors: Vec<usize>, me: usize) {
+    pub fn redistribute(&mut self, layout: &ModelLayout, survivors: Vec<usize>, me: usize) {
         let mut old = self.members.iter().zip(self.cuts.windows(2));
         let kept = survivors.iter().map(|survivor| {
             let (_, part) = old.find(|(member, _)| *member == survivor).expect("a group only shrinks");
@@ -88,7 +88,7 @@ fn scale(fractions: Range<u64>, len: usize) -> Range<usize> {
     at(fractions.start)..at(fractions.end)
 }
 
-fn cut_pieces(layout: &Layout, fractions: Range<u64>) -> impl Iterator<Item = Piece> {
+fn cut_pieces(layout: &ModelLayout, fractions: Range<u64>) -> impl Iterator<Item = Piece> {
     layout.slots().filter_map(move |(parameter, slot)| {
         let part = scale(fractions.clone(), layout.buckets[slot.bucket].len);
         let (start, end) = (part.start.max(slot.range.start), part.end.min(slot.range.end));

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use collectix::device::ccl::Kind;
+use collectix::device::ccl::CclKind;
 use collectix::device::{Device, DeviceBuffer, RuntimeInfo, Unavailable, cuda, hip};
 
 use super::report::Report;
@@ -12,16 +12,16 @@ type Open = fn(usize) -> Result<Device, Unavailable>;
 
 pub fn examine(report: &mut Report) -> io::Result<()> {
     report.section("HIP")?;
-    examine_vendor(report, hip::probe(), Device::hip, Kind::Rccl)?;
+    examine_vendor(report, hip::probe(), Device::hip, CclKind::Rccl)?;
     report.section("CUDA")?;
-    examine_vendor(report, cuda::probe(), Device::cuda, Kind::Nccl)
+    examine_vendor(report, cuda::probe(), Device::cuda, CclKind::Nccl)
 }
 
 fn examine_vendor(
     report: &mut Report,
     runtime: Result<RuntimeInfo, Unavailable>,
     open: Open,
-    kind: Kind,
+    kind: CclKind,
 ) -> io::Result<()> {
     let runtime = match runtime {
         Ok(runtime) => runtime,

@@ -18,24 +18,24 @@ use self::table::*;
 use crate::device::Vendor;
 use crate::error::Reason;
 use crate::library::{self, Opened};
-use crate::runtime::{Failure, Outcome};
+use crate::runtime::{DriverFailure, DriverResult};
 use crate::{Device, DeviceError, Unavailable, Version};
 
-/// What the ranks of a new communicator find each other by.
-pub type Id = [u8; 128];
+/// The id by which the ranks of a new communicator find each other.
+pub type CommUniqueId = [u8; 128];
 
 /// The vendor of a collective library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum CclKind {
     /// AMD's.
     Rccl,
     /// NVIDIA's.
     Nccl,
 }
 
-/// A library that has all that we call. It prints as `NCCL 2.27.3 (libnccl.so.2)`.
+/// A loaded library that has every function that we call. It prints as `NCCL 2.27.3 (libnccl.so.2)`.
 pub struct Library {
-    kind: Kind,
+    kind: CclKind,
     path: PathBuf,
     version: Version,
     table: Table,
@@ -43,8 +43,8 @@ pub struct Library {
 
 static LIBRARIES: [OnceLock<Result<Library, Unavailable>>; 2] = [const { OnceLock::new() }; 2];
 
-impl Kind {
-    /// The one for a device.
+impl CclKind {
+    /// The kind of library that drives this device, if there is one.
     pub fn of(device: &Device) -> Option<Self> {
         match device.vendor {
             Vendor::Hip => Some(Self::Rccl),
@@ -70,7 +70,7 @@ impl Kind {
         })
     }
 
-    /// The same, from this file unless the process has settled on one.
+    /// Like [`library`](Self::library), but loads this file if no library has been loaded yet.
     pub fn library_at(self, path: &Path) -> Result<&'static Library, Unavailable> {
         self.library_or(|| Opened::at(path))
     }
@@ -86,7 +86,7 @@ impl Kind {
         LIBRARIES[self as usize].get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
-    /// As its vendor writes it.
+    /// The library's name, as its vendor writes it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Rccl => "RCCL",
@@ -96,7 +96,7 @@ impl Kind {
 }
 
 impl Library {
-    fn resolve(kind: Kind, opened: Opened) -> Result<Self, Reason> {
+    fn resolve(kind: CclKind, opened: Opened) -> Result<Self, Reason> {
         let (table, mut code) = (Table::resolve(&opened)?, 0);
         // SAFETY: the output points to a local.
         unsafe { (table.ncclGetVersion)(&mut code) };
@@ -108,21 +108,21 @@ impl Library {
         Ok(Self { kind, path: opened.path, version, table })
     }
 
-    /// Equal for libraries that can form a communicator together.
-    pub fn edition(&self) -> [u32; 4] {
+    /// The vendor and the version. Libraries can form a communicator together only if these are equal.
+    pub fn fingerprint(&self) -> [u32; 4] {
         [self.kind as u32, self.version.major, self.version.minor, self.version.patch]
     }
 
     /// Starts to listen for the ranks of a new communicator.
-    pub fn new_id(&self, device: &Device) -> Result<Id, DeviceError> {
+    pub fn new_id(&self, device: &Device) -> Result<CommUniqueId, DeviceError> {
         let mut id = UniqueId([0; 128]);
         // SAFETY: the output points to a local.
         device.enter(|_| self.check("ncclGetUniqueId", unsafe { (self.table.ncclGetUniqueId)(&mut id) }))?;
         Ok(id.0)
     }
 
-    /// Work that is still in progress is no failure.
-    fn check(&self, call: &'static str, status: Status) -> Outcome {
+    /// Turns a status into a result. An operation that is still in progress counts as a success.
+    fn check(&self, call: &'static str, status: Status) -> DriverResult {
         let name = match status {
             table::ncclSuccess | table::ncclInProgress => return Ok(()),
             table::ncclUnhandledCudaError => "ncclUnhandledCudaError".to_owned(),
@@ -135,7 +135,7 @@ impl Library {
         };
         let detail = self.last_error();
         let name = if detail.is_empty() { name } else { format!("{name} ({detail})") };
-        Err(Failure { call, name: name.into() })
+        Err(DriverFailure { call, name: name.into() })
     }
 
     /// Any thread of the library may be rewriting the text, so each byte is read once.

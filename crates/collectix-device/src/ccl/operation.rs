@@ -10,13 +10,13 @@ use collectix_core::reduce::ReduceOp;
 
 use super::table::*;
 use super::{Library, call};
-use crate::runtime::Outcome;
+use crate::runtime::DriverResult;
 
 /// One rank's part in a collective that the library can run.
 #[derive(Clone, Debug)]
 pub struct CclOperation {
     collective: Collective,
-    /// Of the buffer, or of a rank's part of it. What is only moved counts as bytes.
+    /// The elements of the buffer, or of one rank's part of it. Data that is not reduced is counted in bytes.
     count: usize,
     dtype: DataType,
     op: RedOp,
@@ -28,8 +28,8 @@ pub struct CclOperation {
 }
 
 impl CclOperation {
-    /// Nothing if the library lacks the call, or would give it another meaning. `input` and `output` give the
-    /// device address of so many bytes, if there is one.
+    /// Returns `None` if the library lacks the call, or would give it another meaning. `input` and `output` are given
+    /// a number of bytes, and return their device address if they are contiguous.
     pub fn new(
         Plain { collective, dtype, count, op, root }: Plain,
         (rank, size): (usize, usize),
@@ -56,7 +56,7 @@ impl CclOperation {
         Some(Self { collective, count, dtype, op, root, rank, size, input, output })
     }
 
-    pub(super) fn queue(&self, library: &Library, comm: Comm, stream: *mut c_void) -> Outcome {
+    pub(super) fn queue(&self, library: &Library, comm: Comm, stream: *mut c_void) -> DriverResult {
         let Self { collective, count, dtype, op, .. } = *self;
         let ([input, output], root) =
             ([self.input, self.output].map(with_exposed_provenance_mut), self.root as c_int);
@@ -76,7 +76,7 @@ impl CclOperation {
         }
     }
 
-    fn exchange_with(&self, peer: usize, library: &Library, comm: Comm, stream: *mut c_void) -> Outcome {
+    fn exchange_with(&self, peer: usize, library: &Library, comm: Comm, stream: *mut c_void) -> DriverResult {
         let Self { count, dtype, root, rank, .. } = *self;
         let (sent, received) = match self.collective {
             Gather => ((peer == root).then_some(0), (rank == root).then_some(peer)),

@@ -1,4 +1,4 @@
-//! [`Runtime`] in terms of the CUDA driver.
+//! [`DriverApi`] in terms of the CUDA driver.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use crate::error::Reason;
 use crate::info::text;
 use crate::library::{CUDA, Opened};
-use crate::runtime::{Direction, Failure, Handle, IpcHandle, Outcome, Runtime, Sharing};
+use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi};
 use crate::{DeviceInfo, RuntimeInfo, Version};
 
 /// The newest of the functions below, from CUDA 11.1. cudarc panics on one that is missing.
@@ -28,13 +28,13 @@ pub(crate) struct Cuda {
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
         // SAFETY: outputs point to locals. Handles and addresses come only through the unsafe methods of
-        // `Runtime` and `Sharing`, whose callers vouch for them.
+        // `DriverApi` and `SharingApi`, whose callers vouch for them.
         check(stringify!($name), unsafe { sys::$name($($argument),*) })
     };
 }
 
-fn check(call: &'static str, status: CUresult) -> Outcome {
-    status.result().map_err(|_| Failure { call, name: format!("{status:?}").into() })
+fn check(call: &'static str, status: CUresult) -> DriverResult {
+    status.result().map_err(|_| DriverFailure { call, name: format!("{status:?}").into() })
 }
 
 fn address<T>(pointer: *const T) -> CUdeviceptr {
@@ -45,7 +45,7 @@ fn handle(address: CUdeviceptr) -> Handle {
     Handle(with_exposed_provenance_mut(address as usize))
 }
 
-fn device(ordinal: usize) -> Outcome<sys::CUdevice> {
+fn device(ordinal: usize) -> DriverResult<sys::CUdevice> {
     let mut device = 0;
     call!(cuDeviceGet(&mut device, ordinal as c_int)).map(|()| device)
 }
@@ -70,7 +70,7 @@ impl Cuda {
         self.contexts.len()
     }
 
-    pub fn describe(&self) -> Outcome<RuntimeInfo> {
+    pub fn describe(&self) -> DriverResult<RuntimeInfo> {
         let mut packed = 0;
         call!(cuDriverGetVersion(&mut packed))?;
         let version = Version { major: packed as u32 / 1000, minor: packed as u32 % 1000 / 10, patch: 0 };
@@ -79,11 +79,11 @@ impl Cuda {
             call!(cuDeviceTotalMem_v2(&mut memory, device))?;
             Ok(DeviceInfo { name: text(|name, len| call!(cuDeviceGetName(name, len, device)))?, memory })
         };
-        let devices = (0..self.devices()).map(describe).collect::<Outcome<_>>()?;
+        let devices = (0..self.devices()).map(describe).collect::<DriverResult<_>>()?;
         Ok(RuntimeInfo { library: self.library.clone(), version, devices })
     }
 
-    fn context(&self, ordinal: usize) -> Outcome<sys::CUcontext> {
+    fn context(&self, ordinal: usize) -> DriverResult<sys::CUcontext> {
         if let Some(context) = self.contexts[ordinal].get() {
             return Ok(context.0.cast());
         }
@@ -93,37 +93,37 @@ impl Cuda {
     }
 }
 
-impl Runtime for Cuda {
+impl DriverApi for Cuda {
     /// The thread may have any context, or none, so ours is pushed on top.
-    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>> {
+    fn enter(&self, ordinal: usize) -> DriverResult<Option<usize>> {
         let context = self.context(ordinal)?;
         call!(cuCtxPushCurrent_v2(context)).map(|()| Some(ordinal))
     }
 
-    fn leave(&self, _: usize) -> Outcome {
+    fn leave(&self, _: usize) -> DriverResult {
         call!(cuCtxPopCurrent_v2(&mut null_mut()))
     }
 
-    fn allocate(&self, bytes: usize) -> Outcome<Handle> {
+    fn allocate(&self, bytes: usize) -> DriverResult<Handle> {
         let mut memory = 0;
         call!(cuMemAlloc_v2(&mut memory, bytes)).map(|()| handle(memory))
     }
 
-    unsafe fn free(&self, memory: Handle) -> Outcome {
+    unsafe fn free(&self, memory: Handle) -> DriverResult {
         call!(cuMemFree_v2(address(memory.0)))
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle> {
+    fn allocate_pinned(&self, bytes: usize) -> DriverResult<Handle> {
         let mut memory = null_mut();
         call!(cuMemHostAlloc(&mut memory, bytes, sys::CU_MEMHOSTALLOC_PORTABLE)).map(|()| Handle(memory))
     }
 
-    unsafe fn free_pinned(&self, memory: Handle) -> Outcome {
+    unsafe fn free_pinned(&self, memory: Handle) -> DriverResult {
         call!(cuMemFreeHost(memory.0))
     }
 
     /// The driver tells the direction from the addresses.
-    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, _: Direction) -> Outcome {
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, _: Direction) -> DriverResult {
         call!(cuMemcpy(address(target), address(source), len))
     }
 
@@ -134,47 +134,47 @@ impl Runtime for Cuda {
         source: *const u8,
         len: usize,
         _: Direction,
-    ) -> Outcome {
+    ) -> DriverResult {
         call!(cuMemcpyAsync(address(target), address(source), len, stream.0.cast()))
     }
 
-    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> Outcome {
+    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> DriverResult {
         call!(cuMemsetD8Async(address(target), 0, len, stream.0.cast()))
     }
 
-    fn create_stream(&self) -> Outcome<Handle> {
+    fn create_stream(&self) -> DriverResult<Handle> {
         let mut stream = null_mut();
         call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
             .map(|()| Handle(stream.cast()))
     }
 
-    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
+    unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult {
         call!(cuStreamDestroy_v2(stream.0.cast()))
     }
 
-    unsafe fn synchronize(&self, stream: Handle) -> Outcome {
+    unsafe fn synchronize(&self, stream: Handle) -> DriverResult {
         call!(cuStreamSynchronize(stream.0.cast()))
     }
 
-    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult {
         call!(cuStreamWaitEvent(stream.0.cast(), event.0.cast(), 0))
     }
 
-    fn create_event(&self) -> Outcome<Handle> {
+    fn create_event(&self) -> DriverResult<Handle> {
         let mut event = null_mut();
         call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
             .map(|()| Handle(event.cast()))
     }
 
-    unsafe fn destroy_event(&self, event: Handle) -> Outcome {
+    unsafe fn destroy_event(&self, event: Handle) -> DriverResult {
         call!(cuEventDestroy_v2(event.0.cast()))
     }
 
-    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+    unsafe fn record(&self, event: Handle, stream: Handle) -> DriverResult {
         call!(cuEventRecord(event.0.cast(), stream.0.cast()))
     }
 
-    unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
+    unsafe fn is_done(&self, event: Handle) -> DriverResult<bool> {
         // SAFETY: the caller vouches for the event.
         match unsafe { sys::cuEventQuery(event.0.cast()) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -183,13 +183,13 @@ impl Runtime for Cuda {
     }
 }
 
-impl Sharing for Cuda {
-    fn bus_id(&self, ordinal: usize) -> Outcome<String> {
+impl SharingApi for Cuda {
+    fn bus_id(&self, ordinal: usize) -> DriverResult<String> {
         let device = device(ordinal)?;
         text(|id, len| call!(cuDeviceGetPCIBusId(id, len, device)))
     }
 
-    fn enable_peer(&self, ordinal: usize) -> Outcome {
+    fn enable_peer(&self, ordinal: usize) -> DriverResult {
         let context = self.context(ordinal)?;
         // SAFETY: the context is retained.
         match unsafe { sys::cuCtxEnablePeerAccess(context, 0) } {
@@ -198,18 +198,18 @@ impl Sharing for Cuda {
         }
     }
 
-    unsafe fn export(&self, memory: Handle) -> Outcome<IpcHandle> {
+    unsafe fn export(&self, memory: Handle) -> DriverResult<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         call!(cuIpcGetMemHandle(&mut handle, address(memory.0))).map(|()| bytemuck::cast(handle.reserved))
     }
 
-    unsafe fn import(&self, exported: &IpcHandle) -> Outcome<Handle> {
+    unsafe fn import(&self, exported: &IpcHandle) -> DriverResult<Handle> {
         let (exported, mut memory) = (sys::CUipcMemHandle { reserved: bytemuck::cast(*exported) }, 0);
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         call!(cuIpcOpenMemHandle_v2(&mut memory, exported, flags)).map(|()| handle(memory))
     }
 
-    unsafe fn close_import(&self, memory: Handle) -> Outcome {
+    unsafe fn close_import(&self, memory: Handle) -> DriverResult {
         call!(cuIpcCloseMemHandle(address(memory.0)))
     }
 }

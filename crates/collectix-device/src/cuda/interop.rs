@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 
 use crate::device::Vendor;
-use crate::runtime::{Failure, Handle};
+use crate::runtime::{DriverFailure, Handle};
 use crate::{Device, DeviceError, Stream};
 
 /// The handle that names another stream on each thread.
@@ -19,7 +19,7 @@ pub fn locate<T>(slice: &CudaSlice<T>) -> (Device, usize) {
     (device_after(&stream), address)
 }
 
-/// The same, and it waits for the reads too.
+/// Like [`locate`], but the default stream waits for the tracked reads too.
 #[doc(hidden)]
 pub fn locate_mut<T>(slice: &mut CudaSlice<T>) -> (Device, usize) {
     let stream = slice.context().default_stream();
@@ -36,7 +36,7 @@ fn device_after(default_stream: &CudaStream) -> Device {
     Vendor::Cuda.device(context.ordinal())
 }
 
-/// It must be of the device's primary context, as `CudaContext::new` gives.
+/// The stream must be of the device's primary context, as `CudaContext::new` gives.
 impl TryFrom<Arc<CudaStream>> for Stream {
     type Error = DeviceError;
 
@@ -47,6 +47,6 @@ impl TryFrom<Arc<CudaStream>> for Stream {
             _ if !stream.context().is_primary() => "the stream is not of the primary context",
             _ => return Ok(Self::owned_by(&device, Handle(handle.cast()), stream)),
         };
-        Err(device.error(Failure { call: "Stream::try_from", name: name.into() }))
+        Err(device.error(DriverFailure { call: "Stream::try_from", name: name.into() }))
     }
 }

@@ -13,7 +13,7 @@ use self::calls::Cuda;
 pub use self::interop::{locate, locate_mut};
 use crate::RuntimeInfo;
 use crate::error::{Reason, Unavailable};
-use crate::runtime::{Failure, Outcome};
+use crate::runtime::{DriverFailure, DriverResult};
 
 pub(crate) const NAME: &str = "CUDA";
 
@@ -24,9 +24,9 @@ pub(crate) fn runtime() -> Result<&'static Cuda, Unavailable> {
     DRIVER.as_ref().map_err(Clone::clone)
 }
 
-/// For calls on a device, which cannot say more than CUDA itself would.
-pub(crate) fn started() -> Outcome<&'static Cuda> {
-    runtime().map_err(|_| Failure { call: "cuInit", name: "CUDA_ERROR_NO_DEVICE".into() })
+/// The same for a call on a device, which reports a missing runtime with the error that CUDA would give.
+pub(crate) fn started() -> DriverResult<&'static Cuda> {
+    runtime().map_err(|_| DriverFailure { call: "cuInit", name: "CUDA_ERROR_NO_DEVICE".into() })
 }
 
 /// Whether there is a driver with at least one device. [`probe`] says why not.

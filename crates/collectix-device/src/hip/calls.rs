@@ -1,19 +1,19 @@
-//! [`Runtime`] in terms of HIP.
+//! [`DriverApi`] in terms of HIP.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
 
-use super::library::Library;
+use super::library::HipLibrary;
 use super::table::{self, IpcMemHandle, Status};
 use crate::error::Reason;
 use crate::info::text;
-use crate::runtime::{Direction, Failure, Handle, IpcHandle, Outcome, Runtime, Sharing};
+use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi};
 use crate::{DeviceInfo, Version};
 
 /// A library that has found at least one device.
 pub(crate) struct Hip {
-    library: Library,
+    library: HipLibrary,
     devices: usize,
 }
 
@@ -21,16 +21,16 @@ pub(crate) struct Hip {
 macro_rules! call {
     ($hip:ident.$name:ident($($argument:expr),*)) => {{
         // SAFETY: outputs point to locals. Handles and addresses come only through the unsafe methods of
-        // `Runtime`, whose callers vouch for them.
+        // `DriverApi`, whose callers vouch for them.
         let status = unsafe { ($hip.library.table.$name)($($argument),*) };
         $hip.check(stringify!($name), status)
     }};
 }
 
 impl Hip {
-    pub fn start(library: Library) -> Result<Self, Reason> {
+    pub fn start(library: HipLibrary) -> Result<Self, Reason> {
         let mut count = 0;
-        // With no device, versions agree on this call's error and not on `hipInit`'s, which it implies.
+        // This call also initialises HIP. Unlike `hipInit`, it gives the same error in every version if there is no device.
         // SAFETY: the output points to a local.
         let status = unsafe { (library.table.hipGetDeviceCount)(&mut count) };
         let hip = Self { library, devices: count.try_into().unwrap_or(0) };
@@ -43,7 +43,7 @@ impl Hip {
         }
     }
 
-    pub fn library(&self) -> &Library {
+    pub fn library(&self) -> &HipLibrary {
         &self.library
     }
 
@@ -51,14 +51,14 @@ impl Hip {
         self.devices
     }
 
-    pub fn version(&self) -> Outcome<Version> {
+    pub fn version(&self) -> DriverResult<Version> {
         let mut packed = 0;
         call!(self.hipRuntimeGetVersion(&mut packed))?;
         let packed = packed.unsigned_abs();
         Ok(Version { major: packed / 10_000_000, minor: packed / 100_000 % 100, patch: packed % 100_000 })
     }
 
-    pub fn describe(&self, ordinal: usize) -> Outcome<DeviceInfo> {
+    pub fn describe(&self, ordinal: usize) -> DriverResult<DeviceInfo> {
         let (mut device, mut memory) = (0, 0);
         call!(self.hipDeviceGet(&mut device, ordinal as c_int))?;
         call!(self.hipDeviceTotalMem(&mut memory, device))?;
@@ -66,12 +66,12 @@ impl Hip {
         Ok(DeviceInfo { name, memory })
     }
 
-    pub fn current_device(&self) -> Outcome<usize> {
+    pub fn current_device(&self) -> DriverResult<usize> {
         let mut ordinal = 0;
         call!(self.hipGetDevice(&mut ordinal)).map(|()| ordinal as usize)
     }
 
-    pub(super) fn check(&self, call: &'static str, status: Status) -> Outcome {
+    pub(super) fn check(&self, call: &'static str, status: Status) -> DriverResult {
         if status == table::SUCCESS {
             return Ok(());
         }
@@ -80,7 +80,7 @@ impl Hip {
         let name =
             unsafe { (self.library.table.hipGetErrorName)(status).as_ref().map(|name| CStr::from_ptr(name)) };
         let name = name.map_or_else(|| format!("error {status}"), |name| name.to_string_lossy().into_owned());
-        Err(Failure { call, name: name.into() })
+        Err(DriverFailure { call, name: name.into() })
     }
 
     /// HIP keeps each thread's last error, which the caller's next kernel launch would take for its own.
@@ -98,37 +98,37 @@ fn kind(direction: Direction) -> c_uint {
     }
 }
 
-impl Runtime for Hip {
-    fn enter(&self, ordinal: usize) -> Outcome<Option<usize>> {
+impl DriverApi for Hip {
+    fn enter(&self, ordinal: usize) -> DriverResult<Option<usize>> {
         match self.current_device()? {
             previous if previous == ordinal => Ok(None),
             previous => call!(self.hipSetDevice(ordinal as c_int)).map(|()| Some(previous)),
         }
     }
 
-    fn leave(&self, previous: usize) -> Outcome {
+    fn leave(&self, previous: usize) -> DriverResult {
         call!(self.hipSetDevice(previous as c_int))
     }
 
-    fn allocate(&self, bytes: usize) -> Outcome<Handle> {
+    fn allocate(&self, bytes: usize) -> DriverResult<Handle> {
         let mut memory = null_mut();
         call!(self.hipMalloc(&mut memory, bytes)).map(|()| Handle(memory))
     }
 
-    unsafe fn free(&self, memory: Handle) -> Outcome {
+    unsafe fn free(&self, memory: Handle) -> DriverResult {
         call!(self.hipFree(memory.0))
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Outcome<Handle> {
+    fn allocate_pinned(&self, bytes: usize) -> DriverResult<Handle> {
         let mut memory = null_mut();
         call!(self.hipHostMalloc(&mut memory, bytes, table::HOST_MALLOC_PORTABLE)).map(|()| Handle(memory))
     }
 
-    unsafe fn free_pinned(&self, memory: Handle) -> Outcome {
+    unsafe fn free_pinned(&self, memory: Handle) -> DriverResult {
         call!(self.hipHostFree(memory.0))
     }
 
-    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> Outcome {
+    unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize, way: Direction) -> DriverResult {
         call!(self.hipMemcpy(target.cast(), source.cast(), len, kind(way)))
     }
 
@@ -139,47 +139,47 @@ impl Runtime for Hip {
         source: *const u8,
         len: usize,
         way: Direction,
-    ) -> Outcome {
+    ) -> DriverResult {
         call!(self.hipMemcpyAsync(target.cast(), source.cast(), len, kind(way), stream.0.cast()))
     }
 
-    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> Outcome {
+    unsafe fn queue_zeroing(&self, stream: Handle, target: *mut u8, len: usize) -> DriverResult {
         call!(self.hipMemsetAsync(target.cast(), 0, len, stream.0.cast()))
     }
 
-    fn create_stream(&self) -> Outcome<Handle> {
+    fn create_stream(&self) -> DriverResult<Handle> {
         let mut stream = null_mut();
         call!(self.hipStreamCreateWithFlags(&mut stream, table::STREAM_NON_BLOCKING))
             .map(|()| Handle(stream.cast()))
     }
 
-    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
+    unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult {
         call!(self.hipStreamDestroy(stream.0.cast()))
     }
 
-    unsafe fn synchronize(&self, stream: Handle) -> Outcome {
+    unsafe fn synchronize(&self, stream: Handle) -> DriverResult {
         call!(self.hipStreamSynchronize(stream.0.cast()))
     }
 
-    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Outcome {
+    unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult {
         call!(self.hipStreamWaitEvent(stream.0.cast(), event.0.cast(), 0))
     }
 
-    fn create_event(&self) -> Outcome<Handle> {
+    fn create_event(&self) -> DriverResult<Handle> {
         let mut event = null_mut();
         call!(self.hipEventCreateWithFlags(&mut event, table::EVENT_DISABLE_TIMING))
             .map(|()| Handle(event.cast()))
     }
 
-    unsafe fn destroy_event(&self, event: Handle) -> Outcome {
+    unsafe fn destroy_event(&self, event: Handle) -> DriverResult {
         call!(self.hipEventDestroy(event.0.cast()))
     }
 
-    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+    unsafe fn record(&self, event: Handle, stream: Handle) -> DriverResult {
         call!(self.hipEventRecord(event.0.cast(), stream.0.cast()))
     }
 
-    unsafe fn is_done(&self, event: Handle) -> Outcome<bool> {
+    unsafe fn is_done(&self, event: Handle) -> DriverResult<bool> {
         // SAFETY: the caller vouches for the event.
         match unsafe { (self.library.table.hipEventQuery)(event.0.cast()) } {
             table::NOT_READY => {
@@ -191,12 +191,12 @@ impl Runtime for Hip {
     }
 }
 
-impl Sharing for Hip {
-    fn bus_id(&self, ordinal: usize) -> Outcome<String> {
+impl SharingApi for Hip {
+    fn bus_id(&self, ordinal: usize) -> DriverResult<String> {
         text(|id, len| call!(self.hipDeviceGetPCIBusId(id, len, ordinal as c_int)))
     }
 
-    fn enable_peer(&self, ordinal: usize) -> Outcome {
+    fn enable_peer(&self, ordinal: usize) -> DriverResult {
         // SAFETY: any ordinal may be asked for.
         let status = unsafe { (self.library.table.hipDeviceEnablePeerAccess)(ordinal as c_int, 0) };
         self.check("hipDeviceEnablePeerAccess", status).or_else(|failure| {
@@ -204,18 +204,18 @@ impl Sharing for Hip {
         })
     }
 
-    unsafe fn export(&self, memory: Handle) -> Outcome<IpcHandle> {
+    unsafe fn export(&self, memory: Handle) -> DriverResult<IpcHandle> {
         let mut handle = IpcMemHandle { reserved: [0; 64] };
         call!(self.hipIpcGetMemHandle(&mut handle, memory.0)).map(|()| bytemuck::cast(handle.reserved))
     }
 
-    unsafe fn import(&self, exported: &IpcHandle) -> Outcome<Handle> {
+    unsafe fn import(&self, exported: &IpcHandle) -> DriverResult<Handle> {
         let (handle, mut memory) = (IpcMemHandle { reserved: bytemuck::cast(*exported) }, null_mut());
         call!(self.hipIpcOpenMemHandle(&mut memory, handle, table::IPC_LAZY_ENABLE_PEER_ACCESS))
             .map(|()| Handle(memory))
     }
 
-    unsafe fn close_import(&self, memory: Handle) -> Outcome {
+    unsafe fn close_import(&self, memory: Handle) -> DriverResult {
         call!(self.hipIpcCloseMemHandle(memory.0))
     }
 }

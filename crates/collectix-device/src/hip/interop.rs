@@ -13,7 +13,7 @@ use super::calls::Hip;
 use crate::buffer::size_in_bytes;
 use crate::device::Vendor;
 use crate::release::ReleaseOnDrop;
-use crate::runtime::{Failure, Handle, Outcome};
+use crate::runtime::{DriverFailure, DriverResult, Handle};
 use crate::{Device, DeviceBuffer, DeviceError, Event, Stream};
 
 /// The device, address and length in elements of `memory`. If it is empty, the device is the current one.
@@ -101,7 +101,7 @@ fn wrap(stream: &hip_rs::Stream) -> Result<Stream, DeviceError> {
     Ok(Stream::owned_by(&device, Handle(stream.handle().cast()), ()))
 }
 
-fn owner(hip: &Hip, pointer: *mut std::ffi::c_void) -> Outcome<usize> {
+fn owner(hip: &Hip, pointer: *mut std::ffi::c_void) -> DriverResult<usize> {
     const CALL: &str = "hipPointerGetAttributes";
     let mut attributes = sys::hipPointerAttribute_t::default();
     // SAFETY: any address may be asked about, and the output points to a local.
@@ -109,13 +109,13 @@ fn owner(hip: &Hip, pointer: *mut std::ffi::c_void) -> Outcome<usize> {
     // ROCm 6 renumbered the types, to answer "unregistered" for an address that 5 calls an error.
     let device_memory = if hip.version()?.major < 6 { 1 } else { 2 };
     if attributes.type_ != device_memory {
-        return Err(Failure { call: CALL, name: "the address is not in device memory".into() });
+        return Err(DriverFailure { call: CALL, name: "the address is not in device memory".into() });
     }
     Ok(attributes.device as usize)
 }
 
-/// The device that `question` names. A failure is put down to the current one.
-fn ask(question: impl FnOnce(&Hip) -> Outcome<usize>) -> Result<Device, DeviceError> {
+/// The device that `question` names. A failure is blamed on the current device.
+fn ask(question: impl FnOnce(&Hip) -> DriverResult<usize>) -> Result<Device, DeviceError> {
     super::started().and_then(question).map(|ordinal| Vendor::Hip.device(ordinal)).map_err(|failure| {
         let current = super::started().and_then(Hip::current_device);
         Vendor::Hip.device(current.unwrap_or(0)).error(failure)

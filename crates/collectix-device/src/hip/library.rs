@@ -7,13 +7,13 @@ use crate::error::Reason;
 use crate::library::{HIP, Opened, rocm_directory};
 
 #[derive(Clone)]
-pub(crate) struct Library {
+pub(crate) struct HipLibrary {
     pub path: PathBuf,
     pub table: Table,
 }
 
-impl Library {
-    /// The one that hip-rs links. Its handles would mean nothing to any other.
+impl HipLibrary {
+    /// The library that hip-rs links. It must be used, because no other copy would know hip-rs's handles.
     pub fn linked() -> Option<Self> {
         Table::LINKED.map(|table| Self { path: libloading::library_filename("amdhip64").into(), table })
     }

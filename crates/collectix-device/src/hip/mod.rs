@@ -15,29 +15,29 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use self::calls::Hip;
-use self::library::Library;
+use self::library::HipLibrary;
 use crate::RuntimeInfo;
 use crate::error::{Reason, Unavailable};
 use crate::library::Opened;
-use crate::runtime::{Failure, Outcome};
+use crate::runtime::{DriverFailure, DriverResult};
 
 pub(crate) const NAME: &str = "HIP";
 
 static RUNTIME: OnceLock<Result<Hip, Unavailable>> = OnceLock::new();
 
 pub(crate) fn runtime() -> Result<&'static Hip, Unavailable> {
-    runtime_or(Library::find)
+    runtime_or(HipLibrary::find)
 }
 
-/// For calls on a device, which cannot say more than HIP itself would.
-pub(crate) fn started() -> Outcome<&'static Hip> {
-    runtime().map_err(|_| Failure { call: "hipGetDeviceCount", name: "hipErrorNoDevice".into() })
+/// The same for a call on a device, which reports a missing runtime with the error that HIP would give.
+pub(crate) fn started() -> DriverResult<&'static Hip> {
+    runtime().map_err(|_| DriverFailure { call: "hipGetDeviceCount", name: "hipErrorNoDevice".into() })
 }
 
-fn runtime_or(load: impl FnOnce() -> Result<Library, Reason>) -> Result<&'static Hip, Unavailable> {
+fn runtime_or(load: impl FnOnce() -> Result<HipLibrary, Reason>) -> Result<&'static Hip, Unavailable> {
     RUNTIME
         .get_or_init(|| {
-            Library::linked().map_or_else(load, Ok).and_then(Hip::start).map_err(|reason| reason.of(NAME))
+            HipLibrary::linked().map_or_else(load, Ok).and_then(Hip::start).map_err(|reason| reason.of(NAME))
         })
         .as_ref()
         .map_err(Clone::clone)
@@ -60,10 +60,10 @@ pub fn probe() -> Result<RuntimeInfo, Unavailable> {
 }
 
 /// Does what `COLLECTIX_HIP_LIBRARY` does, for a process that already has threads. It fails if the process
-/// has settled on another library.
+/// has already loaded another library.
 #[doc(hidden)]
 pub fn use_library(path: impl AsRef<Path>) -> Result<(), Unavailable> {
-    let wanted = Library::resolve(Opened::at(path.as_ref())).map_err(|reason| reason.of(NAME))?;
+    let wanted = HipLibrary::resolve(Opened::at(path.as_ref())).map_err(|reason| reason.of(NAME))?;
     let used = runtime_or(|| Ok(wanted.clone()))?.library();
     if !used.is(&wanted) {
         return Err(Reason::Taken { wanted: wanted.path, library: used.path.clone() }.of(NAME));

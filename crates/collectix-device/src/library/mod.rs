@@ -62,7 +62,7 @@ impl Opened {
     }
 }
 
-/// The system's own words, led by the path exactly once. They may name a missing dependency instead.
+/// The loader's message, starting with the path exactly once. The message may be about a missing dependency.
 fn explain(path: &Path, error: &libloading::Error) -> String {
     let (path, cause) = (format!("{}: ", path.display()), error.source().unwrap_or(error).to_string());
     format!("{path}{}", cause.strip_prefix(&path).unwrap_or(&cause))

@@ -65,3 +65,38 @@ fn a_driver_call_under_a_rank_s_lock_is_caught() {
     critical::enter();
     let _ = Stream::new(&device);
 }
+
+#[test]
+#[cfg(unix)]
+fn a_forked_child_frees_nothing() {
+    let (_, device) = setup();
+    let buffer = DeviceBuffer::from_slice(&device, &[7_u8]).unwrap();
+    let mut status = -1;
+    // SAFETY: the child only drops the buffer, which takes no lock, and exits.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            // A driver call would now panic in a debug build.
+            critical::enter();
+            let dropped = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(buffer)));
+            libc::_exit(dropped.is_err().into());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!((status, buffer.to_vec().unwrap()), (0, vec![7]));
+}
+
+#[test]
+fn a_process_exits_while_a_release_hangs() {
+    const IS_COPY: &str = "TEST_IS_COPY";
+    if std::env::var_os(IS_COPY).is_none() {
+        let mut copy = std::process::Command::new(std::env::current_exe().unwrap());
+        copy.args([std::thread::current().name().unwrap(), "--exact"]).env(IS_COPY, "1");
+        return assert_eq!(copy.output().unwrap().status.code(), Some(7));
+    }
+    let (control, device) = setup();
+    control.inject_call(&device, "hipFree", 1, Effect::Hang);
+    drop(DeviceBuffer::<u8>::zeroed(&device, 8).unwrap());
+    until(|| control.usage(&device).hanging == 1);
+    std::process::exit(7);
+}

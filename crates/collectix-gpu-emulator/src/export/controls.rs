@@ -11,7 +11,7 @@ use crate::error::{HipError, broken, require};
 use crate::fault::Effect;
 use crate::gpu::{Gpu, Usage};
 use crate::machine::{CURRENT, boot, machine};
-use crate::work::Work;
+use crate::work::StreamOp;
 
 fn gpu(device: usize) -> &'static Gpu {
     machine().gpus.get(device).unwrap_or_else(|| broken("only a device that exists can be controlled"))
@@ -53,10 +53,10 @@ pub unsafe extern "C" fn hipEmulatorFill(
     require(pattern_len > 0, "a pattern may not be empty");
     // SAFETY: the caller passes that many bytes.
     let pattern = unsafe { std::slice::from_raw_parts(pattern, pattern_len) }.to_vec();
-    let stream = machine().order.lock().stream(stream, gpu(device));
+    let stream = machine().streams.lock().stream(stream, gpu(device));
     let target = machine().span_on(stream.gpu, target, len);
-    let fill = Work::Fill { target, pattern, delay: Duration::from_nanos(delay_ns) };
-    machine().order.lock().submit(stream, fill, None);
+    let fill = StreamOp::Fill { target, pattern, delay: Duration::from_nanos(delay_ns) };
+    machine().streams.lock().submit(stream, fill, None);
 }
 
 #[unsafe(no_mangle)]

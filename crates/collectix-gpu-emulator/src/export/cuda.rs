@@ -1,5 +1,5 @@
-//! The CUDA driver's functions, on the same machine. They are counted, and struck, under HIP's names. The two number
-//! their errors alike.
+//! The CUDA driver's functions, on the same machine. Call counts and injected faults use HIP's names for
+//! them. CUDA and HIP give their errors the same numbers.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -10,7 +10,7 @@ use super::hip::memory::*;
 use super::hip::sharing::*;
 use super::hip::stream::*;
 use super::hip::{Out, Status, put};
-use crate::error::{Outcome, require};
+use crate::error::{HipResult, require};
 use crate::machine::{CURRENT, machine};
 
 const INVALID_CONTEXT: Status = 201;
@@ -22,7 +22,7 @@ thread_local! {
     static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
-fn status(outcome: Outcome) -> Status {
+fn status(outcome: HipResult) -> Status {
     outcome.map_or_else(|error| error as Status, |()| 0)
 }
 
@@ -101,7 +101,7 @@ functions! { in_context;
     cuEventQuery(event: usize) => hipEventQuery(event);
     cuEventRecord(event: usize, stream: usize) => {
         // CUDA lets a pending event be recorded again.
-        machine().order.lock().event(event).recorded = None;
+        machine().streams.lock().event(event).recorded = None;
         hipEventRecord(event, stream)
     };
 }

@@ -14,7 +14,7 @@ use crate::error::{broken, require};
 use crate::gpu::Gpu;
 use crate::machine::machine;
 use crate::nccl::*;
-use crate::work::Work;
+use crate::work::StreamOp;
 
 /// 2.27.3.
 const VERSION: c_int = 22703;
@@ -29,7 +29,7 @@ thread_local! {
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-/// As much of it as every version has.
+/// The fields of `ncclConfig_t` that every version has.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -107,7 +107,7 @@ extern "C" fn ncclCommInitRankConfig(
             gpu,
         );
         register(&new, place);
-        Ok(new.defer(|new| new.meet()))
+        Ok(new.defer(|new| new.rendezvous()))
     })
 }
 
@@ -135,7 +135,7 @@ extern "C" fn ncclCommSplit(
                 members.len(),
                 gpu,
             );
-            new.defer(|new| new.meet());
+            new.defer(|new| new.rendezvous());
             register(&new, place);
             Ok(())
         }))
@@ -174,21 +174,21 @@ extern "C" fn ncclCommAbort(handle: usize) -> Status {
     })
 }
 
-/// Describes a kernel in terms of parts of so many bytes.
-struct Plan {
+/// Builds a kernel that sends and receives parts of equal size.
+struct KernelBuilder {
     communicator: Arc<Communicator>,
     bytes: usize,
     kernel: Kernel,
 }
 
-impl Plan {
+impl KernelBuilder {
     fn all(&self) -> std::ops::Range<usize> {
         0..self.communicator.size
     }
 
-    fn share(&self, start: usize, part: usize, peers: impl IntoIterator<Item = usize>) -> Share {
+    fn share(&self, start: usize, part: usize, peers: impl IntoIterator<Item = usize>) -> PeerRange {
         let span = machine().span_on(self.communicator.gpu, start + part * self.bytes, self.bytes);
-        Share { span, peers: peers.into_iter().collect() }
+        PeerRange { span, peers: peers.into_iter().collect() }
     }
 
     fn send(&mut self, start: usize, part: usize, to: impl IntoIterator<Item = usize>) {
@@ -209,7 +209,7 @@ fn operate(
     (count, dtype, op): (usize, u32, Option<u32>),
     handle: usize,
     stream: usize,
-    describe: impl FnOnce(&mut Plan),
+    describe: impl FnOnce(&mut KernelBuilder),
 ) -> Status {
     call(name, |_| {
         let bytes = count * size_of_type(dtype).ok_or(INVALID_ARGUMENT)?;
@@ -217,7 +217,7 @@ fn operate(
         let is_grouped = grouped.is_some();
         let kernel =
             Kernel { arithmetic: op.map(|op| Arithmetic { dtype, op }), ..grouped.unwrap_or_default().2 };
-        let mut plan = Plan { communicator: find(handle), bytes, kernel };
+        let mut plan = KernelBuilder { communicator: find(handle), bytes, kernel };
         describe(&mut plan);
         if is_grouped {
             GROUP.set(Some((handle, stream, plan.kernel)));
@@ -232,9 +232,9 @@ fn launch(handle: usize, stream: usize, kernel: Kernel) -> Status {
     find(handle).defer(move |communicator| {
         let (stream, communicator) =
             (machine().working_stream(stream, communicator.gpu).map_err(status_of)?, communicator.clone());
-        machine().order.lock().submit(
+        machine().streams.lock().submit(
             stream,
-            Work::Kernel(Box::new(move || kernel.run(&communicator))),
+            StreamOp::Kernel(Box::new(move || kernel.run(&communicator))),
             None,
         );
         Ok(())

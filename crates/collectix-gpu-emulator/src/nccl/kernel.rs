@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use super::{Arithmetic, Communicator, Status, status_of};
 use crate::error::require;
-use crate::memory::{OnDevice, Span};
+use crate::memory::{BlockRange, OnDevice};
 
-/// In place of a function's name, the middle of a kernel.
+/// The fault site for the middle of a kernel. Other sites are named after functions.
 const SITE: &str = "ncclKernel";
 
-/// A range, and the members that it goes to or is made from.
-pub struct Share {
-    pub span: Span<OnDevice>,
+/// A range, and the members that it is sent to or received from.
+pub struct PeerRange {
+    pub span: BlockRange<OnDevice>,
     pub peers: Vec<usize>,
 }
 
 #[derive(Default)]
 pub struct Kernel {
-    pub sends: Vec<Share>,
-    pub receives: Vec<Share>,
+    pub sends: Vec<PeerRange>,
+    pub receives: Vec<PeerRange>,
     pub arithmetic: Option<Arithmetic>,
 }
 
@@ -29,11 +29,11 @@ impl Kernel {
 
     fn try_run(self, communicator: &Communicator) -> Result<(), Status> {
         communicator.gpu.faults.pass(SITE).map_err(status_of)?;
-        for Share { span, peers } in self.sends {
+        for PeerRange { span, peers } in self.sends {
             let bytes = span.bytes().to_vec();
             peers.into_iter().try_for_each(|peer| communicator.send(peer, &bytes))?;
         }
-        for Share { span, peers } in self.receives {
+        for PeerRange { span, peers } in self.receives {
             let parts =
                 peers.into_iter().map(|peer| communicator.receive(peer)).collect::<Result<Vec<_>, _>>()?;
             require(parts.iter().all(|part| part.len() == span.len()), "the members must make the same call");

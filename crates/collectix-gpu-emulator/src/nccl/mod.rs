@@ -13,7 +13,7 @@ use std::{fs, thread};
 use parking_lot::Mutex;
 
 pub use self::arithmetic::{Arithmetic, size_of_type};
-pub use self::kernel::{Kernel, Share};
+pub use self::kernel::{Kernel, PeerRange};
 use crate::error::{HipError, require};
 use crate::gpu::Gpu;
 
@@ -34,7 +34,7 @@ pub fn status_of(error: HipError) -> Status {
 }
 
 pub struct Communicator {
-    /// Its files' names begin so.
+    /// The prefix of the names of the communicator's files.
     pub id: String,
     pub rank: usize,
     pub size: usize,
@@ -55,7 +55,7 @@ impl Communicator {
         self.status.load(SeqCst)
     }
 
-    /// Does `work` a little later, and is in progress until then.
+    /// Does `work` a little later. The communicator reports that it is in progress until then.
     pub fn defer(
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<(), Status> + Send + 'static,
@@ -78,7 +78,7 @@ impl Communicator {
     }
 
     /// Meets the other members, each of which must have a device of its own.
-    pub fn meet(&self) -> Result<(), Status> {
+    pub fn rendezvous(&self) -> Result<(), Status> {
         let devices = self.all_gather(&self.gpu.ordinal.to_le_bytes())?;
         let is_shared = devices.iter().enumerate().any(|(rank, device)| devices[..rank].contains(device));
         if is_shared { Err(INVALID_USAGE) } else { Ok(()) }
@@ -106,7 +106,7 @@ impl Communicator {
         Err(SYSTEM_ERROR)
     }
 
-    /// Ends its kernels, hung or not, and removes what its members have left unread.
+    /// Ends the kernels, hung or not, and removes the files that the members have left unread.
     pub fn abort(&self) {
         self.is_aborted.store(true, SeqCst);
         self.gpu.faults.release();

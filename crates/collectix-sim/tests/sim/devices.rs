@@ -65,3 +65,18 @@ fn a_rank_may_crash_with_copies_under_way() {
         assert_eq!(report.unwrap().results(), [Some(vec![1]), None]);
     }
 }
+
+#[test]
+fn a_symmetric_buffer_can_be_on_a_simulated_device() {
+    let program = async |group: collectix::Group| {
+        let (device, peer) = (collectix_sim::device(), 1 - group.rank());
+        let buffer = group.symmetric_on::<u32>(&device, "test", 2).await.unwrap();
+        let sent = DeviceBuffer::from_slice(&device, &[group.rank() as u32 + 1]).unwrap();
+        buffer.put(sent, peer, 1).await.unwrap();
+        let seen = buffer.get(DeviceBuffer::zeroed(&device, 2).unwrap(), peer, 0).await.unwrap();
+        group.barrier().await.unwrap();
+        seen.to_vec().unwrap()
+    };
+    let seen = Simulation::new(2).run(program).unwrap().into_results();
+    assert_eq!(seen, [Some(vec![0, 1]), Some(vec![0, 2])]);
+}

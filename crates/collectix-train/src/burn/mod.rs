@@ -39,7 +39,7 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::TensorData;
 use collectix::Group;
 
-use self::params::{Entry, list_params};
+use self::params::{ParamEntry, list_params};
 use self::replace::replace;
 use crate::error::refuse;
 use crate::pace::run_unpaced;
@@ -106,7 +106,7 @@ impl Replica {
             self.sync.after_tensor(Ok(()), entry.spec.len()).await?;
         }
         let insert = |piece: &Piece, gradient: &[f32]| {
-            let Entry { id, spec, tensor } = &entries[piece.parameter()];
+            let ParamEntry { id, spec, tensor } = &entries[piece.parameter()];
             tensor.set_gradient(grads, *id, TensorData::new(gradient.to_vec(), spec.shape.clone()));
             Ok(())
         };
@@ -128,7 +128,7 @@ impl Replica {
     async fn push_all(
         &mut self,
         kind: PassKind,
-        entries: &[Entry],
+        entries: &[ParamEntry],
         grads: impl Deref<Target = GradientsParams>,
         samples: usize,
     ) -> Result<()> {

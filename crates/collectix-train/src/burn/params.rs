@@ -11,14 +11,14 @@ use burn::tensor::{Bool, Int, Tensor, TensorData};
 use crate::parameter::Spec;
 use crate::{Error, Result};
 
-pub struct Entry {
+pub struct ParamEntry {
     pub id: ParamId,
     pub spec: Spec,
     pub tensor: Box<dyn AnyTensor>,
 }
 
 /// Lists a model's parameters. One that the model holds twice is listed once.
-pub fn list_params(model: &impl Module) -> Vec<Entry> {
+pub fn list_params(model: &impl Module) -> Vec<ParamEntry> {
     let mut visitor = ParamVisitor::default();
     model.visit(&mut visitor);
     visitor.entries
@@ -62,7 +62,7 @@ impl<const D: usize, K: Basic + Send + Sync> AnyTensor for Tensor<D, K> {
 struct ParamVisitor {
     path: Vec<String>,
     seen: HashSet<ParamId>,
-    entries: Vec<Entry>,
+    entries: Vec<ParamEntry>,
 }
 
 impl ParamVisitor {
@@ -73,7 +73,7 @@ impl ParamVisitor {
         if self.seen.insert(id) {
             let (name, dtype) = (self.path.join("."), tensor.dtype().name().into());
             let spec = Spec { name, shape: tensor.dims().to_vec(), dtype, is_trained };
-            self.entries.push(Entry { id, spec, tensor: Box::new(tensor) });
+            self.entries.push(ParamEntry { id, spec, tensor: Box::new(tensor) });
         }
     }
 }

@@ -8,7 +8,7 @@ use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::tensor::TensorData;
 
-use super::{Entry, Replica, as_f32, list_params, replace};
+use super::{ParamEntry, Replica, as_f32, list_params, replace};
 use crate::error::refuse;
 use crate::pace::SLICE;
 use crate::synchronizer::{PassKind, ReadPiece};
@@ -49,7 +49,7 @@ impl Replica {
         self.sync.gather_from(&mut ReadPiece(read)).await?;
         let mut gathered = HashMap::new();
         let keep = |parameter: usize, weights: &[f32]| {
-            let Entry { id, spec, .. } = &entries[parameter];
+            let ParamEntry { id, spec, .. } = &entries[parameter];
             gathered.insert(*id, TensorData::new(weights.to_vec(), spec.shape.clone()));
             Ok(())
         };
@@ -64,13 +64,13 @@ impl Replica {
         optimizer: &mut ModuleOptimizer,
         learning_rate: &ModuleLearningRate,
         model: &M,
-        entries: &[Entry],
+        entries: &[ParamEntry],
     ) -> Result<HashMap<Piece, TensorData>> {
         let mut updated = HashMap::new();
         for (generation, pieces) in generations(self.sync.gradients()).iter().enumerate() {
             let (mut weights, mut grads) = (HashMap::new(), GradientsParams::new());
             for &(piece, gradient) in pieces {
-                let Entry { id, spec, tensor } = &entries[piece.parameter()];
+                let ParamEntry { id, spec, tensor } = &entries[piece.parameter()];
                 // A parameter's type fixes its number of dimensions.
                 let mut shape = vec![1; spec.shape.len() - 1];
                 shape.push(gradient.len());

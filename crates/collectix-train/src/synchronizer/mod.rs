@@ -20,7 +20,7 @@ use self::pass::Pass;
 use crate::bucket::Bucket;
 use crate::elastic::{ElasticGroup, world_ranks};
 use crate::error::refuse;
-use crate::layout::Layout;
+use crate::layout::ModelLayout;
 use crate::pace::{CALL_COST, LargeVec, Pacer};
 use crate::parameter::Spec;
 use crate::shard::Shard;
@@ -43,7 +43,7 @@ use crate::{Options, Parameter, Piece, Result, manifest, values};
 pub struct Synchronizer {
     elastic: ElasticGroup,
     options: Options,
-    layout: Layout,
+    layout: ModelLayout,
     shard: Shard,
     buckets: Vec<Bucket>,
     phase: Phase,
@@ -108,7 +108,7 @@ impl Synchronizer {
     ) -> Result<Self> {
         // This runs on the user's group, so that a rank that makes some other call there is found at once.
         manifest::check(group, &specs, &options, problem).await?;
-        let layout = Layout::new(specs, options.bucket_bytes);
+        let layout = ModelLayout::new(specs, options.bucket_bytes);
         let (members, me) = if options.sharded { (world_ranks(group), group.rank()) } else { (vec![0], 0) };
         let elastic = ElasticGroup::new(group, options.survive).await?;
         let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());

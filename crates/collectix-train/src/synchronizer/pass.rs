@@ -3,7 +3,7 @@
 use super::{Phase, Synchronizer};
 use crate::bucket::{add, assign};
 use crate::error::refuse;
-use crate::layout::{Layout, Slot};
+use crate::layout::{ModelLayout, Slot};
 use crate::pace::{CALL_COST, run_unpaced};
 use crate::{Result, Values};
 
@@ -21,7 +21,7 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    pub fn new(layout: &Layout) -> Self {
+    pub fn new(layout: &ModelLayout) -> Self {
         Self {
             samples: 0,
             is_done: vec![false; layout.specs.len()],

@@ -80,12 +80,12 @@ impl StreamActor {
             self.next_poll = Some(context.run_later(TRIM_AFTER, |actor, _| actor.copier.trim()));
             return;
         }
-        let quiet = self.last_progress.elapsed();
+        let stalled_for = self.last_progress.elapsed();
         let pause = async move {
-            if quiet >= TIMER_AFTER {
+            if stalled_for >= TIMER_AFTER {
                 return tokio::time::sleep(SHORT_SLEEP).await;
             }
-            if quiet >= SPIN_FOR {
+            if stalled_for >= SPIN_FOR {
                 std::thread::sleep(SHORT_SLEEP);
             }
             tokio::task::yield_now().await;

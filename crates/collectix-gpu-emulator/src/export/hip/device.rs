@@ -4,14 +4,14 @@
 use std::ffi::{c_char, c_int, c_uint};
 
 use super::{LAST_ERROR, Out, Status, call, put, put_text};
-use crate::error::{HipError, Outcome};
+use crate::error::{HipError, HipResult};
 use crate::machine::{CURRENT, machine};
 use crate::memory::CAPACITY;
 
 /// 6.3.0.
 const VERSION: c_int = 60_300_000;
 
-pub fn existing(ordinal: c_int) -> Outcome<usize> {
+pub fn existing(ordinal: c_int) -> HipResult<usize> {
     usize::try_from(ordinal)
         .ok()
         .filter(|&ordinal| ordinal < machine().gpus.len())

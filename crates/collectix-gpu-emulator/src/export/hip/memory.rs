@@ -7,12 +7,12 @@ use std::time::Duration;
 use collectix_device::Direction;
 
 use super::{Out, Status, call, put};
-use crate::error::{HipError, Outcome, require};
+use crate::error::{HipError, HipResult, require};
 use crate::gpu::Gpu;
 use crate::machine::{machine, wait_for};
 use crate::memory::Block;
 use crate::queue::Done;
-use crate::work::{Transfer, Work};
+use crate::work::{Memcpy, StreamOp};
 
 const PORTABLE: c_uint = 1;
 
@@ -118,7 +118,7 @@ unsafe fn copy(
     len: usize,
     kind: c_uint,
     stream: Option<usize>,
-) -> Outcome<Option<Done>> {
+) -> HipResult<Option<Done>> {
     let machine = machine();
     let queue = machine.working_stream(stream.unwrap_or(0), gpu)?;
     let is_on_device = |address| machine.memory.find(address, 0).is_some();
@@ -127,7 +127,7 @@ unsafe fn copy(
         (2, ..) | (4, false, _) => (Direction::ToHost, source, target),
         (3 | 4, ..) => {
             let [target, source] = [target, source].map(|address| machine.span_on(gpu, address, len));
-            return Ok(Some(machine.order.lock().submit(queue, Work::Across { target, source }, None)));
+            return Ok(Some(machine.streams.lock().submit(queue, StreamOp::Across { target, source }, None)));
         }
         _ => return Err(HipError::NotSupported),
     };
@@ -142,8 +142,8 @@ unsafe fn copy(
         "an asynchronous copy needs host memory that is pinned for its device",
     );
     // SAFETY: the host's memory is pinned, or the caller vouches for it.
-    let transfer = unsafe { Transfer::new(direction, device, host, pinned) };
-    Ok(Some(machine.order.lock().submit(queue, Work::Copy(transfer), None)))
+    let transfer = unsafe { Memcpy::new(direction, device, host, pinned) };
+    Ok(Some(machine.streams.lock().submit(queue, StreamOp::Copy(transfer), None)))
 }
 
 #[unsafe(no_mangle)]
@@ -156,11 +156,11 @@ pub extern "C" fn hipMemsetAsync(target: usize, value: c_int, len: usize, stream
     call("hipMemsetAsync", |gpu| set(gpu, target, value, len, stream).map(drop))
 }
 
-fn set(gpu: &'static Gpu, target: usize, value: c_int, len: usize, stream: usize) -> Outcome<Option<Done>> {
+fn set(gpu: &'static Gpu, target: usize, value: c_int, len: usize, stream: usize) -> HipResult<Option<Done>> {
     let stream = machine().working_stream(stream, gpu)?;
     Ok((len > 0).then(|| {
         let target = machine().span_on(gpu, target, len);
-        let fill = Work::Fill { target, pattern: vec![value as u8], delay: Duration::ZERO };
-        machine().order.lock().submit(stream, fill, None)
+        let fill = StreamOp::Fill { target, pattern: vec![value as u8], delay: Duration::ZERO };
+        machine().streams.lock().submit(stream, fill, None)
     }))
 }

@@ -7,7 +7,7 @@ pub mod stream;
 
 use std::cell::Cell;
 
-use crate::error::{HipError, Outcome};
+use crate::error::{HipError, HipResult};
 use crate::gpu::Gpu;
 use crate::machine::machine;
 
@@ -18,7 +18,7 @@ thread_local! {
 }
 
 /// Counts a call against the current device, and runs `body` there unless a fault is due.
-fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> Outcome) -> Status {
+fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> HipResult) -> Status {
     let outcome = machine().current().and_then(|gpu| {
         *gpu.calls.lock().entry(name).or_default() += 1;
         gpu.faults.pass(name)?;
@@ -36,7 +36,7 @@ fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> Outcome) -> Statu
 /// A result's place, which may be null or uninitialised.
 pub type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
 
-pub fn put<T>(out: Out<T>, value: T) -> Outcome {
+pub fn put<T>(out: Out<T>, value: T) -> HipResult {
     out.ok_or(HipError::InvalidValue)?.write(value);
     Ok(())
 }
@@ -44,7 +44,7 @@ pub fn put<T>(out: Out<T>, value: T) -> Outcome {
 /// # Safety
 /// There must be room for `len` bytes at `place`.
 #[allow(unsafe_code)]
-unsafe fn put_text(place: *mut u8, len: std::ffi::c_int, text: &str) -> Outcome {
+unsafe fn put_text(place: *mut u8, len: std::ffi::c_int, text: &str) -> HipResult {
     let text = format!("{text}\0");
     if place.is_null() || len < text.len() as _ {
         return Err(HipError::InvalidValue);

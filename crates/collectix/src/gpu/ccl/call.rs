@@ -10,7 +10,7 @@ use collectix_core::layout::Layout;
 use collectix_core::operation::{Buffers, Offload, OffloadStep};
 use collectix_core::roster::Roster;
 use collectix_device::Event;
-use collectix_device::ccl::{CclOperation, Id, Kind};
+use collectix_device::ccl::{CclKind, CclOperation, CommUniqueId};
 
 use super::{CommCommand, CommHandle, CommId, CommRequest, CommSplit};
 use crate::DType;
@@ -25,9 +25,9 @@ pub(super) struct CommInfo {
     /// A hash of the host's name and the device's bus address.
     pub device: u64,
     /// The library's vendor and version.
-    pub edition: [u32; 4],
+    pub fingerprint: [u32; 4],
     /// The communicator's unique id. Only the first member's is used.
-    pub id: Id,
+    pub id: CommUniqueId,
 }
 
 pub(in crate::gpu) struct CclCall {
@@ -74,7 +74,7 @@ impl CclCall {
         let [device] = extents.devices().try_into().ok()?;
         let (input, output) = (|len| address(&extents.input, len), |len| address(&extents.output, len));
         let operation = CclOperation::new(plain, (roster.rank, roster.size()), input, output)?;
-        let new_comm = CommId::new(Kind::of(&device)?, device);
+        let new_comm = CommId::new(CclKind::of(&device)?, device);
         let needs_load = new_comm.kind.is_available().is_none_or(|is_available| is_required && !is_available);
 
         let work = CclWork::Run { operation, new_comm: new_comm.clone(), is_required };
@@ -143,7 +143,7 @@ impl CclCall {
     /// The reason why these members cannot form a communicator, if there is one.
     fn find_conflict(&self, members: &[CommInfo]) -> Option<String> {
         let name = |rank| format!("rank {}", self.roster.peer(rank));
-        if let Some(rank) = members.iter().position(|member| member.edition != members[0].edition) {
+        if let Some(rank) = members.iter().position(|member| member.fingerprint != members[0].fingerprint) {
             return Some(format!("{} and {} have different libraries", name(0), name(rank)));
         }
         let mut ranks = Vec::from_iter(0..members.len());

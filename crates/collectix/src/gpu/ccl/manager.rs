@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use actix::Message;
 use collectix_core::signature::stable_hash;
-use collectix_device::ccl::{CclOperation, Communicator, Id, Library};
+use collectix_device::ccl::{CclOperation, CommUniqueId, Communicator, Library};
 use collectix_device::{Device, DeviceError, Event, Stream};
 use rustc_hash::FxHashMap;
 
@@ -45,7 +45,7 @@ pub(super) enum CommCommand {
         is_first: bool,
     },
     Open {
-        unique_id: Id,
+        unique_id: CommUniqueId,
         rank: usize,
         size: usize,
     },
@@ -245,7 +245,7 @@ impl PendingCommand {
 fn describe(library: &Library, device: &Device, is_first: bool) -> Result<CommInfo, DeviceError> {
     let place = format!("{} {}", gethostname::gethostname().display(), device.bus_id()?);
     let id = if is_first { library.new_id(device)? } else { [0; _] };
-    Ok(CommInfo { device: stable_hash(place.bytes().map(u64::from)), edition: library.edition(), id })
+    Ok(CommInfo { device: stable_hash(place.bytes().map(u64::from)), fingerprint: library.fingerprint(), id })
 }
 
 fn succeed(guard: Option<InFlightGuard>) {

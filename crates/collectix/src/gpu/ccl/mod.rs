@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use collectix_device::Device;
-use collectix_device::ccl::Kind;
+use collectix_device::ccl::CclKind;
 use parking_lot::Mutex;
 
 pub(super) use self::call::CclCall;
@@ -36,7 +36,7 @@ pub(crate) struct CommSplit {
 #[derive(Clone)]
 struct CommId {
     key: u64,
-    kind: Kind,
+    kind: CclKind,
     device: Device,
 }
 
@@ -50,7 +50,7 @@ struct CommOwner {
 }
 
 impl CommId {
-    fn new(kind: Kind, device: Device) -> Self {
+    fn new(kind: CclKind, device: Device) -> Self {
         static KEYS: AtomicU64 = AtomicU64::new(0);
         Self { key: KEYS.fetch_add(1, Relaxed), kind, device }
     }

@@ -146,3 +146,29 @@ fn on_host<'a>(placements: &'a [Placement], extents: &'a [Extent]) -> impl Itera
         })
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Input(Vec<u8>);
+
+    impl Buffers for Input {
+        fn view(&mut self, input_at: Option<usize>, _: Option<usize>) -> (&[u8], &mut [u8]) {
+            (&self.0[input_at.unwrap_or(0)..], &mut [])
+        }
+    }
+
+    #[test]
+    fn the_host_copies_no_more_than_its_allowance_and_resumes_where_it_stopped() {
+        let (mut input, mut bounce) = (Input(Vec::from_iter(1..=20)), [0; 10]);
+        let (placements, _) = lay_out(&[0..3, 10..17], 0);
+        let mut tasks = on_host(&placements, &[]).map(|part| (HostTask::LoadInput, part)).collect();
+        let steps = [(); 3].map(|()| {
+            let is_done = HostCopier { buffers: Some(&mut input), allowance: 4 }.run(&mut tasks, &mut bounce);
+            (is_done, bounce.iter().filter(|&&byte| byte != 0).count())
+        });
+        assert_eq!(steps, [(false, 4), (false, 8), (true, 10)]);
+        assert_eq!(bounce, [1, 2, 3, 11, 12, 13, 14, 15, 16, 17]);
+    }
+}

@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use crate::error::{broken, require};
 use crate::gpu::Gpu;
 use crate::queue::{Done, Queue};
-use crate::work::Work;
+use crate::work::StreamOp;
 
-/// Below this, a stream's handle is the ordinal of the device whose null stream it is.
+/// Handles below this name null streams, each by the ordinal of its device.
 const FIRST_HANDLE: usize = 1 << 20;
 
-pub struct Order {
+pub struct StreamTable {
     seed: u64,
     handles: usize,
     streams: HashMap<usize, Queue>,
@@ -37,7 +37,7 @@ pub struct Stream {
     pub gpu: &'static Gpu,
 }
 
-impl Order {
+impl StreamTable {
     pub fn new(seed: u64) -> Self {
         Self { seed, handles: FIRST_HANDLE, streams: HashMap::new(), events: HashMap::new() }
     }
@@ -53,7 +53,7 @@ impl Order {
         handle
     }
 
-    /// Returns the end of the work that is still on it.
+    /// Returns what is set when the work that is still on the stream has ended.
     pub fn destroy_stream(&mut self, handle: usize) -> Done {
         let queue = (handle >= FIRST_HANDLE).then(|| self.streams.remove(&handle)).flatten();
         queue.unwrap_or_else(|| broken("only a live stream may be destroyed")).tail
@@ -91,7 +91,7 @@ impl Order {
         queues.map(|(_, queue)| queue.tail.clone()).collect()
     }
 
-    pub fn submit(&mut self, stream: Stream, work: Work, also_after: Option<Done>) -> Done {
+    pub fn submit(&mut self, stream: Stream, work: StreamOp, also_after: Option<Done>) -> Done {
         let mut after = self.ahead(stream);
         after.extend(also_after);
         self.streams.get_mut(&stream.key).unwrap_or_else(|| dead_stream()).push(work, after)
@@ -118,7 +118,7 @@ impl Order {
             "an event must be recorded on a stream of its own device",
         );
         require(!event.is_pending(), "an event may not be recorded again while it is pending");
-        self.event(handle).recorded = Some(self.submit(stream, Work::Marker, None));
+        self.event(handle).recorded = Some(self.submit(stream, StreamOp::Marker, None));
     }
 }
 
