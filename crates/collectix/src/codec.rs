@@ -9,12 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// The longest message. The address table is the only one that comes near.
+/// The longest message. The directory is the only one that comes near.
 pub(crate) const LIMIT: usize = 16 << 20;
 /// All other messages are shorter than this.
 const SHORT: usize = 64 << 10;
 
-/// A message behind its length.
+/// Encodes a message, with its length in front.
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![0; 4];
     let len = bincode::serde::encode_into_std_write(message, &mut bytes, standard())
@@ -55,7 +55,7 @@ fn decode_body<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     }
 }
 
-/// A string is allocated for by its claimed length, up to the limit, so a short message gets a low one.
+/// The decoder allocates whatever length a string claims, up to the limit. So a short message gets a low limit.
 /// The limit counts integers at their width in memory, which may be eight times that on the wire.
 fn decode_within_limit<T: DeserializeOwned>(body: &[u8]) -> Result<(T, usize), DecodeError> {
     if body.len() <= SHORT {

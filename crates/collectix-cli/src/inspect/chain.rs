@@ -6,11 +6,11 @@ use std::fmt;
 use collectix_core::dump::{CallRecord, CallState, Dump};
 
 use super::Job;
+use super::format::{LIMIT, write_abridged};
 use super::group::method;
-use super::prose::{LIMIT, write_abridged};
 use super::ranks::Ranks;
 
-pub struct Chain<'a> {
+pub struct WaitGraph<'a> {
     job: &'a Job<'a>,
     waits: BTreeMap<usize, Wait<'a>>,
     /// The ranks that were waited for, and waited for nobody.
@@ -25,7 +25,7 @@ struct Wait<'a> {
     elsewhere: Option<&'a CallRecord>,
 }
 
-impl<'a> Chain<'a> {
+impl<'a> WaitGraph<'a> {
     /// Follows the waits of these calls, each given with its rank.
     pub fn follow(job: &'a Job<'a>, stuck: Vec<(usize, &CallRecord)>) -> Self {
         let mut waits = BTreeMap::<usize, Wait>::new();
@@ -50,13 +50,13 @@ impl<'a> Chain<'a> {
         Self { job, waits, ends }
     }
 
-    /// The waiting ranks, nearest to an end first, and the circles that the rest of them lead into.
+    /// The waiting ranks, nearest to an end first, and the cycles that the rest of them lead into.
     fn order(&self) -> (Vec<usize>, Vec<Ranks>) {
         let mut waiters = BTreeMap::<usize, Vec<usize>>::new();
         for (&rank, wait) in &self.waits {
             wait.peers.iter().for_each(|&peer| waiters.entry(peer).or_default().push(rank));
         }
-        let (mut order, mut circles) = (Vec::new(), Vec::new());
+        let (mut order, mut cycles) = (Vec::new(), Vec::new());
         let mut unplaced: BTreeSet<usize> = self.waits.keys().copied().collect();
         let mut queue: VecDeque<usize> = self.ends.iter().copied().collect();
         loop {
@@ -66,15 +66,15 @@ impl<'a> Chain<'a> {
                     queue.push_back(rank);
                 }
             }
-            let Some(&rank) = unplaced.first() else { return (order, circles) };
-            let circle = self.circle_from(rank);
-            queue.extend(&circle);
-            circles.push(circle.into_iter().collect());
+            let Some(&rank) = unplaced.first() else { return (order, cycles) };
+            let cycle = self.cycle_from(rank);
+            queue.extend(&cycle);
+            cycles.push(cycle.into_iter().collect());
         }
     }
 
-    /// The circle that `rank` leads into, given that it leads to no end.
-    fn circle_from(&self, mut rank: usize) -> BTreeSet<usize> {
+    /// The cycle that `rank` leads into, given that it leads to no end.
+    fn cycle_from(&self, mut rank: usize) -> BTreeSet<usize> {
         let mut walk = || {
             let mut seen = BTreeSet::new();
             while seen.insert(rank) {
@@ -82,7 +82,7 @@ impl<'a> Chain<'a> {
             }
             seen
         };
-        // The first walk stops on the circle, so the second goes once around it.
+        // The first walk stops on the cycle, so the second goes once around it.
         walk();
         walk()
     }
@@ -116,7 +116,7 @@ impl<'a> Chain<'a> {
     }
 }
 
-/// The unfinished calls, less the failures of groups that the rank has since closed and so got over.
+/// The unfinished calls. A failed call is left out once its rank has closed the group, since the rank has recovered.
 fn live_calls(dump: &Dump) -> impl Iterator<Item = &CallRecord> {
     dump.calls.iter().filter(|call| match call.state {
         CallState::Pending => true,
@@ -125,13 +125,13 @@ fn live_calls(dump: &Dump) -> impl Iterator<Item = &CallRecord> {
     })
 }
 
-impl fmt::Display for Chain<'_> {
+impl fmt::Display for WaitGraph<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.waits.is_empty() {
             return Ok(());
         }
         // A ring makes a chain as long as the group, and only the links near its end tell anything.
-        let (order, circles) = self.order();
+        let (order, cycles) = self.order();
         let mut links = Vec::<(String, Vec<usize>)>::new();
         let mut behind = Vec::new();
         for rank in order {
@@ -152,7 +152,7 @@ impl fmt::Display for Chain<'_> {
         }
         let ends = Ranks::by_key(self.ends.iter().map(|&rank| (rank, self.describe_end(rank))));
         let ends = ends.iter().map(|(ranks, what)| format!("{ranks} {what}"));
-        let circles = circles.iter().map(|ranks| format!("{ranks} waited in a circle"));
-        write_abridged(f, "    => ", ends.chain(circles))
+        let cycles = cycles.iter().map(|ranks| format!("{ranks} waited in a circle"));
+        write_abridged(f, "    => ", ends.chain(cycles))
     }
 }

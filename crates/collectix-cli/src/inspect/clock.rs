@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::group::{Group, Part, synchronised};
+use super::group::{Group, RankRecord, synchronised};
 
 /// By how many nanoseconds each rank's clock is ahead of the lowest rank's in the largest group.
 pub fn skews(groups: &[Group]) -> BTreeMap<usize, i128> {
@@ -20,16 +20,17 @@ pub fn skews(groups: &[Group]) -> BTreeMap<usize, i128> {
     skews
 }
 
-/// Zero unless the clocks show the impossible: one rank ending a call before the other made it. Ends
-/// are only roughly simultaneous, so aligning on them would spoil clocks that agree.
-fn skew(part: &Part, reference: &Part) -> Option<i128> {
-    let span = |part: &Part, turn| {
-        let call = part.collectives.get(turn).filter(|call| synchronised(call))?;
+/// The skew is zero unless one rank appears to end a call before the other made it. Calls end at only roughly
+/// the same moment, so aligning on their ends would spoil clocks that already agree.
+fn skew(part: &RankRecord, reference: &RankRecord) -> Option<i128> {
+    let span = |part: &RankRecord, index| {
+        let call = part.collectives.get(index).filter(|call| synchronised(call))?;
         Some((call.made_ns, call.ended_ns?))
     };
     let (mut gaps, mut impossible) = (Vec::new(), false);
-    for turn in part.collectives.keys() {
-        if let Some(((made, ended), (their_made, their_ended))) = span(part, turn).zip(span(reference, turn))
+    for index in part.collectives.keys() {
+        if let Some(((made, ended), (their_made, their_ended))) =
+            span(part, index).zip(span(reference, index))
         {
             impossible |= ended < their_made || their_ended < made;
             gaps.push(i128::from(ended) - i128::from(their_ended));

@@ -8,32 +8,32 @@ use collectix_core::dump::{CallRecord, CallState, Dump, GroupRecord};
 
 use super::ranks::Ranks;
 
-/// A collective's place in its group's order. It is the sequence number, but does not wrap.
-pub type Turn = i64;
+/// A collective's position in its group's order. It is the sequence number, but does not wrap.
+pub type CallIndex = i64;
 
 #[derive(Default)]
 pub struct Group<'a> {
     pub id: &'a str,
     /// Absent if every rank had closed the group.
     pub name: Option<&'a str>,
-    /// Of a closed group, only those whose calls name it.
+    /// For a closed group, these are only the ranks whose calls name it.
     pub members: Ranks,
     /// By rank, for the dumps that mention the group.
-    pub parts: BTreeMap<usize, Part<'a>>,
-    /// Any one sequence number. The others are taken to lie within 2³¹ of it.
+    pub parts: BTreeMap<usize, RankRecord<'a>>,
+    /// The first sequence number seen. All others are assumed to lie within 2³¹ of it.
     anchor: Option<u32>,
 }
 
 /// One rank's record of a group.
 #[derive(Default)]
-pub struct Part<'a> {
+pub struct RankRecord<'a> {
     /// Absent if the rank had closed the group.
     pub record: Option<&'a GroupRecord>,
-    /// The turn of the last collective that it made.
-    pub made: Turn,
-    pub collectives: BTreeMap<Turn, &'a CallRecord>,
+    /// The index of the last collective that it made.
+    pub made: CallIndex,
+    pub collectives: BTreeMap<CallIndex, &'a CallRecord>,
     /// Sends and receives.
-    pub mail: Vec<&'a CallRecord>,
+    pub p2p: Vec<&'a CallRecord>,
 }
 
 impl<'a> Group<'a> {
@@ -67,44 +67,47 @@ impl<'a> Group<'a> {
                 None => Ranks::all(dump.world_size),
             };
         }
-        let made = self.turn(record.calls_made as u32);
-        self.parts.insert(dump.rank, Part { record: Some(record), made, ..Part::default() });
+        let made = self.index(record.calls_made as u32);
+        self.parts.insert(dump.rank, RankRecord { record: Some(record), made, ..RankRecord::default() });
     }
 
     fn add_call(&mut self, rank: usize, call: &'a CallRecord) {
-        let turn = call.seq.map(|seq| self.turn(seq));
-        let part = self.parts.entry(rank).or_insert_with(|| Part { made: Turn::MIN, ..Part::default() });
-        match turn {
-            Some(turn) => {
-                part.made = part.made.max(turn);
-                part.collectives.insert(turn, call);
+        let index = call.seq.map(|seq| self.index(seq));
+        let part = self
+            .parts
+            .entry(rank)
+            .or_insert_with(|| RankRecord { made: CallIndex::MIN, ..RankRecord::default() });
+        match index {
+            Some(index) => {
+                part.made = part.made.max(index);
+                part.collectives.insert(index, call);
             }
-            None => part.mail.push(call),
+            None => part.p2p.push(call),
         }
     }
 
-    /// Sequence numbers wrap, which at half a microsecond a call takes little over half an hour.
-    fn turn(&mut self, seq: u32) -> Turn {
+    /// Unwraps a sequence number. At half a microsecond a call, they wrap in little over half an hour.
+    fn index(&mut self, seq: u32) -> CallIndex {
         let anchor = *self.anchor.get_or_insert(seq);
-        Turn::from(anchor) + Turn::from(seq.wrapping_sub(anchor).cast_signed())
+        CallIndex::from(anchor) + CallIndex::from(seq.wrapping_sub(anchor).cast_signed())
     }
 
     /// The records that remain of one collective, by rank.
-    pub fn calls_at(&self, turn: Turn) -> impl Iterator<Item = (usize, &'a CallRecord)> {
-        self.parts.iter().filter_map(move |(&rank, part)| Some((rank, *part.collectives.get(&turn)?)))
+    pub fn calls_at(&self, index: CallIndex) -> impl Iterator<Item = (usize, &'a CallRecord)> {
+        self.parts.iter().filter_map(move |(&rank, part)| Some((rank, *part.collectives.get(&index)?)))
     }
 }
 
-impl Part<'_> {
+impl RankRecord<'_> {
     /// Whether `made` is known. A rank that has closed the group may have forgotten all its collectives.
     pub fn has_count(&self) -> bool {
         self.record.is_some() || !self.collectives.is_empty()
     }
 
-    /// When a collective could begin. They run in order, so one that was made while its predecessor
+    /// When a collective could begin. Collectives run in order, so one that was made while its predecessor
     /// ran was queued until that ended.
-    pub fn start_ns(&self, turn: Turn, call: &CallRecord) -> u64 {
-        let previous = self.collectives.get(&(turn - 1)).and_then(|previous| previous.ended_ns);
+    pub fn start_ns(&self, index: CallIndex, call: &CallRecord) -> u64 {
+        let previous = self.collectives.get(&(index - 1)).and_then(|previous| previous.ended_ns);
         call.made_ns.max(previous.unwrap_or(0))
     }
 }

@@ -1,4 +1,4 @@
-//! Finds and reads the dumps. Whatever is left out is accounted for.
+//! Finds and reads the dumps. Every file that is skipped is reported.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use collectix_core::dump::Dump;
 
-use super::prose::{abridged, write_abridged};
+use super::format::{abridged, write_abridged};
 use crate::Outcome;
 
-/// Far more than a recorder holds, and little enough to read a checkpoint by mistake.
+/// Far more than a flight record needs, yet little enough that reading a checkpoint by mistake does no harm.
 const MAX_MIB: u64 = 256;
 
 /// The files that were left out, by the reason.

@@ -4,16 +4,16 @@
 
 mod chain;
 mod clock;
+mod diagnosis;
+mod format;
 mod group;
 mod load;
-mod prose;
 mod ranks;
 mod report;
 mod straggler;
 #[cfg(test)]
 mod tests;
 mod timeline;
-mod trouble;
 
 use std::collections::BTreeMap;
 use std::fs::File;

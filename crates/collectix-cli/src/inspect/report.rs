@@ -3,10 +3,10 @@
 use std::fmt;
 
 use super::Job;
-use super::prose::{abridged, counted, time};
+use super::diagnosis::Diagnosis;
+use super::format::{abridged, counted, time};
 use super::ranks::Ranks;
 use super::straggler::Stragglers;
-use super::trouble::Trouble;
 
 /// One lost rank can stall hundreds of groups, which then all tell the same story.
 const GROUPS_IN_FULL: usize = 4;
@@ -29,21 +29,22 @@ impl Report<'_> {
 
     fn write_groups(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let groups = &self.0.groups;
-        let mut troubles: Vec<_> = groups.iter().filter_map(|group| Trouble::find(self.0, group)).collect();
-        troubles.sort_by_key(|trouble| !trouble.has_fault());
-        let (shown, rest) = troubles.split_at(troubles.len().min(GROUPS_IN_FULL));
-        shown.iter().try_for_each(|trouble| write!(f, "\n{trouble}"))?;
+        let mut diagnoses: Vec<_> =
+            groups.iter().filter_map(|group| Diagnosis::find(self.0, group)).collect();
+        diagnoses.sort_by_key(|diagnosis| !diagnosis.has_fault());
+        let (shown, rest) = diagnoses.split_at(diagnoses.len().min(GROUPS_IN_FULL));
+        shown.iter().try_for_each(|diagnosis| write!(f, "\n{diagnosis}"))?;
         if !rest.is_empty() {
             writeln!(f, "\nalso failed or unfinished: {}", abridged(rest.iter().map(|rest| rest.group)))?;
-            let culprits: Ranks = rest.iter().flat_map(Trouble::culprits).collect();
+            let culprits: Ranks = rest.iter().flat_map(Diagnosis::culprits).collect();
             if !culprits.is_empty() {
                 writeln!(f, "  their faults blame {culprits}")?;
             }
         }
-        match groups.len() - troubles.len() {
+        match groups.len() - diagnoses.len() {
             0 => Ok(()),
             healthy => {
-                let noun = if troubles.is_empty() { "group" } else { "other group" };
+                let noun = if diagnoses.is_empty() { "group" } else { "other group" };
                 writeln!(f, "\nno fault and no unfinished call in {}", counted(healthy, noun))
             }
         }

@@ -7,14 +7,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::group::{Group, Turn, synchronised};
-use super::prose::{counted, time, write_abridged};
+use super::format::{counted, time, write_abridged};
+use super::group::{CallIndex, Group, synchronised};
 
 /// A shorter delay is scheduling noise, and so is one below a tenth of the call's own time.
 const NOISE_NS: u64 = 100_000;
 /// How often a group of equally fast ranks may be said to have a straggler.
 const FALSE_ALARMS: f64 = 0.01;
-/// Less than this is no habit, however unlikely.
+/// A rank that came last fewer times than this is no straggler, whatever the statistics say.
 const FEWEST_TIMES: usize = 3;
 
 /// What the synchronising calls of all groups show.
@@ -37,7 +37,7 @@ struct Straggler<'a> {
 /// The last rank to begin a call.
 #[derive(Clone, Copy)]
 struct Arrival {
-    turn: Turn,
+    index: CallIndex,
     rank: usize,
     /// How long after the median rank it came.
     delay_ns: u64,
@@ -54,8 +54,8 @@ impl<'a> Stragglers<'a> {
     }
 
     fn examine(&mut self, group: &'a Group<'a>) {
-        let turns = group.parts.values().take(1).flat_map(|part| part.collectives.keys());
-        let mut arrivals: Vec<_> = turns.filter_map(|&turn| last_arrival(group, turn)).collect();
+        let indices = group.parts.values().take(1).flat_map(|part| part.collectives.keys());
+        let mut arrivals: Vec<_> = indices.filter_map(|&index| last_arrival(group, index)).collect();
         let compared = arrivals.len();
         self.compared += compared;
         arrivals.retain(|arrival| arrival.delay_ns >= NOISE_NS.max(arrival.call_ns / 10));
@@ -75,21 +75,21 @@ impl<'a> Stragglers<'a> {
 }
 
 /// Absent unless the call synchronised several ranks, and all of them still have its record.
-fn last_arrival(group: &Group, turn: Turn) -> Option<Arrival> {
+fn last_arrival(group: &Group, index: CallIndex) -> Option<Arrival> {
     let durations = group.parts.iter().map(|(&rank, part)| {
-        let call = part.collectives.get(&turn).filter(|call| synchronised(call))?;
+        let call = part.collectives.get(&index).filter(|call| synchronised(call))?;
         // Without its predecessor's record, there is no telling how long a call was queued.
-        let start_is_known = call.seq == Some(1) || part.collectives.contains_key(&(turn - 1));
-        start_is_known.then_some((call.ended_ns?.checked_sub(part.start_ns(turn, call))?, rank))
+        let start_is_known = call.seq == Some(1) || part.collectives.contains_key(&(index - 1));
+        start_is_known.then_some((call.ended_ns?.checked_sub(part.start_ns(index, call))?, rank))
     });
     let mut durations = durations.collect::<Option<Vec<_>>>().filter(|durations| durations.len() > 1)?;
     durations.sort_unstable();
     let ((call_ns, rank), (median_ns, _)) = (durations[0], durations[durations.len() / 2]);
-    Some(Arrival { turn, rank, delay_ns: median_ns - call_ns, call_ns })
+    Some(Arrival { index, rank, delay_ns: median_ns - call_ns, call_ns })
 }
 
-/// Whether one of `ranks` equals would hardly be last so many `times` in `calls`, by Chernoff's bound
-/// on the binomial tail. A fixed share would miss a slow host, whose ranks take turns at being last.
+/// Whether one of `ranks` equally fast ranks is unlikely to come last `times` times in `calls` calls, by Chernoff's
+/// bound on the binomial tail. A fixed share would miss a slow host, whose ranks take turns at being last.
 fn is_beyond_chance(times: usize, calls: usize, ranks: usize) -> bool {
     let (share, fair) = (times as f64 / calls as f64, 1.0 / ranks as f64);
     let term = |seen: f64, expected: f64| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
@@ -123,12 +123,12 @@ impl fmt::Display for Stragglers<'_> {
             writeln!(f, "stragglers")?;
             write_abridged(f, "  ", &self.found)?;
         }
-        let Some((group, Arrival { turn, rank, delay_ns, .. })) = self.longest else { return Ok(()) };
+        let Some((group, Arrival { index, rank, delay_ns, .. })) = self.longest else { return Ok(()) };
         writeln!(
             f,
             "  longest delay: rank {rank} came {} late to call #{} on {group}",
             time(delay_ns),
-            turn as u32
+            index as u32
         )
     }
 }

@@ -1,4 +1,4 @@
-//! The calls in Chrome's trace event format, which Perfetto opens: a process a rank, a track a group.
+//! The calls in Chrome's trace event format, which Perfetto opens: one process for each rank, one track for each group.
 //!
 //! Perfetto drops slices that overlap without nesting, so calls in flight together get further tracks.
 
@@ -8,11 +8,11 @@ use std::io::{self, Write};
 use collectix_core::dump::{CallRecord, CallState};
 use serde_json::{Value, json};
 
-use super::group::{Part, method};
-use super::prose::time;
+use super::format::time;
+use super::group::{RankRecord, method};
 use super::{Job, clock};
 
-/// Taken off each slice, lest two that touch overlap once a reader has rounded their microseconds.
+/// Each slice is shortened by this, so that two that touch do not overlap when a reader rounds their times.
 const GAP_NS: u64 = 2;
 
 /// A call's time on its rank's own clock.
@@ -70,13 +70,13 @@ fn process_name(rank: usize, skew_ns: i128) -> String {
 }
 
 /// Puts each call on the first track that is free. Collectives choose first, so they stay on one.
-fn tracks<'a>(part: &Part<'a>, written_ns: u64) -> Vec<Vec<Slice<'a>>> {
-    let collectives = part.collectives.iter().map(|(&turn, &call)| (call, part.start_ns(turn, call)));
-    let mut mail: Vec<_> = part.mail.iter().map(|&call| (call, call.made_ns)).collect();
-    mail.sort_by_key(|&(_, start_ns)| start_ns);
+fn tracks<'a>(part: &RankRecord<'a>, written_ns: u64) -> Vec<Vec<Slice<'a>>> {
+    let collectives = part.collectives.iter().map(|(&index, &call)| (call, part.start_ns(index, call)));
+    let mut p2p: Vec<_> = part.p2p.iter().map(|&call| (call, call.made_ns)).collect();
+    p2p.sort_by_key(|&(_, start_ns)| start_ns);
 
     let mut tracks = Vec::<Vec<Slice>>::new();
-    for (call, start_ns) in collectives.chain(mail) {
+    for (call, start_ns) in collectives.chain(p2p) {
         let slice = Slice { call, start_ns, end_ns: call.ended_ns.unwrap_or(written_ns).max(start_ns) };
         match tracks.iter_mut().find(|track| track.last().is_some_and(|last| last.end_ns <= start_ns)) {
             Some(track) => track.push(slice),

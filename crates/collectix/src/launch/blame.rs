@@ -1,6 +1,6 @@
 //! Picks the failure that set off the others.
 //!
-//! That is the first to be seen, with one exception. The system closes a killed process's sockets before it
+//! That is normally the first failure to be seen. There is one exception. The system closes a killed process's sockets before it
 //! announces the death, so a peer can notice, complain and exit in between.
 
 use std::time::{Duration, Instant};
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::failure::Cause;
 use crate::platform::process::Signal;
 
-/// How far the news of a death may trail its effects. Far less than the launcher waits before it sends
-/// signals of its own, so that its victims are never blamed.
+/// How much later than a peer's exit the death that caused it may be reported. The launcher waits much longer
+/// before it sends signals of its own, so a rank that the launcher kills is never blamed.
 const REPORT_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

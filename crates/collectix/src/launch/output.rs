@@ -101,7 +101,7 @@ impl Output {
     }
 }
 
-/// What may still be spent on a dead rank's pipe. Time spent writing is free, so a slow reader loses nothing.
+/// The time and bytes left for reading a dead rank's pipe. Writing is not counted, so a slow reader loses nothing.
 struct Drain {
     time: Duration,
     bytes: usize,

@@ -1,4 +1,4 @@
-//! Looks after one running rank: passes signals in and output out, and clears up when it ends.
+//! Supervises one running rank: forwards signals to it, relays its output, and cleans up when it ends.
 
 use std::pin::pin;
 use std::time::Duration;

@@ -77,7 +77,7 @@ impl Supervisor<'_> {
             let rank =
                 RankProcess { rank, tree, signals: self.signals.subscribe(), failures: failures.clone() };
             self.ranks.spawn(rank.supervise(output.clone(), prefix));
-            // Let the ranks that are already running be heard.
+            // Lets the ranks that are already running report their output and their exits.
             task::yield_now().await;
         }
         Ok(())
@@ -122,7 +122,7 @@ impl Supervisor<'_> {
     }
 
     fn record(&mut self, cause: Cause) {
-        // Whatever befalls a rank after an interruption is our own doing.
+        // After an interruption, the launcher itself is why a rank fails.
         if !self.interrupted || matches!(cause, Cause::Interrupted(_)) {
             self.blame.record(cause, std::time::Instant::now());
         }

@@ -1,4 +1,4 @@
-//! Where a process listens, and where it tells others to call.
+//! Where a process listens, and where it tells others to dial.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{EVERYWHERE, LOOPBACK, interfaces, listen_within};
 
-/// With more, the cards of the largest group would not fit a control message.
+/// With more addresses for each rank, the directory of the largest job would not fit in a control message.
 const MAX_ADDRESSES: usize = 4;
 
-/// The user's say in it.
+/// The user's settings for listening.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Network {
     /// The address of the chosen interface.
@@ -30,11 +30,11 @@ pub(crate) enum Reach {
     },
 }
 
-/// All that a caller needs to find a listener.
+/// Everything that a dialler needs to find a listener.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
     pub machine: u64,
-    /// The likeliest first.
+    /// The address that is likeliest to work comes first.
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     pub is_on_loopback: bool,
@@ -58,11 +58,11 @@ impl Network {
 }
 
 impl Endpoint {
-    /// The addresses to try, in order, for a caller on `machine` that has the addresses `own`.
+    /// The addresses to try, in order, for a dialler on `machine` that has the addresses `own`.
     pub fn routes(&self, machine: u64, own: &[IpAddr]) -> Vec<SocketAddr> {
         let is_near = self.is_on_loopback && machine == self.machine;
         let mut addresses = if is_near { vec![LOOPBACK] } else { self.addresses.clone() };
-        // An address that both machines have, like that of a container bridge, leads back to the caller.
+        // An address that both machines have, like that of a container bridge, leads back to the dialler.
         addresses.sort_by_key(|address| own.contains(address));
         addresses.into_iter().take(MAX_ADDRESSES).map(|address| (address, self.port).into()).collect()
     }

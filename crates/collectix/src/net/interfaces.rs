@@ -9,7 +9,7 @@ use if_addrs::Interface;
 use crate::platform::host;
 
 /// The names of bridges and the like, which seldom lead to another host.
-const INWARD: [&str; 8] = ["docker", "br-", "virbr", "veth", "cni", "lxc", "podman", "vEthernet"];
+const VIRTUAL_PREFIXES: [&str; 8] = ["docker", "br-", "virbr", "veth", "cni", "lxc", "podman", "vEthernet"];
 
 /// The addresses at which another host might reach this one, the likeliest first.
 pub(crate) fn outward() -> io::Result<Vec<IpAddr>> {
@@ -37,7 +37,7 @@ pub(crate) fn is_own_name(name: &str) -> bool {
 
 /// Equal for processes that share a loopback interface.
 pub(crate) fn machine() -> u64 {
-    // The system's word is not enough, for clones of a running virtual machine all have the same.
+    // The system's own id is not enough, because all clones of a running virtual machine have the same one.
     let address = outward().ok().and_then(|all| all.first().map(IpAddr::to_string)).unwrap_or_default();
     let name = gethostname::gethostname();
     let text = name.as_encoded_bytes().iter().chain(address.as_bytes());
@@ -53,8 +53,8 @@ fn usable() -> io::Result<Vec<Interface>> {
 
 fn likeliest(mut interfaces: Vec<Interface>) -> Vec<IpAddr> {
     interfaces.sort_by_key(|interface| {
-        let is_inward = INWARD.iter().any(|start| interface.name.starts_with(start));
-        (!interface.is_oper_up(), is_inward || interface.is_link_local(), interface.ip().is_ipv6())
+        let is_virtual = VIRTUAL_PREFIXES.iter().any(|start| interface.name.starts_with(start));
+        (!interface.is_oper_up(), is_virtual || interface.is_link_local(), interface.ip().is_ipv6())
     });
     interfaces.iter().map(Interface::ip).collect()
 }

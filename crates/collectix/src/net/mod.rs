@@ -23,7 +23,7 @@ pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub(crate) const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-/// The listener does not block.
+/// Opens a non-blocking listener.
 pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     listen_exactly(address).or_else(|error| {
         let lacks_ipv6 = address.ip() == EVERYWHERE && error.kind() != ErrorKind::AddrInUse;
@@ -47,7 +47,7 @@ fn listen_exactly(address: SocketAddr) -> io::Result<TcpListener> {
 /// Listens on a free port among `ports`, or with none given on one that the system picks.
 fn listen_within(ip: IpAddr, ports: Option<&RangeInclusive<u16>>) -> io::Result<TcpListener> {
     let Some(ports) = ports else { return listen((ip, 0).into()) };
-    // Twice over, because two processes that try one port at the same moment can both fail.
+    // Each port is tried twice, because two processes that try one port at the same moment can both fail.
     for port in ports.clone().chain(ports.clone().rev()) {
         match listen((ip, port).into()) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}
@@ -72,16 +72,16 @@ pub(crate) fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener
     tokio::net::TcpListener::from_std(listener)
 }
 
-/// The next connection, which a forked child will let go of.
+/// The next connection, which is closed in a forked child.
 pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream {
-    let (stream, _) = persist(|| listener.accept()).await;
+    let (stream, _) = retry_accept(|| listener.accept()).await;
     fork::withhold(&stream);
     stream
 }
 
 /// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so
 /// without the pause this would spin.
-async fn persist<T, F: Future<Output = io::Result<T>>>(mut accept: impl FnMut() -> F) -> T {
+async fn retry_accept<T, F: Future<Output = io::Result<T>>>(mut accept: impl FnMut() -> F) -> T {
     loop {
         match accept().await {
             Ok(connection) => return connection,
@@ -101,7 +101,7 @@ mod tests {
         let mut outcomes =
             vec![Ok(()), Err(io::Error::other("no descriptors")), Err(ErrorKind::OutOfMemory.into())];
         let start = Instant::now();
-        persist(|| std::future::ready(outcomes.pop().unwrap())).await;
+        retry_accept(|| std::future::ready(outcomes.pop().unwrap())).await;
         assert!(start.elapsed() >= 2 * ACCEPT_PAUSE);
     }
 

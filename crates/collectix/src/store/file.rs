@@ -1,7 +1,7 @@
 //! A store in one file: a header, and then a log of writes in the TCP store's encoding.
 //!
 //! Every call locks the file and first replays what others have logged. A record that a dying writer
-//! left unfinished counts for nothing, and the next writer overwrites it.
+//! left unfinished is ignored, and the next writer overwrites it.
 
 use std::fmt;
 use std::fs::File;
@@ -31,7 +31,7 @@ pub struct FileStore(Mutex<Log>);
 
 struct Log {
     file: File,
-    /// What the file's first `replayed` bytes come to.
+    /// The result of replaying the file's first `replayed` bytes.
     table: Table,
     replayed: u64,
 }
@@ -100,7 +100,7 @@ impl Log {
         }
     }
 
-    /// The table learns of it at the next replay, and so only if it was written whole.
+    /// The table sees the record at the next replay, and so only if the record was written whole.
     fn record(&mut self, record: &Query) -> io::Result<()> {
         let header = if self.replayed == 0 { FILE_HEADER } else { &[] };
         let bytes = [header, &record.encode_or_refuse()?].concat();

@@ -29,7 +29,7 @@ const COMPARE_SET: &str = "
 pub struct RedisStore {
     client: Client,
     timeout: Duration,
-    /// Dropped after a failure, lest a late reply pass for the next.
+    /// Dropped after a failure, so that a late reply is not taken for the next one.
     connection: Mutex<Option<Connection>>,
 }
 

@@ -6,9 +6,9 @@ use std::collections::{HashMap, HashSet};
 
 use tokio::sync::oneshot;
 
-/// A table that holds this much takes no more. The cards of a million ranks would fit.
+/// A table that holds this much takes no more. The addresses of a million ranks would fit.
 const MAX_BYTES: usize = 256 << 20;
-/// About what a key takes beyond its bytes.
+/// Roughly the memory that a key takes beyond its own bytes.
 const KEY_COST: usize = 128;
 
 /// Names a client, which has at most one wait at a time.
@@ -19,7 +19,7 @@ pub(super) struct Table {
     values: HashMap<Vec<u8>, Vec<u8>>,
     waits: HashMap<Waiter, Wait>,
     awaited: HashMap<Vec<u8>, HashSet<Waiter>>,
-    /// Of the values, their keys, and the keys that are waited for.
+    /// The bytes taken by the values, their keys, and the keys that are waited for.
     bytes: usize,
 }
 

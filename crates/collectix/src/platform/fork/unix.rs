@@ -28,7 +28,7 @@ pub(crate) fn watch() {
     HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
-/// Has forked children let go of this socket.
+/// Has this socket closed in every forked child.
 pub(crate) fn withhold(socket: &impl AsFd) {
     let descriptor = socket.as_fd().as_raw_fd();
     if let (Some(entry), Some(inode)) = (SOCKETS.get(descriptor as usize), socket_inode(descriptor)) {

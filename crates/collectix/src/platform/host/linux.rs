@@ -22,7 +22,7 @@ pub(crate) const CAN_REBIND: bool = true;
 
 pub(crate) type Mapping = MmapRaw;
 
-/// Has a socket count as readable only once it holds so many bytes, or has ended.
+/// Makes a socket readable only once it holds this many bytes, or has ended.
 #[allow(unsafe_code)]
 pub(crate) fn set_low_water(socket: &TcpStream, bytes: u32) {
     let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);

@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::protocol::{self, ABSENT, CANCELLED, GREETING, NOT_ALLOWED, PRESENT, Query};
 use crate::deadline::Deadline;
 
-/// Any number will do that neither an echo nor a text protocol would answer with.
+/// The value of a ping. It can be any number that neither an echo server nor a text protocol would answer with.
 pub(super) const NONCE: u32 = 0x00C0_11EC;
-/// To a socket, a timeout of zero would mean none.
+/// A socket would take a timeout of zero to mean no timeout.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 pub(super) struct Connection(TcpStream);
@@ -51,10 +51,10 @@ impl Connection {
         self.0.write_all(bytes)
     }
 
-    /// Writes have no reply, so a ping shows that the store has come past them.
+    /// Writes have no reply, so a ping shows that the store has applied them.
     pub fn confirm(&mut self) -> io::Result<()> {
         self.send(&Query::Ping { nonce: NONCE }.encode()?)?;
-        // Byte by byte, so that a stranger who says little is found out at once.
+        // Byte by byte, so that a short wrong answer is detected at once.
         let (echo, refusal) = (NONCE.to_le_bytes(), NOT_ALLOWED.to_le_bytes());
         let mut answer = Vec::new();
         loop {

@@ -150,7 +150,7 @@ pub(super) fn encode_values<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> R
     Ok(reply.0)
 }
 
-/// Admits the length of a reply. Appends can grow a value beyond what one query may carry.
+/// Checks the length of a reply. Appends can grow a value beyond what one query may carry.
 pub(super) fn reply_length(length: u64) -> Result<usize, Error> {
     within(length, MAX_MESSAGE_BYTES, "bytes of reply")
 }

@@ -52,7 +52,7 @@ impl ProcessSpawner {
 
     #[allow(unsafe_code)]
     pub(crate) fn spawn(&self, mut command: Command) -> io::Result<ProcessTree> {
-        // The child enrols itself, so that there is no moment at which our death would strand it.
+        // The child registers itself, so that it is never left running if this process dies meanwhile.
         let watchdog = Arc::clone(&self.0);
         // SAFETY: between fork and exec this calls only `getpid` and `write`, which are
         // async-signal-safe. It neither allocates nor locks.

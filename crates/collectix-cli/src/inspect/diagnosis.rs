@@ -6,35 +6,35 @@ use std::fmt;
 use collectix_core::dump::{CallRecord, CallState, FaultRecord};
 
 use super::Job;
-use super::chain::Chain;
-use super::group::{Group, Part, Turn};
-use super::prose::{counted, write_abridged};
+use super::chain::WaitGraph;
+use super::format::{counted, write_abridged};
+use super::group::{CallIndex, Group, RankRecord};
 use super::ranks::Ranks;
 
-pub struct Trouble<'a> {
+pub struct Diagnosis<'a> {
     job: &'a Job<'a>,
     pub group: &'a Group<'a>,
     faults: Vec<(usize, &'a FaultRecord)>,
     /// The first collective that went wrong. What follows it is only a consequence.
-    turn: Option<Turn>,
+    index: Option<CallIndex>,
     /// The sends and receives that did not finish.
-    mail: Vec<(usize, &'a CallRecord)>,
+    p2p: Vec<(usize, &'a CallRecord)>,
 }
 
-impl<'a> Trouble<'a> {
+impl<'a> Diagnosis<'a> {
     pub fn find(job: &'a Job<'a>, group: &'a Group<'a>) -> Option<Self> {
-        let (mut faults, mut mail) = (Vec::new(), Vec::new());
+        let (mut faults, mut p2p) = (Vec::new(), Vec::new());
         for (&rank, part) in &group.parts {
             faults.extend(part.record.and_then(|record| Some((rank, record.fault.as_ref()?))));
-            mail.extend(part.mail.iter().filter(|call| is_unfinished(call)).map(|&call| (rank, call)));
+            p2p.extend(part.p2p.iter().filter(|call| is_unfinished(call)).map(|&call| (rank, call)));
         }
-        let turn = first_bad_call(group).into_iter().chain(first_call_not_all_made(group)).min();
-        (turn.is_some() || !faults.is_empty() || !mail.is_empty()).then_some(Self {
+        let index = first_bad_call(group).into_iter().chain(first_call_not_all_made(group)).min();
+        (index.is_some() || !faults.is_empty() || !p2p.is_empty()).then_some(Self {
             job,
             group,
             faults,
-            turn,
-            mail,
+            index,
+            p2p,
         })
     }
 
@@ -54,28 +54,28 @@ impl<'a> Trouble<'a> {
         write_abridged(f, "  ", lines)
     }
 
-    fn write_collective(&self, f: &mut fmt::Formatter<'_>, turn: Turn) -> fmt::Result {
+    fn write_collective(&self, f: &mut fmt::Formatter<'_>, index: CallIndex) -> fmt::Result {
         let Self { job, group, .. } = self;
-        let calls = || group.calls_at(turn).map(|(_, call)| call);
+        let calls = || group.calls_at(index).map(|(_, call)| call);
         let texts: BTreeSet<_> = calls().map(|call| &call.call).collect();
         let algorithms: BTreeSet<_> = calls().filter_map(|call| call.algorithm.as_ref()).collect();
         let only_algorithms_differ = texts.len() == 1 && algorithms.len() > 1;
-        let seq = turn as u32;
+        let seq = index as u32;
         if texts.len() > 1 || only_algorithms_differ {
             writeln!(f, "  call #{seq} is the first on which the members disagree")?;
         } else {
             writeln!(f, "  call #{seq} is the first that not every member finished")?;
         }
 
-        let describe = |part: Option<&Part>| match part.filter(|part| part.has_count()) {
+        let describe = |part: Option<&RankRecord>| match part.filter(|part| part.has_count()) {
             None => "did not have the group open".into(),
-            Some(part) => match part.collectives.get(&turn) {
+            Some(part) => match part.collectives.get(&index) {
                 Some(call) if only_algorithms_differ => {
                     let algorithm = call.algorithm.as_deref().unwrap_or("no");
-                    format!("{} with the {algorithm} algorithm", standing(call))
+                    format!("{} with the {algorithm} algorithm", describe_state(call))
                 }
-                Some(call) => standing(call),
-                None if part.made >= turn => "had gone past it, and kept no record of it".into(),
+                Some(call) => describe_state(call),
+                None if part.made >= index => "had gone past it, and kept no record of it".into(),
                 None if part.record.is_none() => "had closed the group without making it".into(),
                 None => format!("had not made it, after {}", counted(part.made as u32 as usize, "call")),
             },
@@ -89,10 +89,10 @@ impl<'a> Trouble<'a> {
         if missing.is_empty() { Ok(()) } else { writeln!(f, "    {missing} left no dump") }
     }
 
-    fn write_mail(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_p2p(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  sends and receives that did not finish")?;
-        let mail = self.mail.iter().map(|&(rank, call)| (rank, (standing(call), call.peer)));
-        let lines = Ranks::by_key(mail).into_iter().map(|(ranks, (what, peer))| match peer {
+        let p2p = self.p2p.iter().map(|&(rank, call)| (rank, (describe_state(call), call.peer)));
+        let lines = Ranks::by_key(p2p).into_iter().map(|(ranks, (what, peer))| match peer {
             Some(peer) => format!("{ranks} {what}, with rank {peer}"),
             None => format!("{ranks} {what}, with any rank"),
         });
@@ -100,35 +100,37 @@ impl<'a> Trouble<'a> {
     }
 }
 
-impl fmt::Display for Trouble<'_> {
+impl fmt::Display for Diagnosis<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} of {}", self.group, self.group.members)?;
         self.write_faults(f)?;
         let mut stuck = Vec::new();
-        if let Some(turn) = self.turn {
-            self.write_collective(f, turn)?;
-            stuck.extend(self.group.calls_at(turn).filter(|(_, call)| is_unfinished(call)));
+        if let Some(index) = self.index {
+            self.write_collective(f, index)?;
+            stuck.extend(self.group.calls_at(index).filter(|(_, call)| is_unfinished(call)));
         }
-        if !self.mail.is_empty() {
-            self.write_mail(f)?;
-            stuck.extend(&self.mail);
+        if !self.p2p.is_empty() {
+            self.write_p2p(f)?;
+            stuck.extend(&self.p2p);
         }
-        Chain::follow(self.job, stuck).fmt(f)
+        WaitGraph::follow(self.job, stuck).fmt(f)
     }
 }
 
 /// The first collective that some member did not finish, or that two members made differently.
-fn first_bad_call(group: &Group) -> Option<Turn> {
+fn first_bad_call(group: &Group) -> Option<CallIndex> {
     let mut seen = BTreeMap::new();
     let calls = group.parts.values().flat_map(|part| &part.collectives);
     calls
-        .filter(|&(turn, call)| is_unfinished(call) || *seen.entry(turn).or_insert(&call.call) != &call.call)
-        .map(|(&turn, _)| turn)
+        .filter(|&(index, call)| {
+            is_unfinished(call) || *seen.entry(index).or_insert(&call.call) != &call.call
+        })
+        .map(|(&index, _)| index)
         .min()
 }
 
 /// A broadcast's root can finish alone, so this may be a call that nobody is waiting in.
-fn first_call_not_all_made(group: &Group) -> Option<Turn> {
+fn first_call_not_all_made(group: &Group) -> Option<CallIndex> {
     let counts = || group.parts.values().filter(|part| part.has_count()).map(|part| part.made);
     let (fewest, most) = (counts().min()?, counts().max()?);
     (fewest < most).then_some(fewest + 1)
@@ -138,7 +140,7 @@ fn is_unfinished(call: &CallRecord) -> bool {
     call.state != CallState::Done
 }
 
-fn standing(call: &CallRecord) -> String {
+fn describe_state(call: &CallRecord) -> String {
     let verb = match call.state {
         CallState::Pending => "had not finished",
         CallState::Done => "finished",
