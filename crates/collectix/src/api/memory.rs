@@ -87,7 +87,13 @@ fn writable_on_device(buffer: &mut impl BufferMut) -> Option<OnDevice> {
 /// The extent has no end, so that the buffer is never asked for elements again, whatever it has claimed.
 fn whole<B: Buffer>(OnDevice { device, address, len }: OnDevice) -> Vec<Extent> {
     let allocated = len * size_of::<B::Element>();
-    Vec::from_iter((len > 0).then_some(Extent { bytes: 0..usize::MAX, device, address, allocated }))
+    Vec::from_iter((len > 0).then_some(Extent {
+        bytes: 0..usize::MAX,
+        device,
+        address,
+        allocated,
+        stride: None,
+    }))
 }
 
 /// Several buffers seen as one, with no copy.
@@ -130,6 +136,7 @@ impl<B: Buffer> Joined<B> {
                 device,
                 address: address + piece.bytes.start,
                 allocated,
+                stride: None,
             })
         };
         self.pieces.iter().filter_map(extent).collect()

@@ -4,13 +4,49 @@ use std::ops::Range;
 
 use collectix_device::Device;
 
-/// A range of a call's input or output that is contiguous on one device.
+/// A range of a call's input or output that lies on one device.
 pub(crate) struct Extent {
     pub bytes: Range<usize>,
     pub device: Device,
     pub address: usize,
     /// How many of the bytes the buffer really has.
     pub allocated: usize,
+    /// `None` if the bytes are contiguous on the device.
+    pub stride: Option<Stride>,
+}
+
+/// Describes bytes that lie in equal blocks with gaps between them.
+#[derive(Clone, Copy)]
+pub(crate) struct Stride {
+    /// The length of a block, which is not zero.
+    pub block: usize,
+    /// The distance from the start of one block to that of the next.
+    pub step: usize,
+}
+
+/// A position in memory that may be strided.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    base: usize,
+    stride: Option<Stride>,
+    /// How many bytes come before the position, not counting gaps.
+    offset: usize,
+}
+
+impl Cursor {
+    pub fn contiguous(address: usize) -> Self {
+        Self { base: address, stride: None, offset: 0 }
+    }
+
+    pub fn advanced(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+
+    /// The address of the position, and how many bytes from there on are contiguous.
+    pub fn run(self) -> (usize, usize) {
+        let Some(Stride { block, step }) = self.stride else { return (self.base + self.offset, usize::MAX) };
+        (self.base + self.offset / block * step + self.offset % block, block - self.offset % block)
+    }
 }
 
 /// The device parts of a call's buffers. Each list is in ascending order.
@@ -23,6 +59,11 @@ pub(crate) struct Extents {
 }
 
 impl Extent {
+    /// The position of the extent's first byte.
+    pub(super) fn start(&self) -> Cursor {
+        Cursor { base: self.address, stride: self.stride, offset: 0 }
+    }
+
     /// The extents that overlap `bytes`, each with its share of them.
     pub fn within<'a>(
         extents: &'a [Self],

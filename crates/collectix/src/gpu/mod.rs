@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub(crate) use self::call::{DeviceCall, GroupCall};
 pub use self::ccl::CommRequest;
 pub(crate) use self::ccl::{CommHandle, CommManager, CommSplit};
-pub(crate) use self::extent::{Extent, Extents};
+pub(crate) use self::extent::{Extent, Extents, Stride};
 use self::staging::PinnedBudget;
 pub use self::staging::{Copier, CopyRequest};
 pub(crate) use self::tracker::LastCopy;

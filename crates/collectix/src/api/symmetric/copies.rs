@@ -19,7 +19,7 @@ use super::allocation::{Allocation, Wish};
 use super::{Segment, Symmetric};
 use crate::api::Group;
 use crate::device::{Device, DeviceBuffer};
-use crate::gpu::{DeviceCall, Extent, Extents, GpuContext};
+use crate::gpu::{DeviceCall, Extent, Extents, GpuContext, Stride};
 use crate::progress::OwnedBuffers;
 use crate::runtime::worker::dispose_when;
 use crate::{DType, Work};
@@ -303,7 +303,7 @@ impl StagedWindow for DeviceWindow {
 
     fn open(&self, span: &StridedSpan, is_read: bool) -> Box<dyn StagedAccess> {
         let mut extents = Extents::default();
-        *(if is_read { &mut extents.input } else { &mut extents.output }) = blocks(self.copy.buffer(), span);
+        *(if is_read { &mut extents.input } else { &mut extents.output }) = locate(self.copy.buffer(), span);
         Box::new(PeerAccess { call: DeviceCall::for_peer(&self.gpu, extents), copy: Arc::clone(&self.copy) })
     }
 }
@@ -332,15 +332,14 @@ impl Drop for PeerAccess {
     }
 }
 
-/// The extents of a span, which must fit in `copy`. An empty span has one empty extent.
-pub(super) fn blocks(copy: &DeviceBuffer<u8>, span: &StridedSpan) -> Vec<Extent> {
-    let extent = |at: usize, bytes: std::ops::Range<usize>| Extent {
+/// Where a span lies on the device. It must fit in `copy`.
+pub(super) fn locate(copy: &DeviceBuffer<u8>, span: &StridedSpan) -> Vec<Extent> {
+    let [at, block, step, len] = [span.at, span.block, span.stride, span.len].map(|number| number as usize);
+    vec![Extent {
+        bytes: 0..len,
         device: copy.device().clone(),
         address: copy.as_ptr().expose_provenance() + at,
-        allocated: bytes.len(),
-        bytes,
-    };
-    let mut extents = Vec::new();
-    span.for_each_block(|at, bytes| extents.push(extent(at, bytes)));
-    if extents.is_empty() { vec![extent(0, 0..0)] } else { extents }
+        allocated: len,
+        stride: (block < len && block < step).then_some(Stride { block, step }),
+    }]
 }

@@ -13,7 +13,7 @@ use collectix_core::rma::{Access, StridedSpan};
 use collectix_core::signature::Method;
 
 use super::access::accepted;
-use super::copies::{DeviceCopies, blocks};
+use super::copies::{DeviceCopies, locate};
 use super::{Signal, Strided};
 use crate::api::memory::{NOTHING, Pair};
 use crate::api::{Group, hand_back};
@@ -252,7 +252,7 @@ impl<M: OwnedBuffers> OwnedBuffers for AccessBuffers<M> {
         let mut extents = self.0.extents();
         if let Some(DirectCopy { copies, rank, span, method }) = &self.1 {
             let side = if *method == Method::Put { &mut extents.output } else { &mut extents.input };
-            *side = blocks(copies.reachable(*rank).expect("a direct access has a reachable copy"), span);
+            *side = locate(copies.reachable(*rank).expect("a direct access has a reachable copy"), span);
             extents.is_copy = true;
         }
         extents

@@ -155,7 +155,7 @@ impl CclCall {
 
 /// The device address of the first `len` bytes, if they are contiguous.
 fn address(extents: &[Extent], len: usize) -> Option<usize> {
-    let first = extents.first()?;
+    let first = extents.first().filter(|first| first.stride.is_none())?;
     (first.bytes.start == 0 && first.bytes.end.min(first.allocated) >= len).then_some(first.address)
 }
 

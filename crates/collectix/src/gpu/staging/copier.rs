@@ -120,7 +120,7 @@ impl CopyQueue {
         let stream = self.stream.insert(stream);
         let (direction, pinned) =
             (request.direction, request.buffer.as_mut().map(|buffer| &*buffer.pinned()));
-        for &CopyRange { device_address, other, len } in copies {
+        for (device_address, other, len) in copies.iter().flat_map(CopyRange::pieces) {
             let other = pinned.map_or(with_exposed_provenance_mut(other), |pinned| {
                 assert!(other + len <= pinned.len(), "a tile fits its bounce buffer");
                 pinned.as_mut_ptr().wrapping_add(other)

@@ -26,6 +26,7 @@ use self::pool::PinnedPool;
 pub(super) use self::pool::{BounceBuffer, PinnedBudget};
 pub use self::request::CopyRequest;
 use self::slot::{HostCopier, Placement, TileSlot};
+use super::extent::Cursor;
 use super::tracker::DeviceTracker;
 use super::{Extent, Extents};
 
@@ -126,7 +127,7 @@ impl Stager {
                 CopyRequest::after(&self.tracker, &self.home, std::mem::take(&mut self.wait_events));
             for source in &self.extents.input {
                 let bytes = source.bytes.start..source.bytes.end.min(source.bytes.start + source.allocated);
-                request.add(&self.extents.output, &bytes, source.address);
+                request.add(&self.extents.output, &bytes, source.start());
             }
             request.send();
         }
@@ -149,10 +150,10 @@ impl Stager {
         request.visit(&self.home);
         let inputs = if slot.tile.is_replicated { &self.extents.output } else { &self.extents.input };
         for input in &slot.input {
-            request.add(inputs, &input.bytes, input.offset);
+            request.add(inputs, &input.bytes, Cursor::contiguous(input.offset));
         }
         for output in slot.output.iter().filter(|_| slot.tile.reads_output) {
-            request.add(&self.extents.output, &output.bytes, output.offset);
+            request.add(&self.extents.output, &output.bytes, Cursor::contiguous(output.offset));
         }
         request.send();
         self.slots.push_back(slot);
@@ -174,7 +175,7 @@ impl Stager {
         }
         let mut request = CopyRequest::new(&self.tracker, tile, Direction::ToDevice);
         for (target, source) in results {
-            request.add(&self.extents.output, &target.bytes, source.offset);
+            request.add(&self.extents.output, &target.bytes, Cursor::contiguous(source.offset));
         }
         request.buffer = slot.buffer.take();
         // One device runs its copies in order, so all have ended once its last one has.
