@@ -190,19 +190,19 @@ impl<'a> Blocking<'a> {
     /// See [`Group::send`]. Two ranks that both send before they receive need [`batch`](Self::batch).
     #[track_caller]
     pub fn send<T: Element>(self, buffer: &[T], to: usize, tag: u32) -> Result<()> {
-        self.0.run(self.0.letter(Method::Send, &buffer, Some(to), tag)?, Pair(buffer, NOTHING)).map(drop)
+        self.0.run(self.0.message(Method::Send, &buffer, Some(to), tag)?, Pair(buffer, NOTHING)).map(drop)
     }
 
     /// See [`Group::recv`].
     #[track_caller]
     pub fn recv<T: Element>(self, buffer: &mut [T], from: usize, tag: u32) -> Result<()> {
-        self.0.run(self.0.letter(Method::Recv, &buffer, Some(from), tag)?, Pair(NOTHING, buffer)).map(drop)
+        self.0.run(self.0.message(Method::Recv, &buffer, Some(from), tag)?, Pair(NOTHING, buffer)).map(drop)
     }
 
     /// See [`Group::recv_any`]. Returns the sender's rank.
     #[track_caller]
     pub fn recv_any<T: Element>(self, buffer: &mut [T], tag: u32) -> Result<usize> {
-        let success = self.0.run(self.0.letter(Method::Recv, &buffer, None, tag)?, Pair(NOTHING, buffer))?;
+        let success = self.0.run(self.0.message(Method::Recv, &buffer, None, tag)?, Pair(NOTHING, buffer))?;
         self.0.sender(success)
     }
 

@@ -4,7 +4,7 @@ use collectix_core::algorithm::Collective::*;
 use collectix_core::signature::Method;
 
 use super::descriptor::Descriptor;
-use super::memory::{Joined, NOTHING, Pair};
+use super::memory::{Concatenated, NOTHING, Pair};
 use super::submit::lengths;
 use super::{Group, hand_back};
 use crate::buffer::len;
@@ -101,7 +101,7 @@ impl Group {
                 call.map(|call| if len(&replicas[0]) == 0 { call } else { call.replicated(count) })
             }
         };
-        self.start(call, Pair(NOTHING, Joined::new(replicas, 1)), |Pair(_, replicas), result| {
+        self.start(call, Pair(NOTHING, Concatenated::new(replicas, 1)), |Pair(_, replicas), result| {
             hand_back(replicas.buffers, result)
         })
     }

@@ -15,10 +15,10 @@ pub(super) const NOTHING: [u8; 0] = [];
 /// An input and an output. An in-place call has only the output.
 pub(super) struct Pair<I, O>(pub I, pub O);
 
-impl<I: Buffer, O: Buffer> Pair<Joined<I>, Joined<O>> {
+impl<I: Buffer, O: Buffer> Pair<Concatenated<I>, Concatenated<O>> {
     /// Joins two lists of buffers, whose buffers are cut into so many parts each.
     pub fn joined(inputs: Vec<I>, outputs: Vec<O>, [input_parts, output_parts]: [usize; 2]) -> Self {
-        Self(Joined::new(inputs, input_parts), Joined::new(outputs, output_parts))
+        Self(Concatenated::new(inputs, input_parts), Concatenated::new(outputs, output_parts))
     }
 }
 
@@ -84,7 +84,8 @@ fn writable_on_device(buffer: &mut impl BufferMut) -> Option<OnDevice> {
     buffer.elements_mut().device()
 }
 
-/// The extent has no end, so that the buffer is never asked for elements again, whatever it has claimed.
+/// The extent of a whole device buffer. Its range has no end, so staging never asks the buffer for host bytes, even if
+/// the buffer later changes its length.
 fn whole<B: Buffer>(OnDevice { device, address, len }: OnDevice) -> Vec<Extent> {
     let allocated = len * size_of::<B::Element>();
     Vec::from_iter((len > 0).then_some(Extent {
@@ -97,7 +98,7 @@ fn whole<B: Buffer>(OnDevice { device, address, len }: OnDevice) -> Vec<Extent> 
 }
 
 /// Several buffers seen as one, with no copy.
-pub(super) struct Joined<B> {
+pub(super) struct Concatenated<B> {
     pub buffers: Vec<B>,
     pieces: Vec<Piece>,
 }
@@ -109,7 +110,7 @@ struct Piece {
     bytes: Range<usize>,
 }
 
-impl<B: Buffer> Joined<B> {
+impl<B: Buffer> Concatenated<B> {
     /// Cuts each buffer into `parts` equal parts, and lays out all first parts, then all second parts.
     pub fn new(buffers: Vec<B>, parts: usize) -> Self {
         let (mut pieces, mut at) = (Vec::new(), 0);
@@ -126,7 +127,7 @@ impl<B: Buffer> Joined<B> {
         Self { buffers, pieces }
     }
 
-    /// `buffers` says where each is.
+    /// The pieces that lie on a device. `buffers` says where each buffer is.
     fn extents(&self, buffers: &[Option<OnDevice>]) -> Vec<Extent> {
         let extent = |piece: &Piece| {
             let OnDevice { device, address, len } = buffers[piece.buffer].clone()?;
@@ -148,7 +149,7 @@ impl<B: Buffer> Joined<B> {
     }
 }
 
-impl<B: Buffer> Source for Joined<B> {
+impl<B: Buffer> Source for Concatenated<B> {
     fn readable_extents(&self) -> Vec<Extent> {
         self.extents(&Vec::from_iter(self.buffers.iter().map(|buffer| buffer.elements().device())))
     }
@@ -158,7 +159,7 @@ impl<B: Buffer> Source for Joined<B> {
     }
 }
 
-impl<B: BufferMut> Sink for Joined<B> {
+impl<B: BufferMut> Sink for Concatenated<B> {
     fn writable_extents(&mut self) -> Vec<Extent> {
         let buffers = Vec::from_iter(self.buffers.iter_mut().map(writable_on_device));
         self.extents(&buffers)

@@ -40,10 +40,10 @@ pub use self::builder::Builder;
 pub use self::p2p::Transfer;
 
 pub use self::sparse::Sparse;
-use self::subgroup::Offspring;
+use self::subgroup::ChildCounters;
 use self::submit::hand_back;
-use self::symmetric::RmaState;
 pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Strided, Symmetric};
+use self::symmetric::{CopyQueue, RmaState};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::CommHandle;
@@ -78,15 +78,16 @@ pub struct Group {
     member: Arc<Member>,
     options: Options,
     after: Option<Stream>,
-    /// Stands for the Rust caller's line.
+    /// The source line of a caller in another language, which is reported in place of the Rust one.
     origin: Option<Origin>,
 }
 
 struct Member {
     rank: Arc<Rank>,
     roster: Arc<Roster>,
-    offspring: Mutex<Offspring>,
-    ledger: Mutex<RmaState>,
+    children: Mutex<ChildCounters>,
+    rma: Mutex<RmaState>,
+    copy_queue: Arc<CopyQueue>,
     comm: CommHandle,
     is_shrinking: AtomicBool,
 }
@@ -184,8 +185,9 @@ impl Group {
             member: Arc::new(Member {
                 rank,
                 roster,
-                offspring: Mutex::default(),
-                ledger: Mutex::default(),
+                children: Mutex::default(),
+                rma: Mutex::default(),
+                copy_queue: Arc::default(),
                 comm: CommHandle::default(),
                 is_shrinking: AtomicBool::new(false),
             }),
@@ -195,7 +197,7 @@ impl Group {
         }
     }
 
-    /// Another group of this rank, with this clone's settings but for a forced algorithm.
+    /// Opens another group on this rank. It inherits this clone's settings, except for a forced algorithm.
     fn derive(&self, roster: Roster) -> Self {
         Self {
             after: self.after.clone(),

@@ -60,22 +60,22 @@ impl Group {
     /// has matched it.
     #[track_caller]
     pub fn send<B: Buffer + 'static>(&self, buffer: B, to: usize, tag: u32) -> Work<B> {
-        let letter = self.letter(Method::Send, &buffer, Some(to), tag);
-        self.start(letter, Pair(buffer, NOTHING), |Pair(buffer, _), result| hand_back(buffer, result))
+        let request = self.message(Method::Send, &buffer, Some(to), tag);
+        self.start(request, Pair(buffer, NOTHING), |Pair(buffer, _), result| hand_back(buffer, result))
     }
 
     /// Receives from a rank.
     #[track_caller]
     pub fn recv<B: BufferMut + 'static>(&self, buffer: B, from: usize, tag: u32) -> Work<B> {
-        let letter = self.letter(Method::Recv, &buffer, Some(from), tag);
-        self.start(letter, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
+        let request = self.message(Method::Recv, &buffer, Some(from), tag);
+        self.start(request, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
     }
 
     /// Receives from whichever rank sends with this tag, and says which that was.
     #[track_caller]
     pub fn recv_any<B: BufferMut + 'static>(&self, buffer: B, tag: u32) -> Work<(B, usize)> {
-        let (letter, group) = (self.letter(Method::Recv, &buffer, None, tag), self.clone());
-        self.start(letter, Pair(NOTHING, buffer), move |Pair(_, buffer), result| {
+        let (request, group) = (self.message(Method::Recv, &buffer, None, tag), self.clone());
+        self.start(request, Pair(NOTHING, buffer), move |Pair(_, buffer), result| {
             match result.and_then(|success| group.sender(success)) {
                 Ok(sender) => Ok((buffer, sender)),
                 Err(error) => Err(error.returning(buffer)),
@@ -91,17 +91,17 @@ impl Group {
         transfers: impl IntoIterator<Item = Transfer<B>>,
     ) -> Work<Vec<B>> {
         let transfers: Vec<_> = transfers.into_iter().collect();
-        let letters = match self.letters(&transfers) {
-            Ok(letters) => letters,
+        let requests = match self.messages(&transfers) {
+            Ok(requests) => requests,
             Err(error) => {
                 let buffers: Vec<B> = transfers.into_iter().map(Transfer::into_buffer).collect();
                 return Work::ready(Err(error.returning(buffers)));
             }
         };
         let mut works = Vec::new();
-        for (letter, transfer) in letters.into_iter().zip(transfers) {
-            works.push(self.start(Ok(letter), Parcel(transfer), |parcel, result| {
-                Ok((parcel.0.into_buffer(), result.err()))
+        for (request, transfer) in requests.into_iter().zip(transfers) {
+            works.push(self.start(Ok(request), BatchItem(transfer), |item, result| {
+                Ok((item.0.into_buffer(), result.err()))
             }));
         }
         let collect = |(buffers, first_error): &mut (Vec<B>, Option<Error>),
@@ -118,23 +118,24 @@ impl Group {
     pub(super) fn run_batch<S: Buffer, R: BufferMut>(&self, transfers: Vec<Transfer<S, R>>) -> Result<()> {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
-        let letters = self.letters(&transfers)?;
-        let result = lend_all(&mut transfers.into_iter().map(Parcel).collect::<Vec<_>>(), |loans| {
-            let start =
-                |(letter, held)| rank.call(&self.member.roster, &submission, &letter).start(held, None);
-            let tickets: Vec<usize> = letters.into_iter().zip(loans).map(start).collect();
+        let requests = self.messages(&transfers)?;
+        let result = lend_all(&mut transfers.into_iter().map(BatchItem).collect::<Vec<_>>(), |borrowed| {
+            let start = |(request, buffers)| {
+                rank.call(&self.member.roster, &submission, &request).start(buffers, None)
+            };
+            let tickets: Vec<usize> = requests.into_iter().zip(borrowed).map(start).collect();
             let finish = |ticket| {
                 rank.wait(ticket, &mut { Duration::MAX });
                 rank.collect(ticket)
             };
-            let (loans, results): (_, Vec<_>) = tickets.into_iter().map(finish).unzip();
-            (loans, results.into_iter().try_for_each(|result| result.map(drop)))
+            let (borrowed, results): (_, Vec<_>) = tickets.into_iter().map(finish).unzip();
+            (borrowed, results.into_iter().try_for_each(|result| result.map(drop)))
         });
         rank.runtime().resume();
         result
     }
 
-    pub(super) fn letter<B: Buffer>(
+    pub(super) fn message<B: Buffer>(
         &self,
         method: Method,
         buffer: &B,
@@ -160,12 +161,12 @@ impl Group {
         })
     }
 
-    fn letters<S: Buffer, R: Buffer>(&self, transfers: &[Transfer<S, R>]) -> Result<Vec<Request>> {
-        let letter = |transfer: &Transfer<S, R>| match *transfer {
-            Transfer::Send { ref buffer, to, tag } => self.letter(Method::Send, buffer, Some(to), tag),
-            Transfer::Recv { ref buffer, from, tag } => self.letter(Method::Recv, buffer, Some(from), tag),
+    fn messages<S: Buffer, R: Buffer>(&self, transfers: &[Transfer<S, R>]) -> Result<Vec<Request>> {
+        let request = |transfer: &Transfer<S, R>| match *transfer {
+            Transfer::Send { ref buffer, to, tag } => self.message(Method::Send, buffer, Some(to), tag),
+            Transfer::Recv { ref buffer, from, tag } => self.message(Method::Recv, buffer, Some(from), tag),
         };
-        transfers.iter().map(letter).collect()
+        transfers.iter().map(request).collect()
     }
 }
 
@@ -176,9 +177,9 @@ impl<B> Transfer<B> {
     }
 }
 
-struct Parcel<S, R>(Transfer<S, R>);
+struct BatchItem<S, R>(Transfer<S, R>);
 
-impl<S: Buffer, R: BufferMut> Buffers for Parcel<S, R> {
+impl<S: Buffer, R: BufferMut> Buffers for BatchItem<S, R> {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         match &mut self.0 {
             Transfer::Send { buffer, .. } => (buffer.read_from(input_at.unwrap_or(0)), &mut []),
@@ -187,7 +188,7 @@ impl<S: Buffer, R: BufferMut> Buffers for Parcel<S, R> {
     }
 }
 
-impl<B: BufferMut + 'static> OwnedBuffers for Parcel<B, B> {
+impl<B: BufferMut + 'static> OwnedBuffers for BatchItem<B, B> {
     fn extents(&mut self) -> Extents {
         match &mut self.0 {
             Transfer::Send { buffer, .. } => {

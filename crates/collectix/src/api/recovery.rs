@@ -71,7 +71,7 @@ impl Group {
             let Success::Decided(decision) =
                 result.inspect_err(|_| old.member.is_shrinking.store(false, Relaxed))?
             else {
-                unreachable!("a motion ends in a decision")
+                unreachable!("an agreement ends in a decision")
             };
             let roster = &old.member.roster;
             let survivors: Vec<usize> =

@@ -20,22 +20,23 @@ use crate::{DType, Work};
 
 /// How many subgroups a member has made, from which all members derive the same identity for the next.
 #[derive(Default)]
-pub(super) struct Offspring {
+pub(super) struct ChildCounters {
     splits: u64,
     /// By a hash of the list of members.
     listed: FxHashMap<u64, u64>,
 }
 
-/// This member's colour, key and count of splits, and then everyone's. A communicator splits along with its group.
-struct Wishes(Pair<[u64; 3], Vec<u64>>, Option<CommSplit>);
+/// The buffers of a split: this member's colour, key and count of splits, and the same of every member. If the group
+/// has a communicator, that is split too.
+struct SplitArgs(Pair<[u64; 3], Vec<u64>>, Option<CommSplit>);
 
-impl Buffers for Wishes {
+impl Buffers for SplitArgs {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.0.view(input_at, output_at)
     }
 }
 
-impl OwnedBuffers for Wishes {
+impl OwnedBuffers for SplitArgs {
     fn comm_split(&mut self) -> Option<CommSplit> {
         self.1.take()
     }
@@ -60,25 +61,31 @@ impl Group {
     pub fn split(&self, color: usize, key: usize) -> Work<Group> {
         let parent = self.automatic();
         let serial = {
-            let mut offspring = self.member.offspring.lock();
-            offspring.splits += 1;
-            offspring.splits
+            let mut children = self.member.children.lock();
+            children.splits += 1;
+            children.splits
         };
-        let wish = [color as u64, key as u64, serial];
-        let call =
-            Descriptor::of(AllGather).named(Method::Split).call(self, DType::U64, Layout::Even(wish.len()));
+        let own_args = [color as u64, key as u64, serial];
+        let call = Descriptor::of(AllGather).named(Method::Split).call(
+            self,
+            DType::U64,
+            Layout::Even(own_args.len()),
+        );
         let comm = CommHandle::default();
         let comm_split = i32::try_from(color).ok().zip(i32::try_from(key).ok());
         let comm_split = comm_split.map(|(color, key)| CommSplit { color, key, child: comm.clone() });
-        let wishes = Wishes(Pair(wish, vec![0; wish.len() * self.size()]), comm_split);
-        parent.clone().start(call, wishes, move |Wishes(Pair(_, wishes), _), result| {
-            result.inspect_err(|_| parent.disown(stable_hash([0, serial, wish[0]])))?;
-            let wishes: &[[u64; 3]] = wishes.as_chunks().0;
+        let all_args = SplitArgs(Pair(own_args, vec![0; own_args.len() * self.size()]), comm_split);
+        parent.clone().start(call, all_args, move |SplitArgs(Pair(_, all_args), _), result| {
+            result.inspect_err(|_| parent.fail_child(stable_hash([0, serial, own_args[0]])))?;
+            let all_args: &[[u64; 3]] = all_args.as_chunks().0;
             let mut ranks: Vec<usize> =
-                (0..wishes.len()).filter(|&rank| wishes[rank][0] == wish[0]).collect();
-            ranks.sort_by_key(|&rank| wishes[rank][1]);
-            let child =
-                parent.child(stable_hash([0, wishes[0][2], wish[0]]), &format!("color {color}"), &ranks)?;
+                (0..all_args.len()).filter(|&rank| all_args[rank][0] == own_args[0]).collect();
+            ranks.sort_by_key(|&rank| all_args[rank][1]);
+            let child = parent.child(
+                stable_hash([0, all_args[0][2], own_args[0]]),
+                &format!("color {color}"),
+                &ranks,
+            )?;
             if child.member.comm.adopt(&comm) {
                 child.member.rank.with_engine(|engine| engine.offload_from_the_start(child.member.roster.id));
             }
@@ -92,7 +99,7 @@ impl Group {
         Work::ready(self.member.rank.check_process().and(self.check_members(ranks)).and_then(|()| {
             let list = stable_hash(ranks.iter().map(|&rank| rank as u64));
             let serial =
-                *self.member.offspring.lock().listed.entry(list).and_modify(|made| *made += 1).or_default();
+                *self.member.children.lock().listed.entry(list).and_modify(|made| *made += 1).or_default();
             let name = match ranks {
                 [first, second, _, _, _, _, _, .., last] => format!("[{first}, {second}, …, {last}]"),
                 _ => format!("{ranks:?}"),
@@ -118,19 +125,20 @@ impl Group {
         }
     }
 
-    /// A split that fails here may have succeeded elsewhere, and those ranks must not wait for this one.
-    fn disown(&self, distinction: u64) {
-        let (id, peer) = (self.child_id(distinction), self.member.roster.peer(self.rank()));
+    /// Fails the child of a split that has failed here. The split may have succeeded on other ranks, which must not wait
+    /// for this one in the child.
+    fn fail_child(&self, salt: u64) {
+        let (id, peer) = (self.child_id(salt), self.member.roster.peer(self.rank()));
         self.member.rank.with_engine(|engine| engine.handle_failure(id, Fault::Aborted { peer }.into()));
     }
 
-    fn child_id(&self, distinction: u64) -> GroupId {
+    fn child_id(&self, salt: u64) -> GroupId {
         let GroupId { key, epoch } = self.member.roster.id;
-        GroupId { key: stable_hash([key, epoch.into(), distinction]), epoch: 0 }
+        GroupId { key: stable_hash([key, epoch.into(), salt]), epoch: 0 }
     }
 
-    fn child(&self, distinction: u64, name: &str, ranks: &[usize]) -> Result<Group> {
-        let (parent, id) = (&self.member.roster, self.child_id(distinction));
+    fn child(&self, salt: u64, name: &str, ranks: &[usize]) -> Result<Group> {
+        let (parent, id) = (&self.member.roster, self.child_id(salt));
         let roster =
             parent.subgroup(id, format!("{}/{name}", parent.name).into(), ranks).ok_or_else(|| {
                 Error::invalid(

@@ -45,7 +45,7 @@ impl Group {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
-        Work::running(rank, last_copy, memory, conclude, |held| caller.start(held, device))
+        Work::running(rank, last_copy, memory, conclude, |buffers| caller.start(buffers, device))
     }
 
     /// Describes a collective to the device side.
@@ -69,7 +69,7 @@ impl Group {
         if caller.try_fast_path(&mut memory, true) {
             return Ok(Success::Collective);
         }
-        let result = lend(&mut memory, |held| caller.run(held));
+        let result = lend(&mut memory, |buffers| caller.run(buffers));
         rank.runtime().resume();
         result
     }

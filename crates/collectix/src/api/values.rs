@@ -42,7 +42,7 @@ fn gather(root: usize) -> Pattern {
 /// ```
 ///
 /// A method that borrows its value **serialises it on the calling thread**, and deserialises the results in the poll
-/// that returns them, which holds an executor for about 10 ms a mebibyte. Its `_owned` form does both on a background
+/// that returns them, which holds an executor for as long as serde takes. Its `_owned` form does both on a background
 /// thread. The two forms match each other across ranks.
 ///
 /// If a borrowed value cannot be serialised, the call is refused. If an owned one cannot, every rank gets an

@@ -13,12 +13,22 @@ pub(crate) struct Job<T: Send + 'static>(oneshot::Receiver<std::thread::Result<T
 impl<T: Send + 'static> Job<T> {
     /// Runs `work` on the worker, and then wakes the rank's Scheduler.
     pub fn spawn(runtime: &Arc<dyn Runtime>, work: impl FnOnce() -> T + Send + 'static) -> Self {
-        let ((sender, receiver), scheduler) = (oneshot::channel(), Arc::clone(runtime));
-        runtime.spawn_blocking(Box::new(move || {
+        let (job, run) = Self::new(runtime, work);
+        runtime.spawn_blocking(run);
+        job
+    }
+
+    /// The job, and the function that runs it.
+    pub fn new(
+        runtime: &Arc<dyn Runtime>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> (Self, Box<dyn FnOnce() + Send>) {
+        let ((sender, receiver), runtime) = (oneshot::channel(), Arc::clone(runtime));
+        let run = move || {
             let _ = sender.send(catch_unwind(AssertUnwindSafe(work)));
-            scheduler.wake_scheduler();
-        }));
-        Self(receiver)
+            runtime.wake_scheduler();
+        };
+        (Self(receiver), Box::new(run))
     }
 
     /// A job that needed no worker.

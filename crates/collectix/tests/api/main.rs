@@ -9,6 +9,7 @@ mod reference;
 mod buffers;
 mod coalesced;
 mod collectives;
+mod executors;
 mod huge;
 mod joining;
 mod mail;

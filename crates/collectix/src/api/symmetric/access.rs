@@ -1,12 +1,13 @@
 //! Puts and gets, and the two ways in which any access reaches its target.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 use collectix_core::engine::Success;
-use collectix_core::rma::{Access, RmaOp, StridedSpan, Window};
+use collectix_core::rma::{Access, RmaOp, StridedSpan, Update, Window};
 use collectix_core::signature::{Method, Signature};
 
 use super::{Segment, Shared, Signal, Symmetric};
@@ -14,6 +15,7 @@ use crate::api::memory::{NOTHING, Pair};
 use crate::api::{Group, hand_back};
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::worker::LARGE_BYTES;
 use crate::{Buffer, BufferMut, DType, Element, Work};
 use collectix_core::engine::Request;
 
@@ -76,13 +78,22 @@ impl From<usize> for Strided {
     }
 }
 
+/// How an access reaches its target.
+enum Route<'a> {
+    /// By a copy, because the target's memory is mapped here.
+    Direct(StridedSpan, &'a Arc<Segment>),
+    /// As frames over a link.
+    Engine(Request),
+}
+
 /// A symmetric buffer's calls on borrowed memory, which return when they have ended.
 #[derive(Clone, Copy)]
 pub struct BlockingSymmetric<'a, T>(pub(super) &'a Symmetric<T>);
 
 /// # Puts and gets
 ///
-/// The other side is in host memory.
+/// The other side is in host memory. On one host, a copy of less than 1 MiB is made within the call, and a longer one
+/// on a background thread.
 impl<T: Element + Pod> Symmetric<T> {
     /// The calls on borrowed memory.
     #[inline]
@@ -116,14 +127,24 @@ impl<T: Element + Pod> Symmetric<T> {
     where
         B: BufferMut<Element = T> + 'static,
     {
-        match self.try_get(&mut target, from, at.into()).transpose() {
-            None => Work::ready(Ok(target)),
-            Some(request) => {
-                self.shared.group.start(request, Pair(NOTHING, target), |Pair(_, target), result| {
-                    hand_back(target, accepted(Method::Get, result))
-                })
+        let request = match self.route_get(&target, from, at.into()) {
+            Ok(Route::Direct(span, segment)) if self.shared.may_copy_inline(&span) => {
+                span.read(&**segment, 0, target.elements_mut().host_bytes());
+                return Work::ready(Ok(target));
             }
-        }
+            Ok(Route::Direct(span, segment)) => {
+                let segment = Arc::clone(segment);
+                return self.shared.enqueue(move |_| {
+                    span.read(&*segment, 0, target.elements_mut().host_bytes());
+                    target
+                });
+            }
+            Ok(Route::Engine(request)) => Ok(request),
+            Err(error) => Err(error),
+        };
+        self.shared.group.start(request, Pair(NOTHING, target), |Pair(_, target), result| {
+            hand_back(target, accepted(Method::Get, result))
+        })
     }
 
     #[track_caller]
@@ -131,60 +152,65 @@ impl<T: Element + Pod> Symmetric<T> {
     where
         B: Buffer<Element = T> + 'static,
     {
-        match self.try_put(&source, to, at, signal).transpose() {
-            None => Work::ready(Ok(source)),
-            Some(request) => {
-                let is_made = request.is_ok();
-                let work =
-                    self.shared.group.start(request, Pair(source, NOTHING), |Pair(source, _), result| {
-                        hand_back(source, result)
-                    });
-                if is_made {
-                    self.shared.group.member.ledger.lock().note_put(to);
-                }
-                work
+        let request = match self.route_put(&source, to, at, signal) {
+            Ok(Route::Direct(span, _)) if self.shared.may_copy_inline(&span) => {
+                self.shared.put_directly(&source, to, &span, signal.map(Signal::parts));
+                return Work::ready(Ok(source));
             }
-        }
+            Ok(Route::Direct(span, _)) => {
+                let signal = signal.map(Signal::parts).map(|(signals, update)| (Arc::clone(signals), update));
+                return self.shared.enqueue(move |shared| {
+                    shared.put_directly(
+                        &source,
+                        to,
+                        &span,
+                        signal.as_ref().map(|(signals, update)| (signals, *update)),
+                    );
+                    source
+                });
+            }
+            Ok(Route::Engine(request)) => request,
+            Err(error) => return Work::ready(Err(error.returning(source))),
+        };
+        let work = self
+            .shared
+            .group
+            .start(Ok(request), Pair(source, NOTHING), |Pair(source, _), result| hand_back(source, result));
+        self.shared.group.member.rma.lock().note_put(to);
+        work
     }
 
-    /// Does it if the target can be reached directly, and otherwise returns what to ask of the engine.
     #[inline]
-    fn try_put(
+    fn route_put(
         &self,
         source: &impl Buffer,
         to: usize,
         at: Strided,
         signal: Option<Signal>,
-    ) -> Result<Option<Request>> {
+    ) -> Result<Route<'_>> {
         let (span, segment) = (self.span(Method::Put, source, at)?, self.shared.reach(Method::Put, to)?);
-        let signalled = signal.map(|signal| signal.reach(&self.shared, to)).transpose()?.flatten();
-        let update = signal.map(|signal| signal.update).unwrap_or_default();
-        let Some(segment) = segment.filter(|_| signal.is_none() || signalled.is_some()) else {
-            let access = Access { window: self.shared.number, span, update, reply: Access::SILENT };
-            return Ok(Some(self.request(Method::Put, len(source), to, access)));
-        };
-        span.write(segment, 0, source.elements().host_bytes());
-        match signalled {
-            Some(signals) => {
-                signals.update(&update);
-                self.shared.wake(signals, to);
+        let can_signal = signal.map_or(Ok(true), |signal| signal.reach(&self.shared, to))?;
+        Ok(match segment.filter(|_| can_signal) {
+            Some(segment) => Route::Direct(span, segment),
+            None => {
+                let update = signal.map(|signal| signal.update).unwrap_or_default();
+                let access = Access { window: self.shared.number, span, update, reply: Access::SILENT };
+                Route::Engine(self.request(Method::Put, len(source), to, access))
             }
-            None => fence(SeqCst),
-        }
-        self.shared.wake(segment, to);
-        Ok(None)
+        })
     }
 
     #[inline]
-    fn try_get(&self, target: &mut impl BufferMut, from: usize, at: Strided) -> Result<Option<Request>> {
+    fn route_get(&self, target: &impl Buffer, from: usize, at: Strided) -> Result<Route<'_>> {
         let span = self.span(Method::Get, target, at)?;
-        let Some(segment) = self.shared.reach(Method::Get, from)? else {
-            let access =
-                Access { window: self.shared.number, span, reply: Access::SPAN, ..Access::default() };
-            return Ok(Some(self.request(Method::Get, len(target), from, access)));
-        };
-        span.read(segment, 0, target.elements_mut().host_bytes());
-        Ok(None)
+        Ok(match self.shared.reach(Method::Get, from)? {
+            Some(segment) => Route::Direct(span, segment),
+            None => {
+                let access =
+                    Access { window: self.shared.number, span, reply: Access::SPAN, ..Access::default() };
+                Route::Engine(self.request(Method::Get, len(target), from, access))
+            }
+        })
     }
 
     #[inline]
@@ -196,20 +222,21 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     pub(super) fn request(&self, method: Method, count: usize, rank: usize, access: Access) -> Request {
-        self.shared.group.errand(method, (T::DTYPE, count), rank, access)
+        self.shared.group.rma_request(method, (T::DTYPE, count), rank, access)
     }
 }
 
 impl Group {
-    pub(super) fn errand(
+    pub(super) fn rma_request(
         &self,
         method: Method,
         (dtype, count): (DType, usize),
         rank: usize,
         access: Access,
     ) -> Request {
-        let (signature, errand) = (Signature::new(method, dtype, count), Box::new(RmaOp::Access(access)));
-        Request::Rma { signature, peer: self.world_rank(rank), op: errand }
+        let (signature, rma_request) =
+            (Signature::new(method, dtype, count), Box::new(RmaOp::Access(access)));
+        Request::Rma { signature, peer: self.world_rank(rank), op: rma_request }
     }
 }
 
@@ -232,16 +259,32 @@ impl<T: Element + Pod> BlockingSymmetric<'_, T> {
     #[track_caller]
     #[inline]
     pub fn get(self, mut target: &mut [T], from: usize, at: impl Into<Strided>) -> Result<()> {
-        let Some(request) = self.0.try_get(&mut target, from, at.into())? else { return Ok(()) };
-        accepted(Method::Get, self.0.shared.group.run(request, Pair(NOTHING, target)))
+        match self.0.route_get(&target, from, at.into())? {
+            Route::Direct(span, segment) => {
+                self.0.shared.wait_for_copy_queue()?;
+                span.read(&**segment, 0, target.elements_mut().host_bytes());
+                Ok(())
+            }
+            Route::Engine(request) => {
+                accepted(Method::Get, self.0.shared.group.run(request, Pair(NOTHING, target)))
+            }
+        }
     }
 
     #[track_caller]
     #[inline]
     fn run_put(self, source: &[T], to: usize, at: Strided, signal: Option<Signal>) -> Result<()> {
-        let Some(request) = self.0.try_put(&source, to, at, signal)? else { return Ok(()) };
-        self.0.shared.group.run(request, Pair(source, NOTHING))?;
-        self.0.shared.group.member.ledger.lock().note_put(to);
+        let shared = &self.0.shared;
+        match self.0.route_put(&source, to, at, signal)? {
+            Route::Direct(span, _) => {
+                shared.wait_for_copy_queue()?;
+                shared.put_directly(&source, to, &span, signal.map(Signal::parts));
+            }
+            Route::Engine(request) => {
+                shared.group.run(request, Pair(source, NOTHING))?;
+                shared.group.member.rma.lock().note_put(to);
+            }
+        }
         Ok(())
     }
 }
@@ -249,18 +292,67 @@ impl<T: Element + Pod> BlockingSymmetric<'_, T> {
 impl Shared {
     /// A rank's copy, if it can be reached directly.
     #[inline]
-    pub(super) fn reach(&self, method: Method, rank: usize) -> Result<Option<&Segment>> {
+    pub(super) fn reach(&self, method: Method, rank: usize) -> Result<Option<&Arc<Segment>>> {
         self.group.member.rank.check_process()?;
-        match self.segments[self.group.check_rank(method, "the target", rank)?].as_deref() {
+        match self.segments[self.group.check_rank(method, "the target", rank)?].as_ref() {
             Some(segment) if segment.is_freed() => Err(freed(method, self.group.member.roster.peer(rank))),
             segment => Ok(segment),
         }
     }
 
-    /// Follows a direct write.
+    /// Whether a direct access is short, and would overtake none.
     #[inline]
-    pub(super) fn wake(&self, segment: &Segment, rank: usize) {
-        if segment.take_sleeper() {
+    pub(super) fn may_copy_inline(&self, span: &StridedSpan) -> bool {
+        // Each block of a strided access costs about as much as copying this many more bytes.
+        const BLOCK_COST: u64 = 64;
+        let blocks = if span.len == span.block { 1 } else { span.len / span.block.max(1) };
+        span.len + blocks * BLOCK_COST < LARGE_BYTES as u64 && self.group.member.copy_queue.is_empty()
+    }
+
+    /// Has the worker make a direct access, after those that it has been given before.
+    #[cold]
+    pub(super) fn enqueue<R: Send + 'static>(
+        self: &Arc<Self>,
+        access: impl FnOnce(&Self) -> R + Send + 'static,
+    ) -> Work<R> {
+        let (member, shared) = (&self.group.member, Arc::clone(self));
+        member.copy_queue.start(&**member.rank.runtime(), move || Ok(access(&shared)))
+    }
+
+    #[inline]
+    fn wait_for_copy_queue(self: &Arc<Self>) -> Result<()> {
+        if self.group.member.copy_queue.is_empty() { Ok(()) } else { self.enqueue(|_| ()).wait() }
+    }
+
+    /// Copies into a mapped buffer of rank `to`, and then changes a signal in another.
+    #[inline]
+    fn put_directly(
+        &self,
+        source: &impl Buffer,
+        to: usize,
+        span: &StridedSpan,
+        signal: Option<(&Arc<Self>, Update)>,
+    ) {
+        span.write(self.mapped(to), 0, source.elements().host_bytes());
+        match signal {
+            Some((signals, update)) => _ = signals.update_directly(to, &update),
+            None => fence(SeqCst),
+        }
+        self.wake(to);
+    }
+
+    /// Changes a word in a mapped buffer, and returns what it was.
+    #[inline]
+    pub(super) fn update_directly(&self, rank: usize, update: &Update) -> u64 {
+        let before = self.mapped(rank).update(update);
+        self.wake(rank);
+        before
+    }
+
+    /// Wakes a rank whose copy has just been written, if it sleeps on a signal there.
+    #[inline]
+    fn wake(&self, rank: usize) {
+        if self.mapped(rank).take_sleeper() {
             let member = &self.group.member;
             member.rank.with_engine(|engine| engine.wake_peer(member.roster.peer(rank)));
         }

@@ -10,7 +10,7 @@ use collectix_core::call::Call;
 use collectix_core::engine::Success;
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
-use collectix_core::operation::Buffers;
+use collectix_core::operation::{Buffers, Stages, Step};
 use collectix_core::rma::Exposed;
 use collectix_core::signature::Method;
 use serde::{Deserialize, Serialize};
@@ -20,46 +20,57 @@ use crate::api::Group;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::host::{self, MemoryName};
 use crate::progress::OwnedBuffers;
+use crate::runtime::job::Job;
 use crate::{DType, Element, Work, codec};
-use collectix_core::operation::{self, Step};
 
-const CARD_BYTES: usize = 32;
+const OFFER_BYTES: usize = 32;
 
+/// What a rank says of its memory in the first exchange.
 #[derive(Serialize, Deserialize)]
-enum Card {
+enum MemoryOffer {
     Shared(MemoryName),
     Private,
     NoMemory,
 }
 
-/// What a rank says in the second stage.
+/// What a rank says in the second exchange.
 const HAS_MAPPED_SOME: u8 = 0;
 const HAS_MAPPED_ALL: u8 = 1;
 const HAS_LOST_REACH: u8 = 2;
 
-/// What a rank asks for.
-pub(super) struct Wish<'a> {
-    /// These three are what the ranks compare.
+/// The buffer that a rank asks for.
+pub(super) struct BufferSpec<'a> {
+    /// The ranks compare the name, the type and the length.
     pub name: &'a str,
     pub dtype: DType,
     pub len: usize,
     pub bytes: usize,
-    /// How many bytes [`Allocation::set_annex`] will add for every other rank to read.
-    pub annex_bytes: usize,
+    /// How many bytes [`Allocation::set_extra`] will add for every other rank to read.
+    pub extra_bytes: usize,
 }
 
 pub(super) struct Allocation {
-    has_begun: bool,
+    stage: Stage,
     shared: Shared,
     call: Call,
     extent: usize,
     /// Keeps this rank's memory open to the others.
     _name: Option<host::NamedMemory>,
-    lack: Option<String>,
+    /// Why this rank has no memory, if a reason is known.
+    failure_reason: Option<String>,
+    /// The input and the output of the exchange that is running.
     own: Vec<u8>,
     all: Vec<u8>,
-    /// Each with its annex, from the second stage on.
-    cards: Vec<u8>,
+    /// Every rank's offer, each followed by its extra. It is filled by the first exchange.
+    offers: Vec<u8>,
+}
+
+enum Stage {
+    Start,
+    ExchangingOffers,
+    /// The worker opens the memory of these ranks. One that it cannot open has no segment.
+    Mapping(Job<Vec<(usize, Option<Segment>)>>),
+    ExchangingReports,
 }
 
 impl Group {
@@ -72,32 +83,42 @@ impl Group {
         if let Err(error) = self.member.rank.check_process() {
             return Work::ready(Err(error));
         }
-        let wish =
-            Wish { name, dtype: T::DTYPE, len, bytes: len.saturating_mul(size_of::<T>()), annex_bytes: 0 };
-        let allocation = self.begin_allocation(wish);
+        let spec = BufferSpec {
+            name,
+            dtype: T::DTYPE,
+            len,
+            bytes: len.saturating_mul(size_of::<T>()),
+            extra_bytes: 0,
+        };
+        let allocation = self.begin_allocation(spec);
         self.automatic().start(Ok(allocation.call()), allocation, Allocation::finish)
     }
 
-    pub(super) fn begin_allocation(&self, Wish { name, dtype, len, bytes, annex_bytes }: Wish) -> Allocation {
+    pub(super) fn begin_allocation(
+        &self,
+        BufferSpec { name, dtype, len, bytes, extra_bytes }: BufferSpec,
+    ) -> Allocation {
         let extent = Segment::extent(bytes).ok();
         let share = |extent| {
             let memory = host::create_memory(extent).ok()?;
             Some((Segment::mapped(host::open_memory(&memory.name(), extent).ok()?), memory))
         };
-        // One that has no memory still takes part, so that all get the error.
-        let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a heading is small"));
-        let (segment, card, _name) = match extent.filter(|_| !self.neighbours().is_empty()).and_then(share) {
-            Some((segment, memory)) => (segment, Card::Shared(memory.name()), Some(memory)),
-            None => (Segment::private(room), extent.map_or(Card::NoMemory, |_| Card::Private), None),
+        // A rank that has no memory still takes part, so that every rank gets the error.
+        let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a header is small"));
+        let (segment, offer, _name) = match extent.filter(|_| !self.neighbours().is_empty()).and_then(share) {
+            Some((segment, memory)) => (segment, MemoryOffer::Shared(memory.name()), Some(memory)),
+            None => {
+                (Segment::private(room), extent.map_or(MemoryOffer::NoMemory, |_| MemoryOffer::Private), None)
+            }
         };
 
         let (member, segment) = (&self.member, Arc::new(segment));
-        let number = member.ledger.lock().next_window();
-        // Now, because a peer may be done, and access it, before this rank has collected the result.
-        let has_strangers = self.neighbours().len() + 1 < self.size();
+        let number = member.rma.lock().next_window();
+        // The buffer is exposed now, because a peer may finish and access it before this rank has taken its result.
+        let has_remote_peers = self.neighbours().len() + 1 < self.size();
         member.rank.with_engine(|engine| {
             engine.expose(member.roster.id, number, Some(Exposed::Host(segment.clone())));
-            if has_strangers {
+            if has_remote_peers {
                 engine.serve(member.roster.id);
             }
         });
@@ -106,23 +127,23 @@ impl Group {
         let shared =
             Shared { group: self.automatic(), name: name.into(), number, segments, is_all_mapped: false };
 
-        let mut own = codec::encode(&card);
-        own.resize(CARD_BYTES + annex_bytes, 0);
+        let mut own = codec::encode(&offer);
+        own.resize(OFFER_BYTES + extra_bytes, 0);
         let call =
             Call::new(AllGather, DType::U8, Layout::Even(own.len())).named(Method::Symmetric).with_stages();
         let call = call
             .describing(dtype, None, len)
-            .agreeing_on(name.bytes().map(u64::from).chain([annex_bytes as u64]));
+            .agreeing_on(name.bytes().map(u64::from).chain([extra_bytes as u64]));
         Allocation {
-            has_begun: false,
+            stage: Stage::Start,
             shared,
             call,
             extent: room,
             _name,
-            lack: None,
+            failure_reason: None,
             all: vec![0; own.len() * self.size()],
             own,
-            cards: Vec::new(),
+            offers: Vec::new(),
         }
     }
 
@@ -145,35 +166,36 @@ impl Allocation {
         self.call.clone()
     }
 
-    /// Sets this rank's annex, or the reason why it has no memory. This must come before the first step.
-    pub fn set_annex(&mut self, annex: Result<&[u8], String>) {
-        match annex {
-            Ok(annex) => self.own[CARD_BYTES..].copy_from_slice(annex),
+    /// Sets this rank's extra, or the reason why it has no memory. This must come before the first step.
+    pub fn set_extra(&mut self, extra: Result<&[u8], String>) {
+        match extra {
+            Ok(extra) => self.own[OFFER_BYTES..].copy_from_slice(extra),
             Err(why) => {
-                let card = codec::encode(&Card::NoMemory);
-                self.own[..card.len()].copy_from_slice(&card);
-                self.lack = Some(why);
+                let offer = codec::encode(&MemoryOffer::NoMemory);
+                self.own[..offer.len()].copy_from_slice(&offer);
+                self.failure_reason = Some(why);
             }
         }
     }
 
-    /// After the last step: by rank, the segment and the annex of each other rank whose memory is mapped here.
+    /// After the last step: by rank, the segment and the extra of each other rank whose memory is mapped here.
     pub fn mapped_peers(&self) -> impl Iterator<Item = Option<(&Arc<Segment>, &[u8])>> {
-        let cards = self.cards.chunks(self.cards.len() / self.all.len()).enumerate();
-        cards.map(|(rank, card)| {
+        let offers = self.offers.chunks(self.offers.len() / self.all.len()).enumerate();
+        offers.map(|(rank, offer)| {
             let segment = self.shared.segments[rank].as_ref().filter(|_| rank != self.shared.group.rank())?;
-            Some((segment, &card[CARD_BYTES..]))
+            Some((segment, &offer[OFFER_BYTES..]))
         })
     }
 
     pub fn finish<T>(self, result: Result<Success>) -> Result<Symmetric<T>> {
-        let Self { mut shared, call, lack, all, cards, .. } = self;
+        let Self { mut shared, call, failure_reason, all, offers, .. } = self;
         result?;
-        let (member, cards) = (&shared.group.member, cards.chunks(cards.len() / all.len()));
-        let lacking = cards.enumerate().filter(|(_, card)| matches!(decode(card), Some(Card::NoMemory)));
+        let (member, offers) = (&shared.group.member, offers.chunks(offers.len() / all.len()));
+        let lacking =
+            offers.enumerate().filter(|(_, offer)| matches!(decode(offer), Some(MemoryOffer::NoMemory)));
         let lacking: Vec<_> = lacking.map(|(rank, _)| member.roster.peer(rank)).collect();
         if !lacking.is_empty() {
-            let detail = lack.map(|why| format!(" ({why})")).unwrap_or_default();
+            let detail = failure_reason.map(|why| format!(" ({why})")).unwrap_or_default();
             let why = format!("{}: {} had no memory for it{detail}", call.signature(), name_ranks(&lacking));
             return Err(Error::new(ErrorKind::System, why).blaming(lacking));
         }
@@ -193,8 +215,8 @@ impl Allocation {
     }
 }
 
-fn decode(mut card: &[u8]) -> Option<Card> {
-    codec::decode(&mut card).ok()
+fn decode(mut offer: &[u8]) -> Option<MemoryOffer> {
+    codec::decode(&mut offer).ok()
 }
 
 impl Buffers for Allocation {
@@ -204,47 +226,69 @@ impl Buffers for Allocation {
 }
 
 impl Allocation {
-    fn next_stage(&mut self) -> Option<Call> {
-        if !self.cards.is_empty() {
-            return None;
+    fn start_mapping(&self) -> Job<Vec<(usize, Option<Segment>)>> {
+        let (group, extent) = (&self.shared.group, self.extent);
+        let has_memory = !matches!(decode(&self.own), Some(MemoryOffer::NoMemory));
+        let is_mapped = &group.member.rma.lock().is_mapped;
+        let name_of = |rank: usize| match decode(&self.offers[rank * self.own.len()..]) {
+            Some(MemoryOffer::NoMemory) => None,
+            Some(MemoryOffer::Shared(name)) if is_mapped.get(&rank) != Some(&false) => {
+                Some((rank, Some(name)))
+            }
+            _ => Some((rank, None)),
+        };
+        let names: Vec<_> =
+            group.neighbours().into_iter().filter(|_| has_memory).filter_map(name_of).collect();
+        if names.is_empty() {
+            return Job::ready(Vec::new());
         }
-        self.cards = std::mem::take(&mut self.all);
-        let Shared { group, segments, .. } = &mut self.shared;
-        let has_memory = !matches!(decode(&self.own), Some(Card::NoMemory));
-        let (mut ledger, mut has_lost_reach) = (group.member.ledger.lock(), false);
-        for rank in group.neighbours().into_iter().filter(|_| has_memory) {
-            segments[rank] = match decode(&self.cards[rank * self.own.len()..]) {
-                Some(Card::NoMemory) => continue,
-                Some(Card::Shared(name)) if ledger.is_mapped.get(&rank) != Some(&false) => {
-                    host::open_memory(&name, self.extent).ok().map(|map| Arc::new(Segment::mapped(map)))
-                }
-                _ => None,
-            };
-            let is_mapped = segments[rank].is_some();
-            has_lost_reach |= *ledger.is_mapped.entry(rank).or_insert(is_mapped) != is_mapped;
+        let open =
+            move |name: Option<MemoryName>| host::open_memory(&name?, extent).ok().map(Segment::mapped);
+        Job::spawn(group.member.rank.runtime(), move || {
+            names.into_iter().map(|(rank, name)| (rank, open(name))).collect()
+        })
+    }
+
+    /// Keeps the segments that have been mapped, and returns what to report of them.
+    fn adopt(&mut self, mapped: Vec<(usize, Option<Segment>)>) -> u8 {
+        let (mut rma, mut has_lost_reach) = (self.shared.group.member.rma.lock(), false);
+        for (rank, segment) in mapped {
+            has_lost_reach |= *rma.is_mapped.entry(rank).or_insert(segment.is_some()) != segment.is_some();
+            self.shared.segments[rank] = segment.map(Arc::new);
         }
-        let report = match segments.iter().all(Option::is_some) {
+        match self.shared.segments.iter().all(Option::is_some) {
             true => HAS_MAPPED_ALL,
             false if has_lost_reach => HAS_LOST_REACH,
             false => HAS_MAPPED_SOME,
-        };
-        (self.own, self.all) = (vec![report], vec![0; group.size()]);
-        Some(Call::new(AllGather, DType::U8, Layout::Even(1)).named(Method::Symmetric))
+        }
     }
 }
 
 impl OwnedBuffers for Allocation {
-    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
+    fn stages(&mut self) -> Option<&mut dyn Stages> {
         Some(self)
     }
 }
 
-impl operation::Stages for Allocation {
+impl Stages for Allocation {
     fn step(&mut self) -> Step {
-        if std::mem::replace(&mut self.has_begun, true) {
-            self.next_stage().map_or(Step::Done, Step::Run)
-        } else {
-            Step::Begin
+        match &mut self.stage {
+            Stage::Start => {
+                self.stage = Stage::ExchangingOffers;
+                Step::Begin
+            }
+            Stage::ExchangingOffers => {
+                self.offers = std::mem::take(&mut self.all);
+                self.stage = Stage::Mapping(self.start_mapping());
+                self.step()
+            }
+            Stage::Mapping(job) => {
+                let Some(mapped) = job.try_take() else { return Step::Waiting { on_device: false } };
+                (self.own, self.all) = (vec![self.adopt(mapped)], vec![0; self.shared.group.size()]);
+                self.stage = Stage::ExchangingReports;
+                Step::Run(Call::new(AllGather, DType::U8, Layout::Even(1)).named(Method::Symmetric))
+            }
+            Stage::ExchangingReports => Step::Done,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Atomic changes of one element.
 
 use bytemuck::Pod;
-use collectix_core::rma::{Access, Change, Update, Window};
+use collectix_core::rma::{Access, Change, Update};
 use collectix_core::signature::Method;
 
 use super::Symmetric;
@@ -101,11 +101,10 @@ impl<T: Atom> Symmetric<T> {
             .check(method, update.at as usize / size_of::<T>())
             .and_then(|()| self.shared.reach(method, on))
         {
-            Ok(Some(segment)) => {
-                let before = segment.update(&update);
-                self.shared.wake(segment, on);
-                Work::ready(Ok(T::narrow(before)))
+            Ok(Some(_)) if self.shared.group.member.copy_queue.is_empty() => {
+                Work::ready(Ok(T::narrow(self.shared.update_directly(on, &update))))
             }
+            Ok(Some(_)) => self.shared.enqueue(move |shared| T::narrow(shared.update_directly(on, &update))),
             other => {
                 let access =
                     Access { window: update.window, update, reply: Access::WORD, ..Access::default() };

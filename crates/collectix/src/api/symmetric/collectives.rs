@@ -1,16 +1,16 @@
 //! Collectives in place on a symmetric buffer.
 //!
 //! Each lies between two barriers. If all members map each other, they read and write each other's copies
-//! directly. Otherwise the usual collective runs on a private copy.
+//! directly. Otherwise the usual collective runs on a private copy. Either way the work is done in bounded steps.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use collectix_core::algorithm::Collective::{self, *};
+use collectix_core::algorithm::Collective::*;
 use collectix_core::call::Call;
 use collectix_core::layout::Layout;
-use collectix_core::operation::Buffers;
+use collectix_core::operation::{Buffers, Stages, Step};
 use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
 use collectix_core::rma::Window;
 use collectix_core::signature::Method;
@@ -19,30 +19,38 @@ use super::{Segment, Shared, Symmetric};
 use crate::api::descriptor::Descriptor;
 use crate::error::{Error, Result};
 use crate::progress::OwnedBuffers;
+use crate::runtime::job::Job;
+use crate::runtime::worker::{LARGE_BYTES, dispose};
 use crate::{DType, Element, ReduceOp, Work};
-use collectix_core::operation::{self, Step};
 
 /// How many elements are reduced at a time, within the first-level cache.
 const BLOCK: usize = 2048;
 
-struct Stages {
-    has_begun: bool,
+struct SymmetricCall {
     shared: Arc<Shared>,
-    task: Task,
     dtype: DType,
-    /// What runs on the private copy, until it has.
-    usual: Option<Call>,
-    stage: usize,
-    input: Vec<u8>,
+    stage: Stage,
+    /// The stages after this one, last first.
+    later: Vec<Stage>,
+    /// The private copy, and for an all-gather this rank's part of it.
     output: Vec<u8>,
+    input: Vec<u8>,
 }
 
-#[derive(Clone, Copy)]
-enum Task {
-    /// With no reducer, it cannot be done directly.
-    Reduce(Option<Reducer>),
-    Broadcast(usize),
-    Gather,
+/// Each range holds the bytes that are still to be done.
+enum Stage {
+    /// Waits for this rank's earlier puts, and then runs the first barrier.
+    Enter(Job<()>),
+    Reduce(Reducer, Range<usize>),
+    CopyFrom {
+        rank: usize,
+        bytes: Range<usize>,
+    },
+    ReadOutput(Range<usize>),
+    ReadInput(Range<usize>),
+    Run(Call),
+    WriteBack(Range<usize>),
+    Done,
 }
 
 /// # Collectives
@@ -62,7 +70,8 @@ impl<T: Element + Pod> Symmetric<T> {
         let usual = Descriptor::of(AllReduce).op(op).call(group, T::DTYPE, Layout::Flat(self.len()));
         let is_plain =
             !matches!(op, ReduceOp::PreMulSum(_) | ReduceOp::Custom(_)) && !group.options.reproducible;
-        self.start_stages(method, Task::Reduce(is_plain.then_some(reducer)), usual, Some(op))
+        let direct = is_plain.then(|| vec![Stage::Reduce(reducer, self.part(group.rank()))]);
+        self.start_collective(method, Some(op), usual, direct)
     }
 
     /// Leaves every copy as the root's.
@@ -70,47 +79,81 @@ impl<T: Element + Pod> Symmetric<T> {
     pub fn broadcast(&self, root: usize) -> Work<()> {
         let usual =
             Descriptor::of(Broadcast).root(root).call(self.group(), T::DTYPE, Layout::Flat(self.len()));
-        self.start_stages(Method::SymmetricBroadcast, Task::Broadcast(root), usual, None)
+        let copy = (root != self.group().rank()).then(|| Stage::CopyFrom { rank: root, bytes: self.whole() });
+        self.start_collective(Method::SymmetricBroadcast, None, usual, Some(Vec::from_iter(copy)))
     }
 
     /// Cuts the buffer into a part for each rank, and leaves part `r` of every copy as rank `r` has it.
     #[track_caller]
     pub fn all_gather(&self) -> Work<()> {
-        let draft = Descriptor::of(Collective::AllGather);
-        let usual = draft
-            .divide(self.group(), self.len())
-            .and_then(|part| draft.call(self.group(), T::DTYPE, Layout::Even(part)));
-        self.start_stages(Method::SymmetricAllGather, Task::Gather, usual, None)
+        let (group, descriptor) = (self.group(), Descriptor::of(AllGather));
+        let usual = descriptor
+            .divide(group, self.len())
+            .and_then(|part| descriptor.call(group, T::DTYPE, Layout::Even(part)));
+        let others = (0..group.size()).filter(|&rank| rank != group.rank());
+        let copies = self
+            .shared
+            .is_all_mapped
+            .then(|| others.map(|rank| Stage::CopyFrom { rank, bytes: self.part(rank) }).collect());
+        self.start_collective(Method::SymmetricAllGather, None, usual, copies)
     }
 
+    /// `direct` has the stages that do the work on mapped memory, if any can.
     #[track_caller]
-    fn start_stages(
+    fn start_collective(
         &self,
         method: Method,
-        task: Task,
-        usual: Result<Call>,
         op: Option<ReduceOp>,
+        usual: Result<Call>,
+        direct: Option<Vec<Stage>>,
     ) -> Work<()> {
-        let usual = match usual {
+        let (group, member) = (self.group(), &self.group().member);
+        let usual = match member.rank.check_process().and(usual) {
             Ok(usual) => usual,
             Err(error) => return Work::ready(Err(error)),
         };
         let agreed = [self.shared.number, usual.signature().root.into(), usual.signature().digest.into()];
         let first =
             barrier().named(method).describing(T::DTYPE, op, self.len()).agreeing_on(agreed.into_iter());
-        let is_direct = self.shared.is_all_mapped && !matches!(task, Task::Reduce(None));
-        let (shared, usual) = (Arc::clone(&self.shared), (!is_direct).then(|| usual.with_stages()));
-        let stages = Stages {
-            has_begun: false,
-            shared,
-            task,
-            dtype: T::DTYPE,
-            usual,
-            stage: 0,
-            input: Vec::new(),
-            output: Vec::new(),
+        let mut later = direct.filter(|_| self.shared.is_all_mapped).unwrap_or_else(|| {
+            let input = if method == Method::SymmetricAllGather { self.part(group.rank()) } else { 0..0 };
+            vec![
+                Stage::ReadOutput(self.whole()),
+                Stage::ReadInput(input),
+                Stage::Run(usual.with_stages()),
+                Stage::WriteBack(self.whole()),
+            ]
+        });
+        later.push(Stage::Run(barrier()));
+        later.reverse();
+
+        let earlier_puts = if member.copy_queue.is_empty() {
+            Job::ready(())
+        } else {
+            let (job, marker) = Job::new(member.rank.runtime(), || ());
+            member.copy_queue.push(&**member.rank.runtime(), marker);
+            job
         };
-        self.group().start(Ok(first), stages, |_, result| result.map(drop))
+        let (shared, stage) = (Arc::clone(&self.shared), Stage::Enter(earlier_puts));
+        let call =
+            SymmetricCall { shared, dtype: T::DTYPE, stage, later, output: Vec::new(), input: Vec::new() };
+        group.start(Ok(first), call, |SymmetricCall { output, input, .. }, result| {
+            if output.len() >= LARGE_BYTES {
+                dispose((output, input));
+            }
+            result.map(drop)
+        })
+    }
+
+    fn whole(&self) -> Range<usize> {
+        0..self.shared.own().bytes()
+    }
+
+    /// A rank's share of the bytes, in whole elements.
+    fn part(&self, rank: usize) -> Range<usize> {
+        let (count, ranks) = (self.len(), self.group().size());
+        let start = |rank| (count / ranks * rank + usize::min(rank, count % ranks)) * size_of::<T>();
+        start(rank)..start(rank + 1)
     }
 }
 
@@ -118,96 +161,102 @@ fn barrier() -> Call {
     Call::new(Barrier, DType::U8, Layout::Flat(0)).with_stages()
 }
 
-impl Stages {
-    fn copy_of(&self, rank: usize) -> &Segment {
-        self.shared.segments[rank].as_ref().expect("all are mapped")
-    }
+/// Takes up to `limit` bytes off the front of a range.
+fn take(range: &mut Range<usize>, limit: usize) -> Range<usize> {
+    let taken = range.start..range.end.min(range.start + limit);
+    range.start = taken.end;
+    taken
+}
 
-    /// A rank's share of the bytes, in whole elements.
-    fn part(&self, rank: usize) -> Range<usize> {
-        let (unit, ranks) = (self.dtype.size(), self.shared.group.size());
-        let count = self.shared.own().bytes() / unit;
-        let start = |rank| (count / ranks * rank + usize::min(rank, count % ranks)) * unit;
-        start(rank)..start(rank + 1)
-    }
+/// Appends the next piece of `bytes` in `segment` to `private`, and returns its length.
+fn read_into(private: &mut Vec<u8>, segment: &Segment, bytes: &mut Range<usize>) -> usize {
+    private.reserve_exact(bytes.len());
+    let (piece, filled) = (take(bytes, Step::MAX_BYTES), private.len());
+    private.resize(filled + piece.len(), 0);
+    segment.read(piece.start, &mut private[filled..]);
+    piece.len()
+}
 
-    fn run_directly(&self) {
-        let (me, own) = (self.shared.group.rank(), self.shared.own());
-        match self.task {
-            Task::Reduce(reducer) => self.reduce_own_part(&reducer.expect("it is plain")),
-            Task::Broadcast(root) if root == me => {}
-            Task::Broadcast(root) => own.copy_from(self.copy_of(root), 0..own.bytes()),
-            Task::Gather => {
-                let others = (0..self.shared.group.size()).filter(|&rank| rank != me);
-                others.for_each(|rank| own.copy_from(self.copy_of(rank), self.part(rank)));
+/// Reduces the next piece of `bytes` in every copy, writes it to every copy, and returns how many bytes that moved.
+fn reduce(shared: &Shared, reducer: &Reducer, unit: usize, bytes: &mut Range<usize>) -> usize {
+    let ranks = shared.group.size();
+    let piece = take(bytes, (Step::MAX_BYTES / ranks / unit).max(1) * unit);
+    let longest = BLOCK.min(piece.len() / unit);
+    let [mut elements, mut sums] = [unit, reducer.partial_size()].map(|size| vec![0; longest * size]);
+    for at in piece.clone().step_by(BLOCK * unit) {
+        let count = BLOCK.min((piece.end - at) / unit);
+        let (elements, sums) = (&mut elements[..count * unit], &mut sums[..count * reducer.partial_size()]);
+        for rank in 0..ranks {
+            shared.mapped(rank).read(at, elements);
+            let operand = Operand { bytes: elements, form: Form::Element };
+            if rank == 0 {
+                reducer.convert(Target::Partial(sums), Own::At(operand));
+            } else {
+                let combined = reducer.combine(Target::Partial(sums), Own::InTarget, operand, false);
+                combined.unwrap_or_else(|_| unreachable!("only a custom operator fails"));
             }
         }
+        let finished = Target::Finished { bytes: elements, contributions: ranks as u32 };
+        reducer.convert(finished, Own::At(Operand { bytes: sums, form: Form::Partial }));
+        (0..ranks).for_each(|rank| shared.mapped(rank).write(at, elements));
     }
+    piece.len() * ranks
+}
 
-    fn reduce_own_part(&self, reducer: &Reducer) {
-        let (part, ranks, unit) =
-            (self.part(self.shared.group.rank()), self.shared.group.size(), self.dtype.size());
-        let longest = BLOCK.min(part.len() / unit);
-        let [mut elements, mut sums] = [unit, reducer.partial_size()].map(|size| vec![0; longest * size]);
-        for at in part.clone().step_by(BLOCK * unit) {
-            let count = BLOCK.min((part.end - at) / unit);
-            let (elements, sums) =
-                (&mut elements[..count * unit], &mut sums[..count * reducer.partial_size()]);
-            for rank in 0..ranks {
-                self.copy_of(rank).read(at, elements);
-                let operand = Operand { bytes: elements, form: Form::Element };
-                if rank == 0 {
-                    reducer.convert(Target::Partial(sums), Own::At(operand));
-                } else {
-                    let combined = reducer.combine(Target::Partial(sums), Own::InTarget, operand, false);
-                    combined.unwrap_or_else(|_| unreachable!("only a custom operator fails"));
-                }
+impl Stages for SymmetricCall {
+    fn step(&mut self) -> Step {
+        let own = self.shared.own();
+        let step = match &mut self.stage {
+            Stage::Enter(earlier_puts) => match earlier_puts.try_take() {
+                Some(()) => Step::Begin,
+                None => return Step::Waiting { on_device: false },
+            },
+            Stage::Reduce(reducer, bytes) => {
+                Step::Worked(reduce(&self.shared, reducer, self.dtype.size(), bytes))
             }
-            let finished = Target::Finished { bytes: elements, contributions: ranks as u32 };
-            reducer.convert(finished, Own::At(Operand { bytes: sums, form: Form::Partial }));
-            (0..ranks).for_each(|rank| self.copy_of(rank).write(at, elements));
+            Stage::CopyFrom { rank, bytes } => {
+                let piece = take(bytes, Step::MAX_BYTES);
+                own.copy_from(self.shared.mapped(*rank), piece.clone());
+                Step::Worked(piece.len())
+            }
+            Stage::ReadOutput(bytes) => Step::Worked(read_into(&mut self.output, own, bytes)),
+            Stage::ReadInput(bytes) => Step::Worked(read_into(&mut self.input, own, bytes)),
+            Stage::Run(call) => Step::Run(call.clone()),
+            Stage::WriteBack(bytes) => {
+                let piece = take(bytes, Step::MAX_BYTES);
+                own.write(piece.start, &self.output[piece.clone()]);
+                Step::Worked(piece.len())
+            }
+            Stage::Done => return Step::Done,
+        };
+        if self.stage.bytes_left() == 0 {
+            self.stage = self.later.pop().unwrap_or(Stage::Done);
+        }
+        step
+    }
+}
+
+impl Stage {
+    fn bytes_left(&self) -> usize {
+        match self {
+            Self::Reduce(_, bytes)
+            | Self::CopyFrom { bytes, .. }
+            | Self::ReadOutput(bytes)
+            | Self::ReadInput(bytes)
+            | Self::WriteBack(bytes) => bytes.len(),
+            Self::Enter(_) | Self::Run(_) | Self::Done => 0,
         }
     }
 }
 
-impl Buffers for Stages {
+impl Buffers for SymmetricCall {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (&self.input[input_at.unwrap_or(0)..], &mut self.output[output_at.unwrap_or(0)..])
     }
 }
 
-impl Stages {
-    fn next_stage(&mut self) -> Option<Call> {
-        self.stage += 1;
-        match (self.stage, self.usual.take()) {
-            (1, None) => self.run_directly(),
-            (1, Some(usual)) => {
-                self.output = vec![0; self.shared.own().bytes()];
-                self.shared.own().read(0, &mut self.output);
-                if let Task::Gather = self.task {
-                    self.input = self.output[self.part(self.shared.group.rank())].to_vec();
-                }
-                return Some(usual);
-            }
-            _ if self.output.is_empty() => return None,
-            _ => self.shared.own().write(0, &std::mem::take(&mut self.output)),
-        }
-        Some(barrier())
-    }
-}
-
-impl OwnedBuffers for Stages {
-    fn stages(&mut self) -> Option<&mut dyn operation::Stages> {
+impl OwnedBuffers for SymmetricCall {
+    fn stages(&mut self) -> Option<&mut dyn Stages> {
         Some(self)
-    }
-}
-
-impl operation::Stages for Stages {
-    fn step(&mut self) -> Step {
-        if std::mem::replace(&mut self.has_begun, true) {
-            self.next_stage().map_or(Step::Done, Step::Run)
-        } else {
-            Step::Begin
-        }
     }
 }

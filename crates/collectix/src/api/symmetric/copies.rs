@@ -15,7 +15,7 @@ use collectix_device::runtime::IpcHandle;
 use flume::{Receiver, TryRecvError};
 use parking_lot::Mutex;
 
-use super::allocation::{Allocation, Wish};
+use super::allocation::{Allocation, BufferSpec};
 use super::{Segment, Symmetric};
 use crate::api::Group;
 use crate::device::{Device, DeviceBuffer};
@@ -59,8 +59,9 @@ impl DeviceCopies {
         if let Err(error) = group.member.rank.check_process() {
             return Work::ready(Err(error));
         }
-        let wish = Wish { name, dtype, len, bytes: size_of::<u64>(), annex_bytes: size_of::<IpcInfo>() };
-        let (host, gpu) = (group.begin_allocation(wish), group.member.rank.gpu().clone());
+        let spec =
+            BufferSpec { name, dtype, len, bytes: size_of::<u64>(), extra_bytes: size_of::<IpcInfo>() };
+        let (host, gpu) = (group.begin_allocation(spec), group.member.rank.gpu().clone());
         let empty = DeviceBuffer::zeroed(device, 0).expect("an empty buffer needs no device");
         let own = Arc::new(OwnCopy { buffer: OnceLock::new(), empty, importers: host.own().clone() });
         // The window is numbered now, in the order of the calls, so that every rank gives it the same number.
@@ -126,7 +127,7 @@ impl Stages for DeviceAllocation {
                     Err(TryRecvError::Empty) => return WAITING,
                     outcome => outcome.unwrap_or_else(|_| Err("its worker stopped".to_owned())),
                 };
-                self.host.set_annex(info.as_ref().map(bytemuck::bytes_of).map_err(String::clone));
+                self.host.set_extra(info.as_ref().map(bytemuck::bytes_of).map_err(String::clone));
                 self.phase = AllocationPhase::Exchanging;
                 self.host.step()
             }
@@ -153,8 +154,8 @@ impl DeviceAllocation {
     fn start_imports(&self) -> Option<Receiver<PeerCopies>> {
         let own = Arc::clone(self.own.buffer.get()?);
         let peers = Vec::from_iter(self.host.mapped_peers().map(|peer| {
-            peer.map(|(importers, annex)| {
-                (Arc::clone(importers), bytemuck::pod_read_unaligned::<IpcInfo>(annex))
+            peer.map(|(importers, extra)| {
+                (Arc::clone(importers), bytemuck::pod_read_unaligned::<IpcInfo>(extra))
             })
         }));
         peers.iter().flatten().next()?;
@@ -274,7 +275,7 @@ struct WindowRegistration {
 
 impl WindowRegistration {
     fn new(group: &Group, copy: Arc<OwnCopy>) -> Self {
-        let (member, number) = (&group.member, group.member.ledger.lock().next_window());
+        let (member, number) = (&group.member, group.member.rma.lock().next_window());
         let window = Exposed::Staged(Arc::new(DeviceWindow { copy, gpu: member.rank.gpu().clone() }));
         member.rank.with_engine(|engine| {
             engine.expose(member.roster.id, number, Some(window));

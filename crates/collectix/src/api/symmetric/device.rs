@@ -160,7 +160,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
             |AccessBuffers(Pair(source, _), _), result| hand_back(source, result),
         );
         if is_made {
-            self.group.member.ledger.lock().note_put(to);
+            self.group.member.rma.lock().note_put(to);
         }
         work
     }
@@ -192,7 +192,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
             update: signal.map(|signal| signal.update).unwrap_or_default(),
             reply: if method == Method::Get && direct.is_none() { Access::SPAN } else { Access::SILENT },
         };
-        (Ok(self.group.errand(method, (T::DTYPE, count), rank, access)), direct)
+        (Ok(self.group.rma_request(method, (T::DTYPE, count), rank, access)), direct)
     }
 
     fn check(

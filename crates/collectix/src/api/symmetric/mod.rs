@@ -6,8 +6,10 @@ mod allocation;
 mod atomics;
 mod collectives;
 mod copies;
+mod copy_queue;
 mod device;
 mod quiet;
+mod racy_copy;
 mod segment;
 mod signals;
 
@@ -20,6 +22,7 @@ use collectix_core::rma::Window;
 
 pub use self::access::{BlockingSymmetric, Strided};
 pub use self::atomics::Atom;
+pub(super) use self::copy_queue::CopyQueue;
 pub use self::device::DeviceSymmetric;
 pub(super) use self::quiet::RmaState;
 use self::segment::Segment;
@@ -72,7 +75,7 @@ pub struct Symmetric<T> {
 struct Shared {
     group: Group,
     name: Box<str>,
-    /// The same on all members.
+    /// Names the buffer in accesses, and is the same on all members.
     number: u64,
     /// By rank, those that can be reached directly. This rank's own always can.
     segments: Vec<Option<Arc<Segment>>>,
@@ -84,6 +87,12 @@ impl Shared {
     #[inline]
     fn own(&self) -> &Arc<Segment> {
         self.segments[self.group.rank()].as_ref().expect("a rank reaches its own copy")
+    }
+
+    /// A rank's copy, which must be mapped here.
+    #[inline]
+    fn mapped(&self, rank: usize) -> &Segment {
+        self.segments[rank].as_ref().expect("the copy is mapped")
     }
 }
 
@@ -116,7 +125,7 @@ impl<T: Element + Pod> Symmetric<T> {
         &self.shared.group
     }
 
-    /// What this rank's copy holds now.
+    /// What this rank's copy holds now. This copies it on the calling thread; an executor should await [`get`](Self::get).
     #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut elements = vec![T::default(); self.len()];

@@ -19,7 +19,8 @@ pub(in crate::api) struct RmaState {
     puts: u64,
     /// The ranks with puts on their way, and the number of the latest.
     unconfirmed: BTreeMap<usize, u64>,
-    /// Whether a rank's copies are mapped. It is all or none, or a direct access could overtake one in a link.
+    /// Whether a rank's copies are mapped here. Either all of them are or none is, because otherwise a direct access
+    /// could overtake one that is still in a link.
     pub(super) is_mapped: BTreeMap<usize, bool>,
 }
 
@@ -29,7 +30,7 @@ impl RmaState {
         self.windows
     }
 
-    /// Once the engine has it, so that a receipt that is asked for later follows it.
+    /// Call this after the engine has taken the put, so that the request of a later `quiet` follows it in the link.
     pub(super) fn note_put(&mut self, rank: usize) {
         self.puts += 1;
         self.unconfirmed.insert(rank, self.puts);
@@ -42,18 +43,24 @@ impl<T: Element + Pod> Symmetric<T> {
     #[track_caller]
     pub fn quiet(&self) -> Work<()> {
         let group = &self.shared.group;
-        let (unconfirmed, mut receipts) = (group.member.ledger.lock().unconfirmed.clone(), Vec::new());
+        let (unconfirmed, mut receipts) = (group.member.rma.lock().unconfirmed.clone(), Vec::new());
         for (rank, latest) in unconfirmed {
             let request =
                 self.request(Method::Quiet, 0, rank, Access { reply: Access::RECEIPT, ..Access::default() });
             let member = group.member.clone();
             receipts.push(group.start(Ok(request), Pair(NOTHING, NOTHING), move |_, result| {
-                let unconfirmed = &mut member.ledger.lock().unconfirmed;
+                let unconfirmed = &mut member.rma.lock().unconfirmed;
                 if result.is_ok() && unconfirmed.get(&rank) == Some(&latest) {
                     unconfirmed.remove(&rank);
                 }
                 accepted(Method::Quiet, result)
             }));
+        }
+        if group.member.rank.check_process().is_ok() && !group.member.copy_queue.is_empty() {
+            receipts.push(self.shared.enqueue(|_| ()));
+        }
+        if receipts.is_empty() {
+            return Work::ready(Ok(()));
         }
         Work::join(
             receipts,

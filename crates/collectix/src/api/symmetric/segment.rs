@@ -1,8 +1,7 @@
 //! One rank's copy of a symmetric buffer, as this process reaches it.
 //!
-//! Others write it at any time, so no reference to its bytes is ever made. They are reached by atomics, or
-//! by a copy that the compiler must take for foreign code, which may read torn values and does nothing worse.
-
+//! Others write it at any time, so no reference to its bytes is ever made. They are reached only by atomics and by
+//! [`racy_copy`].
 #![allow(unsafe_code)]
 
 use std::io;
@@ -12,20 +11,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use collectix_core::rma::{Change, Update, Window};
 
+use super::racy_copy::racy_copy;
 use crate::platform::host::Mapping;
+use crate::runtime::worker::{LARGE_BYTES, dispose};
 
 /// The flags have two cache lines to themselves, before the elements.
-const HEADING: usize = 128;
+const HEADER_BYTES: usize = 128;
 const IS_ASLEEP: usize = 0;
 const IS_FREED: usize = 4;
 
-type Copier = unsafe fn(*const u8, *mut u8, usize);
-static COPY: Copier = std::ptr::copy_nonoverlapping::<u8>;
-
 pub(super) struct Segment {
-    heading: *mut u8,
+    header: *mut u8,
     bytes: usize,
-    _owner: Box<dyn Send + Sync>,
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 // SAFETY: the memory lives as long as its owner, and is only reached as the module says.
@@ -34,29 +32,38 @@ unsafe impl Send for Segment {}
 unsafe impl Sync for Segment {}
 
 impl Segment {
-    /// The memory that so many bytes of elements take, if this process could have that much.
+    /// The size of a segment with so many bytes of elements, if this process could allocate that much.
     pub fn extent(bytes: usize) -> io::Result<usize> {
-        let extent = bytes.saturating_add(HEADING);
+        let extent = bytes.saturating_add(HEADER_BYTES);
         // Shared memory of any size can be made, and fails only when it is touched.
         Vec::<u8>::new().try_reserve_exact(extent).map_err(|_| io::ErrorKind::OutOfMemory)?;
         Ok(extent)
     }
 
+    /// Memory that only this process reaches.
     pub fn private(extent: usize) -> Self {
+        // The allocator may zero a large block by writing it, whereas the system zeroes each page when it is first used.
+        if let Some(Ok(mut map)) = (extent >= LARGE_BYTES).then(|| memmap2::MmapMut::map_anon(extent)) {
+            return Self {
+                header: map.as_mut_ptr(),
+                bytes: extent - HEADER_BYTES,
+                owner: Some(Box::new(map)),
+            };
+        }
         let mut words = vec![0_u64; extent.div_ceil(8)];
-        Self { heading: words.as_mut_ptr().cast(), bytes: extent - HEADING, _owner: Box::new(words) }
+        Self { header: words.as_mut_ptr().cast(), bytes: extent - HEADER_BYTES, owner: Some(Box::new(words)) }
     }
 
     pub fn mapped(map: Mapping) -> Self {
-        Self { heading: map.as_mut_ptr(), bytes: map.len() - HEADING, _owner: Box::new(map) }
+        Self { header: map.as_mut_ptr(), bytes: map.len() - HEADER_BYTES, owner: Some(Box::new(map)) }
     }
 
     /// Copies a range from another rank's copy to the same place here.
     pub fn copy_from(&self, other: &Self, range: Range<usize>) {
-        assert!(self.heading != other.heading);
+        assert!(self.header != other.header);
         let (at, len) = (range.start, range.len());
         // SAFETY: both places are in bounds, and in different segments.
-        unsafe { copy(other.place(at, len), self.place(at, len), len) }
+        unsafe { racy_copy(other.place(at, len), self.place(at, len), len) }
     }
 
     pub fn mark_freed(&self) {
@@ -76,14 +83,14 @@ impl Segment {
 
     #[inline]
     fn flag(&self, at: usize) -> &AtomicU32 {
-        // SAFETY: the flags are aligned, within the heading, and only ever reached so.
-        unsafe { AtomicU32::from_ptr(self.heading.add(at).cast()) }
+        // SAFETY: the flags are aligned, within the header, and only ever reached so.
+        unsafe { AtomicU32::from_ptr(self.header.add(at).cast()) }
     }
 
     #[inline]
     fn place(&self, at: usize, len: usize) -> *mut u8 {
         assert!(at <= self.bytes && len <= self.bytes - at, "an access has been checked against its buffer");
-        self.heading.wrapping_add(HEADING + at)
+        self.header.wrapping_add(HEADER_BYTES + at)
     }
 
     #[inline]
@@ -93,12 +100,11 @@ impl Segment {
     }
 }
 
-/// # Safety
-/// Both ranges must be allocated, and apart.
-#[inline]
-unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
-    // SAFETY: the static is initialised, and the caller vouches for the ranges.
-    unsafe { std::ptr::read_volatile(&raw const COPY)(source, target, len) }
+/// Unmapping a large segment takes milliseconds, and a segment may be dropped on an executor or under a rank's lock.
+impl Drop for Segment {
+    fn drop(&mut self) {
+        self.owner.take_if(|_| self.bytes >= LARGE_BYTES).into_iter().for_each(dispose);
+    }
 }
 
 impl Window for Segment {
@@ -110,13 +116,13 @@ impl Window for Segment {
     #[inline]
     fn write(&self, at: usize, source: &[u8]) {
         // SAFETY: the place is in bounds, and no slice lies in a segment.
-        unsafe { copy(source.as_ptr(), self.place(at, source.len()), source.len()) }
+        unsafe { racy_copy(source.as_ptr(), self.place(at, source.len()), source.len()) }
     }
 
     #[inline]
     fn read(&self, at: usize, target: &mut [u8]) {
         // SAFETY: as in `write`.
-        unsafe { copy(self.place(at, target.len()), target.as_mut_ptr(), target.len()) }
+        unsafe { racy_copy(self.place(at, target.len()), target.as_mut_ptr(), target.len()) }
         fence(Acquire);
     }
 

@@ -6,7 +6,7 @@ use collectix_core::engine::Success;
 use collectix_core::rma::{Change, Compare, RmaOp, Update, find_signal};
 use collectix_core::signature::{Method, Signature};
 
-use super::{BlockingSymmetric, Segment, Shared, Symmetric};
+use super::{BlockingSymmetric, Shared, Symmetric};
 use crate::Work;
 use crate::api::memory::{NOTHING, Pair};
 use crate::error::{Error, Result};
@@ -22,18 +22,20 @@ pub struct Signal<'a> {
     pub(super) update: Update,
 }
 
-impl Signal<'_> {
-    /// The signals of a rank, if they can be reached directly.
+impl<'a> Signal<'a> {
     #[inline]
-    pub(super) fn reach<'b>(self, data: &Shared, rank: usize) -> Result<Option<&'b Segment>>
-    where
-        Self: 'b,
-    {
+    pub(super) fn parts(self) -> (&'a Arc<Shared>, Update) {
+        (&self.signals.shared, self.update)
+    }
+
+    /// Checks the signal of a put into `data`, and returns whether the target's signals are mapped here.
+    #[inline]
+    pub(super) fn reach(self, data: &Shared, rank: usize) -> Result<bool> {
         if !Arc::ptr_eq(&data.group.member, &self.signals.shared.group.member) {
             return Err(Error::invalid(Method::Put, format!("{:?} is of another group", self.signals)));
         }
         self.signals.check(Method::Put, self.update.at as usize / 8)?;
-        self.signals.shared.reach(Method::Put, rank)
+        Ok(self.signals.shared.reach(Method::Put, rank)?.is_some())
     }
 }
 
@@ -73,10 +75,10 @@ impl Symmetric<u64> {
         compare: Compare,
         pick: fn((usize, u64)) -> R,
     ) -> Work<R> {
-        match self.look(among, compare).transpose() {
+        match self.find(among, compare).transpose() {
             Some(found) => Work::ready(found.map(pick)),
             None => self.shared.group.start(
-                Ok(self.vigil(among, compare)),
+                Ok(self.signal_wait(among, compare)),
                 Pair(NOTHING, NOTHING),
                 move |_, result| result.map(signal_of).map(pick),
             ),
@@ -84,7 +86,7 @@ impl Symmetric<u64> {
     }
 
     #[inline]
-    fn look(&self, among: &[usize], compare: Compare) -> Result<Option<(usize, u64)>> {
+    fn find(&self, among: &[usize], compare: Compare) -> Result<Option<(usize, u64)>> {
         self.shared.group.member.rank.check_process()?;
         let last =
             among.iter().max().ok_or_else(|| Error::invalid(Method::WaitUntil, "no signal is listed"))?;
@@ -92,9 +94,9 @@ impl Symmetric<u64> {
         Ok(find_signal(&**self.shared.own(), among, compare))
     }
 
-    fn vigil(&self, among: &[usize], compare: Compare) -> Request {
-        let errand = Box::new(RmaOp::WaitUntil(self.shared.own().clone(), among.into(), compare));
-        Request::Rma { signature: Signature::bare(Method::WaitUntil), peer: None, op: errand }
+    fn signal_wait(&self, among: &[usize], compare: Compare) -> Request {
+        let rma_request = Box::new(RmaOp::WaitUntil(self.shared.own().clone(), among.into(), compare));
+        Request::Rma { signature: Signature::bare(Method::WaitUntil), peer: None, op: rma_request }
     }
 }
 
@@ -105,7 +107,7 @@ impl BlockingSymmetric<'_, u64> {
     pub fn wait_until(self, at: usize, compare: Compare) -> Result<u64> {
         let Self(signals) = self;
         for _ in 0..if signals.shared.is_all_mapped { SPINS } else { 1 } {
-            if let Some((_, value)) = signals.look(&[at], compare)? {
+            if let Some((_, value)) = signals.find(&[at], compare)? {
                 return Ok(value);
             }
             std::hint::spin_loop();
@@ -113,7 +115,7 @@ impl BlockingSymmetric<'_, u64> {
         signals
             .shared
             .group
-            .run(signals.vigil(&[at], compare), Pair(NOTHING, NOTHING))
+            .run(signals.signal_wait(&[at], compare), Pair(NOTHING, NOTHING))
             .map(|found| signal_of(found).1)
     }
 }
