@@ -26,9 +26,10 @@ impl Stream {
     /// Dropping its last clone does not block, and the work on it still runs.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
         let handle = device.enter(|runtime| runtime.create_stream())?;
-        // SAFETY: this runs once the last clone of the stream is gone. A failure merely leaks it.
-        let destroy =
-            move |device: &Device| _ = device.enter(|runtime| unsafe { runtime.destroy_stream(handle) });
+        let destroy = move |device: &Device| {
+            // SAFETY: this runs once the last clone of the stream is gone. A failure merely leaks it.
+            let _ = device.enter(|runtime| unsafe { runtime.destroy_stream(handle) });
+        };
         Ok(Self::owned_by(device, handle, ReleaseOnDrop::new(device, destroy)))
     }
 

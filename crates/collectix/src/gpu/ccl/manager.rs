@@ -115,8 +115,8 @@ impl CommManager {
         let (comm, state) = match command {
             CommCommand::Load { .. } => return succeed(guard),
             CommCommand::Describe { info, is_first } => {
-                return match describe(library, device, is_first).map(|own| info.set(own)) {
-                    Ok(_) => succeed(guard),
+                return match describe(library, device, is_first).map(|own| _ = info.set(own)) {
+                    Ok(()) => succeed(guard),
                     Err(error) => fail(guard, &error),
                 };
             }
