@@ -1,13 +1,13 @@
-//! What engines tell each other beside the frames. Notices never queue behind data, and none is sent
+//! What engines tell each other beside the frames. A control message never queues behind data, and none is sent
 //! while all is well.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::fault::{CallReport, Fault, StalledRank};
 use crate::frame::GroupId;
-use crate::membership::Word;
 
 /// A message between two engines.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,19 +23,95 @@ pub enum ControlMessage {
     Closed { group: GroupId, next_seq: u32 },
     /// The group has failed. Each member that learns this passes it on.
     Failed { group: GroupId, fault: Arc<Fault> },
-    /// A step in deciding the group's motion of this number.
-    Word { group: GroupId, number: u64, word: Word },
+    /// A step in the group's agreement of this number.
+    Paxos { group: GroupId, number: u64, message: PaxosMessage },
     /// A rank has died. Each rank that learns this passes it on.
     Died { peer: usize },
     /// Part of the answer to a probe: "I have yet to make that call, and these ranks are dead already."
     Outlived { group: GroupId, seq: u32, dead: Vec<usize> },
 }
 
-/// A holdup, and the length of the chain of waits that leads to it.
+/// A stalled rank, and the length of the chain of waits that leads to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WaitChain {
     /// The end of the chain.
-    pub holdup: StalledRank,
+    pub stalled: StalledRank,
     /// The shortest chain is believed, so that stale blame cannot circle for ever.
     pub hops: u32,
+}
+
+/// The outcome of an agreement. Its ranks are ranks of the group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Decision {
+    /// The members that died or did not vote in time, in ascending order.
+    pub missing: Vec<usize>,
+    /// The missing members that are known to be dead, in ascending order.
+    pub dead: Vec<usize>,
+    /// Whether all the other members voted yes.
+    pub approved: bool,
+}
+
+/// A message of one agreement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum PaxosMessage {
+    /// Asks for a `Here`, and says how much longer the vote stays open.
+    Hello { vote: Option<bool>, open_for: Duration },
+    /// The answer, with the member's vote if it has cast one.
+    Here { vote: Option<bool> },
+    /// Follows a `Here` if the member has been in another call, which may be what keeps it from voting.
+    Busy,
+    /// From a proposer to an acceptor.
+    Request(PaxosRequest),
+    /// From an acceptor to a proposer.
+    Response(PaxosResponse),
+    /// The outcome.
+    Decided(Arc<Decision>),
+    /// The member is alive, but has forgotten the group and can take no part.
+    Gone,
+}
+
+impl PaxosMessage {
+    /// Whether the sender expects an answer.
+    pub(crate) fn is_question(&self) -> bool {
+        matches!(self, Self::Hello { .. } | Self::Request(_))
+    }
+
+    /// Whether every list holds ranks of a group of this size in ascending order, which also bounds its length.
+    pub(crate) fn is_valid(&self, size: usize) -> bool {
+        let are_ranks = |ranks: &[usize]| {
+            ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_none_or(|&last| last < size)
+        };
+        let is_valid = |decision: &Decision| are_ranks(&decision.missing) && are_ranks(&decision.dead);
+        match self {
+            Self::Request(PaxosRequest { value, dead, .. }) => {
+                are_ranks(dead) && value.iter().all(|value| is_valid(value))
+            }
+            Self::Response(response) => response.accepted.iter().all(|(_, value)| is_valid(value)),
+            Self::Decided(decision) => is_valid(decision),
+            Self::Hello { .. } | Self::Here { .. } | Self::Busy | Self::Gone => true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Ballot {
+    pub round: u64,
+    pub proposer: usize,
+}
+
+/// Asks an acceptor for a promise or, if it has a value, to accept that value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PaxosRequest {
+    pub(crate) ballot: Ballot,
+    pub(crate) value: Option<Arc<Decision>>,
+    /// Whom this ballot's quorums may leave out. An acceptor that answers stops listening to them.
+    pub(crate) dead: Arc<[usize]>,
+}
+
+/// An acceptor's state after a request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PaxosResponse {
+    pub(crate) promised: Ballot,
+    pub(crate) accepted: Option<(Ballot, Arc<Decision>)>,
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,7 @@ pub enum Fault {
     /// A rank that was still needed is gone.
     Lost { peer: usize, how: DisconnectReason },
     /// Nothing moved for this long.
-    Timeout { holdup: StalledRank, after: Duration },
+    Timeout { stalled: StalledRank, after: Duration },
     /// Nothing came for this long to a rank that would receive from anyone.
     NoSender { peer: usize, after: Duration },
     /// A rank gave the group up.
@@ -34,6 +35,17 @@ pub enum Fault {
     LeftOut { peer: usize },
     /// This rank reaches too few members to decide anything, as these do not answer.
     NoQuorum { peer: usize, silent: Vec<usize> },
+}
+
+/// Why a call failed.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// The name of its group.
+    pub group: Arc<str>,
+    /// What is wrong with the group.
+    pub fault: Arc<Fault>,
+    /// The peers that the call was waiting for.
+    pub(crate) awaited: Vec<usize>,
 }
 
 /// What one rank called.
@@ -95,14 +107,14 @@ impl DisconnectReason {
 
 impl Fault {
     /// Cuts a peer's report down to a size that can be kept for every group.
-    pub(crate) fn abridge(&mut self) {
+    pub(crate) fn truncate(&mut self) {
         match self {
-            Self::Mismatch { calls, .. } => calls.iter_mut().for_each(CallReport::abridge),
+            Self::Mismatch { calls, .. } => calls.iter_mut().for_each(CallReport::truncate),
             Self::Lost {
                 how: DisconnectReason::Unreachable(text) | DisconnectReason::Corrupt(text), ..
             }
             | Self::Panic { message: text, .. }
-            | Self::Device { message: text, .. } => abridge(text),
+            | Self::Device { message: text, .. } => truncate(text),
             Self::NoQuorum { silent, .. } => *silent = silent[..silent.len().min(REPORT_LIMIT)].to_vec(),
             Self::Lost { .. }
             | Self::Timeout { .. }
@@ -117,7 +129,7 @@ impl Fault {
         match self {
             Self::Mismatch { calls, .. } => calls.iter().map(|call| call.peer).collect(),
             Self::NoQuorum { silent, .. } if !silent.is_empty() => silent.clone(),
-            Self::Timeout { holdup: StalledRank { peer, .. }, .. }
+            Self::Timeout { stalled: StalledRank { peer, .. }, .. }
             | Self::NoQuorum { peer, .. }
             | Self::LeftOut { peer }
             | Self::Device { peer, .. }
@@ -151,7 +163,7 @@ impl fmt::Display for Fault {
                     write!(f, "rank {peer} broke the protocol: it sent {what}")
                 }
             },
-            Self::Timeout { holdup: StalledRank { peer, state }, after } => {
+            Self::Timeout { stalled: StalledRank { peer, state }, after } => {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
                     Stall::Absent => "is alive but has not made the call",
@@ -178,7 +190,7 @@ impl fmt::Display for Fault {
     }
 }
 
-fn abridge(text: &mut String) {
+fn truncate(text: &mut String) {
     let end = (0..=REPORT_LIMIT).rfind(|&end| text.is_char_boundary(end));
     text.truncate(end.unwrap_or(0));
     text.shrink_to_fit();
@@ -203,8 +215,8 @@ impl CallReport {
         Self { peer, signature: Some(signature), origin: Some(origin.to_string()) }
     }
 
-    pub(crate) fn abridge(&mut self) {
-        self.origin.iter_mut().for_each(abridge);
+    pub(crate) fn truncate(&mut self) {
+        self.origin.iter_mut().for_each(truncate);
     }
 
     fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

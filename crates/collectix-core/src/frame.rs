@@ -16,7 +16,7 @@ pub const MAX_PAYLOAD: usize = 1 << 20;
 /// Every element and accumulator size divides this, so a payload may be cut at any multiple of it.
 pub const GRAIN: usize = 32;
 
-/// Identifies a group in every frame and notice.
+/// Identifies a group in every frame and control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C, packed(4))]
 pub struct GroupId {
@@ -86,8 +86,8 @@ impl Header {
     pub const WANTS_CREDIT: u8 = 2;
     /// A reply to an access whose buffer has been freed.
     pub const REFUSED: u8 = 4;
-    /// The sender, and all that it has heard from in this call, could leave it to the vendor's library.
-    pub const ASSENT: u8 = 8;
+    /// The sender can offload this call to the vendor's library, and so can every rank that it has heard from.
+    pub const CAN_OFFLOAD: u8 = 8;
 
     /// A header with no payload or flags.
     #[inline]

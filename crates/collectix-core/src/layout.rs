@@ -53,7 +53,7 @@ impl Parts {
 
 /// Contiguous elements of a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
+pub(crate) struct Extent {
     /// The position of the first within the whole vector.
     pub in_vector: usize,
     /// Its position within a scratch area that holds one round.
@@ -91,7 +91,7 @@ impl Rounds {
         self.count
     }
 
-    /// Whether there is one round, in which any chunks make one span.
+    /// Whether there is one round, in which any chunks make one extent.
     pub fn is_contiguous(&self) -> bool {
         self.count == 1 && !matches!(self.layout, Layout::Uneven(_))
     }
@@ -114,7 +114,7 @@ impl Rounds {
     #[inline(always)]
     pub fn len(&self, round: usize, chunks: &Chunks) -> usize {
         match &self.layout {
-            Layout::Flat(_) => self.span(round, chunks, 0).len,
+            Layout::Flat(_) => self.extent(round, chunks, 0).len,
             Layout::Even(part) => self.share(round, *part) * chunks.len(),
             Layout::Uneven(parts) => self.uneven_len(parts, round, chunks),
         }
@@ -122,17 +122,17 @@ impl Rounds {
 
     /// The contiguous elements that follow the first `offset` of the chunks in one round.
     #[inline(always)]
-    pub fn span(&self, round: usize, chunks: &Chunks, offset: usize) -> Span {
+    pub fn extent(&self, round: usize, chunks: &Chunks, offset: usize) -> Extent {
         match &self.layout {
             Layout::Flat(count) => {
                 let share = self.share(round, *count);
                 let start = self.flat_bound(share, chunks.start) + offset;
                 let len = self.flat_bound(share, chunks.end) - start;
-                Span { in_vector: round * self.stride + start, in_round: start, len }
+                Extent { in_vector: round * self.stride + start, in_round: start, len }
             }
             Layout::Even(part) if self.count == 1 => {
                 let start = chunks.start * part + offset;
-                Span { in_vector: start, in_round: start, len: chunks.end * part - start }
+                Extent { in_vector: start, in_round: start, len: chunks.end * part - start }
             }
             _ => self.strided_span(round, chunks, offset),
         }
@@ -142,7 +142,7 @@ impl Rounds {
         chunks.clone().map(|chunk| self.share(round, parts.length(chunk))).sum()
     }
 
-    fn strided_span(&self, round: usize, chunks: &Chunks, mut offset: usize) -> Span {
+    fn strided_span(&self, round: usize, chunks: &Chunks, mut offset: usize) -> Extent {
         let share = |chunk| self.share(round, self.origin(chunk + 1) - self.origin(chunk));
         let mut chunk = chunks.start;
         if let Layout::Even(_) = self.layout {
@@ -151,7 +151,7 @@ impl Rounds {
         while offset >= share(chunk) && chunk + 1 < chunks.end {
             (chunk, offset) = (chunk + 1, offset - share(chunk));
         }
-        Span {
+        Extent {
             in_vector: self.origin(chunk) + round * self.stride + offset,
             in_round: chunk * self.stride + offset,
             len: share(chunk) - offset,
@@ -186,10 +186,10 @@ mod tests {
             for chunks in [0..split, split..rounds.chunks] {
                 let mut offset = 0;
                 while offset < rounds.len(round, &chunks) {
-                    let span = rounds.span(round, &chunks, offset);
-                    let taken = span.len.min(3);
-                    visited.extend(span.in_vector..span.in_vector + taken);
-                    in_scratch.extend(span.in_round..span.in_round + taken);
+                    let extent = rounds.extent(round, &chunks, offset);
+                    let taken = extent.len.min(3);
+                    visited.extend(extent.in_vector..extent.in_vector + taken);
+                    in_scratch.extend(extent.in_round..extent.in_round + taken);
                     offset += taken;
                 }
             }

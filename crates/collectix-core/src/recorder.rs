@@ -1,10 +1,10 @@
-//! The flight recorder: a rank's most recent calls. It answers a peer that disputes one, and is
-//! written out when a group fails.
+//! The flight recorder: a rank's most recent calls. It answers a peer's probe about an earlier call,
+//! and is written out when a group fails.
 
 use std::collections::VecDeque;
 
 use crate::call::Origin;
-use crate::engine::Failure;
+use crate::fault::Failure;
 use crate::frame::GroupId;
 use crate::signature::Signature;
 

@@ -1,355 +1,349 @@
-//! How the members of a group decide one thing alike, whoever dies meanwhile.
+//! Runs an [`Agreement`] for each `agree` call, and one for the shrinking of a group.
 //!
-//! The lowest member that answers collects the votes, and gets the outcome chosen by single-decree
-//! Paxos (Lamport, "Paxos Made Simple"). Every member whose process runs is an acceptor, whether or not
-//! its program votes. Timeouts decide only who leads and who is waited for, never what is safe.
-//!
-//! Invariant: no two living members decide differently, provided that no living member is reported
-//! dead. Ranks here are ranks of the group.
+//! Agreements use only control messages, so they work on a group that has failed. A rank takes part in an agreement
+//! before its program has made the call, and remembers the decision afterwards for members that ask late.
 
+mod agreement;
 mod paxos;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use self::paxos::{Acceptor, Proposer, is_quorum};
-pub use self::paxos::{Request, Response};
+use self::agreement::Agreement;
+use crate::control::{ControlMessage, Decision, PaxosMessage};
+use crate::detector::{Timers, Verdict, View};
+use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
+use crate::finished::{Finished, Success};
+use crate::frame::GroupId;
+use crate::group::OpenGroup;
+use crate::link::Link;
+use crate::recorder::Record;
+use crate::roster::Roster;
 
-/// How long the members get to decide once the vote has closed: its own length, within these bounds.
-const DELIBERATION: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
+/// The number of a group's one shrinking. Other agreements count from zero.
+const SHRINK: u64 = u64::MAX;
+/// How far ahead of its own `agree` calls a rank follows those of other members.
+const LOOKAHEAD: u64 = 1024;
+/// How many decisions are remembered.
+const DECISION_LIMIT: usize = 256;
+/// While at most this many agreements run, every tick steps them all. Otherwise it steps only those that are due.
+const FEW_AGREEMENTS: usize = 16;
+/// The most agreements that one tick steps.
+const STEPS_PER_TICK: usize = 256;
 
-/// The outcome of a vote.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Decision {
-    /// The members that died or did not vote in time, in ascending order.
-    pub missing: Vec<usize>,
-    /// Those of them that are known to be dead, likewise.
-    pub dead: Vec<usize>,
-    /// Whether all the others voted yes.
-    pub approved: bool,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct AgreementId {
+    pub group: GroupId,
+    pub number: u64,
 }
 
-/// A message between the members.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each variant's comment covers its fields")]
-pub enum Word {
-    /// Asks for a `Here`, and says how much longer the vote stays open.
-    Hello { vote: Option<bool>, open_for: Duration },
-    /// The answer, with the member's vote if it has cast one.
-    Here { vote: Option<bool> },
-    /// Beside a `Here`: the member has been in another call, which may be what keeps it from voting.
-    Busy,
-    /// From a proposer to an acceptor.
-    Request(Request),
-    /// From an acceptor to a proposer.
-    Response(Response),
-    /// The end of the matter.
-    Decided(Arc<Decision>),
-    /// The member is alive, but has forgotten the group and can take no part.
-    Gone,
+impl AgreementId {
+    fn message(self, message: PaxosMessage) -> ControlMessage {
+        ControlMessage::Paxos { group: self.group, number: self.number, message }
+    }
 }
 
-impl Word {
-    /// Whether its lists are of ranks of the group in ascending order, and so no longer than the group.
-    fn suits(&self, size: usize) -> bool {
-        let is_sound = |ranks: &[usize]| {
-            ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_none_or(|&last| last < size)
+/// This rank's own `agree` or `shrink` call.
+pub struct AgreementCall<O> {
+    pub record: Record,
+    /// How long to wait for the other members to make the call.
+    pub timeout: Duration,
+    pub operation: O,
+}
+
+/// This rank's part in one agreement.
+struct Participation<O> {
+    agreement: Agreement,
+    call: Option<(Record, O)>,
+    /// The call's timeout, or zero before the call.
+    timeout: Duration,
+}
+
+struct GroupAgreements<O> {
+    /// How many `agree` calls this rank has made.
+    made: u64,
+    /// The rank that the group's fault blames has voted since.
+    is_blame_lifted: bool,
+    by_number: FxHashMap<u64, Participation<O>>,
+}
+
+impl<O> Default for GroupAgreements<O> {
+    fn default() -> Self {
+        Self { made: 0, is_blame_lifted: false, by_number: FxHashMap::default() }
+    }
+}
+
+pub struct Membership<O> {
+    /// Only for open groups that have had an agreement.
+    groups: FxHashMap<GroupId, GroupAgreements<O>>,
+    /// The agreements that need ticks, and when each is next due.
+    running: IndexMap<AgreementId, Duration, FxBuildHasher>,
+    /// Oldest first.
+    decisions: VecDeque<(AgreementId, Arc<Decision>)>,
+}
+
+impl<O> Membership<O> {
+    pub fn new() -> Self {
+        Self { groups: FxHashMap::default(), running: IndexMap::default(), decisions: VecDeque::new() }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// The records of a group's pending calls.
+    pub fn calls(&self, group: GroupId) -> impl Iterator<Item = &Record> {
+        let all = self.groups.get(&group).into_iter().flat_map(|group| group.by_number.values());
+        all.filter_map(|participation| participation.call.as_ref().map(|(record, _)| record))
+    }
+
+    /// Starts an `agree` call with this vote, or a `shrink` call with none. The next tick carries it on.
+    pub fn start(&mut self, roster: &Roster, vote: Option<bool>, call: AgreementCall<O>) {
+        let state = self.groups.entry(roster.id).or_default();
+        let number = if vote.is_some() { state.made } else { SHRINK };
+        state.made += u64::from(vote.is_some());
+        let participation = self.join(roster, number);
+        participation.agreement.vote(vote.unwrap_or(true), call.timeout);
+        (participation.call, participation.timeout) = (Some((call.record, call.operation)), call.timeout);
+    }
+
+    /// Stops a group's agreements, and returns this rank's calls.
+    pub fn abort(&mut self, group: GroupId) -> Vec<(Record, O)> {
+        self.running.retain(|id, _| id.group != group);
+        let all = self.groups.get_mut(&group).into_iter().flat_map(|group| group.by_number.values_mut());
+        all.filter_map(|participation| participation.call.take()).collect()
+    }
+
+    /// Forgets a group that has ended. Returns its last decision, which the engine passes on to the members in case
+    /// the leader was cut off while announcing it.
+    pub fn forget(&mut self, group: GroupId) -> Option<ControlMessage> {
+        self.groups.remove(&group);
+        let (id, decision) = self.decisions.iter().rfind(|(id, _)| id.group == group)?;
+        Some(id.message(PaxosMessage::Decided(Arc::clone(decision))))
+    }
+
+    pub fn handle_message<L: ?Sized>(
+        &mut self,
+        view: &mut View<L, O>,
+        peer: usize,
+        id: AgreementId,
+        message: PaxosMessage,
+    ) {
+        let Some(group) = view.groups.open.get(&id.group) else {
+            return self.handle_late_message(view, peer, id, message);
         };
-        let suits = |decision: &Decision| is_sound(&decision.missing) && is_sound(&decision.dead);
-        match self {
-            Self::Request(Request { value, dead, .. }) => {
-                is_sound(dead) && value.iter().all(|value| suits(value))
+        let state = self.groups.entry(id.group).or_default();
+        if id.number < state.made && !state.by_number.contains_key(&id.number) {
+            return self.handle_late_message(view, peer, id, message);
+        }
+        let is_followed = id.number == SHRINK || id.number < state.made + LOOKAHEAD;
+        let Some(from) = group.queue.roster.rank_of(peer).filter(|_| is_followed) else { return };
+        // A member that has gone on to shrink will never make this `agree` call, so it votes against.
+        let is_shrinking = state.by_number.get(&SHRINK).is_some_and(|shrink| shrink.call.is_some());
+        let votes_against = is_shrinking && id.number != SHRINK && id.number >= state.made;
+
+        let agreement = &mut self.join(&group.queue.roster, id.number).agreement;
+        if let PaxosMessage::Hello { open_for, .. } = message {
+            if votes_against {
+                agreement.vote(false, open_for);
             }
-            Self::Response(response) => response.accepted.iter().all(|(_, value)| suits(value)),
-            Self::Decided(decision) => suits(decision),
-            Self::Hello { .. } | Self::Here { .. } | Self::Busy | Self::Gone => true,
+            // The vote has closed, and a stalled call may be what keeps this rank from voting.
+            if view.is_busy && open_for.is_zero() {
+                view.verdicts.push(Verdict::ShortenDeadlines(id.group));
+            }
         }
+        if view.is_busy {
+            agreement.note_busy();
+        }
+        agreement.handle_message(from, message);
     }
-}
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
-    #[default]
-    Awaited,
-    /// It has been waited for elsewhere, so its vote is taken only if it is prompt.
-    Doubted,
-    /// It may be alive, but will not vote.
-    Excused,
-    Dead,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Member {
-    standing: Standing,
-    vote: Option<bool>,
-    was_busy: bool,
-    hailed_at: Option<Duration>,
-    /// When the first of the unanswered hellos was sent.
-    silent_since: Option<Duration>,
-}
-
-impl Member {
-    fn is_answering(&self, sitting: &Sitting, now: Duration) -> bool {
-        self.silent_since.is_none_or(|since| now - since < 2 * sitting.interval)
-    }
-}
-
-/// One member's part in one decision.
-pub struct Council {
-    me: usize,
-    size: usize,
-    /// Only the members that there is something to say about.
-    members: BTreeMap<usize, Member>,
-    /// How long the vote stays open from the next step on, if that has just been learnt.
-    open_for: Option<Duration>,
-    sitting: Option<Sitting>,
-    /// This member, and those that it has heard from.
-    heard: BTreeSet<usize>,
-    /// When this member, as the leader, first had a quorum within reach and no vote to wait for.
-    ready_since: Option<Duration>,
-    acceptor: Acceptor,
-    proposer: Proposer,
-    decision: Option<Arc<Decision>>,
-    outbox: Vec<(usize, Word)>,
-}
-
-#[derive(Clone, Copy)]
-struct Sitting {
-    vote_closes: Duration,
-    gives_up: Duration,
-    /// How often to repeat a question.
-    interval: Duration,
-}
-
-impl Council {
-    /// A council that only answers, until it is given a vote or is asked to lead.
-    pub fn new(me: usize, size: usize) -> Self {
-        let (members, open_for, sitting, ready_since, acceptor, decision, outbox) = Default::default();
-        let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
-        Self {
-            me,
-            size,
-            members,
-            open_for,
-            sitting,
-            heard,
-            ready_since,
-            acceptor,
-            proposer,
-            decision,
-            outbox,
+    /// Takes a message of an agreement that has ended here, or of a group that is not open.
+    fn handle_late_message<L: ?Sized>(
+        &mut self,
+        view: &mut View<L, O>,
+        peer: usize,
+        id: AgreementId,
+        message: PaxosMessage,
+    ) {
+        let was_open = view.groups.open.contains_key(&id.group)
+            || view.groups.retired.get(&id.group).is_some_and(|group| group.was_open);
+        match (decision_of(&self.decisions, id), message) {
+            (Some(decision), message) if message.is_question() => {
+                view.send(peer, id.message(PaxosMessage::Decided(decision)))
+            }
+            (None, message) if was_open && message.is_question() => {
+                view.send(peer, id.message(PaxosMessage::Gone))
+            }
+            // This rank has yet to open the group. By then the other members may have exited, and would pass for dead.
+            (None, PaxosMessage::Decided(decision)) if !was_open => self.remember(id, decision),
+            _ => {}
         }
     }
 
-    /// Casts this member's vote, unless it has, and gives the others `patience` to cast theirs.
-    pub fn vote(&mut self, yes: bool, patience: Duration) {
-        self.member(self.me).vote.get_or_insert(yes);
-        self.members.values_mut().for_each(|member| member.hailed_at = None);
-        self.convene(patience);
+    /// The agreements that this tick is to step.
+    pub fn due(&self, timers: &mut Timers) -> Vec<AgreementId> {
+        let are_few = self.running.len() <= FEW_AGREEMENTS;
+        let due = self.running.iter().filter(|&(_, &at)| are_few || timers.has_passed(at, Duration::ZERO));
+        let due: Vec<_> = due.map(|(&id, _)| id).take(STEPS_PER_TICK).collect();
+        if due.len() == STEPS_PER_TICK {
+            timers.tick_within(Duration::ZERO);
+        }
+        due
     }
 
-    /// Notes that this member is in another call. That may be waiting for the very member that the vote
-    /// waits for, so this one is given some overtime.
-    pub fn note_busy(&mut self) {
-        self.member(self.me).was_busy = true;
-    }
-
-    /// Notes that a timeout has blamed a member.
-    pub fn doubt(&mut self, rank: usize) {
-        self.demote(rank, Standing::Doubted);
-    }
-
-    /// Stops waiting for a member's vote.
-    pub fn excuse(&mut self, rank: usize) {
-        self.demote(rank, Standing::Excused);
-    }
-
-    /// Notes that a member's process has ended. This must be certain.
-    pub fn bury(&mut self, rank: usize) {
-        self.demote(rank, Standing::Dead);
-    }
-
-    /// Notes that these members' processes have ended, perhaps after going on without this one. If they were
-    /// enough to do so, their end does not entitle it to go on without them.
-    pub fn bury_unless_quorate(&mut self, ranks: &BTreeSet<usize>) {
-        let standing = if is_quorum(ranks, &[], self.size) { Standing::Excused } else { Standing::Dead };
-        ranks.iter().for_each(|&rank| self.demote(rank, standing));
-    }
-
-    /// The decision, once it is known here.
-    pub fn decision(&self) -> Option<&Arc<Decision>> {
-        self.decision.as_ref()
-    }
-
-    /// Whether [`step`](Self::step) has anything to do.
-    pub fn is_sitting(&self) -> bool {
-        self.decision.is_none() && (self.sitting.is_some() || self.open_for.is_some())
-    }
-
-    /// The members that have been asked and have neither answered nor died.
-    pub fn silent(&self) -> Vec<usize> {
-        let is_silent = |member: &Member| member.standing != Standing::Dead && member.silent_since.is_some();
-        self.members.iter().filter(|(_, member)| is_silent(member)).map(|(&rank, _)| rank).collect()
-    }
-
-    /// Takes the words to send.
-    pub fn outbox(&mut self) -> std::vec::Drain<'_, (usize, Word)> {
-        self.outbox.drain(..)
-    }
-
-    /// Takes a word from another member.
-    pub fn hear(&mut self, from: usize, word: Word) {
-        // The dead are not listened to, because a quorum may have been formed without them.
-        if self.member(from).standing == Standing::Dead || !word.suits(self.size) {
+    /// Carries an agreement on, and ends this rank's call once the agreement has stopped running.
+    pub fn step<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, id: AgreementId) {
+        let (group, state) = (view.groups.open.get(&id.group), self.groups.get_mut(&id.group));
+        let found =
+            state.and_then(|state| Some((state.is_blame_lifted, state.by_number.get_mut(&id.number)?)));
+        let (Some(group), Some((is_blame_lifted, participation))) = (group, found) else {
+            self.running.swap_remove(&id);
             return;
+        };
+        participation.mark_lost_members(view, group);
+        let agreement = &mut participation.agreement;
+        if let Some(rank) = blamed_rank(group).filter(|_| !is_blame_lifted) {
+            agreement.suspect(rank);
         }
-        self.member(from).silent_since = None;
-        self.heard.insert(from);
-        if let Some(decision) = &self.decision {
-            if matches!(word, Word::Hello { .. } | Word::Request(_)) {
-                self.outbox.push((from, Word::Decided(Arc::clone(decision))));
-            }
+        let again = agreement.step(view.timers.now());
+        for (rank, message) in agreement.outbox() {
+            let peer = group.queue.roster.peer(rank);
+            view.dial(peer);
+            view.send(peer, id.message(message));
+        }
+        if let Some(delay) = again {
+            view.timers.tick_within(delay);
+            self.running.insert(id, view.timers.now() + delay);
+        } else {
+            self.running.swap_remove(&id);
+            self.complete(view, group, id);
+        }
+    }
+
+    /// Ends this rank's call, if it has made one, with the decision or for want of one.
+    fn complete<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, group: &OpenGroup<O>, id: AgreementId) {
+        let Some(state) = self.groups.get_mut(&id.group) else { return };
+        let Some(Participation { agreement, call, timeout }) = state.by_number.get_mut(&id.number) else {
             return;
-        }
-        match word {
-            Word::Hello { vote, open_for } => {
-                self.note_vote(from, vote);
-                if from > self.me {
-                    self.convene(open_for);
-                }
-                let Member { vote, was_busy, .. } = *self.member(self.me);
-                self.outbox.push((from, Word::Here { vote }));
-                self.outbox.extend((was_busy && vote.is_none()).then_some((from, Word::Busy)));
+        };
+        let Some((record, operation)) = call.take() else { return };
+        let (roster, timeout, decision) = (&group.queue.roster, *timeout, agreement.decision().cloned());
+        let outcome = match &decision {
+            None => {
+                let silent = agreement.silent().into_iter().map(|rank| roster.peer(rank)).collect();
+                Err(Fault::NoQuorum { peer: view.me, silent })
             }
-            Word::Busy => self.member(from).was_busy = true,
-            Word::Here { vote } => self.note_vote(from, vote),
-            Word::Request(request) => {
-                request.dead.iter().for_each(|&rank| self.bury(rank));
-                self.outbox.push((from, Word::Response(self.acceptor.answer(request))));
+            Some(decision) if decision.missing.contains(&roster.rank) => {
+                Err(Fault::LeftOut { peer: view.me })
             }
-            Word::Response(response) => self.proposer.hear(from, response),
-            Word::Decided(decision) => self.decision = Some(decision),
-            Word::Gone => self.excuse(from),
+            Some(decision) => Ok(Arc::clone(decision)),
+        };
+        if id.number != SHRINK {
+            state.by_number.remove(&id.number);
         }
+        if let Some(decision) = decision {
+            if let Some(rank) = blamed_rank(group) {
+                state.is_blame_lifted = !decision.missing.contains(&rank);
+            }
+            // A member that is merely stopped must find the decision when it wakes, even if all others have exited.
+            let missing =
+                decision.missing.iter().filter(|&&rank| rank < roster.size() && rank != roster.rank);
+            for peer in missing.map(|&rank| roster.peer(rank)).filter(|&peer| view.mux.peer(peer).is_some()) {
+                view.send(peer, id.message(PaxosMessage::Decided(Arc::clone(&decision))));
+            }
+            self.remember(id, decision);
+        }
+        // No collective can succeed without the missing members, so the group fails and none waits for them.
+        let (fault, finished) = match outcome {
+            Ok(decision) => (
+                missing_member(view, roster, &decision, timeout),
+                Finished { record, operation, result: Ok(Success::Decided(decision)) },
+            ),
+            Err(fault) => (
+                Some(Fault::Aborted { peer: view.me }),
+                group.failure(record, operation, &fault.into(), Vec::new()),
+            ),
+        };
+        view.verdicts.push(Verdict::Finish(finished));
+        fault.into_iter().for_each(|fault| view.fail(id.group, fault));
     }
 
-    /// Does what is due. Call it after every change, and again within the time that it returns. It
-    /// returns nothing once the council has stopped sitting, with a decision or without.
-    pub fn step(&mut self, now: Duration) -> Option<Duration> {
-        let sitting = self.sit(now)?;
-        let is_leading = (0..self.me).all(|rank| !self.may_lead(rank, &sitting, now));
-        if is_leading {
-            self.lead(&sitting, now);
-        }
-        if self.decision.is_some() || now >= sitting.gives_up {
-            self.sitting = None;
-        }
-        self.sitting.map(|sitting| sitting.interval / 2)
+    /// This rank's part in an agreement, which the next tick will step.
+    fn join(&mut self, roster: &Roster, number: u64) -> &mut Participation<O> {
+        let id = AgreementId { group: roster.id, number };
+        self.running.insert(id, Duration::ZERO);
+        self.groups.entry(roster.id).or_default().by_number.entry(number).or_insert_with(|| {
+            let mut agreement = Agreement::new(roster.rank, roster.size());
+            if let Some(decision) = decision_of(&self.decisions, id) {
+                agreement.handle_message(roster.rank, PaxosMessage::Decided(decision));
+            }
+            Participation { agreement, call: None, timeout: Duration::ZERO }
+        })
     }
 
-    fn sit(&mut self, now: Duration) -> Option<Sitting> {
-        if let Some(open_for) = self.open_for.take() {
-            let vote_closes = now.saturating_add(open_for);
-            let gives_up = vote_closes.saturating_add(open_for.clamp(DELIBERATION.0, DELIBERATION.1));
-            let interval = (open_for / 8).clamp(Duration::from_millis(25), Duration::from_millis(200));
-            let sitting = self.sitting.get_or_insert(Sitting { vote_closes, gives_up, interval });
-            sitting.vote_closes = sitting.vote_closes.min(vote_closes);
-            // The member that convened it may have had more patience than this one.
-            sitting.gives_up = sitting.gives_up.min(vote_closes.saturating_add(DELIBERATION.1));
+    fn remember(&mut self, id: AgreementId, decision: Arc<Decision>) {
+        if self.decisions.len() == DECISION_LIMIT {
+            self.decisions.pop_front();
         }
-        self.sitting.filter(|_| self.decision.is_none())
+        self.decisions.push_back((id, decision));
     }
+}
 
-    /// Hails a lower member, and returns whether it is to be followed.
-    fn may_lead(&mut self, rank: usize, sitting: &Sitting, now: Duration) -> bool {
-        if self.member(rank).standing != Standing::Awaited {
-            return false;
-        }
-        self.hail(rank, sitting, now);
-        self.member(rank).is_answering(sitting, now)
-    }
-
-    fn lead(&mut self, sitting: &Sitting, now: Duration) {
-        let (mut is_complete, mut is_overtime_due) = (true, false);
-        for rank in 0..self.size {
-            let member @ Member { standing, vote, was_busy, .. } = *self.member(rank);
-            let is_awaited = vote.is_none() && standing == Standing::Awaited;
-            is_complete &= !is_awaited;
-            is_overtime_due |= is_awaited && was_busy && member.is_answering(sitting, now);
-            if rank != self.me && vote.is_none() && standing != Standing::Dead {
-                self.hail(rank, sitting, now);
+impl<O> Participation<O> {
+    /// Tells the agreement of the members that have gone.
+    fn mark_lost_members<L: Link + ?Sized>(&mut self, view: &View<L, O>, group: &OpenGroup<O>) {
+        let reported = match group.fault.as_deref() {
+            Some(Fault::Lost { peer, how: how @ DisconnectReason::Died }) => Some((*peer, how)),
+            _ => None,
+        };
+        // If this rank has been out of touch for a whole timeout, the others may have decided without it and
+        // finished the job. A member with a link would have passed that decision on, but a vanished one could not.
+        let last_success = view.recorder.entries().rfind(|entry| entry.failure.is_none());
+        let in_touch_ns = last_success.map_or(0, |entry| entry.record.made_ns);
+        let may_be_left_out = Duration::from_nanos(view.now_ns - in_touch_ns) >= self.timeout;
+        let mut vanished = BTreeSet::new();
+        for (peer, how) in view.mux.disconnects().chain(reported) {
+            let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
+            match how {
+                DisconnectReason::Vanished if may_be_left_out => _ = vanished.insert(rank),
+                _ if how.is_certain() => self.agreement.mark_dead(rank),
+                _ => self.agreement.mark_absent(rank),
             }
         }
-        let overtime =
-            if is_overtime_due { (sitting.gives_up - sitting.vote_closes) / 2 } else { Duration::ZERO };
-        if !is_complete && now < sitting.vote_closes.saturating_add(overtime) {
-            return;
-        }
-
-        let dead = self.members.iter().filter(|(_, member)| member.standing == Standing::Dead);
-        let dead: Vec<usize> = dead.map(|(&rank, _)| rank).collect();
-        if !self.may_leave_out_the_rest(&dead, sitting, now) {
-            return;
-        }
-        let votes =
-            || self.members.values().map(|member| member.vote.filter(|_| member.standing != Standing::Dead));
-        let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
-        let own =
-            Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });
-        let living = (0..self.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
-
-        while let Some(request) = self.proposer.next_request(&own, &dead, now, sitting.interval) {
-            self.outbox.extend(living.clone().map(|rank| (rank, Word::Request(request.clone()))));
-            self.proposer.hear(self.me, self.acceptor.answer(request));
-        }
-        if let Some(decision) = self.proposer.chosen() {
-            self.outbox.extend(living.map(|rank| (rank, Word::Decided(Arc::clone(&decision)))));
-            self.decision = Some(decision);
-        }
+        self.agreement.mark_dead_unless_quorate(&vanished);
     }
+}
 
-    /// A leader that was cut off has given up on members that are well. So it proposes nothing until it
-    /// reaches a quorum, and then gives the others' votes the time to arrive.
-    fn may_leave_out_the_rest(&mut self, dead: &[usize], sitting: &Sitting, now: Duration) -> bool {
-        let is_settled = |member: &Member| member.vote.is_some() || member.standing >= Standing::Excused;
-        let reached = self.heard.iter().filter(|rank| self.members[rank].is_answering(sitting, now));
-        self.members.values().all(is_settled)
-            || is_quorum(&reached.copied().collect(), dead, self.size)
-                && now - *self.ready_since.get_or_insert(now) >= sitting.interval
-    }
+fn decision_of(decisions: &VecDeque<(AgreementId, Arc<Decision>)>, id: AgreementId) -> Option<Arc<Decision>> {
+    decisions.iter().rfind(|(known, _)| *known == id).map(|(_, decision)| Arc::clone(decision))
+}
 
-    fn hail(&mut self, rank: usize, sitting: &Sitting, now: Duration) {
-        let vote = self.member(self.me).vote;
-        let member = self.member(rank);
-        if member.hailed_at.is_none_or(|at| now - at >= sitting.interval) {
-            member.hailed_at = Some(now);
-            member.silent_since.get_or_insert(now);
-            self.outbox.push((rank, Word::Hello { vote, open_for: sitting.vote_closes.saturating_sub(now) }));
-        }
-    }
+/// The fault that names a member which a decision has left out, if there is one.
+fn missing_member<L: Link + ?Sized, O>(
+    view: &View<L, O>,
+    roster: &Roster,
+    decision: &Decision,
+    after: Duration,
+) -> Option<Fault> {
+    let rank = decision.dead.first().or(decision.missing.first()).filter(|&&rank| rank < roster.size())?;
+    let peer = roster.peer(*rank);
+    Some(match view.mux.peer(peer).and_then(|state| state.disconnect.clone()) {
+        Some(how) => Fault::Lost { peer, how },
+        None if !decision.dead.is_empty() => Fault::Lost { peer, how: DisconnectReason::Vanished },
+        None => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Missing }, after },
+    })
+}
 
-    fn convene(&mut self, open_for: Duration) {
-        self.open_for = Some(self.open_for.map_or(open_for, |earlier| earlier.min(open_for)));
-    }
-
-    fn note_vote(&mut self, rank: usize, vote: Option<bool>) {
-        let member = self.member(rank);
-        member.vote = member.vote.or(vote);
-    }
-
-    fn demote(&mut self, rank: usize, standing: Standing) {
-        if rank != self.me && rank < self.size {
-            let member = self.member(rank);
-            member.standing = member.standing.max(standing);
-        }
-    }
-
-    fn member(&mut self, rank: usize) -> &mut Member {
-        self.members.entry(rank).or_default()
-    }
+/// The member that the group's timeout has blamed.
+fn blamed_rank<O>(group: &OpenGroup<O>) -> Option<usize> {
+    let Fault::Timeout { stalled, .. } = group.fault.as_deref()? else { return None };
+    group.queue.roster.rank_of(stalled.peer)
 }

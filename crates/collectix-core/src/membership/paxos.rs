@@ -1,44 +1,20 @@
 //! The two roles of Paxos.
 //!
-//! A quorum is a majority, or exactly half with rank 0 in it, or everyone who is not dead. Any two of
-//! those share a member unless all who knew the earlier outcome have died. The third kind lets the last
-//! rank standing go on; a minority that is merely cut off never does.
+//! A quorum is a majority, or exactly half of the members including rank 0, or every member that is not dead. Any
+//! two quorums share a member, unless all who knew the earlier outcome have died. The third kind lets the last
+//! surviving rank go on. A minority that is merely cut off never has a quorum.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::Decision;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Ballot {
-    round: u64,
-    proposer: usize,
-}
-
-/// Asks for a promise, or with a value for its acceptance.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
-    ballot: Ballot,
-    pub(super) value: Option<Arc<Decision>>,
-    /// Whom this ballot's quorums may leave out. An acceptor that answers stops listening to them.
-    pub(super) dead: Arc<[usize]>,
-}
-
-/// An acceptor's state after a request.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Response {
-    promised: Ballot,
-    pub(super) accepted: Option<(Ballot, Arc<Decision>)>,
-}
+use crate::control::{Ballot, Decision, PaxosRequest, PaxosResponse};
 
 #[derive(Default)]
-pub(super) struct Acceptor(Response);
+pub(super) struct Acceptor(PaxosResponse);
 
 impl Acceptor {
-    pub fn answer(&mut self, Request { ballot, value, .. }: Request) -> Response {
+    pub fn answer(&mut self, PaxosRequest { ballot, value, .. }: PaxosRequest) -> PaxosResponse {
         if ballot >= self.0.promised {
             self.0.promised = ballot;
             self.0.accepted = value.map(|value| (ballot, value)).or(self.0.accepted.take());
@@ -56,7 +32,7 @@ pub(super) struct Proposer {
 
 /// One phase of one ballot.
 struct Attempt {
-    request: Request,
+    request: PaxosRequest,
     since: Duration,
     granted: BTreeSet<usize>,
     /// The latest value that a promiser had accepted.
@@ -69,7 +45,7 @@ impl Proposer {
         Self { me, size, next_round: 0, attempt: None }
     }
 
-    pub fn hear(&mut self, from: usize, Response { promised, accepted }: Response) {
+    pub fn handle_response(&mut self, from: usize, PaxosResponse { promised, accepted }: PaxosResponse) {
         self.next_round = self.next_round.max(promised.round.saturating_add(1));
         let Some(attempt) = &mut self.attempt else { return };
         let ballot = attempt.request.ballot;
@@ -89,7 +65,7 @@ impl Proposer {
         dead: &[usize],
         now: Duration,
         pause: Duration,
-    ) -> Option<Request> {
+    ) -> Option<PaxosRequest> {
         let request = match &self.attempt {
             Some(attempt) if self.has_quorum(attempt) => {
                 let value = attempt.latest.as_ref().map_or(own, |(_, value)| value);
@@ -97,7 +73,7 @@ impl Proposer {
                     .request
                     .value
                     .is_none()
-                    .then(|| Request { value: Some(Arc::clone(value)), ..attempt.request.clone() })?
+                    .then(|| PaxosRequest { value: Some(Arc::clone(value)), ..attempt.request.clone() })?
             }
             // A higher rank waits longer, so that two who both think they lead do not outbid each other for ever.
             Some(attempt)
@@ -110,7 +86,7 @@ impl Proposer {
                 let ballot = Ballot { round: self.next_round, proposer: self.me };
                 self.next_round = self.next_round.saturating_add(1);
                 // Nothing can have been accepted below the lowest ballot, so that needs no promises.
-                Request {
+                PaxosRequest {
                     ballot,
                     value: (ballot == Ballot::default()).then(|| Arc::clone(own)),
                     dead: dead.into(),

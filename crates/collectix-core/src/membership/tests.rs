@@ -1,26 +1,30 @@
-//! Runs councils over a network that delays, partitions and kills at random.
+//! Runs agreements over a network that delays, partitions and kills at random.
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
 
-use super::*;
+use std::sync::Arc;
+use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+use super::agreement::{Agreement, DECISION_TIME};
+use crate::control::{Decision, PaxosMessage};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Traffic {
-    Word(Word),
+    PaxosMessage(PaxosMessage),
     /// The end of a dead member's connection, which comes after all that it sent.
     Hangup,
 }
 
 struct Network {
-    councils: Vec<Council>,
+    agreements: Vec<Agreement>,
     is_dead: Vec<bool>,
     /// Traffic passes only between members on the same side.
     side: Vec<bool>,
     /// By sender, then receiver.
-    lines: Vec<Vec<VecDeque<Traffic>>>,
+    channels: Vec<Vec<VecDeque<Traffic>>>,
     now: Duration,
     rng: Rng,
 }
@@ -28,10 +32,10 @@ struct Network {
 impl Network {
     fn new(size: usize, seed: u64) -> Self {
         Self {
-            councils: (0..size).map(|me| Council::new(me, size)).collect(),
+            agreements: (0..size).map(|me| Agreement::new(me, size)).collect(),
             is_dead: vec![false; size],
             side: vec![false; size],
-            lines: (0..size).map(|_| (0..size).map(|_| VecDeque::new()).collect()).collect(),
+            channels: (0..size).map(|_| (0..size).map(|_| VecDeque::new()).collect()).collect(),
             now: Duration::ZERO,
             rng: Rng::with_seed(seed),
         }
@@ -40,7 +44,7 @@ impl Network {
     /// What the member had not quite sent is lost.
     fn kill(&mut self, rank: usize) {
         if !std::mem::replace(&mut self.is_dead[rank], true) {
-            for line in &mut self.lines[rank] {
+            for line in &mut self.channels[rank] {
                 line.truncate(self.rng.usize(..=line.len() + 2));
                 line.push_back(Traffic::Hangup);
             }
@@ -48,25 +52,27 @@ impl Network {
     }
 
     fn living(&self) -> Vec<usize> {
-        (0..self.councils.len()).filter(|&rank| !self.is_dead[rank]).collect()
+        (0..self.agreements.len()).filter(|&rank| !self.is_dead[rank]).collect()
     }
 
     /// Lets time pass, and each line deliver with the given odds.
     fn advance(&mut self, odds: f32) {
         self.now += Duration::from_millis(self.rng.u64(..30));
         for to in self.living() {
-            for from in 0..self.councils.len() {
+            for from in 0..self.agreements.len() {
                 while self.side[from] == self.side[to] && self.rng.f32() < odds {
-                    match self.lines[from][to].pop_front() {
-                        Some(Traffic::Word(word)) => self.councils[to].hear(from, word),
-                        Some(Traffic::Hangup) => self.councils[to].bury(from),
+                    match self.channels[from][to].pop_front() {
+                        Some(Traffic::PaxosMessage(message)) => {
+                            self.agreements[to].handle_message(from, message)
+                        }
+                        Some(Traffic::Hangup) => self.agreements[to].mark_dead(from),
                         None => break,
                     }
                 }
             }
-            self.councils[to].step(self.now);
-            for (peer, word) in self.councils[to].outbox() {
-                self.lines[to][peer].push_back(Traffic::Word(word));
+            self.agreements[to].step(self.now);
+            for (peer, message) in self.agreements[to].outbox() {
+                self.channels[to][peer].push_back(Traffic::PaxosMessage(message));
             }
         }
         let decisions: Vec<_> = self.decisions().into_iter().flatten().collect();
@@ -74,19 +80,19 @@ impl Network {
     }
 
     fn settle(&mut self) {
-        while self.living().iter().any(|&rank| self.councils[rank].is_sitting()) {
+        while self.living().iter().any(|&rank| self.agreements[rank].is_running()) {
             self.advance(1.0);
         }
     }
 
     fn vote_yes(&mut self, ranks: impl IntoIterator<Item = usize>) {
-        ranks.into_iter().for_each(|rank| self.councils[rank].vote(true, PATIENCE));
+        ranks.into_iter().for_each(|rank| self.agreements[rank].vote(true, TIMEOUT));
     }
 
     fn decisions(&self) -> Vec<Option<Decision>> {
         self.living()
             .iter()
-            .map(|&rank| self.councils[rank].decision().map(|decision| (**decision).clone()))
+            .map(|&rank| self.agreements[rank].decision().map(|decision| (**decision).clone()))
             .collect()
     }
 }
@@ -98,13 +104,13 @@ fn without(missing: &[usize]) -> Option<Decision> {
 #[test]
 fn one_no_defeats_the_motion_without_waiting_out_the_vote() {
     let mut network = Network::new(5, 0);
-    (0..5).for_each(|rank| network.councils[rank].vote(rank != 3, PATIENCE));
+    (0..5).for_each(|rank| network.agreements[rank].vote(rank != 3, TIMEOUT));
     network.settle();
     assert_eq!(
         network.decisions(),
         vec![Some(Decision { missing: Vec::new(), dead: Vec::new(), approved: false }); 5]
     );
-    assert!(network.now < PATIENCE / 4);
+    assert!(network.now < TIMEOUT / 4);
 }
 
 #[test]
@@ -125,7 +131,7 @@ fn a_member_that_never_votes_is_left_out_when_the_vote_closes() {
     network.vote_yes(1..4);
     network.settle();
     assert_eq!(network.decisions(), vec![without(&[0]); 4]);
-    assert!(network.now >= PATIENCE);
+    assert!(network.now >= TIMEOUT);
 }
 
 #[test]
@@ -135,7 +141,7 @@ fn only_the_larger_side_of_a_partition_decides() {
     network.vote_yes(0..5);
     network.settle();
     assert_eq!(network.decisions(), [None, None, without(&[0, 1]), without(&[0, 1]), without(&[0, 1])]);
-    assert_eq!(network.councils[0].silent(), [2, 3, 4]);
+    assert_eq!(network.agreements[0].silent(), [2, 3, 4]);
 }
 
 #[test]
@@ -151,14 +157,14 @@ fn rank_zero_breaks_an_even_split() {
 fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
     for seed in 0..5000 {
         let mut network = Network::new(2 + seed as usize % 6, seed);
-        let (size, odds, deadliness) = (network.councils.len(), network.rng.f32(), network.rng.u32(1..8));
+        let (size, odds, deadliness) = (network.agreements.len(), network.rng.f32(), network.rng.u32(1..8));
         for _ in 0..network.rng.usize(..300) {
             let rank = network.rng.usize(..size);
             match network.rng.u32(..100) {
                 roll if roll < deadliness => network.kill(rank),
                 10..16 => network.side[rank] ^= true,
-                16..20 => network.councils[network.rng.usize(..size)].excuse(rank),
-                20..40 => network.councils[rank].vote(network.rng.bool(), PATIENCE / 8),
+                16..20 => network.agreements[network.rng.usize(..size)].mark_absent(rank),
+                20..40 => network.agreements[rank].vote(network.rng.bool(), TIMEOUT / 8),
                 _ => {}
             }
             network.advance(odds);
@@ -174,18 +180,21 @@ fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
 #[test]
 fn a_decision_that_no_member_could_make_is_ignored() {
     for missing in [vec![3], vec![2, 1], vec![1; 1000]] {
-        let mut council = Council::new(0, 3);
-        council.hear(1, Word::Decided(Arc::new(Decision { missing, dead: Vec::new(), approved: true })));
-        assert_eq!(council.decision(), None);
+        let mut agreement = Agreement::new(0, 3);
+        agreement.handle_message(
+            1,
+            PaxosMessage::Decided(Arc::new(Decision { missing, dead: Vec::new(), approved: true })),
+        );
+        assert_eq!(agreement.decision(), None);
     }
 }
 
 #[test]
 fn a_member_gives_up_by_its_own_patience() {
-    let mut council = Council::new(0, 5);
-    council.hear(1, Word::Hello { vote: None, open_for: Duration::MAX });
-    council.step(Duration::ZERO);
-    council.vote(true, PATIENCE);
-    council.step(Duration::ZERO);
-    assert_eq!(council.step(PATIENCE + DELIBERATION.1), None);
+    let mut agreement = Agreement::new(0, 5);
+    agreement.handle_message(1, PaxosMessage::Hello { vote: None, open_for: Duration::MAX });
+    agreement.step(Duration::ZERO);
+    agreement.vote(true, TIMEOUT);
+    agreement.step(Duration::ZERO);
+    assert_eq!(agreement.step(TIMEOUT + DECISION_TIME.1), None);
 }

@@ -1,237 +1,169 @@
-//! What one rank can do to another's symmetric memory, in the form in which it travels.
+//! One-sided calls on symmetric memory that travel as frames, and waits for signals.
+//!
+//! The rank that makes a call is its *initiator*, and the rank whose memory it touches is its *target*. A *window*
+//! is one rank's copy of a symmetric buffer. Invariants:
+//!
+//! - A target makes one initiator's accesses in the order in which they were called.
+//! - A target checks each access against its window's bounds before it touches a byte.
+//! - A signal never announces data that was dropped.
 
-use std::ops::Range;
+mod access;
+mod initiator;
+mod staged;
+mod target;
+mod window;
+
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
+use rustc_hash::FxHashMap;
 
-use crate::operation::{Buffers, Staging};
+pub use self::access::{Access, Change, StridedSpan, Update};
+use self::initiator::Initiator;
+use self::target::{RmaTarget, Windows};
+pub use self::window::{Compare, Exposed, StagedAccess, StagedWindow, Window, find_signal};
+use crate::fault::Fault;
+use crate::finished::Success;
+use crate::frame::{Corrupt, GroupId};
+use crate::link::{Arrival, Link};
+use crate::mux::Channel;
+use crate::operation::Operation;
+use crate::transfer::{Tracker, Transfer};
 
-/// A rank's copy of a symmetric buffer. Others may write it at any time, so it is never lent as a slice.
-/// Offsets count bytes, and a method panics on one that is out of bounds.
-pub trait Window: Send + Sync {
-    /// Its length.
-    fn bytes(&self) -> usize;
-    /// Copies into it.
-    fn write(&self, at: usize, source: &[u8]);
-    /// Copies out of it.
-    fn read(&self, at: usize, target: &mut [u8]);
-    /// Changes a word atomically, and returns what it was.
-    fn update(&self, update: &Update) -> u64;
-    /// Reads an aligned 64-bit word atomically.
-    fn load(&self, at: usize) -> u64;
-    /// Asks whoever next writes it directly to wake its rank.
-    fn announce_sleep(&self);
-}
+/// How many replies an initiator may await from one target. Later accesses wait for their turn.
+const REPLY_LIMIT: usize = 256;
 
-/// The same in memory that the engine cannot reach.
-pub trait StagedWindow: Send + Sync {
-    /// Its length.
-    fn bytes(&self) -> usize;
-    /// The blocks of a span that fits, end to end: as an input if they are to be read, and else as an output.
-    fn open(&self, span: &StridedSpan, is_read: bool) -> Box<dyn StagedAccess>;
-}
-
-/// The bytes of one access to a [`StagedWindow`], on their way through host memory.
-pub trait StagedAccess: Buffers + Staging + Send {}
-
-impl<A: Buffers + Staging + Send> StagedAccess for A {}
-
-/// What peers can reach by its number.
-#[derive(Clone)]
-pub enum Exposed {
-    /// In host memory.
-    Host(Arc<dyn Window>),
-    /// On a device.
-    Staged(Arc<dyn StagedWindow>),
-}
-
-impl Exposed {
-    pub(crate) fn bytes(&self) -> usize {
-        match self {
-            Self::Host(window) => window.bytes(),
-            Self::Staged(window) => window.bytes(),
-        }
-    }
-}
-
-/// Equal blocks at equal distances, in bytes.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct StridedSpan {
-    /// Where the first begins.
-    pub at: u64,
-    /// The length of each.
-    pub block: u64,
-    /// From the start of one to that of the next.
-    pub stride: u64,
-    /// The length of all together.
-    pub len: u64,
-}
-
-impl StridedSpan {
-    /// Whether it is of whole blocks, which lie apart and within so many bytes.
-    #[inline]
-    pub fn fits(&self, bytes: usize) -> bool {
-        let end = || match self.len {
-            0 => Some(self.at),
-            len if len == self.block => self.at.checked_add(len),
-            len => {
-                let blocks = len.checked_div(self.block).filter(|blocks| blocks * self.block == len)?;
-                (blocks - 1).checked_mul(self.stride)?.checked_add(self.block)?.checked_add(self.at)
-            }
-        };
-        self.block <= self.stride && end().is_some_and(|end| end <= bytes as u64)
-    }
-
-    /// Writes `source`, which follows the first `done` bytes. The span must fit the window.
-    #[inline]
-    pub fn write(&self, window: &(impl Window + ?Sized), done: usize, source: &[u8]) {
-        self.walk(done, source.len(), |at, piece| window.write(at, &source[piece]));
-    }
-
-    /// Reads what follows the first `done` bytes. The span must fit the window.
-    #[inline]
-    pub fn read(&self, window: &(impl Window + ?Sized), done: usize, target: &mut [u8]) {
-        self.walk(done, target.len(), |at, piece| window.read(at, &mut target[piece]));
-    }
-
-    #[inline]
-    fn walk(&self, done: usize, len: usize, mut visit: impl FnMut(usize, Range<usize>)) {
-        let [at, block, stride] = [self.at, self.block, self.stride].map(|number| number as usize);
-        if self.len == self.block {
-            return visit(at + done, 0..len);
-        }
-        let mut start = 0;
-        while start < len {
-            let (index, within) = ((done + start) / block, (done + start) % block);
-            let end = len.min(start + block - within);
-            visit(at + index * stride + within, start..end);
-            start = end;
-        }
-    }
-}
-
-/// What an [`Update`] does with its operand. The numbers are part of the wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
-#[repr(u32)]
-#[expect(missing_docs, reason = "the names say it")]
-pub enum Change {
-    Swap = 1,
-    Add,
-    And,
-    Or,
-    Xor,
-    CompareSwap,
-}
-
-/// An atomic change of one word.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Update {
-    /// Which of the group's buffers.
-    pub window: u64,
-    /// In bytes.
-    pub at: u64,
-    /// The other operand.
-    pub operand: u64,
-    /// For [`Change::CompareSwap`].
-    pub expected: u64,
-    /// 4 or 8 bytes, or zero for no update at all.
-    pub width: u32,
-    /// A [`Change`].
-    pub change: u32,
-}
-
-impl Update {
-    /// Whether it is a known change of an aligned word within so many bytes.
-    #[inline]
-    pub fn fits(&self, bytes: usize) -> bool {
-        let width = u64::from(self.width);
-        matches!(width, 4 | 8)
-            && self.at.is_multiple_of(width)
-            && self.at.checked_add(width).is_some_and(|end| end <= bytes as u64)
-            && Change::from_repr(self.change).is_some()
-    }
-}
-
-/// A put or a get of a span, and then an update. Either may be empty.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Access {
-    /// Which of the group's buffers the span is in.
-    pub window: u64,
-    /// What is put or got.
-    pub span: StridedSpan,
-    /// What follows.
-    pub update: Update,
-    /// One of the constants below.
-    pub reply: u64,
-}
-
-impl Access {
-    /// The span is written, and nothing comes back.
-    pub const SILENT: u64 = 0;
-    /// The span is read, and comes back.
-    pub const SPAN: u64 = 1;
-    /// The word as it was comes back.
-    pub const WORD: u64 = 2;
-    /// Only the news comes back that all earlier accesses have been made.
-    pub const RECEIPT: u64 = 3;
-
-    /// How many bytes follow it to the target.
-    pub fn content(&self) -> usize {
-        if self.reply == Self::SILENT { self.span.len as usize } else { 0 }
-    }
-}
-
-/// What a signal is waited for to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Compare {
-    /// `==`
-    Equal(u64),
-    /// `!=`
-    NotEqual(u64),
-    /// `>`
-    Greater(u64),
-    /// `>=`
-    AtLeast(u64),
-    /// `<`
-    Less(u64),
-    /// `<=`
-    AtMost(u64),
-}
-
-impl Compare {
-    #[inline]
-    fn holds_for(self, signal: u64) -> bool {
-        match self {
-            Self::Equal(value) => signal == value,
-            Self::NotEqual(value) => signal != value,
-            Self::Greater(value) => signal > value,
-            Self::AtLeast(value) => signal >= value,
-            Self::Less(value) => signal < value,
-            Self::AtMost(value) => signal <= value,
-        }
-    }
-}
-
-/// The first of these 64-bit words that compares so, with its value.
-#[inline]
-pub fn find_signal(
-    window: &(impl Window + ?Sized),
-    indices: &[usize],
-    compare: Compare,
-) -> Option<(usize, u64)> {
-    indices.iter().map(|&index| (index, window.load(index * 8))).find(|&(_, value)| compare.holds_for(value))
-}
-
-/// A one-sided call that the engine sees through.
+/// A one-sided call that the engine runs.
 #[derive(Clone)]
 pub enum RmaOp {
     /// An access to another rank.
     Access(Access),
-    /// A wait for one of this rank's own words.
+    /// A wait until one of these words of this rank's own window passes the comparison.
     WaitUntil(Arc<dyn Window>, Arc<[usize]>, Compare),
+}
+
+struct SignalWait<O> {
+    transfer: Transfer<O>,
+    window: Arc<dyn Window>,
+    indices: Arc<[usize]>,
+    /// `None` once the wait has been cancelled.
+    compare: Option<Compare>,
+}
+
+pub(crate) struct Rma<O> {
+    me: usize,
+    peers: FxHashMap<usize, (Initiator<O>, RmaTarget)>,
+    windows: Windows,
+    /// The groups whose members may access this rank at any time.
+    served: Vec<GroupId>,
+    signal_waits: Vec<SignalWait<O>>,
+}
+
+impl<O: Operation> Rma<O> {
+    pub fn new(me: usize) -> Self {
+        let (peers, windows, served, signal_waits) = Default::default();
+        Self { me, peers, windows, served, signal_waits }
+    }
+
+    pub fn start(&mut self, transfer: Transfer<O>, op: RmaOp) {
+        match op {
+            RmaOp::Access(access) => {
+                let target = transfer.peer().expect("an access has a target");
+                self.peers.entry(target).or_default().0.push(access, transfer);
+            }
+            RmaOp::WaitUntil(window, indices, compare) => {
+                self.signal_waits.push(SignalWait { transfer, window, indices, compare: Some(compare) })
+            }
+        }
+    }
+
+    pub fn expose(&mut self, group: GroupId, number: u64, window: Option<Exposed>) {
+        self.windows.remove(&(group, number));
+        self.windows.extend(window.map(|window| ((group, number), window)));
+    }
+
+    pub fn serve(&mut self, group: GroupId, tracker: &mut Tracker<O>) {
+        if !self.served.contains(&group) {
+            self.served.push(group);
+            tracker.add_reader(None);
+        }
+    }
+
+    pub fn announce_sleep(&self) {
+        self.signal_waits.iter().for_each(|wait| wait.window.announce_sleep());
+    }
+
+    pub fn cancel_signal_wait(&mut self, is_wanted: impl Fn(&O) -> bool) -> bool {
+        let wait = self.signal_waits.iter_mut().find(|wait| is_wanted(&wait.transfer.operation));
+        wait.map(|wait| wait.compare = None).is_some()
+    }
+
+    /// Finishes the waits whose signal has come, and those that were cancelled.
+    pub fn check_signals(&mut self, tracker: &mut Tracker<O>) {
+        for at in (0..self.signal_waits.len()).rev() {
+            let SignalWait { window, indices, compare, .. } = &self.signal_waits[at];
+            if let Some((index, value)) =
+                compare.map_or(Some((0, 0)), |compare| find_signal(&**window, indices, compare))
+            {
+                tracker.finish(self.signal_waits.swap_remove(at).transfer, Success::Signal(index, value));
+            }
+        }
+    }
+
+    /// Whether a put from this peer is still on its way to a device, so that no later frame may be read.
+    pub fn is_storing_put<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>) -> bool {
+        let peer = self.peers.get_mut(&channel.peer());
+        peer.is_some_and(|(_, target)| target.is_storing_put(channel, &self.windows))
+    }
+
+    /// Consumes what has arrived of an access. Returns whether that was any progress.
+    pub fn handle_access<L: Link + ?Sized>(
+        &mut self,
+        channel: &mut Channel<L>,
+        arrival: &Arrival,
+    ) -> Result<bool, Corrupt> {
+        self.peers.entry(channel.peer()).or_default().1.read(channel, arrival, &self.windows)
+    }
+
+    /// Consumes what has arrived of a reply. Returns whether that was any progress.
+    pub fn handle_reply<L: Link + ?Sized>(
+        &mut self,
+        channel: &mut Channel<L>,
+        arrival: &Arrival,
+    ) -> Result<bool, Corrupt> {
+        self.peers.entry(channel.peer()).or_default().0.read(channel, arrival)
+    }
+
+    pub fn write<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, tracker: &mut Tracker<O>) {
+        let Some((initiator, target)) = self.peers.get_mut(&channel.peer()) else { return };
+        target.write(channel);
+        initiator.write(channel);
+        if let Some((group, message)) = target.device_error.take() {
+            tracker.fail(group, Fault::Device { peer: self.me, message });
+        }
+    }
+
+    pub fn finish_flushed<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, tracker: &mut Tracker<O>) {
+        let peer = channel.peer();
+        let Some((initiator, _)) = self.peers.get_mut(&peer) else { return };
+        while let Some((transfer, is_refused)) = initiator.pop_ended(channel) {
+            tracker.finish(transfer, if is_refused { Success::Freed(peer) } else { Success::Peer(peer) });
+        }
+    }
+
+    pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer<O>> {
+        let accesses = self.peers.values_mut().flat_map(|(initiator, _)| initiator.transfers());
+        accesses.chain(self.signal_waits.iter_mut().map(|wait| &mut wait.transfer))
+    }
+
+    pub fn accesses_to(&mut self, peer: usize) -> impl Iterator<Item = &mut Transfer<O>> {
+        self.peers.get_mut(&peer).into_iter().flat_map(|(initiator, _)| initiator.transfers())
+    }
+
+    /// Stops serving a group, and moves its transfers to `withdrawn`.
+    pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>, tracker: &mut Tracker<O>) {
+        self.peers.values_mut().for_each(|(initiator, _)| initiator.withdraw(group, withdrawn));
+        let waits = self.signal_waits.extract_if(.., |wait| wait.transfer.record.group == group);
+        withdrawn.extend(waits.map(|wait| wait.transfer));
+        self.served.extract_if(.., |served| *served == group).for_each(|_| tracker.remove_reader(None));
+    }
 }

@@ -1,0 +1,261 @@
+//! Runs one program: two cursors, one for each lane, that advance a segment at a time.
+//!
+//! The sender chooses segment sizes to suit its link. The receiver takes whatever has arrived, and reduces it
+//! straight out of the link. Nothing here allocates.
+
+use super::planner::Program;
+use super::segment::{DataPath, WriteStep};
+use crate::frame::{Corrupt, Header};
+use crate::link::Link;
+use crate::mux::{Mux, STEP_COST};
+use crate::plan::{Dependency, Region, Send, Write};
+use crate::reduce::OperatorPanic;
+use crate::roster::Roster;
+use crate::signature::Signature;
+
+/// A lane yields after moving this much, to the other lane and to other groups.
+const BURST_BYTES: usize = 16 << 10;
+
+/// Why a call cannot go on.
+pub enum ExecError {
+    Mismatch(ForeignFrame),
+    /// The user's operator panicked.
+    Panic(OperatorPanic),
+    /// The device reported this error.
+    Device(String),
+}
+
+/// A frame of another call than the one that this rank is running.
+pub struct ForeignFrame {
+    pub peer: usize,
+    pub header: Header,
+    pub expected: Signature,
+}
+
+impl From<OperatorPanic> for Box<ExecError> {
+    fn from(panic: OperatorPanic) -> Self {
+        Box::new(ExecError::Panic(panic))
+    }
+}
+
+/// A position in a lane.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    round: usize,
+    pub step: usize,
+    /// Elements of the step that are done.
+    pub offset: usize,
+}
+
+impl Cursor {
+    /// How many more elements may be done, given where the other lane is.
+    #[inline]
+    fn allowance(&self, dependency: Dependency, other: &Self) -> Option<usize> {
+        let (Dependency::After(step) | Dependency::Trailing(step)) = dependency else {
+            return Some(usize::MAX);
+        };
+        if (other.round, other.step) > (self.round, step) {
+            return Some(usize::MAX);
+        }
+        let alongside =
+            matches!(dependency, Dependency::Trailing(_)) && (other.round, other.step) == (self.round, step);
+        (alongside && other.offset > self.offset).then(|| other.offset - self.offset)
+    }
+
+    /// Moves on by `done` elements, and returns their work.
+    #[inline]
+    fn advance(&mut self, done: usize, region: &Region, steps: usize, program: &Program) -> usize {
+        self.offset += done;
+        if self.offset == program.layout.rounds.len(self.round, &region.chunks) {
+            (self.step, self.offset) = (self.step + 1, 0);
+            if self.step == steps {
+                (self.round, self.step) = (self.round + 1, 0);
+            }
+        }
+        done * program.layout.element_size + STEP_COST
+    }
+
+    /// An empty step still runs in the first round, where its frame carries the signature.
+    #[inline]
+    fn skips(&self, region: &Region, program: &Program) -> bool {
+        self.round > 0 && program.layout.rounds.len(self.round, &region.chunks) == 0
+    }
+
+    /// Whether a step is still to be run, in this round or the next.
+    fn will_run(&self, step: usize, region: &Region, program: &Program) -> bool {
+        let then = Self { round: self.round + usize::from(step < self.step), step, offset: 0 };
+        then.round < program.layout.rounds.count() && !then.skips(region, program)
+    }
+}
+
+/// What an executor works with but does not own.
+pub struct ExecContext<'a, L: ?Sized> {
+    pub roster: &'a Roster,
+    pub seq: u32,
+    /// The rounds below this one have their tiles in host memory.
+    pub ready: usize,
+    /// This rank could leave the call to the vendor's library.
+    pub can_offload: bool,
+    pub program: &'a Program,
+    pub mux: &'a mut Mux<L>,
+}
+
+#[derive(Default)]
+pub struct Executor {
+    pub sending: Cursor,
+    pub writing: Cursor,
+    /// Set when this rank, or a rank that it has heard from, cannot offload the call.
+    pub some_cannot_offload: bool,
+}
+
+impl Executor {
+    /// Takes over from the fast path, whose cursors may stand at the end of their lanes.
+    pub fn resumed(mut self, Program { schedule, .. }: &Program) -> Self {
+        for (cursor, steps) in
+            [(&mut self.sending, schedule.sends.len()), (&mut self.writing, schedule.writes.len())]
+        {
+            if cursor.step == steps {
+                *cursor = Cursor { round: 1, ..Cursor::default() };
+            }
+        }
+        self
+    }
+
+    #[inline]
+    pub fn is_finished(&self, program: &Program) -> bool {
+        self.rounds_done() == program.layout.rounds.count()
+    }
+
+    #[inline]
+    pub fn rounds_done(&self) -> usize {
+        self.sending.round.min(self.writing.round)
+    }
+
+    /// Gives each lane one burst. Returns whether either moved.
+    #[inline]
+    pub fn advance<L: Link + ?Sized>(
+        &mut self,
+        cx: &mut ExecContext<L>,
+        data: &mut impl DataPath,
+    ) -> Result<bool, Box<ExecError>> {
+        let program = cx.program;
+        let (rounds, sends, writes) =
+            (program.layout.rounds.count(), &program.schedule.sends, &program.schedule.writes);
+        let (mut sent, mut written) = (0, 0);
+        self.some_cannot_offload |= !cx.can_offload;
+        while sent < BURST_BYTES && self.sending.round < rounds.min(cx.ready) {
+            let Some((send, dependency)) = sends.get(self.sending.step) else {
+                self.sending.round = rounds;
+                break;
+            };
+            let done = match self.sending.skips(&send.from, program) {
+                true => Some(0),
+                false => self
+                    .sending
+                    .allowance(*dependency, &self.writing)
+                    .and_then(|limit| self.send(cx, data, send, limit)),
+            };
+            let Some(done) = done else { break };
+            sent += self.sending.advance(done, &send.from, sends.len(), program);
+        }
+        cx.mux.flush();
+        while written < BURST_BYTES && self.writing.round < rounds.min(cx.ready) {
+            let Some((write, dependency)) = writes.get(self.writing.step) else {
+                self.writing.round = rounds;
+                break;
+            };
+            let done = match self.writing.skips(write.target(), program) {
+                true => Some(0),
+                false => self.write(cx, data, write, *dependency)?,
+            };
+            let Some(done) = done else { break };
+            written += self.writing.advance(done, write.target(), writes.len(), program);
+        }
+        Ok(sent + written > 0)
+    }
+
+    /// Whether anything is left to send to a rank.
+    pub fn will_send_to(&self, program: &Program, rank: usize) -> bool {
+        let mut steps = program.schedule.sends.iter().enumerate();
+        steps
+            .any(|(step, (send, _))| send.to.peer == rank && self.sending.will_run(step, &send.from, program))
+    }
+
+    /// Whether anything is left to receive from a rank.
+    pub fn will_receive_from(&self, program: &Program, rank: usize) -> bool {
+        program.schedule.writes.iter().enumerate().any(|(step, (write, _))| {
+            write.message().is_some_and(|from| from.peer == rank)
+                && self.writing.will_run(step, write.target(), program)
+        })
+    }
+
+    /// Sends one segment of at most `limit` elements, and returns its length.
+    #[inline]
+    fn send<L: Link + ?Sized>(
+        &self,
+        cx: &mut ExecContext<L>,
+        data: &mut impl DataPath,
+        send: &Send,
+        limit: usize,
+    ) -> Option<usize> {
+        let (id, slice) =
+            (cx.roster.id, cx.program.layout.slice(&send.from, self.sending.round, self.sending.offset));
+        let mut channel = cx.mux.channel(id, cx.roster.peer(send.to.peer));
+        let header = || {
+            let header = cx.program.header(id, cx.seq, send, slice);
+            Header {
+                flags: header.flags | if self.some_cannot_offload { 0 } else { Header::CAN_OFFLOAD },
+                ..header
+            }
+        };
+        data.send(&mut channel, slice, limit, header)
+    }
+
+    /// Does one piece of a write, and returns its length in elements.
+    #[inline]
+    fn write<L: Link + ?Sized>(
+        &mut self,
+        cx: &mut ExecContext<L>,
+        data: &mut impl DataPath,
+        write: &Write,
+        dependency: Dependency,
+    ) -> Result<Option<usize>, Box<ExecError>> {
+        let (program, Cursor { round, offset, .. }) = (cx.program, self.writing);
+        let slices = || program.slices(write, round, offset);
+        let allowance = || {
+            let is_scratch_free =
+                self.sending.round + 2 > self.writing.round || program.layout.scratch_bytes == 0;
+            self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
+        };
+        let Some(message) = write.message() else {
+            let Some(limit) = allowance() else { return Ok(None) };
+            let done = data.transform(WriteStep { program, write, slices: &slices() }, limit)?;
+            cx.mux.add_work(done * program.layout.element_size * program.replicas + STEP_COST);
+            return Ok(Some(done));
+        };
+
+        // Peeking comes before the allowance, because it clears other groups' frames out of the link.
+        let peer = cx.roster.peer(message.peer);
+        let mut channel = cx.mux.channel(cx.roster.id, peer);
+        let Some(arrival) = channel.peek() else { return Ok(None) };
+        let expected = program.signature_for(write.target());
+        if arrival.header.seq != cx.seq || arrival.header.signature != expected {
+            return Err(Box::new(ExecError::Mismatch(ForeignFrame {
+                peer,
+                header: arrival.header,
+                expected: expected,
+            })));
+        }
+        let lacking = program.layout.rounds.len(round, &write.target().chunks) - offset;
+        // Empty frames would otherwise pass for progress, and put the deadline off for ever.
+        let is_empty = arrival.remaining == 0 && lacking > 0;
+        let Some(incoming) = program.admit(&arrival, write, message.step, lacking).filter(|_| !is_empty)
+        else {
+            channel.protocol_error(Corrupt("a frame that the plan has no place for"));
+            return Ok(None);
+        };
+        let Some(limit) = allowance() else { return Ok(None) };
+        self.some_cannot_offload |= arrival.header.flags & Header::CAN_OFFLOAD == 0;
+        Ok(data.receive(&mut channel, WriteStep { program, write, slices: &slices() }, incoming, limit)?)
+    }
+}

@@ -1,0 +1,24 @@
+//! Runs the collectives of a group.
+//!
+//! A call joins its group's [`Queue`], where the planner turns it into a program. The executor runs the program of
+//! the first call, a segment at a time. A short call on an idle engine tries the fast path first, and a call on
+//! device memory may be offloaded to the vendor's library. Invariants:
+//!
+//! - A group runs one collective at a time, in the order in which they were called.
+//! - A frame's call number and signature are compared with this rank's before its payload is touched.
+//! - One visit to a queue moves a few segments at most.
+
+mod executor;
+mod fast_path;
+mod offload;
+mod planner;
+mod queue;
+mod segment;
+mod tiles;
+mod timing_only;
+mod workspace;
+
+pub use self::executor::{ExecError, ForeignFrame};
+pub use self::fast_path::ShortCall;
+pub use self::planner::Refusal;
+pub use self::queue::{Queue, precedes};

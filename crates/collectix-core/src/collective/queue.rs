@@ -1,0 +1,294 @@
+//! The collectives of one group, in the order in which they were called.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::executor::{ExecContext, ExecError, Executor};
+use super::offload::{OffloadMode, OffloadRun};
+use super::planner::{Planner, Program, Refusal};
+use super::timing_only::TimingOnly;
+use super::workspace::Workspace;
+use crate::call::{Call, Options};
+use crate::critical;
+use crate::finished::{Finished, Success};
+use crate::link::Link;
+use crate::mux::{LinkWait, Mux};
+use crate::operation::{Operation, Staged, Step};
+use crate::recorder::Record;
+use crate::roster::Roster;
+
+pub struct QueuedCall<O> {
+    pub record: Record,
+    pub timeout: Duration,
+    pub operation: O,
+    pub(super) program: Arc<Program>,
+    /// Set while a call of several stages is between two collectives, or before its first.
+    is_between_stages: bool,
+}
+
+impl<O> QueuedCall<O> {
+    /// Whether the call can end on no rank before all ranks have begun it.
+    pub fn synchronises(&self) -> bool {
+        self.program.synchronises
+    }
+}
+
+pub struct Queue<O> {
+    pub roster: Arc<Roster>,
+    /// The number of the first call, or of the next if none is queued. Numbers wrap, so compare them with
+    /// [`precedes`].
+    pub(super) seq: u32,
+    pub(super) calls: VecDeque<QueuedCall<O>>,
+    /// How far the first call has come.
+    pub(super) executor: Executor,
+    pub(super) scratch: Vec<u8>,
+    pub(super) planner: Planner,
+    pub(super) offload_mode: OffloadMode,
+    pub(super) offload: Option<Box<OffloadRun>>,
+    /// What the last visit was blocked on. A pass may stop before it comes here, so the queue keeps its own list.
+    waits: SmallVec<[LinkWait; 2]>,
+    pub(super) awaits_device: bool,
+    /// Counts the visits that have moved.
+    progress: u64,
+    /// A frame of another call has arrived, so the queue moves no more.
+    is_halted: bool,
+}
+
+impl<O: Operation> Queue<O> {
+    pub fn new(roster: Arc<Roster>) -> Self {
+        Self {
+            roster,
+            seq: 1,
+            calls: VecDeque::new(),
+            executor: Executor::default(),
+            scratch: Vec::new(),
+            planner: Planner::default(),
+            offload_mode: OffloadMode::Untried,
+            offload: None,
+            waits: SmallVec::new(),
+            awaits_device: false,
+            progress: 0,
+            is_halted: false,
+        }
+    }
+
+    #[inline]
+    pub fn calls(&self) -> &VecDeque<QueuedCall<O>> {
+        &self.calls
+    }
+
+    /// The number of the running call.
+    pub fn seq(&self) -> u32 {
+        self.seq
+    }
+
+    #[inline]
+    pub fn next_seq(&self) -> u32 {
+        self.seq.wrapping_add(self.calls.len() as u32)
+    }
+
+    /// A number that changes whenever the queue moves.
+    pub fn progress(&self) -> u64 {
+        self.progress
+    }
+
+    /// Whether the last visit left the running call waiting for its own device.
+    pub fn awaits_device(&self) -> bool {
+        self.awaits_device
+    }
+
+    /// The peers that the last visit was blocked on, in ascending order.
+    pub fn awaited(&self) -> Vec<usize> {
+        let mut peers: Vec<usize> = self.waits.iter().map(|wait| wait.peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+
+    pub fn running_timeout(&mut self) -> Option<&mut Duration> {
+        self.calls.front_mut().map(|call| &mut call.timeout)
+    }
+
+    /// Queues a call, and completes its record. A call that is refused takes no number.
+    #[inline]
+    pub fn push<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        call: &Call,
+        options: &Options,
+        record: Record,
+        operation: O,
+    ) -> Result<(), (O, Box<Refusal>)> {
+        let program = match self.plan(mux, call, options) {
+            Ok(program) => program,
+            Err(refusal) => return Err((operation, refusal)),
+        };
+        let record = Record { seq: Some(self.next_seq()), signature: program.signature, ..record };
+        let (timeout, is_between_stages) = (options.timeout, call.has_stages);
+        self.calls.push_back(QueuedCall { record, timeout, operation, program, is_between_stages });
+        Ok(())
+    }
+
+    /// Plans a call, and dials every peer that it will need, so that the links open side by side.
+    #[inline]
+    pub(super) fn plan<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        call: &Call,
+        options: &Options,
+    ) -> Result<Arc<Program>, Box<Refusal>> {
+        let roster = &*self.roster;
+        self.planner.plan(roster, call, options, |schedule| {
+            schedule.peers.iter().for_each(|&rank| mux.dial(roster.peer(rank)));
+        })
+    }
+
+    /// Gives the running call one burst, and moves it to `finished` if it ends. Returns whether it moved. Scratch
+    /// memory passes from group to group through `spare`.
+    #[inline]
+    pub fn advance<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        spare: &mut Vec<u8>,
+        finished: &mut Vec<Finished<O>>,
+    ) -> Result<bool, Box<ExecError>> {
+        self.waits.clear();
+        let (Some(call), false) = (self.calls.front(), self.is_halted) else { return Ok(false) };
+        let earlier_waits = mux.waits().len();
+        let result = if call.is_between_stages {
+            Ok(self.step_stages(mux, finished))
+        } else if self.offload_mode == OffloadMode::Voting {
+            self.advance_offload(mux, finished)
+        } else {
+            self.advance_program(mux, spare, finished)
+        };
+        if !self.calls.is_empty() {
+            mux.waits()[earlier_waits..].iter().for_each(|&wait| self.waits.push(wait));
+        }
+        match &result {
+            Ok(moved) => self.progress += u64::from(*moved),
+            Err(_) => self.is_halted = true,
+        }
+        result
+    }
+
+    #[inline]
+    fn advance_program<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        spare: &mut Vec<u8>,
+        finished: &mut Vec<Finished<O>>,
+    ) -> Result<bool, Box<ExecError>> {
+        let (roster, QueuedCall { program, operation, .. }) = (&*self.roster, &mut self.calls[0]);
+        let (mut staged, mut can_offload) = (Staged::IN_REACH, false);
+        if let Some(staging) = operation.staging() {
+            staged = staging.stage(&**program, self.executor.rounds_done()).map_err(ExecError::Device)?;
+            can_offload = self.offload_mode == OffloadMode::Untried
+                && program.synchronises
+                && operation.offload().is_some();
+        }
+        let cx = &mut ExecContext { roster, seq: self.seq, ready: staged.ready, can_offload, program, mux };
+        let moved = match operation.buffers() {
+            Some(buffers) => {
+                let bytes = program.layout.scratch_bytes;
+                if self.scratch.len() < bytes {
+                    self.scratch = if spare.len() >= bytes { std::mem::take(spare) } else { vec![0; bytes] };
+                }
+                self.executor.advance(cx, &mut Workspace { buffers, scratch: &mut self.scratch })?
+            }
+            None => self.executor.advance(cx, &mut TimingOnly)?,
+        };
+        self.awaits_device = !staged.is_complete && self.executor.rounds_done() >= staged.ready;
+        mux.return_credits(roster.id);
+        if !(self.executor.is_finished(program) && mux.settle(roster.id) && staged.is_complete) {
+            return Ok(moved || staged.moved);
+        }
+
+        let all_can_offload = !std::mem::take(&mut self.executor).some_cannot_offload;
+        if !self.scratch.is_empty() {
+            let scratch = std::mem::take(&mut self.scratch);
+            if scratch.len() > spare.len() {
+                *spare = scratch;
+            }
+        }
+        if operation.stages().is_some() {
+            self.calls[0].is_between_stages = true;
+        } else {
+            if all_can_offload {
+                self.offload_mode = OffloadMode::Voting;
+            }
+            self.finish_call(finished);
+        }
+        Ok(true)
+    }
+
+    /// Has the running call do one step of its local work. Returns whether it moved.
+    #[cold]
+    fn step_stages<L: Link + ?Sized>(&mut self, mux: &mut Mux<L>, finished: &mut Vec<Finished<O>>) -> bool {
+        let call = &mut self.calls[0];
+        let step = call.operation.stages().map_or(Step::Begin, |stages| stages.step());
+        call.is_between_stages = !matches!(step, Step::Begin | Step::Run(_));
+        self.awaits_device = matches!(step, Step::Waiting { on_device: true });
+        match step {
+            Step::Begin => {}
+            Step::Run(next) => {
+                let options =
+                    Options { reproducible: call.program.is_reproducible, ..Options::new(call.timeout) };
+                self.calls[0].program =
+                    self.plan(mux, &next, &options).expect("a later stage only moves bytes");
+            }
+            Step::Worked(bytes) => {
+                critical::charge(bytes);
+                mux.add_work(bytes);
+            }
+            Step::Waiting { .. } => return false,
+            Step::Done => self.finish_call(finished),
+        }
+        true
+    }
+
+    #[inline]
+    pub(super) fn finish_call(&mut self, finished: &mut Vec<Finished<O>>) {
+        if self.offload_mode == OffloadMode::FellBack {
+            self.offload_mode = OffloadMode::Voting;
+        }
+        if let Some(QueuedCall { record, operation, .. }) = self.calls.pop_front() {
+            self.seq = self.seq.wrapping_add(1);
+            finished.push(Finished { record, operation, result: Ok(Success::Collective) });
+        }
+    }
+
+    /// Whether the running call can no longer finish, given that `peer` has gone. A peer that did its part before
+    /// it went is not missed.
+    pub fn misses<L: Link + ?Sized>(&mut self, mux: &mut Mux<L>, peer: usize) -> bool {
+        let running = self.calls.front().filter(|call| !call.is_between_stages && !self.is_halted);
+        let (Some(call), Some(rank)) = (running, self.roster.rank_of(peer)) else { return false };
+        let program = self.offload.as_ref().map_or(&call.program, |offload| &offload.program);
+        let waited = |for_room| self.waits.contains(&LinkWait { peer, for_room });
+        let mut channel = mux.channel(self.roster.id, peer);
+        if waited(true) && channel.has_unsent() || self.executor.will_send_to(program, rank) {
+            return true;
+        }
+        let is_missed = match self.executor.will_receive_from(program, rank) {
+            true => channel.is_exhausted(),
+            false => waited(false) && channel.has_lost_credits(),
+        };
+        self.waits.extend(is_missed.then_some(LinkWait { peer, for_room: false }));
+        is_missed
+    }
+
+    /// Gives up every call.
+    pub fn abandon(&mut self) -> VecDeque<QueuedCall<O>> {
+        (self.seq, self.scratch) = (self.next_seq(), Vec::new());
+        self.waits.clear();
+        std::mem::take(&mut self.calls)
+    }
+}
+
+/// Whether call `a` was made before call `b`.
+pub fn precedes(a: u32, b: u32) -> bool {
+    a.wrapping_sub(b).cast_signed() < 0
+}

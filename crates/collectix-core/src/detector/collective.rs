@@ -1,0 +1,96 @@
+//! Watches the running collective of a group.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{Detector, GRACE, LostPeer, View, first_hand, probe_pause, silence, watchdog};
+use crate::collective::precedes;
+use crate::control::WaitChain;
+use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
+use crate::frame::GroupId;
+use crate::group::OpenGroup;
+use crate::operation::Operation;
+
+/// A collective that a tick has found pending, and that has not moved since.
+#[derive(Default)]
+pub struct StalledCall {
+    /// The queue's count of progress at that tick.
+    pub progress: u64,
+    pub since: Duration,
+    probed_at: Duration,
+    /// The last answer of each awaited peer.
+    pub answers: FxHashMap<usize, WaitChain>,
+    /// The awaited peers that answer nothing.
+    silent: Vec<usize>,
+    pub blame: Option<WaitChain>,
+    /// The peers that wait for this rank, each with its call number. They are told of every change of blame.
+    pub askers: FxHashMap<usize, u32>,
+}
+
+impl Detector {
+    /// Probes the peers that a group's running collective waits for. Returns what the group must fail with, if
+    /// anything.
+    pub fn check_collective<L: ?Sized, O: Operation>(
+        &mut self,
+        view: &mut View<L, O>,
+        id: GroupId,
+        lost: &[LostPeer],
+    ) -> Option<Fault> {
+        let (group, now) = (view.groups.open.get(&id)?, view.timers.now());
+        let (seq, timeout) = (group.queue.seq(), group.queue.calls().front()?.timeout);
+        let watchdog = watchdog(&mut self.watchdogs, group);
+        if let Some(mismatch) = &mut watchdog.mismatch {
+            // Only the other rank knows its source line, so it is waited for until it has gone or is silent.
+            let is_final = lost.iter().any(|lost| lost.peer == mismatch.theirs.peer)
+                || view.timers.has_lasted(&mut mismatch.since, silence(timeout));
+            return is_final.then(|| mismatch.fault());
+        }
+        if let Some((&peer, _)) = watchdog.closed.iter().find(|(_, closed)| !precedes(seq, closed.next_seq)) {
+            return Some(Fault::Lost { peer, how: DisconnectReason::Left });
+        }
+
+        let (awaited, progress) = (group.queue.awaited(), group.queue.progress());
+        let new = || Box::new(StalledCall { progress, since: now, probed_at: now, ..StalledCall::default() });
+        let stall = watchdog.stall.get_or_insert_with(new);
+        stall.answers.retain(|peer, _| awaited.binary_search(peer).is_ok());
+        // With no answer to go by, suspect sooner, because a rank that waits for this one may have less time.
+        let limit = if stall.answers.is_empty() { timeout.min(2 * GRACE) } else { timeout };
+        stall.silent =
+            awaited.iter().copied().filter(|&peer| self.probes.is_silent(view.timers, peer, limit)).collect();
+        let has_expired = view.timers.has_passed(stall.since, timeout);
+        if view.timers.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {
+            stall.probed_at = now;
+            view.timers.tick_within(probe_pause(now - stall.since, timeout));
+            awaited.iter().for_each(|&peer| self.probes.send(view, peer, id, seq));
+        }
+        let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
+        let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow);
+        stalled.filter(|_| has_expired).map(|stalled| Fault::Timeout { stalled, after: timeout })
+    }
+
+    /// Works out whom a stalled collective blames, and passes a change on to the ranks that wait for it.
+    pub(super) fn update_blame<L: ?Sized, O: Operation>(
+        &mut self,
+        view: &mut View<L, O>,
+        group: &OpenGroup<O>,
+    ) -> Option<WaitChain> {
+        let stall = watchdog(&mut self.watchdogs, group).stall.as_mut()?;
+        let own = group.queue.awaits_device().then_some(first_hand(view.me, Stall::Device));
+        let silent = stall.silent.iter().map(|&peer| first_hand(peer, Stall::Silent));
+        let heard = stall.answers.iter().filter(|(peer, _)| stall.silent.binary_search(peer).is_err());
+        let theirs =
+            silent.chain(heard.map(|(_, &blame)| blame)).min_by_key(|blame| (blame.hops, blame.stalled.peer));
+        // In the vendor's library, waiting for a stopped member looks the same as a hung device.
+        let stopped =
+            theirs.filter(|blame| group.queue.is_offloaded() && blame.stalled.state == Stall::Silent);
+        let blame = stopped.or(own).or(theirs);
+        let previous = std::mem::replace(&mut stall.blame, blame);
+        if previous.map(|blame| blame.stalled) != blame.map(|blame| blame.stalled) {
+            for (peer, seq) in stall.askers.clone() {
+                self.answer_probe(view, peer, group.queue.roster.id, seq);
+            }
+        }
+        blame
+    }
+}

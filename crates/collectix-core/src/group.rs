@@ -1,0 +1,76 @@
+//! The groups that a rank has open, and what it remembers of those that have ended.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::collective::Queue;
+use crate::fault::{Failure, Fault};
+use crate::finished::Finished;
+use crate::frame::GroupId;
+use crate::recorder::Record;
+
+/// How many ended groups a rank remembers, to answer peers that still wait in one.
+const RETIRED_LIMIT: usize = 1024;
+
+pub struct OpenGroup<O> {
+    pub queue: Queue<O>,
+    /// A group that has failed stays failed.
+    pub fault: Option<Arc<Fault>>,
+    /// How many sends, receives and one-sided calls are pending.
+    pub transfers: usize,
+    /// The user has dropped the group, and it ends with its last call.
+    pub is_closing: bool,
+}
+
+impl<O> OpenGroup<O> {
+    pub fn has_member(&self, peer: usize) -> bool {
+        self.queue.roster.rank_of(peer).is_some()
+    }
+
+    /// The report of a call that has failed while it waited for the `awaited` peers.
+    #[cold]
+    pub fn failure(
+        &self,
+        record: Record,
+        operation: O,
+        fault: &Arc<Fault>,
+        awaited: Vec<usize>,
+    ) -> Finished<O> {
+        let failure =
+            Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault), awaited };
+        Finished { record, operation, result: Err(Box::new(failure)) }
+    }
+}
+
+pub struct RetiredGroup {
+    /// If false, the group is only known to have failed, and this rank may yet open it.
+    pub was_open: bool,
+    pub next_seq: u32,
+    pub fault: Option<Arc<Fault>>,
+}
+
+pub struct Groups<O> {
+    pub open: FxHashMap<GroupId, OpenGroup<O>>,
+    /// Oldest first.
+    pub retired: IndexMap<GroupId, RetiredGroup, FxBuildHasher>,
+}
+
+impl<O> Groups<O> {
+    pub fn new() -> Self {
+        Self { open: FxHashMap::default(), retired: IndexMap::default() }
+    }
+
+    /// Whether a group has failed or been closed, as opposed to being open or yet to be opened.
+    pub fn has_ended(&self, id: GroupId) -> bool {
+        self.open.get(&id).map_or_else(|| self.retired.contains_key(&id), |group| group.fault.is_some())
+    }
+
+    pub fn retire(&mut self, id: GroupId, group: RetiredGroup) {
+        if self.retired.len() == RETIRED_LIMIT {
+            self.retired.shift_remove_index(0);
+        }
+        self.retired.insert(id, group);
+    }
+}

@@ -1,0 +1,292 @@
+//! How the members of a group decide one thing alike, whoever dies meanwhile.
+//!
+//! The lowest member that answers is the leader. It collects the votes, and gets the outcome chosen by single-decree
+//! Paxos (Lamport, "Paxos Made Simple"). Every member whose process runs is an acceptor, whether or not its program
+//! votes. Timeouts decide only who leads and who is waited for, never what is safe.
+//!
+//! Invariant: no two living members decide differently, provided that no living member is reported dead. Ranks here
+//! are ranks of the group.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::paxos::{Acceptor, Proposer, is_quorum};
+use crate::control::{Decision, PaxosMessage};
+
+/// Once a vote has closed, the members get as long to decide as it was open, within these bounds.
+pub const DECISION_TIME: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum MemberStatus {
+    #[default]
+    Awaited,
+    /// A timeout has already blamed the member, so its vote counts only if it comes promptly.
+    Suspected,
+    /// The member may be alive, but will not vote.
+    Absent,
+    Dead,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Member {
+    status: MemberStatus,
+    vote: Option<bool>,
+    was_busy: bool,
+    hello_sent_at: Option<Duration>,
+    /// When the first of the unanswered hellos was sent.
+    silent_since: Option<Duration>,
+}
+
+impl Member {
+    fn is_answering(&self, round: &Round, now: Duration) -> bool {
+        self.silent_since.is_none_or(|since| now - since < 2 * round.interval)
+    }
+}
+
+/// One member's part in one decision.
+pub struct Agreement {
+    me: usize,
+    size: usize,
+    /// Only the members of which something is known.
+    members: BTreeMap<usize, Member>,
+    /// How long the vote stays open. The next step turns this into a deadline.
+    open_for: Option<Duration>,
+    round: Option<Round>,
+    /// This member, and those that it has heard from.
+    heard: BTreeSet<usize>,
+    /// When this member, as the leader, first had a quorum within reach and no vote to wait for.
+    ready_since: Option<Duration>,
+    acceptor: Acceptor,
+    proposer: Proposer,
+    decision: Option<Arc<Decision>>,
+    outbox: Vec<(usize, PaxosMessage)>,
+}
+
+#[derive(Clone, Copy)]
+struct Round {
+    vote_closes: Duration,
+    gives_up: Duration,
+    /// How often to repeat a question.
+    interval: Duration,
+}
+
+impl Agreement {
+    /// An agreement that only answers questions, until this member votes or is asked to lead.
+    pub fn new(me: usize, size: usize) -> Self {
+        let (members, open_for, round, ready_since, acceptor, decision, outbox) = Default::default();
+        let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
+        Self { me, size, members, open_for, round, heard, ready_since, acceptor, proposer, decision, outbox }
+    }
+
+    /// Casts this member's vote, unless it has, and gives the others `timeout` to cast theirs.
+    pub fn vote(&mut self, yes: bool, timeout: Duration) {
+        self.member(self.me).vote.get_or_insert(yes);
+        self.members.values_mut().for_each(|member| member.hello_sent_at = None);
+        self.open_round(timeout);
+    }
+
+    /// Notes that this member is in another call. That call may be waiting for the same rank as the vote, so the
+    /// leader gives this member some overtime.
+    pub fn note_busy(&mut self) {
+        self.member(self.me).was_busy = true;
+    }
+
+    /// Notes that a timeout has blamed a member.
+    pub fn suspect(&mut self, rank: usize) {
+        self.lower_status(rank, MemberStatus::Suspected);
+    }
+
+    /// Stops waiting for a member's vote.
+    pub fn mark_absent(&mut self, rank: usize) {
+        self.lower_status(rank, MemberStatus::Absent);
+    }
+
+    /// Notes that a member's process has ended. This must be certain.
+    pub fn mark_dead(&mut self, rank: usize) {
+        self.lower_status(rank, MemberStatus::Dead);
+    }
+
+    /// Notes that these members' processes have ended. If they formed a quorum, they may first have gone on without
+    /// this member. Then they count only as absent, so that this member cannot go on alone as well.
+    pub fn mark_dead_unless_quorate(&mut self, ranks: &BTreeSet<usize>) {
+        let status = if is_quorum(ranks, &[], self.size) { MemberStatus::Absent } else { MemberStatus::Dead };
+        ranks.iter().for_each(|&rank| self.lower_status(rank, status));
+    }
+
+    /// The decision, once it is known here.
+    pub fn decision(&self) -> Option<&Arc<Decision>> {
+        self.decision.as_ref()
+    }
+
+    /// Whether [`step`](Self::step) has anything to do.
+    #[cfg(test)]
+    pub fn is_running(&self) -> bool {
+        self.decision.is_none() && (self.round.is_some() || self.open_for.is_some())
+    }
+
+    /// The members that have been asked and have neither answered nor died.
+    pub fn silent(&self) -> Vec<usize> {
+        let is_silent =
+            |member: &Member| member.status != MemberStatus::Dead && member.silent_since.is_some();
+        self.members.iter().filter(|(_, member)| is_silent(member)).map(|(&rank, _)| rank).collect()
+    }
+
+    /// Takes the messages to send, each with its receiver.
+    pub fn outbox(&mut self) -> std::vec::Drain<'_, (usize, PaxosMessage)> {
+        self.outbox.drain(..)
+    }
+
+    /// Takes a message from another member.
+    pub fn handle_message(&mut self, from: usize, message: PaxosMessage) {
+        // The dead are not listened to, because a quorum may have been formed without them.
+        if self.member(from).status == MemberStatus::Dead || !message.is_valid(self.size) {
+            return;
+        }
+        self.member(from).silent_since = None;
+        self.heard.insert(from);
+        if let Some(decision) = &self.decision {
+            if message.is_question() {
+                self.outbox.push((from, PaxosMessage::Decided(Arc::clone(decision))));
+            }
+            return;
+        }
+        match message {
+            PaxosMessage::Hello { vote, open_for } => {
+                self.note_vote(from, vote);
+                if from > self.me {
+                    self.open_round(open_for);
+                }
+                let Member { vote, was_busy, .. } = *self.member(self.me);
+                self.outbox.push((from, PaxosMessage::Here { vote }));
+                self.outbox.extend((was_busy && vote.is_none()).then_some((from, PaxosMessage::Busy)));
+            }
+            PaxosMessage::Busy => self.member(from).was_busy = true,
+            PaxosMessage::Here { vote } => self.note_vote(from, vote),
+            PaxosMessage::Request(request) => {
+                request.dead.iter().for_each(|&rank| self.mark_dead(rank));
+                self.outbox.push((from, PaxosMessage::Response(self.acceptor.answer(request))));
+            }
+            PaxosMessage::Response(response) => self.proposer.handle_response(from, response),
+            PaxosMessage::Decided(decision) => self.decision = Some(decision),
+            PaxosMessage::Gone => self.mark_absent(from),
+        }
+    }
+
+    /// Does what is due. Call it after every change, and again within the time that it returns. It
+    /// returns `None` once the round is over, with a decision or without.
+    pub fn step(&mut self, now: Duration) -> Option<Duration> {
+        let round = self.start_round(now)?;
+        let is_leading = (0..self.me).all(|rank| !self.may_lead(rank, &round, now));
+        if is_leading {
+            self.lead(&round, now);
+        }
+        if self.decision.is_some() || now >= round.gives_up {
+            self.round = None;
+        }
+        self.round.map(|round| round.interval / 2)
+    }
+
+    fn start_round(&mut self, now: Duration) -> Option<Round> {
+        if let Some(open_for) = self.open_for.take() {
+            let vote_closes = now.saturating_add(open_for);
+            let gives_up = vote_closes.saturating_add(open_for.clamp(DECISION_TIME.0, DECISION_TIME.1));
+            let interval = (open_for / 8).clamp(Duration::from_millis(25), Duration::from_millis(200));
+            let round = self.round.get_or_insert(Round { vote_closes, gives_up, interval });
+            round.vote_closes = round.vote_closes.min(vote_closes);
+            // The member that opened the round may have a longer timeout than this one.
+            round.gives_up = round.gives_up.min(vote_closes.saturating_add(DECISION_TIME.1));
+        }
+        self.round.filter(|_| self.decision.is_none())
+    }
+
+    /// Says hello to a lower member, and returns whether that member can be the leader.
+    fn may_lead(&mut self, rank: usize, round: &Round, now: Duration) -> bool {
+        if self.member(rank).status != MemberStatus::Awaited {
+            return false;
+        }
+        self.say_hello(rank, round, now);
+        self.member(rank).is_answering(round, now)
+    }
+
+    fn lead(&mut self, round: &Round, now: Duration) {
+        let (mut is_complete, mut is_overtime_due) = (true, false);
+        for rank in 0..self.size {
+            let member @ Member { status, vote, was_busy, .. } = *self.member(rank);
+            let is_awaited = vote.is_none() && status == MemberStatus::Awaited;
+            is_complete &= !is_awaited;
+            is_overtime_due |= is_awaited && was_busy && member.is_answering(round, now);
+            if rank != self.me && vote.is_none() && status != MemberStatus::Dead {
+                self.say_hello(rank, round, now);
+            }
+        }
+        let overtime =
+            if is_overtime_due { (round.gives_up - round.vote_closes) / 2 } else { Duration::ZERO };
+        if !is_complete && now < round.vote_closes.saturating_add(overtime) {
+            return;
+        }
+
+        let dead = self.members.iter().filter(|(_, member)| member.status == MemberStatus::Dead);
+        let dead: Vec<usize> = dead.map(|(&rank, _)| rank).collect();
+        if !self.may_leave_out_the_rest(&dead, round, now) {
+            return;
+        }
+        let votes = || {
+            self.members.values().map(|member| member.vote.filter(|_| member.status != MemberStatus::Dead))
+        };
+        let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
+        let own =
+            Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });
+        let living = (0..self.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
+
+        while let Some(request) = self.proposer.next_request(&own, &dead, now, round.interval) {
+            self.outbox.extend(living.clone().map(|rank| (rank, PaxosMessage::Request(request.clone()))));
+            self.proposer.handle_response(self.me, self.acceptor.answer(request));
+        }
+        if let Some(decision) = self.proposer.chosen() {
+            self.outbox.extend(living.map(|rank| (rank, PaxosMessage::Decided(Arc::clone(&decision)))));
+            self.decision = Some(decision);
+        }
+    }
+
+    /// A leader that was cut off would leave out members that are well. So it proposes nothing until it reaches a
+    /// quorum, and then gives the other members' votes time to arrive.
+    fn may_leave_out_the_rest(&mut self, dead: &[usize], round: &Round, now: Duration) -> bool {
+        let is_settled = |member: &Member| member.vote.is_some() || member.status >= MemberStatus::Absent;
+        let reached = self.heard.iter().filter(|rank| self.members[rank].is_answering(round, now));
+        self.members.values().all(is_settled)
+            || is_quorum(&reached.copied().collect(), dead, self.size)
+                && now - *self.ready_since.get_or_insert(now) >= round.interval
+    }
+
+    fn say_hello(&mut self, rank: usize, round: &Round, now: Duration) {
+        let vote = self.member(self.me).vote;
+        let member = self.member(rank);
+        if member.hello_sent_at.is_none_or(|at| now - at >= round.interval) {
+            member.hello_sent_at = Some(now);
+            member.silent_since.get_or_insert(now);
+            self.outbox
+                .push((rank, PaxosMessage::Hello { vote, open_for: round.vote_closes.saturating_sub(now) }));
+        }
+    }
+
+    fn open_round(&mut self, open_for: Duration) {
+        self.open_for = Some(self.open_for.map_or(open_for, |earlier| earlier.min(open_for)));
+    }
+
+    fn note_vote(&mut self, rank: usize, vote: Option<bool>) {
+        let member = self.member(rank);
+        member.vote = member.vote.or(vote);
+    }
+
+    fn lower_status(&mut self, rank: usize, status: MemberStatus) {
+        if rank != self.me && rank < self.size {
+            let member = self.member(rank);
+            member.status = member.status.max(status);
+        }
+    }
+
+    fn member(&mut self, rank: usize) -> &mut Member {
+        self.members.entry(rank).or_default()
+    }
+}

@@ -1,0 +1,376 @@
+//! Sending and receiving on one channel of one link: credits, and reading past other channels' frames.
+
+use bytemuck::Zeroable;
+
+use super::state::{CHANNEL_OVERHEAD, FRAME_OVERHEAD, Unexpected};
+use super::{Activity, LinkWait, PeerLink, SHARED, STEP_COST, UNEXPECTED_LIMIT};
+use crate::critical;
+use crate::fault::DisconnectReason;
+use crate::frame::{Corrupt, GRAIN, GroupId, Header, Kind};
+use crate::link::{Arrival, Link, copy_units};
+use crate::signature::Signature;
+
+/// A sender asks for a credit each time it has sent this many bytes.
+const CREDIT_BYTES: usize = 1 << 20;
+/// A sender stops while it awaits this many credits.
+const CREDITS: u32 = 4;
+
+/// One channel of one link. A method that cannot go on records what it waits for.
+pub struct Channel<'a, L: ?Sized> {
+    pub(super) id: GroupId,
+    pub(super) peer: usize,
+    pub(super) index: usize,
+    pub(super) state: &'a mut PeerLink<L>,
+    pub(super) activity: &'a mut Activity,
+}
+
+impl<L: Link + ?Sized> Channel<'_, L> {
+    pub fn peer(&self) -> usize {
+        self.peer
+    }
+
+    /// How much payload may be sent now, within the channel's credit.
+    #[inline]
+    pub fn room(&mut self, wanted: usize) -> Option<usize> {
+        if !self.activity.unsettled.is_empty() && !self.collect_credits(CREDITS - 1) {
+            return None;
+        }
+        self.room_in_link(wanted)
+    }
+
+    /// Sends a frame for which there is room, and returns a mark for [`Self::has_flushed`].
+    #[inline(always)]
+    pub fn send(&mut self, mut header: Header, payload: &[u8]) -> u64 {
+        header.len = payload.len() as u32;
+        self.state.written += (Header::SIZE + payload.len()) as u64;
+        let channel = self.state.channels.get_or_open(self.id);
+        channel.mark = self.state.written;
+        if header.kind == Kind::Data as u8 {
+            channel.uncredited += payload.len() + FRAME_OVERHEAD;
+            if channel.uncredited >= CREDIT_BYTES {
+                channel.uncredited = 0;
+                channel.credits_awaited += 1;
+                self.state.credits_due += 1;
+                header.flags |= Header::WANTS_CREDIT;
+                self.mark_unsettled();
+            }
+        }
+        if let Some(link) = &mut self.state.link {
+            link.send(&header, payload);
+        }
+        self.mark_used(payload.len());
+        self.state.written
+    }
+
+    #[inline]
+    pub fn is_in_memory(&self) -> bool {
+        self.state.link.as_ref().is_some_and(|link| link.is_in_memory())
+    }
+
+    pub fn has_flushed(&mut self, mark: u64) -> bool {
+        let flushed = self.state.flushed >= mark;
+        if !flushed {
+            self.wait(true);
+        }
+        flushed
+    }
+
+    /// The channel's next frame.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<Arrival> {
+        if let Some(front) = self.unexpected() {
+            return Some(Arrival { header: front.header, remaining: front.payload.len() - front.taken });
+        }
+        match self.state.link.as_mut().map(|link| link.peek()) {
+            Some(Ok(Some(arrival)))
+                if arrival.header.kind == Kind::Data as u8 && arrival.header.group == self.id =>
+            {
+                Some(arrival)
+            }
+            Some(Ok(None)) => {
+                self.wait(false);
+                None
+            }
+            _ => self.read_link(true),
+        }
+    }
+
+    /// Peeks until there is a frame, or `keep_waiting` returns false.
+    #[inline(always)]
+    pub fn await_frame(&mut self, mut keep_waiting: impl FnMut() -> bool) -> Option<Arrival> {
+        loop {
+            self.activity.waits.clear();
+            match self.peek() {
+                None if keep_waiting() => {}
+                found => return found,
+            }
+        }
+    }
+
+    /// What has arrived of the peeked frame's payload.
+    #[inline]
+    pub fn payload(&mut self) -> &[u8] {
+        if self.state.unexpected_bytes > 0
+            && let Some(front) =
+                self.state.channels.get(self.id).and_then(|channel| channel.unexpected.front())
+        {
+            return &front.payload[front.taken..];
+        }
+        self.state.link.as_mut().map_or(&[], |link| link.payload())
+    }
+
+    /// Discards the front of the peeked frame's payload. Returns whether that was any progress.
+    #[inline]
+    pub fn consume(&mut self, arrival: &Arrival, bytes: usize) -> bool {
+        if self.unexpected().is_some() {
+            self.consume_unexpected(bytes);
+        } else if let Some(link) = &mut self.state.link {
+            link.consume(bytes);
+        }
+        self.count_consumed(arrival, bytes)
+    }
+
+    /// Discards what has arrived of the peeked frame. Returns whether that was any progress.
+    pub fn discard(&mut self, arrival: &Arrival) -> bool {
+        let len = self.payload().len();
+        self.consume(arrival, len)
+    }
+
+    /// Moves whole units of the peeked frame's payload to `target`. Returns the bytes moved, if that was any
+    /// progress.
+    #[inline]
+    pub fn land(&mut self, arrival: &Arrival, target: &mut [u8], unit: usize) -> Option<usize> {
+        let landed = if let Some(front) = self.unexpected() {
+            let landed = copy_units(&front.payload[front.taken..], target, unit);
+            self.consume_unexpected(landed);
+            landed
+        } else {
+            self.state.link.as_mut()?.land(target, unit)
+        };
+        critical::charge(landed);
+        self.count_consumed(arrival, landed).then_some(landed)
+    }
+
+    /// Counts work beyond the bytes of frames.
+    pub fn add_work(&mut self, work: usize) {
+        self.activity.add_work(work);
+    }
+
+    #[inline]
+    pub fn is_over_budget(&self) -> bool {
+        self.activity.is_over_budget()
+    }
+
+    /// Whether the peer has gone and this channel will never yield anything more. Finding out may take reading
+    /// past other channels' frames, so the answer is also false once the budget has run out.
+    pub fn is_exhausted(&mut self) -> bool {
+        if self.state.disconnect.is_none() {
+            return false;
+        }
+        let is_starved = loop {
+            self.activity.has_progressed = false;
+            match self.peek() {
+                Some(arrival) => break self.payload().len() < arrival.remaining,
+                None if !self.activity.has_progressed => break true,
+                None if self.is_over_budget() => break false,
+                None => {}
+            }
+        };
+        is_starved && self.state.link.as_mut().is_none_or(|link| link.is_settled())
+    }
+
+    /// Whether the peer has gone without returning this channel's credits.
+    pub fn has_lost_credits(&mut self) -> bool {
+        self.is_exhausted() && !self.collect_credits(0)
+    }
+
+    /// Whether the channel has a frame or a credit that has yet to leave the process.
+    pub fn has_unsent(&self) -> bool {
+        let channel = self.state.channels.get(self.id);
+        channel.is_some_and(|channel| channel.credits_owed > 0 || channel.mark > self.state.flushed)
+    }
+
+    /// Drops the link, because its peer has broken the protocol.
+    pub fn protocol_error(&mut self, Corrupt(what): Corrupt) {
+        (self.state.link, self.state.disconnect) = (None, Some(DisconnectReason::Corrupt(what.to_owned())));
+        self.activity.has_disconnects = true;
+        self.wait(false);
+    }
+
+    #[inline]
+    fn room_in_link(&mut self, wanted: usize) -> Option<usize> {
+        let link = self.state.link.as_mut().filter(|_| self.state.disconnect.is_none());
+        let room = link.and_then(|link| link.room(wanted));
+        if room.is_none() {
+            self.wait(true);
+        }
+        room
+    }
+
+    /// Reads past credits and past other channels' frames. If `wants_frame`, stops at this channel's next frame.
+    #[inline(never)]
+    fn read_link(&mut self, wants_frame: bool) -> Option<Arrival> {
+        loop {
+            let arrival = match self.state.link.as_mut().map_or(Ok(None), |link| link.peek()) {
+                Ok(Some(arrival)) => arrival,
+                Ok(None) => break,
+                Err(corrupt) => {
+                    self.protocol_error(corrupt);
+                    break;
+                }
+            };
+            let owner = match Kind::from_repr(arrival.header.kind) {
+                Some(Kind::Data) if arrival.header.group != SHARED => arrival.header.group,
+                Some(Kind::Offer | Kind::Accept | Kind::Content | Kind::Access | Kind::Reply) => SHARED,
+                Some(Kind::Credit) if arrival.remaining == 0 => {
+                    self.take_credit(arrival.header.group);
+                    return None;
+                }
+                _ => {
+                    self.protocol_error(Corrupt("a frame of no known kind"));
+                    break;
+                }
+            };
+            if wants_frame && owner == self.id {
+                return Some(arrival);
+            }
+            // The frame's own channel gets one pass to take it without a copy.
+            if !std::mem::replace(&mut self.state.is_obstructed, true) || self.is_over_budget() {
+                self.activity.has_progressed = true;
+                break;
+            }
+            if !self.set_aside(owner, arrival) {
+                break;
+            }
+        }
+        self.wait(false);
+        None
+    }
+
+    /// Moves what has arrived of the head frame to its channel's unexpected queue. Returns whether it could.
+    #[cold]
+    fn set_aside(&mut self, owner: GroupId, Arrival { mut header, remaining }: Arrival) -> bool {
+        let Some(link) = self.state.link.as_mut().filter(|_| self.state.unexpected_bytes < UNEXPECTED_LIMIT)
+        else {
+            return false;
+        };
+        let mut payload = link.payload();
+        if payload.len() < remaining {
+            payload = &payload[..payload.len() - payload.len() % GRAIN];
+            header.flags &= !Header::WANTS_CREDIT;
+            if payload.is_empty() {
+                return false;
+            }
+        }
+        let (len, frame) = (payload.len(), Unexpected { header, payload: payload.into(), taken: 0 });
+        critical::charge(len);
+        link.consume(len);
+        let queue = &mut self.state.channels.get_or_open(owner).unexpected;
+        self.state.unexpected_bytes += frame.bytes() + if queue.is_empty() { CHANNEL_OVERHEAD } else { 0 };
+        queue.push_back(frame);
+        self.activity.may_have_unexpected = true;
+        self.mark_used(len);
+        true
+    }
+
+    #[inline]
+    fn unexpected(&mut self) -> Option<&mut Unexpected> {
+        if self.state.unexpected_bytes == 0 {
+            return None;
+        }
+        self.state.channels.get_mut(self.id)?.unexpected.front_mut()
+    }
+
+    fn consume_unexpected(&mut self, bytes: usize) {
+        let Some(channel) = self.state.channels.get_mut(self.id) else { return };
+        let Some(front) = channel.unexpected.front_mut() else { return };
+        front.taken += bytes;
+        if front.taken == front.payload.len() {
+            self.state.unexpected_bytes -= front.bytes();
+            channel.unexpected.pop_front();
+            if channel.unexpected.is_empty() {
+                self.state.unexpected_bytes -= CHANNEL_OVERHEAD;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn count_consumed(&mut self, arrival: &Arrival, bytes: usize) -> bool {
+        if bytes == 0 && arrival.remaining > 0 {
+            self.wait(false);
+            return false;
+        }
+        self.mark_used(bytes);
+        self.state.is_obstructed = false;
+        self.state.received += bytes as u64;
+        if bytes == arrival.remaining && arrival.header.flags & Header::WANTS_CREDIT != 0 && self.id != SHARED
+        {
+            let channel = self.state.channels.get_or_open(self.id);
+            channel.credits_owed = channel.credits_owed.saturating_add(1);
+            self.mark_unsettled();
+        }
+        true
+    }
+
+    fn take_credit(&mut self, group: GroupId) {
+        let Some(due) = self.state.credits_due.checked_sub(1) else {
+            return self.protocol_error(Corrupt("a credit that was not asked for"));
+        };
+        self.state.credits_due = due;
+        if let Some(channel) = self.state.channels.get_mut(group) {
+            channel.credits_awaited = channel.credits_awaited.saturating_sub(1);
+        }
+        if let Some(link) = &mut self.state.link {
+            link.consume(0);
+        }
+        self.mark_used(0);
+    }
+
+    /// Returns whether at most `allowed` credits are awaited. If there are more, it reads the link first.
+    fn collect_credits(&mut self, allowed: u32) -> bool {
+        let is_within = |this: &Self| {
+            this.state.channels.get(this.id).is_none_or(|state| state.credits_awaited <= allowed)
+        };
+        is_within(self) || {
+            self.read_link(false);
+            is_within(self)
+        }
+    }
+
+    /// Returns whether no credit is owed any more.
+    pub(super) fn return_credits(&mut self) -> bool {
+        while self.state.channels.get(self.id).is_some_and(|channel| channel.credits_owed > 0) {
+            if self.room_in_link(0).is_none() {
+                return false;
+            }
+            self.send(Header::new(Kind::Credit, self.id, 0, Signature::zeroed()), &[]);
+            self.state.channels.get_or_open(self.id).credits_owed -= 1;
+        }
+        true
+    }
+
+    /// Returns whether no credit is owed or awaited any more.
+    pub(super) fn settle_credits(&mut self) -> bool {
+        self.return_credits() & self.collect_credits(0)
+    }
+
+    fn mark_unsettled(&mut self) {
+        if !self.activity.unsettled.contains(&(self.id, self.peer)) {
+            self.activity.unsettled.push((self.id, self.peer));
+        }
+    }
+
+    /// Records that this many bytes of a frame have entered or left the link.
+    #[inline]
+    fn mark_used(&mut self, bytes: usize) {
+        self.activity.add_work(bytes + STEP_COST);
+        if !std::mem::replace(&mut self.state.needs_flush, true) {
+            self.activity.unflushed.push(self.index);
+        }
+    }
+
+    #[inline]
+    fn wait(&mut self, for_room: bool) {
+        self.activity.waits.push(LinkWait { peer: self.peer, for_room });
+    }
+}

@@ -1,0 +1,209 @@
+//! What point-to-point and one-sided calls have in common: a pending transfer, and the count of those pending.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::critical;
+use crate::dtype::{DType, sanitize_bools};
+use crate::fault::Fault;
+use crate::finished::{Finished, Success};
+use crate::frame::{GroupId, Header, Kind};
+use crate::link::{Arrival, Link, copy_units, filler};
+use crate::mux::Channel;
+use crate::operation::{Operation, Staging, Tile, Tiles};
+use crate::recorder::Record;
+use crate::signature::Method;
+
+/// A transfer in device memory is staged in tiles of this size.
+const TILE_BYTES: usize = 1 << 20;
+
+/// A send, a receive, a one-sided access or a wait for a signal. Its buffer is contiguous.
+pub struct Transfer<O> {
+    pub record: Record,
+    pub timeout: Duration,
+    pub operation: O,
+    /// A send has found its receive, or a receive its send.
+    pub is_matched: bool,
+    pub is_staged: bool,
+    /// The first tick after its last progress.
+    pub stalled_since: Option<Duration>,
+    /// It was last held up by its own device.
+    pub awaits_device: bool,
+    pub device_error: Option<String>,
+    pub bytes: usize,
+    pub done: usize,
+    /// Where its last frame lies in the link. The last frame of a receive is its acceptance.
+    pub mark: u64,
+}
+
+impl<O: Operation> Transfer<O> {
+    pub fn new(record: Record, timeout: Duration, mut operation: O) -> Self {
+        let unit = DType::from_code(record.signature.dtype).map_or(1, DType::size);
+        Self {
+            record,
+            timeout,
+            is_staged: operation.staging().is_some(),
+            operation,
+            is_matched: false,
+            stalled_since: None,
+            awaits_device: false,
+            device_error: None,
+            bytes: record.signature.count as usize * unit,
+            done: 0,
+            mark: 0,
+        }
+    }
+
+    /// The other end. A wait for a signal has none, nor has a receive from any rank until it is matched.
+    pub fn peer(&self) -> Option<usize> {
+        self.record.peer.map(|peer| peer as usize)
+    }
+
+    /// As [`TransferTiles::ready_bytes`], for host memory too.
+    pub fn ready_bytes(&mut self) -> Option<usize> {
+        let Some(staging) = self.operation.staging() else { return Some(self.bytes - self.done) };
+        let is_input = matches!(self.record.signature.method(), Some(Method::Send | Method::Put));
+        let ready = TransferTiles { bytes: self.bytes, is_input }.ready_bytes(staging, self.done);
+        let ready = ready.map_err(|error| self.device_error = Some(error)).ok()?;
+        self.awaits_device = ready.is_none();
+        ready
+    }
+
+    /// Sends the next `len` bytes, which must be ready.
+    pub fn send<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, kind: Kind, id: u32, len: usize) {
+        let content = match self.operation.buffers() {
+            Some(buffers) => {
+                critical::charge(len);
+                &buffers.view(Some(self.done), None).0[..len]
+            }
+            None => filler(len),
+        };
+        self.mark = channel.send(Header::new(kind, self.record.group, id, self.record.signature), content);
+        (self.done, self.stalled_since) = (self.done + len, None);
+    }
+
+    /// Takes content that came with an offer, before this receive was matched.
+    pub fn receive_eager(&mut self, eager: &[u8]) {
+        self.fill(eager.len(), |target, len| {
+            Some(target.map_or(len, |target| {
+                critical::charge(len);
+                copy_units(eager, target, 1)
+            }))
+        });
+    }
+
+    /// Takes what has arrived of a frame, and returns whether that was any progress.
+    pub fn receive<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, arrival: &Arrival) -> bool {
+        let land = |target: Option<&mut [u8]>, len: usize| match target {
+            Some(target) => channel.land(arrival, target, 1),
+            None => Some(len.min(channel.payload().len())).filter(|&len| channel.consume(arrival, len)),
+        };
+        self.fill(arrival.remaining, land).is_some()
+    }
+
+    /// Has `land` write up to `limit` bytes. It is given their place, if the call has buffers, and their number.
+    /// It returns how many it wrote, if that was any progress.
+    fn fill(
+        &mut self,
+        limit: usize,
+        land: impl FnOnce(Option<&mut [u8]>, usize) -> Option<usize>,
+    ) -> Option<usize> {
+        let len = if limit == 0 { 0 } else { limit.min(self.ready_bytes()?) };
+        let mut target =
+            self.operation.buffers().map(|buffers| &mut buffers.view(None, Some(self.done)).1[..len]);
+        let landed = land(target.as_deref_mut(), len)?;
+        if let Some(target) = target.filter(|_| self.record.signature.dtype == DType::Bool as u8) {
+            sanitize_bools(&mut target[..landed]);
+        }
+        self.done += landed;
+        // An empty frame must not put the deadline off.
+        self.stalled_since.take_if(|_| landed > 0);
+        Some(landed)
+    }
+}
+
+/// The tiles of a contiguous buffer on a device.
+pub struct TransferTiles {
+    pub bytes: usize,
+    /// Whether the buffer is read, rather than written.
+    pub is_input: bool,
+}
+
+impl TransferTiles {
+    /// How many bytes after the first `done` lie contiguously in host memory, or `None` while the device is awaited.
+    /// Zero means that all bytes are done, and back on the device.
+    pub fn ready_bytes(&self, staging: &mut dyn Staging, done: usize) -> Result<Option<usize>, String> {
+        let left = self.bytes - done;
+        let tile = if left == 0 { self.count() } else { done / TILE_BYTES };
+        let staged = staging.stage(self, tile)?;
+        let is_ready = if left == 0 { staged.is_complete } else { staged.ready > tile };
+        Ok(is_ready.then_some(left.min(TILE_BYTES - done % TILE_BYTES)))
+    }
+}
+
+impl Tiles for TransferTiles {
+    fn count(&self) -> usize {
+        self.bytes.div_ceil(TILE_BYTES)
+    }
+
+    fn tile(&self, index: usize) -> Tile {
+        let ranges =
+            Vec::from_iter(std::iter::once(index * TILE_BYTES..self.bytes.min((index + 1) * TILE_BYTES)));
+        match self.is_input {
+            true => Tile { input: ranges, ..Tile::default() },
+            false => Tile { output: ranges, writes_output: true, ..Tile::default() },
+        }
+    }
+}
+
+pub enum TransferEvent<O> {
+    Finished(Finished<O>),
+    GroupFailed(GroupId, Fault),
+}
+
+/// Counts the pending transfers by the link that they need, and collects what becomes of them.
+pub struct Tracker<O> {
+    /// How many reasons there are to read each peer's link. `None` counts the reasons to read every link.
+    pub readers: FxHashMap<Option<usize>, usize>,
+    /// The peers with which a transfer has finished since the last tick.
+    pub finished_with: FxHashSet<usize>,
+    pub events: Vec<TransferEvent<O>>,
+}
+
+impl<O: Operation> Tracker<O> {
+    pub fn new() -> Self {
+        Self { readers: FxHashMap::default(), finished_with: FxHashSet::default(), events: Vec::new() }
+    }
+
+    pub fn add_reader(&mut self, peer: Option<usize>) {
+        *self.readers.entry(peer).or_default() += 1;
+    }
+
+    pub fn remove_reader(&mut self, peer: Option<usize>) {
+        let count = self.readers.entry(peer).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            self.readers.remove(&peer);
+        }
+    }
+
+    pub fn finish(&mut self, transfer: Transfer<O>, success: Success) {
+        self.finished_with.extend(transfer.peer());
+        self.remove_reader(transfer.peer());
+        let Transfer { record, operation, .. } = transfer;
+        self.events.push(TransferEvent::Finished(Finished { record, operation, result: Ok(success) }));
+    }
+
+    pub fn fail(&mut self, group: GroupId, fault: Fault) {
+        self.events.push(TransferEvent::GroupFailed(group, fault));
+    }
+}
+
+/// Removes the wanted items from a queue, and keeps the order of both.
+pub fn extract<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> VecDeque<T> {
+    let (extracted, kept) = queue.drain(..).partition(wanted);
+    *queue = kept;
+    extracted
+}
