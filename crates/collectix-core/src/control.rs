@@ -13,7 +13,7 @@ use crate::frame::GroupId;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum ControlMessage {
-    /// "I have been waiting for you in this call."
+    /// The sender has been waiting for the receiver in this call.
     Probe { group: GroupId, seq: u32 },
     /// The transport's own answer to a probe, sent however busy the engine is.
     Heartbeat,
@@ -27,7 +27,7 @@ pub enum ControlMessage {
     Paxos { group: GroupId, number: u64, message: PaxosMessage },
     /// A rank has died. Each rank that learns this passes it on.
     Died { peer: usize },
-    /// Part of the answer to a probe: "I have yet to make that call, and these ranks are dead already."
+    /// Part of the answer to a probe: the sender has yet to make that call, and these ranks are already dead.
     Outlived { group: GroupId, seq: u32, dead: Vec<usize> },
 }
 

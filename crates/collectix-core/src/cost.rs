@@ -7,11 +7,11 @@ use crate::algorithm::Algorithm::{self, *};
 use crate::algorithm::Collective::{self, *};
 use crate::algorithm::{Problem, SLICES, bases};
 
-const LOCAL_COPY: Link = Link { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
-const SHARED_MEMORY: Link = Link { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
-/// Where ranks take turns at the cores, each message waits for a switch.
-const CROWDED_MEMORY: Link = Link { latency: 5_000_000, ..SHARED_MEMORY }; // 5 µs
-const NETWORK: Link = Link { latency: 15_000_000, per_byte: 400 }; // 15 µs, 2.5 GB/s
+const LOCAL_COPY: LinkCost = LinkCost { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
+const SHARED_MEMORY: LinkCost = LinkCost { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
+/// Where ranks outnumber cores, each message waits for a context switch.
+const CROWDED_MEMORY: LinkCost = LinkCost { latency: 5_000_000, ..SHARED_MEMORY }; // 5 µs
+const NETWORK: LinkCost = LinkCost { latency: 15_000_000, per_byte: 400 }; // 15 µs, 2.5 GB/s
 
 /// About how many bytes a rank must receive before it can forward any.
 const SEGMENT: u64 = 64 << 10;
@@ -26,7 +26,7 @@ pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
         return RecursiveDoubling;
     }
     let rounds = bytes.div_ceil(problem.topology.round_bytes()).max(1);
-    let round = Round::new(problem, bytes.div_ceil(rounds) as u64);
+    let round = RoundCost::new(problem, bytes.div_ceil(rounds) as u64);
     let time = |&algorithm: &Algorithm| {
         let each = round.time(problem.collective, algorithm);
         each.saturating_mul(rounds as u64).saturating_add(round.fill(problem.collective, algorithm))
@@ -35,12 +35,12 @@ pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
 }
 
 #[derive(Clone, Copy)]
-struct Link {
+struct LinkCost {
     latency: u64,
     per_byte: u64,
 }
 
-impl Link {
+impl LinkCost {
     fn within_host(problem: &Problem) -> Self {
         if problem.topology.is_crowded() { CROWDED_MEMORY } else { SHARED_MEMORY }
     }
@@ -58,19 +58,19 @@ impl Link {
 
 /// One run of a plan.
 #[derive(Clone, Copy)]
-struct Round<'a> {
+struct RoundCost<'a> {
     problem: &'a Problem<'a>,
     /// The slowest link among the ranks, which sets the pace of an algorithm that ignores hosts.
-    link: Link,
+    link: LinkCost,
     ranks: u64,
     bytes: u64,
     /// The length of the vector as partial results.
     partial: u64,
 }
 
-impl<'a> Round<'a> {
+impl<'a> RoundCost<'a> {
     fn new(problem: &'a Problem<'a>, bytes: u64) -> Self {
-        let link = if problem.topology.hosts().len() == 1 { Link::within_host(problem) } else { NETWORK };
+        let link = if problem.topology.hosts().len() == 1 { LinkCost::within_host(problem) } else { NETWORK };
         let widened = problem.collective.reduces() && problem.arithmetic.widened;
         let partial = if widened { 2 * bytes } else { bytes };
         Self { problem, link, ranks: problem.topology.ranks() as u64, bytes, partial }
@@ -83,7 +83,7 @@ impl<'a> Round<'a> {
         // All of a vector but a rank's own part.
         let others = |vector: u64| vector - vector / ranks;
         let fold = if ranks.is_power_of_two() { 0 } else { link.steps(1, bytes) };
-        // A window that wraps around takes a second message, which follows closely on the first.
+        // A run of parts that wraps around takes a second message, which follows closely on the first.
         let bruck = |vector| link.steps(depth, others(vector)) + depth.saturating_sub(1) * link.latency / 4;
         let bcube = |vector| {
             let mut share = vector;
@@ -141,13 +141,13 @@ impl<'a> Round<'a> {
 
     /// The time that a chain takes to reach its far end. It is paid once, as the rounds overlap.
     fn fill(self, collective: Collective, algorithm: Algorithm) -> u64 {
-        let hop = |link: Link| link.steps(1, self.partial.min(SEGMENT));
+        let hop = |link: LinkCost| link.steps(1, self.partial.min(SEGMENT));
         match (collective, algorithm) {
             (Broadcast | Reduce | Scan | ExclusiveScan, Ring) => {
                 self.ranks.saturating_sub(2) * hop(self.link)
             }
             (Broadcast, TwoLevel) => {
-                (self.problem.topology.largest_host() as u64 - 1) * hop(Link::within_host(self.problem))
+                (self.problem.topology.largest_host() as u64 - 1) * hop(LinkCost::within_host(self.problem))
             }
             _ => 0,
         }
@@ -157,10 +157,10 @@ impl<'a> Round<'a> {
         let topology = self.problem.topology;
         let (stripes, largest) = (topology.smallest_host() as u64, topology.largest_host() as u64);
         if topology.hosts().len() == 1 || largest == 1 {
-            // With one level missing, it is a flat algorithm under another name.
+            // With one host, or one rank on each, this would only repeat a flat algorithm.
             return u64::MAX;
         }
-        let within = |ranks| Self { link: Link::within_host(self.problem), ranks, ..self };
+        let within = |ranks| Self { link: LinkCost::within_host(self.problem), ranks, ..self };
         let (carriers, tree) = (within(stripes), within(largest.div_ceil(stripes)));
         let (bytes, partial) = (self.bytes / stripes, self.partial / stripes);
         let hosts = Self { ranks: topology.hosts().len() as u64, bytes, partial, ..self };

@@ -143,7 +143,7 @@ impl Dump {
     /// Reads a file, also one that was reformatted or saved again as UTF-16. Unknown keys are ignored.
     pub fn from_json(bytes: &[u8]) -> Result<Self, DumpError> {
         #[derive(Deserialize)]
-        struct Header {
+        struct Preamble {
             format: String,
             version: u64,
         }
@@ -155,7 +155,7 @@ impl Dump {
             _ => DumpError::Foreign,
         };
         // The header is read alone, because a later version may have changed all the rest.
-        let header: Header = serde_json::from_str(&text).map_err(explain)?;
+        let header: Preamble = serde_json::from_str(&text).map_err(explain)?;
         match header.version {
             _ if header.format != FORMAT => Err(DumpError::Foreign),
             0 => Err(DumpError::Damaged("there is no version 0".into())),

@@ -23,7 +23,7 @@ pub enum Fault {
     Lost { peer: usize, how: DisconnectReason },
     /// Nothing moved for this long.
     Timeout { stalled: StalledRank, after: Duration },
-    /// Nothing came for this long to a rank that would receive from anyone.
+    /// A rank waited this long for a message from any rank, and none came.
     NoSender { peer: usize, after: Duration },
     /// A rank gave the group up.
     Aborted { peer: usize },
@@ -62,7 +62,7 @@ pub struct CallReport {
 /// How a rank went away.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DisconnectReason {
-    /// Its connection ended with no farewell.
+    /// Its connection ended without a goodbye.
     Died,
     /// It dropped the group, or ended in good order.
     Left,
@@ -70,7 +70,7 @@ pub enum DisconnectReason {
     Vanished,
     /// No link to it could be opened, for this reason.
     Unreachable(String),
-    /// It sent this, so it is no longer believed.
+    /// It broke the protocol by sending this.
     Corrupt(String),
 }
 
@@ -210,7 +210,7 @@ pub fn name_ranks(ranks: &[usize]) -> String {
 }
 
 impl CallReport {
-    /// A rank's account of its own call.
+    /// A rank's report of its own call.
     pub fn of(peer: usize, signature: Signature, origin: Origin) -> Self {
         Self { peer, signature: Some(signature), origin: Some(origin.to_string()) }
     }

@@ -53,11 +53,11 @@ pub enum Kind {
     Content,
     /// A piece of an access to symmetric memory.
     Access,
-    /// A piece of what comes back from one.
+    /// A piece of the reply to an access.
     Reply,
 }
 
-/// With a ring's stamp before it, this leaves 16 bytes of a cache line for the payload.
+/// The start of every frame. In a ring it shares a cache line with a stamp and 16 bytes of payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
@@ -111,6 +111,6 @@ impl Header {
 
 const _: () = assert!(Header::SIZE == 44);
 
-/// A peer sent this, which no rank of ours would.
+/// A peer has broken the protocol by sending this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt(pub &'static str);

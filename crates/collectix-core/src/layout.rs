@@ -10,9 +10,9 @@ use crate::plan::Chunks;
 /// The lengths of a call's chunks.
 #[derive(Clone, Debug)]
 pub enum Layout {
-    /// So many elements in all. Each round takes a stretch of them and cuts it into equal chunks.
+    /// This many elements in all. Each round takes a stretch of them and cuts it into equal chunks.
     Flat(usize),
-    /// So many elements in each chunk. Each round takes a stretch of every chunk.
+    /// This many elements in each chunk. Each round takes a stretch of every chunk.
     Even(usize),
     /// As `Even`, with a length for each chunk.
     Uneven(Parts),
@@ -66,7 +66,7 @@ pub(crate) struct Extent {
 pub(crate) struct Rounds {
     layout: Layout,
     chunks: usize,
-    /// What a round takes of the vector if it is flat, and otherwise of each chunk.
+    /// How many elements a round takes: of the whole vector if the layout is flat, and otherwise of each chunk.
     stride: usize,
     count: usize,
 }
@@ -85,7 +85,7 @@ impl Rounds {
         Self { layout, chunks, stride, count }
     }
 
-    /// At least one, so that even an empty call is compared between ranks.
+    /// The number of rounds. There is at least one, so that even an empty call is compared between ranks.
     #[inline]
     pub fn count(&self) -> usize {
         self.count
@@ -158,7 +158,7 @@ impl Rounds {
         }
     }
 
-    /// What one round takes of something of this length.
+    /// The elements that one round takes of a vector or chunk of this length.
     #[inline]
     fn share(&self, round: usize, length: usize) -> usize {
         length.saturating_sub(round * self.stride).min(self.stride)

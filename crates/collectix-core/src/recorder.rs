@@ -17,7 +17,7 @@ pub struct Record {
     pub group: GroupId,
     /// Its number, if it is a collective and was given one.
     pub seq: Option<u32>,
-    /// The call. Of one with several stages, the first.
+    /// The call, or its first collective if it has several stages.
     pub signature: Signature,
     /// Where it was made.
     pub origin: Origin,

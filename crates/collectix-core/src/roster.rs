@@ -1,7 +1,7 @@
 //! Who belongs to a group.
 //!
 //! A *rank* is a position within a group. A *peer* is a rank of the world, which is how links,
-//! notices and errors name a process.
+//! control messages and errors name a process.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub struct Roster {
     pub rank: usize,
     /// Which members share a host.
     pub topology: Arc<Topology>,
-    /// Absent for the world, whose size must not weigh on each rank.
+    /// Absent for a group of all ranks, so that no rank stores a list as long as the world.
     subset: Option<Subset>,
 }
 

@@ -45,12 +45,12 @@ impl Topology {
         Self::new((0..ranks).map(|_| ()))
     }
 
-    /// The same, with or without more ranks than cores.
+    /// Says whether the ranks of a host outnumber its cores.
     pub fn crowded(self, is_crowded: bool) -> Self {
         Self { is_crowded, ..self }
     }
 
-    /// Whether the ranks of a host take turns at its cores.
+    /// Whether the ranks of a host outnumber its cores.
     pub fn is_crowded(&self) -> bool {
         self.is_crowded
     }

@@ -40,7 +40,6 @@ pub struct Transfer<O> {
 
 impl<O: Operation> Transfer<O> {
     pub fn new(record: Record, timeout: Duration, mut operation: O) -> Self {
-        let unit = DType::from_code(record.signature.dtype).map_or(1, DType::size);
         Self {
             record,
             timeout,
@@ -50,7 +49,7 @@ impl<O: Operation> Transfer<O> {
             stalled_since: None,
             awaits_device: false,
             device_error: None,
-            bytes: record.signature.count as usize * unit,
+            bytes: record.signature.bytes(),
             done: 0,
             mark: 0,
         }

@@ -5,23 +5,24 @@
 //! architecture for modular data centers", 2009.
 
 use super::direct;
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::Plan;
 
 /// Leaves part `me` fully reduced.
-pub fn reduce_scatter(plan: &mut Plan, team: Team, parts: Parts) {
+pub fn reduce_scatter(plan: &mut Plan, team: Team, parts: Shares) {
     for digit in digits(team.len).into_iter().rev() {
         digit.exchange(plan, team, parts, direct::reduce_scatter);
     }
 }
 
-pub fn all_gather(plan: &mut Plan, team: Team, parts: Parts) {
+pub fn all_gather(plan: &mut Plan, team: Team, parts: Shares) {
     for digit in digits(team.len) {
         digit.exchange(plan, team, parts, direct::all_gather);
     }
 }
 
-/// Factors whose product is `seats`. Four is preferred to two twice: one more message, one stage less.
+/// Factors whose product is `seats`. A factor of four is preferred to two factors of two, since it saves a stage
+/// for one more message.
 pub fn bases(mut seats: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let mut candidates = [4, 2].into_iter().chain((3..=seats.isqrt()).step_by(2));
@@ -50,11 +51,11 @@ fn digits(seats: usize) -> Vec<Digit> {
 impl Digit {
     /// Runs `stage` among the seats that differ from mine in this digit alone, over the parts of the
     /// seats that share my higher digits.
-    fn exchange(self, plan: &mut Plan, team: Team, parts: Parts, stage: fn(&mut Plan, Team, Parts)) {
+    fn exchange(self, plan: &mut Plan, team: Team, parts: Shares, stage: fn(&mut Plan, Team, Shares)) {
         let Self { base, weight } = self;
         let first = team.me - team.me % (base * weight);
         let rank_at = |value| team.rank(first + value * weight + team.me % weight);
         let group = Team::new(base, team.me / weight % base, &rank_at);
-        stage(plan, group, Parts::of(parts.span(first..first + base * weight), base));
+        stage(plan, group, Shares::of(parts.span(first..first + base * weight), base));
     }
 }

@@ -6,17 +6,17 @@
 use std::ops::Range;
 
 use super::cube::Cube;
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::{Chunks, Plan};
 
 /// One rank's edges in the tree.
 pub struct Tree {
-    parent: Option<Edge>,
+    parent: Option<Branch>,
     /// The smallest subtree comes first.
-    children: Vec<Edge>,
+    children: Vec<Branch>,
 }
 
-struct Edge {
+struct Branch {
     peer: usize,
     /// The seats below the edge.
     seats: Range<usize>,
@@ -25,7 +25,7 @@ struct Edge {
 impl Tree {
     pub fn new(team: Team, root: usize) -> Self {
         let cube = Cube::new(team, root);
-        let alone = |peer, seat| Edge { peer: team.rank(peer), seats: seat..seat + 1 };
+        let alone = |peer, seat| Branch { peer: team.rank(peer), seats: seat..seat + 1 };
         let mut children = Vec::new();
         match cube.twin() {
             Some(twin) if cube.leads() => children.push(alone(twin, twin)),
@@ -34,7 +34,7 @@ impl Tree {
         }
         for dimension in cube.dimensions() {
             let other = cube.across(dimension);
-            let edge = |below| Edge { peer: cube.leader(other), seats: cube.subcube(below, dimension) };
+            let edge = |below| Branch { peer: cube.leader(other), seats: cube.subcube(below, dimension) };
             if cube.offset_from_root() >> dimension & 1 == 1 {
                 return Self { parent: Some(edge(cube.corner)), children };
             }
@@ -48,7 +48,7 @@ impl Tree {
         self.up(plan, Plan::recv_reduce, |_| chunks.clone());
     }
 
-    pub fn gather(&self, plan: &mut Plan, parts: Parts) {
+    pub fn gather(&self, plan: &mut Plan, parts: Shares) {
         self.up(plan, Plan::recv, |seats| parts.span(seats));
     }
 
@@ -61,7 +61,7 @@ impl Tree {
         self.down(plan, |_| chunks.clone());
     }
 
-    pub fn scatter(&self, plan: &mut Plan, parts: Parts) {
+    pub fn scatter(&self, plan: &mut Plan, parts: Shares) {
         self.down(plan, |seats| parts.span(seats));
     }
 

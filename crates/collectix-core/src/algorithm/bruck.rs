@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::{Chunks, Plan};
 
 /// Each rank holds the parts from its own onwards, and doubles their number at each step.
-pub fn all_gather(plan: &mut Plan, ring: Team, parts: Parts) {
+pub fn all_gather(plan: &mut Plan, ring: Team, parts: Shares) {
     for distance in ring.doubling_distances() {
         let (behind, ahead) = (ring.behind(distance), ring.ahead(distance));
         for seats in window(ring, ring.me, distance) {
@@ -22,7 +22,7 @@ pub fn all_gather(plan: &mut Plan, ring: Team, parts: Parts) {
 }
 
 /// Leaves part `me` fully reduced, by running the all-gather backwards.
-pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Parts) {
+pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Shares) {
     for distance in ring.doubling_distances().rev() {
         let (behind, ahead) = (ring.behind(distance), ring.ahead(distance));
         for seats in window(ring, ahead, distance) {
@@ -47,9 +47,9 @@ pub fn all_to_all_chunks(ranks: usize) -> usize {
 
 /// Slot `i` holds a part that must travel `i` seats ahead, and takes one hop for each set bit of
 /// `i`. All slots that hop together are packed into one message, so parts must be equally long.
-pub fn all_to_all(plan: &mut Plan, ring: Team, outgoing: Parts, incoming: Parts) {
+pub fn all_to_all(plan: &mut Plan, ring: Team, outgoing: Shares, incoming: Shares) {
     let ranks = ring.len;
-    let slots = Parts::of(2 * ranks..3 * ranks, ranks);
+    let slots = Shares::of(2 * ranks..3 * ranks, ranks);
     let (outbox, inbox) = (3 * ranks, 3 * ranks + ranks / 2);
 
     plan.copy(outgoing.span(ring.me..ranks), slots.span(0..ranks - ring.me));

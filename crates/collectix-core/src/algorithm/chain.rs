@@ -1,4 +1,4 @@
-//! The ring cut open. Each rank forwards the vector while it still arrives, so a long one crosses
+//! The chain: a ring without its last link. Each rank forwards the vector while it still arrives, so a long one crosses
 //! the whole chain in little more than the time of one link.
 
 use super::team::Team;
@@ -14,8 +14,8 @@ pub fn broadcast(plan: &mut Plan, chain: Team, root: usize, chunks: Chunks) {
     }
 }
 
-/// Leaves each rank with the reduction over the seats after `last` up to its own, and so `last` with
-/// that over all. With the final seat as `last`, this is a scan.
+/// Reduces along a chain that starts after seat `last` and ends at it. Each rank is left with the reduction up to
+/// its own seat, so `last` has the whole result. If `last` is the final seat, this is a scan.
 pub fn reduce(plan: &mut Plan, chain: Team, last: usize, chunks: Chunks) {
     if chain.behind(1) != last {
         plan.recv_reduce(chain.previous(), chunks.clone());

@@ -1,11 +1,11 @@
-//! Each collective, put together from the halves that the families of algorithms provide.
+//! Each collective, put together from the phases that each algorithm provides, such as reduce-scatter and all-gather.
 
 use super::Algorithm::{self, *};
 use super::Collective::*;
 use super::binomial::Tree;
 use super::cube::Cube;
-use super::team::{Parts, Team};
-use super::two_level::{self, Site};
+use super::team::{Shares, Team};
+use super::two_level::{self, Location};
 use super::{
     Problem, bcube, bruck, chain, direct, dissemination, double_tree, doubling, halving, pairwise, ring,
 };
@@ -35,7 +35,7 @@ impl Problem<'_> {
         match algorithm {
             RecursiveDoubling => doubling::all_reduce(plan, Cube::new(team, 0), all),
             HalvingDoubling => halving::all_reduce(plan, Cube::new(team, 0)),
-            TwoLevel => two_level::all_reduce(plan, Site::new(self.topology, team.me), all),
+            TwoLevel => two_level::all_reduce(plan, Location::new(self.topology, team.me), all),
             BinomialTree | DoubleBinaryTree => {
                 let through_first = Self { root: 0, ..*self };
                 through_first.reduce(plan, algorithm, team, all.clone());
@@ -50,7 +50,7 @@ impl Problem<'_> {
 
     fn reduce(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
         match algorithm {
-            // These two finish the vector piece by piece.
+            // These two algorithms finish the vector themselves, piece by piece.
             HalvingDoubling => return halving::reduce(plan, Cube::new(team, self.root)),
             DoubleBinaryTree => return double_tree::reduce(plan, team, self.root),
             BinomialTree => Tree::new(team, self.root).reduce(plan, all.clone()),
@@ -69,13 +69,13 @@ impl Problem<'_> {
             Ring => chain::broadcast(plan, team, self.root, all),
             DoubleBinaryTree => double_tree::broadcast(plan, team, self.root),
             Direct => direct::from_root(plan, team, self.root, |_| all.clone()),
-            TwoLevel => two_level::broadcast(plan, Site::new(self.topology, team.me), self.root, all),
+            TwoLevel => two_level::broadcast(plan, Location::new(self.topology, team.me), self.root, all),
             _ => unreachable!(),
         }
     }
 
     fn all_gather(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
-        let parts = Parts::of(all, team.len);
+        let parts = Shares::of(all, team.len);
         match algorithm {
             Ring => ring::all_gather(plan, team, parts),
             RecursiveDoubling => doubling::all_gather(plan, Cube::new(team, 0), parts),
@@ -87,7 +87,7 @@ impl Problem<'_> {
     }
 
     fn gather(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
-        let parts = Parts::of(all, team.len);
+        let parts = Shares::of(all, team.len);
         if team.me == self.root {
             plan.keep(parts.at(team.me));
         }
@@ -99,7 +99,7 @@ impl Problem<'_> {
     }
 
     fn scatter(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
-        let parts = Parts::of(all, team.len);
+        let parts = Shares::of(all, team.len);
         match algorithm {
             BinomialTree => Tree::new(team, self.root).scatter(plan, parts),
             Direct => direct::from_root(plan, team, self.root, |seat| parts.at(seat)),
@@ -108,7 +108,7 @@ impl Problem<'_> {
     }
 
     fn reduce_scatter(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
-        let parts = Parts::of(all, team.len);
+        let parts = Shares::of(all, team.len);
         match algorithm {
             // Each part is finished before it reaches its owner.
             HalvingDoubling => return halving::reduce_scatter(plan, Cube::new(team, 0), parts),
@@ -124,7 +124,7 @@ impl Problem<'_> {
 
     fn all_to_all(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, _: Chunks) {
         let (outgoing, incoming) =
-            (Parts::of(0..team.len, team.len), Parts::of(team.len..2 * team.len, team.len));
+            (Shares::of(0..team.len, team.len), Shares::of(team.len..2 * team.len, team.len));
         match algorithm {
             Direct => direct::all_to_all(plan, team, outgoing, incoming),
             Pairwise => pairwise::all_to_all(plan, team, outgoing, incoming),
@@ -158,7 +158,7 @@ impl Problem<'_> {
                 tree.fan_in(plan, signal.clone());
                 tree.broadcast(plan, signal);
             }
-            TwoLevel => two_level::barrier(plan, Site::new(self.topology, team.me), signal),
+            TwoLevel => two_level::barrier(plan, Location::new(self.topology, team.me), signal),
             _ => unreachable!(),
         }
     }

@@ -88,7 +88,7 @@ impl<'a> Cube<'a> {
         }
     }
 
-    /// Hands the leader's final chunks to the seat that sat out.
+    /// Hands the leader's final chunks to the other seat of its corner.
     pub fn unfold(self, plan: &mut Plan, chunks: Chunks) {
         match self.twin() {
             Some(twin) if self.leads() => plan.send(self.team.rank(twin), chunks),

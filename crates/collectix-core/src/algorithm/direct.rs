@@ -1,25 +1,25 @@
 //! Direct exchange: nothing is forwarded, so no send waits for a receive and no partial result
 //! travels. Each rank starts with its own neighbour, so that no two aim at the same peer at once.
 
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::{Chunks, Plan};
 
 /// Leaves part `me` fully reduced.
-pub fn reduce_scatter(plan: &mut Plan, team: Team, parts: Parts) {
+pub fn reduce_scatter(plan: &mut Plan, team: Team, parts: Shares) {
     for (to, from) in shifts(team) {
         plan.send(team.rank(to), parts.at(to));
         plan.recv_reduce(team.rank(from), parts.at(team.me));
     }
 }
 
-pub fn all_gather(plan: &mut Plan, team: Team, parts: Parts) {
+pub fn all_gather(plan: &mut Plan, team: Team, parts: Shares) {
     for (to, from) in shifts(team) {
         plan.send(team.rank(to), parts.at(team.me));
         plan.recv(team.rank(from), parts.at(from));
     }
 }
 
-pub fn all_to_all(plan: &mut Plan, team: Team, outgoing: Parts, incoming: Parts) {
+pub fn all_to_all(plan: &mut Plan, team: Team, outgoing: Shares, incoming: Shares) {
     plan.copy(outgoing.at(team.me), incoming.at(team.me));
     for (to, from) in shifts(team) {
         plan.send(team.rank(to), outgoing.at(to));

@@ -5,7 +5,7 @@
 use super::team::Team;
 use crate::plan::{Chunks, Plan};
 
-/// After `k` steps a rank has heard, at first or second hand, from the `2^k - 1` seats behind it.
+/// After `k` steps a rank has heard, directly or through others, from the `2^k - 1` seats behind it.
 pub fn barrier(plan: &mut Plan, ring: Team, signal: Chunks) {
     for distance in ring.doubling_distances() {
         plan.send(ring.rank(ring.ahead(distance)), signal.clone());

@@ -9,7 +9,7 @@ use std::cmp::Ordering;
 use super::team::Team;
 use crate::plan::Plan;
 
-/// The number of chunks. They take the two trees in turn, and follow each other as in a pipeline.
+/// The number of chunks. They alternate between the two trees, and follow each other as in a pipeline.
 pub const SLICES: usize = 16;
 
 pub fn broadcast(plan: &mut Plan, team: Team, root: usize) {
@@ -47,7 +47,7 @@ struct Hop {
     to_child: bool,
 }
 
-/// This rank's hops in the order of a clock that both ends of an edge share. In any other order,
+/// This rank's hops, sorted by a tick that both ends of an edge compute alike. In any other order,
 /// two ranks could wait for each other in different trees.
 fn timetable(team: Team, root: usize) -> Vec<Hop> {
     let nodes = team.len - 1;
@@ -97,8 +97,8 @@ fn edges(me: usize, nodes: usize) -> impl Iterator<Item = Edge> {
     parent.map(|node| Edge { time, node, to_child: false }).into_iter().chain(down)
 }
 
-/// A node's height is its number of trailing zeros. Where the right child would be out of range, its
-/// first left descendant that is not takes its place.
+/// A node's height is its number of trailing zeros. If the right child would be out of range, its
+/// first left descendant within range takes its place.
 fn children(node: usize, nodes: usize) -> [Option<usize>; 2] {
     let height = node.trailing_zeros();
     let left = (node != ROOT && height > 0).then(|| node - (1 << (height - 1)));

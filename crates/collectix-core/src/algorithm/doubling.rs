@@ -4,7 +4,7 @@
 //! 2005.
 
 use super::cube::Cube;
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::{Chunks, Plan};
 
 /// Exchanges the whole vector along each dimension. Latency-optimal, at the price of sending and
@@ -23,7 +23,7 @@ pub fn all_reduce(plan: &mut Plan, cube: Cube, chunks: Chunks) {
 }
 
 /// Exchanges all parts gathered so far along each dimension.
-pub fn all_gather(plan: &mut Plan, cube: Cube, parts: Parts) {
+pub fn all_gather(plan: &mut Plan, cube: Cube, parts: Shares) {
     if cube.leads() {
         if let Some(twin) = cube.twin() {
             plan.recv(cube.team.rank(twin), parts.at(twin));

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::cube::Cube;
-use super::team::Parts;
+use super::team::Shares;
 use crate::plan::{Chunks, Plan};
 
 /// Reduces a vector of one chunk for each corner, and leaves it with every rank.
@@ -38,9 +38,9 @@ pub fn reduce(plan: &mut Plan, cube: Cube) {
     }
 }
 
-/// Leaves part `me` finished. Halving ends with each corner holding the parts of its mirror image,
-/// so a last step takes them home.
-pub fn reduce_scatter(plan: &mut Plan, cube: Cube, parts: Parts) {
+/// Leaves part `me` finished. Halving leaves each corner with the parts of the corner whose number is its own
+/// with the bits reversed, so a last step sends them to their owners.
+pub fn reduce_scatter(plan: &mut Plan, cube: Cube, parts: Shares) {
     let team = cube.team;
     let mirror = share(cube, cube.corner, cube.dimensions().end);
     cube.fold(plan, parts.span(0..team.len));
@@ -66,7 +66,7 @@ fn halve(plan: &mut Plan, cube: Cube, chunks: impl Fn(Range<usize>) -> Chunks) {
     plan.finish(chunks(share(cube, cube.corner, cube.dimensions().end)), cube.team.len);
 }
 
-/// What is left to `corner` of `0..corners` after some halvings. Each of its bits picks a half.
+/// The share of `0..corners` that `corner` keeps after some halvings. Each bit of `corner` picks one half.
 fn share(cube: Cube, corner: usize, halvings: u32) -> Range<usize> {
     let start = (0..halvings).map(|bit| (corner >> bit & 1) * (cube.corners() >> (bit + 1))).sum();
     start..start + (cube.corners() >> halvings)

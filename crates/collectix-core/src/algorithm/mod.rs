@@ -1,7 +1,7 @@
 //! The algorithms: pure functions from a [`Problem`] and a rank to that rank's schedule.
 //!
-//! Every algorithm works for any number of ranks and any root. None may count on a link to buffer a
-//! message, so all ranks write their steps in the order of one global clock.
+//! Every algorithm works for any number of ranks and any root. No algorithm may count on a link to buffer a
+//! message. So all ranks must write their steps in one global order, as if they followed the same clock.
 
 mod bcube;
 mod binomial;

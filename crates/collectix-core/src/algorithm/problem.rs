@@ -3,7 +3,7 @@
 use super::Algorithm::{self, *};
 use super::Collective::{self, *};
 use super::{bruck, double_tree};
-use crate::plan::{Arithmetic, Buffers, Plan, Schedule};
+use crate::plan::{Arithmetic, BufferMap, Plan, Schedule};
 use crate::topology::Topology;
 
 /// All that a plan depends on. Every rank of a call states the same problem.
@@ -36,7 +36,7 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// The algorithms that can run the problem, never none. Of two that cost the same, the earlier
+    /// The algorithms that can run the problem: at least one. Of two that cost the same, the earlier
     /// is the better choice.
     pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> + use<> {
         let algorithms: &[Algorithm] = match self.collective {
@@ -69,7 +69,7 @@ impl<'a> Problem<'a> {
         algorithms.iter().copied()
     }
 
-    /// The part of `rank`.
+    /// The schedule of `rank`.
     ///
     /// # Panics
     ///
@@ -104,7 +104,7 @@ impl<'a> Problem<'a> {
     }
 
     /// How the buffers of `rank` map onto a vector of that many chunks.
-    pub(crate) fn buffers(&self, chunks: usize, rank: usize) -> Buffers {
+    pub(crate) fn buffers(&self, chunks: usize, rank: usize) -> BufferMap {
         let ranks = self.topology.ranks();
         let (all, mine) = (0..chunks, rank..rank + 1);
         let all_if = |condition| if condition { 0..chunks } else { 0..0 };
@@ -119,6 +119,6 @@ impl<'a> Problem<'a> {
             ReduceScatter => (all, mine, false),
             AllToAll => (0..ranks, ranks..2 * ranks, false),
         };
-        Buffers { chunks, input, output, in_place }
+        BufferMap { chunks, input, output, in_place }
     }
 }

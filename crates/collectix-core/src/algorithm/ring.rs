@@ -2,11 +2,11 @@
 //!
 //! Patarasuk and Yuan, "Bandwidth optimal all-reduce algorithms for clusters of workstations", 2009.
 
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use crate::plan::Plan;
 
 /// Leaves part `me` fully reduced. Bandwidth-optimal, at the price of `ranks - 1` steps.
-pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Parts) {
+pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Shares) {
     for step in 1..ring.len {
         plan.send(ring.next(), parts.at(ring.behind(step)));
         plan.recv_reduce(ring.previous(), parts.at(ring.behind(step + 1)));
@@ -14,7 +14,7 @@ pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Parts) {
 }
 
 /// Passes on the part that arrived last, starting with part `me`.
-pub fn all_gather(plan: &mut Plan, ring: Team, parts: Parts) {
+pub fn all_gather(plan: &mut Plan, ring: Team, parts: Shares) {
     for step in 1..ring.len {
         plan.send(ring.next(), parts.at(ring.behind(step - 1)));
         if step == 1 {

@@ -1,6 +1,7 @@
 //! Who takes part in an algorithm, and which chunks belong to each of them.
 //!
-//! Algorithms think in seats rather than ranks, so that they serve a host as well as a whole group.
+//! A *seat* is a position within a team. Algorithms work with seats rather than ranks, so that the same code serves
+//! the ranks of one host as well as a whole group.
 
 use std::ops::Range;
 
@@ -58,12 +59,12 @@ impl<'a> Team<'a> {
 
 /// Consecutive chunks, shared out equally among the seats of a team.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct Shares {
     first: usize,
     width: usize,
 }
 
-impl Parts {
+impl Shares {
     /// Shares out `chunks`, whose number `seats` must divide.
     pub fn of(chunks: Chunks, seats: usize) -> Self {
         Self { first: chunks.start, width: chunks.len() / seats }

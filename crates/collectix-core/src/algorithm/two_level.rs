@@ -5,21 +5,21 @@
 //! Any further ranks of a host hang below the carriers in binomial trees.
 
 use super::binomial::Tree;
-use super::team::{Parts, Team};
+use super::team::{Shares, Team};
 use super::{bruck, chain, dissemination};
 use crate::plan::{Chunks, Plan};
 use crate::topology::Topology;
 
 /// Reduces a vector of one chunk for each stripe and host.
-pub fn all_reduce(plan: &mut Plan, site: Site, chunks: Chunks) {
-    let tree = site.tree(site.stripes);
+pub fn all_reduce(plan: &mut Plan, location: Location, chunks: Chunks) {
+    let tree = location.tree(location.stripes);
     tree.reduce(plan, chunks.clone());
-    site.as_carrier(|carriers, hosts| {
-        let stripes = Parts::of(chunks.clone(), carriers.len);
-        let shares = Parts::of(stripes.at(carriers.me), hosts.len);
+    location.as_carrier(|carriers, hosts| {
+        let stripes = Shares::of(chunks.clone(), carriers.len);
+        let shares = Shares::of(stripes.at(carriers.me), hosts.len);
         bruck::reduce_scatter(plan, carriers, stripes);
         bruck::reduce_scatter(plan, hosts, shares);
-        plan.finish(shares.at(hosts.me), site.topology.ranks());
+        plan.finish(shares.at(hosts.me), location.topology.ranks());
         bruck::all_gather(plan, hosts, shares);
         bruck::all_gather(plan, carriers, stripes);
     });
@@ -27,39 +27,39 @@ pub fn all_reduce(plan: &mut Plan, site: Site, chunks: Chunks) {
 }
 
 /// Broadcasts a vector of one chunk for each stripe from rank `root`.
-pub fn broadcast(plan: &mut Plan, site: Site, root: usize, chunks: Chunks) {
-    let source = Site::new(site.topology, root);
-    let at_source = site.host == source.host;
+pub fn broadcast(plan: &mut Plan, location: Location, root: usize, chunks: Chunks) {
+    let source = Location::new(location.topology, root);
+    let at_source = location.host == source.host;
     if at_source {
-        let rank_at = |seat| site.neighbours()[seat];
-        let host = Team::new(site.neighbours().len(), site.seat, &rank_at);
+        let rank_at = |seat| location.neighbours()[seat];
+        let host = Team::new(location.neighbours().len(), location.seat, &rank_at);
         chain::broadcast(plan, host, source.seat, chunks.clone());
     }
-    site.as_carrier(|carriers, hosts| {
-        let stripes = Parts::of(chunks.clone(), carriers.len);
+    location.as_carrier(|carriers, hosts| {
+        let stripes = Shares::of(chunks.clone(), carriers.len);
         Tree::new(hosts, source.host).broadcast(plan, stripes.at(carriers.me));
         if !at_source {
             bruck::all_gather(plan, carriers, stripes);
         }
     });
     if !at_source {
-        site.tree(site.stripes).broadcast(plan, chunks);
+        location.tree(location.stripes).broadcast(plan, chunks);
     }
 }
 
-/// There is nothing to spread, so each host's first rank speaks for it.
-pub fn barrier(plan: &mut Plan, site: Site, signal: Chunks) {
-    let tree = site.tree(1);
+/// A barrier has no data to stripe, so only each host's first rank uses the network.
+pub fn barrier(plan: &mut Plan, location: Location, signal: Chunks) {
+    let tree = location.tree(1);
     tree.fan_in(plan, signal.clone());
-    if site.seat == 0 {
-        site.as_carrier(|_, hosts| dissemination::barrier(plan, hosts, signal.clone()));
+    if location.seat == 0 {
+        location.as_carrier(|_, hosts| dissemination::barrier(plan, hosts, signal.clone()));
     }
     tree.broadcast(plan, signal);
 }
 
 /// Where a rank sits in the topology.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct Location<'a> {
     topology: &'a Topology,
     stripes: usize,
     host: usize,
@@ -67,7 +67,7 @@ pub struct Site<'a> {
     seat: usize,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Location<'a> {
     pub fn new(topology: &'a Topology, rank: usize) -> Self {
         let host = topology.host_of(rank);
         let seat = topology.hosts()[host].partition_point(|&other| other < rank);

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::lifecycle::{DrainingCall, PendingNotify};
-use self::progress::Sweep;
+use self::progress::SweepState;
 pub use self::request::{Request, Submission};
 pub use crate::collective::Refusal;
 use crate::control::ControlMessage;
@@ -69,7 +69,7 @@ pub struct Engine<L: ?Sized, O> {
     active: SmallVec<[GroupId; 1]>,
     /// How many transfers all groups have pending.
     transfers: usize,
-    sweep: Sweep,
+    sweep: SweepState,
     spare_scratch: Vec<u8>,
 
     /// Why no call can run any more.
@@ -97,7 +97,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             recorder: Recorder::default(),
             active: SmallVec::new(),
             transfers: 0,
-            sweep: Sweep::default(),
+            sweep: SweepState::default(),
             spare_scratch: Vec::new(),
             fatal: None,
             pending_notify: None,

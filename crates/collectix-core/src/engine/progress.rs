@@ -18,7 +18,7 @@ use crate::recorder::{Entry, Record};
 use crate::transfer::TransferEvent;
 
 #[derive(Default)]
-pub(super) struct Sweep {
+pub(super) struct SweepState {
     /// The last pass stopped before the end of the sweep.
     pub is_split: bool,
     /// A call has been made since the last pass.

@@ -27,11 +27,11 @@ pub(super) struct Proposer {
     me: usize,
     size: usize,
     next_round: u64,
-    attempt: Option<Attempt>,
+    phase: Option<BallotPhase>,
 }
 
 /// One phase of one ballot.
-struct Attempt {
+struct BallotPhase {
     request: PaxosRequest,
     since: Duration,
     granted: BTreeSet<usize>,
@@ -42,19 +42,19 @@ struct Attempt {
 
 impl Proposer {
     pub fn new(me: usize, size: usize) -> Self {
-        Self { me, size, next_round: 0, attempt: None }
+        Self { me, size, next_round: 0, phase: None }
     }
 
     pub fn handle_response(&mut self, from: usize, PaxosResponse { promised, accepted }: PaxosResponse) {
         self.next_round = self.next_round.max(promised.round.saturating_add(1));
-        let Some(attempt) = &mut self.attempt else { return };
-        let ballot = attempt.request.ballot;
-        attempt.is_outbid |= promised > ballot;
-        if attempt.request.value.is_some() {
-            attempt.granted.extend(accepted.filter(|&(at, _)| at == ballot).map(|_| from));
+        let Some(phase) = &mut self.phase else { return };
+        let ballot = phase.request.ballot;
+        phase.is_outbid |= promised > ballot;
+        if phase.request.value.is_some() {
+            phase.granted.extend(accepted.filter(|&(at, _)| at == ballot).map(|_| from));
         } else if promised == ballot {
-            attempt.granted.insert(from);
-            attempt.latest = attempt.latest.take().into_iter().chain(accepted).max_by_key(|&(at, _)| at);
+            phase.granted.insert(from);
+            phase.latest = phase.latest.take().into_iter().chain(accepted).max_by_key(|&(at, _)| at);
         }
     }
 
@@ -66,22 +66,20 @@ impl Proposer {
         now: Duration,
         pause: Duration,
     ) -> Option<PaxosRequest> {
-        let request = match &self.attempt {
-            Some(attempt) if self.has_quorum(attempt) => {
-                let value = attempt.latest.as_ref().map_or(own, |(_, value)| value);
-                attempt
+        let request = match &self.phase {
+            Some(phase) if self.has_quorum(phase) => {
+                let value = phase.latest.as_ref().map_or(own, |(_, value)| value);
+                phase
                     .request
                     .value
                     .is_none()
-                    .then(|| PaxosRequest { value: Some(Arc::clone(value)), ..attempt.request.clone() })?
+                    .then(|| PaxosRequest { value: Some(Arc::clone(value)), ..phase.request.clone() })?
             }
             // A higher rank waits longer, so that two who both think they lead do not outbid each other for ever.
-            Some(attempt)
-                if attempt.is_outbid && now - attempt.since < pause * (1 + self.me.min(3) as u32) =>
-            {
+            Some(phase) if phase.is_outbid && now - phase.since < pause * (1 + self.me.min(3) as u32) => {
                 return None;
             }
-            Some(attempt) if !attempt.is_outbid && *attempt.request.dead == *dead => return None,
+            Some(phase) if !phase.is_outbid && *phase.request.dead == *dead => return None,
             _ => {
                 let ballot = Ballot { round: self.next_round, proposer: self.me };
                 self.next_round = self.next_round.saturating_add(1);
@@ -94,16 +92,16 @@ impl Proposer {
             }
         };
         let (granted, latest) = Default::default();
-        self.attempt =
-            Some(Attempt { request: request.clone(), since: now, granted, latest, is_outbid: false });
+        self.phase =
+            Some(BallotPhase { request: request.clone(), since: now, granted, latest, is_outbid: false });
         Some(request)
     }
 
     pub fn chosen(&self) -> Option<Arc<Decision>> {
-        self.attempt.as_ref().filter(|attempt| self.has_quorum(attempt))?.request.value.clone()
+        self.phase.as_ref().filter(|phase| self.has_quorum(phase))?.request.value.clone()
     }
 
-    fn has_quorum(&self, Attempt { granted, request, .. }: &Attempt) -> bool {
+    fn has_quorum(&self, BallotPhase { granted, request, .. }: &BallotPhase) -> bool {
         is_quorum(granted, &request.dead, self.size)
     }
 }

@@ -102,7 +102,7 @@ fn without(missing: &[usize]) -> Option<Decision> {
 }
 
 #[test]
-fn one_no_defeats_the_motion_without_waiting_out_the_vote() {
+fn one_no_defeats_the_agreement_without_waiting_out_the_vote() {
     let mut network = Network::new(5, 0);
     (0..5).for_each(|rank| network.agreements[rank].vote(rank != 3, TIMEOUT));
     network.settle();

@@ -14,14 +14,14 @@ use std::ops::Range;
 use rangemap::RangeMap;
 
 pub use self::schedule::{Dependency, Schedule};
-pub use self::step::{Message, Place, Region, Send, Step, Write};
+pub use self::step::{Message, Place, PlanStep, Region, Send, Write};
 
 /// Consecutive chunks of the vector.
 pub type Chunks = Range<usize>;
 
 /// How the caller's buffers map onto the vector.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Buffers {
+pub struct BufferMap {
     /// The length of the vector. Chunks in neither buffer live in scratch memory.
     pub chunks: usize,
     /// The chunks that hold this rank's contribution at the start.
@@ -43,19 +43,19 @@ pub struct Arithmetic {
 
 /// One rank's part in a collective, as an algorithm writes it.
 ///
-/// Steps mean what they would if run one after another with sends that never block. The methods
+/// Write the steps as if they ran one after another, and sends never blocked. The methods
 /// panic when asked to read a chunk that the rank does not hold, which is a bug in the algorithm.
 pub struct Plan {
     rank: usize,
-    buffers: Buffers,
+    buffers: BufferMap,
     arithmetic: Arithmetic,
     held: RangeMap<usize, Place>,
-    steps: Vec<Step>,
+    steps: Vec<PlanStep>,
 }
 
 impl Plan {
     /// Starts the plan of `rank`.
-    pub fn new(rank: usize, buffers: Buffers, arithmetic: Arithmetic) -> Self {
+    pub fn new(rank: usize, buffers: BufferMap, arithmetic: Arithmetic) -> Self {
         let input = buffers.input.clone();
         let start = if buffers.in_place { Place::Output } else { Place::Input };
         let mut plan = Self { rank, buffers, arithmetic, held: RangeMap::new(), steps: Vec::new() };
@@ -72,7 +72,7 @@ impl Plan {
     /// Sends the chunks as they are now, whether a contribution, a partial result or a final one.
     pub fn send(&mut self, peer: usize, chunks: Chunks) {
         let from = self.unite(chunks);
-        self.steps.push(Step::Send(Send { to: Message::with(peer), from }));
+        self.steps.push(PlanStep::Send(Send { to: Message::with(peer), from }));
     }
 
     /// Receives final values of the chunks.
@@ -103,7 +103,7 @@ impl Plan {
         let result = self.destination(chunks);
         match self.steps.last_mut() {
             // Finishing within the last reduction saves a pass over the data.
-            Some(Step::Write(Write::RecvReduce { into, finish: finish @ None, .. })) if *into == from => {
+            Some(PlanStep::Write(Write::RecvReduce { into, finish: finish @ None, .. })) if *into == from => {
                 self.held.insert(result.chunks.clone(), result.place);
                 (*into, *finish) = (result, Some(contributions));
             }
@@ -134,7 +134,7 @@ impl Plan {
     fn write(&mut self, write: Write) {
         let into = write.target();
         self.held.insert(into.chunks.clone(), into.place);
-        self.steps.push(Step::Write(write));
+        self.steps.push(PlanStep::Write(write));
     }
 
     fn is_output(&self, chunks: &Chunks) -> bool {
@@ -162,7 +162,7 @@ impl Plan {
         self.unite_in(self.destination(chunks))
     }
 
-    /// Chunks that lie apart meet in `preferred`, unless that would round a partial result.
+    /// Chunks that lie in different places are moved to `preferred`, unless that would round a partial result.
     fn unite_in(&mut self, preferred: Region) -> Region {
         let region = match self.pieces(&preferred.chunks).as_slice() {
             [whole] => return whole.clone(),

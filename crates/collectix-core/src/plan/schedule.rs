@@ -6,7 +6,7 @@
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
 
-use super::{Buffers, Chunks, Message, Place, Region, Send, Step, Write};
+use super::{BufferMap, Chunks, Message, Place, PlanStep, Region, Send, Write};
 
 /// How far the other lane must have come before a step may run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Dependency {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// How the caller's buffers map onto the vector.
-    pub buffers: Buffers,
+    pub buffers: BufferMap,
     /// The lane that reads.
     pub sends: Vec<(Send, Dependency)>,
     /// The lane that writes.
@@ -56,18 +56,18 @@ impl Schedule {
     }
 
     /// Derives lanes and dependencies from steps in program order.
-    pub fn new(buffers: Buffers, steps: Vec<Step>) -> Self {
+    pub fn new(buffers: BufferMap, steps: Vec<PlanStep>) -> Self {
         let (mut sends, mut writes) = (Vec::new(), Vec::new());
         let (mut reading, mut writing) = (Lane::default(), Lane::default());
         for step in steps {
             match step {
-                Step::Send(mut send) => {
+                PlanStep::Send(mut send) => {
                     reading.number(&mut send.to);
                     reading.touch(&send.from);
                     let dependency = writing.conflict_with(&send.from);
                     sends.push((send, dependency));
                 }
-                Step::Write(mut write) => {
+                PlanStep::Write(mut write) => {
                     if let Some(message) = write.message_mut() {
                         writing.number(message);
                     }

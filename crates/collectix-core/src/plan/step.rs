@@ -4,7 +4,7 @@ use super::Chunks;
 
 /// Memory that can hold chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-// Word-sized, because padding is copied in pieces that stall the processor.
+// As wide as a word, so that structs around it have no padding. Copying padded structs stalls the processor.
 #[repr(usize)]
 pub enum Place {
     /// The caller's read-only buffer.
@@ -47,12 +47,12 @@ impl Region {
 pub struct Message {
     /// The other end, as a rank of the group.
     pub peer: usize,
-    /// How many messages went the same way between the two before it, wrapping.
+    /// How many earlier messages of the plan have the same sender and receiver. The count wraps.
     pub step: u16,
 }
 
 impl Message {
-    /// The schedule numbers the message.
+    /// The `step` is filled in when the schedule is made.
     pub(super) fn with(peer: usize) -> Self {
         Self { peer, step: 0 }
     }
@@ -138,7 +138,7 @@ impl Write {
 
 /// A step of either kind, in the order that the algorithm wrote them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum PlanStep {
     /// Reads memory.
     Send(Send),
     /// Changes memory.

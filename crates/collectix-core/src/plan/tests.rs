@@ -4,11 +4,11 @@ use super::*;
 const WIDENED: Arithmetic = Arithmetic { widened: true, premultiplied: false };
 
 fn in_place(chunks: usize, arithmetic: Arithmetic) -> Plan {
-    Plan::new(1, Buffers { chunks, input: 0..chunks, output: 0..chunks, in_place: true }, arithmetic)
+    Plan::new(1, BufferMap { chunks, input: 0..chunks, output: 0..chunks, in_place: true }, arithmetic)
 }
 
 fn apart(input: Chunks, output: Chunks) -> Plan {
-    Plan::new(1, Buffers { chunks: 4, input, output, in_place: false }, Arithmetic::default())
+    Plan::new(1, BufferMap { chunks: 4, input, output, in_place: false }, Arithmetic::default())
 }
 
 fn targets(schedule: &Schedule) -> Vec<Region> {

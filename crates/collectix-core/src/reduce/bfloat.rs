@@ -10,12 +10,12 @@ use super::{Form, Operand};
 use crate::dtype::bf16;
 
 /// An element or a partial.
-trait Lane: Pod {
+trait Summand: Pod {
     fn load(self, scale: f32) -> f32;
     fn store(sum: f32, divisor: f32) -> Self;
 }
 
-impl Lane for bf16 {
+impl Summand for bf16 {
     #[inline]
     fn load(self, scale: f32) -> f32 {
         self.widen() * scale
@@ -27,7 +27,7 @@ impl Lane for bf16 {
     }
 }
 
-impl Lane for f32 {
+impl Summand for f32 {
     #[inline]
     fn load(self, _: f32) -> f32 {
         self
@@ -50,7 +50,7 @@ pub fn sum(target: &mut [u8], divisor: Option<u32>, own: Option<Operand>, incomi
     sum(target, own, incoming.bytes, scale, divisor.unwrap_or(1) as f32 * scale);
 }
 
-fn sum_as<T: Lane, I: Lane>(
+fn sum_as<T: Summand, I: Summand>(
     target: &mut [u8],
     own: Option<Operand>,
     incoming: &[u8],

@@ -1,6 +1,6 @@
 //! Exact integer averages: sums too wide to overflow, divided toward zero.
 //!
-//! A peer can send a sum that no ranks could have reached. Its quotient wraps.
+//! A faulty peer can send a sum that is too large for any real contributions. The quotient then wraps.
 
 use bytemuck::Pod;
 

@@ -11,10 +11,10 @@ use crate::dtype::{F8E4M3, F8E5M2, bf16, f16};
 
 /// A format that accumulates in `f32`.
 pub trait Narrow: Pod {
-    /// Exact.
+    /// Converts exactly.
     fn widen(self) -> f32;
 
-    /// To nearest, ties to even. Overflow gives infinity, or NaN if the format has none.
+    /// Rounds to nearest, with ties to even. Overflow gives infinity, or NaN if the format has none.
     fn round(value: f32) -> Self;
 
     /// Widens as many leading elements as the CPU has instructions for, and returns their number.

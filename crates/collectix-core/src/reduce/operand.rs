@@ -2,7 +2,7 @@
 
 /// What a slice of bytes holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// Word-sized, as a `Place` is.
+// As wide as a word, so that structs around it have no padding.
 #[repr(usize)]
 pub enum Form {
     /// The caller's type.

@@ -136,7 +136,7 @@ impl Reducer {
     ///
     /// # Panics
     ///
-    /// Unless the reducer [premultiplies](Self::premultiplies); and in place, if it is widened.
+    /// If the reducer does not [premultiply](Self::premultiplies), or if it is widened and there is no `source`.
     pub fn premultiply(&self, partial: &mut [u8], source: Option<&[u8]>) {
         match (self.kernel, source) {
             (Kernel::Weighted { multiply, .. }, _) => multiply(partial, source, self.factor),

@@ -23,7 +23,7 @@ const SHORT_BLOCK: usize = 256;
 #[repr(align(64))]
 struct Block<const BYTES: usize>([u8; BYTES]);
 
-/// The way from an element type to its accumulator and back. Integers ignore `scale`.
+/// The conversions from an element type to its accumulator and back. Integers ignore `scale`.
 #[derive(Debug)]
 pub struct Widening {
     element_size: usize,

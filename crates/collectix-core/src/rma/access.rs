@@ -35,12 +35,6 @@ impl StridedSpan {
         self.block <= self.stride && end().is_some_and(|end| end <= bytes as u64)
     }
 
-    /// Gives `visit` each block's offset in the window, and its range among the blocks laid end to end. The span
-    /// must fit its window.
-    pub fn for_each_block(&self, visit: impl FnMut(usize, Range<usize>)) {
-        self.walk(0, self.len as usize, visit);
-    }
-
     /// Writes `source`, which follows the first `done` bytes. The span must fit the window.
     #[inline]
     pub fn write(&self, window: &(impl Window + ?Sized), done: usize, source: &[u8]) {

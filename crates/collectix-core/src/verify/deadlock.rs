@@ -6,27 +6,27 @@
 //! Shorter messages only wait less.
 //!
 //! Steps that stream in a cycle do make progress, provided that the cycle passes through a link's
-//! free segment. The other kind, in which data waits for itself, has already stopped the `machine`.
+//! free segment. A cycle in which data waits for itself never gets here, because it stops the `machine`.
 
-use super::flaw::{Fault, Flaw, Position};
+use super::flaw::{Flaw, Position, Violation};
 use super::shape::Pairing;
 use crate::plan::{Dependency, Schedule};
 
 /// Rank `r` sends in lane `2r` and writes in lane `2r + 1`.
-type Lane = usize;
+type LaneId = usize;
 
 /// What a step needs of other lanes.
 struct Needs {
     /// On the rank's other lane.
     dependency: Dependency,
     /// The other end of its message.
-    partner: Option<(Lane, usize)>,
+    partner: Option<(LaneId, usize)>,
 }
 
 pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
     let lanes = lanes(schedules, pairing);
     let mut done = vec![0; lanes.len()];
-    let mut busy: Vec<Lane> = (0..lanes.len()).collect();
+    let mut busy: Vec<LaneId> = (0..lanes.len()).collect();
     let mut streaming = vec![false; lanes.len()];
     loop {
         busy.retain(|&lane| done[lane] < lanes[lane].len());
@@ -39,8 +39,9 @@ pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
             if !streaming[lane] {
                 continue;
             }
-            let keeps_up =
-                |(other, step): (Lane, usize)| done[other] > step || done[other] == step && streaming[other];
+            let keeps_up = |(other, step): (LaneId, usize)| {
+                done[other] > step || done[other] == step && streaming[other]
+            };
             let Needs { dependency, partner } = lanes[lane][done[lane]];
             let free = match dependency {
                 Dependency::None => true,
@@ -56,7 +57,7 @@ pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
 
         if !busy.iter().any(|&lane| streaming[lane]) {
             let position = if first % 2 == 0 { Position::Send } else { Position::Write };
-            return Err(Fault::Deadlock.at(first / 2, position(done[first])));
+            return Err(Violation::Deadlock.at(first / 2, position(done[first])));
         }
         busy.iter().for_each(|&lane| done[lane] += usize::from(std::mem::take(&mut streaming[lane])));
     }

@@ -6,14 +6,14 @@ use thiserror::Error;
 
 /// Why a set of schedules does not carry out its collective.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
-#[error("rank {rank}, {position}: {fault}")]
+#[error("rank {rank}, {position}: {violation}")]
 pub struct Flaw {
     /// The rank at which it shows, which may be downstream of the cause.
     pub rank: usize,
     /// Where in that rank's schedule.
     pub position: Position,
     /// What is wrong there.
-    pub fault: Fault,
+    pub violation: Violation,
 }
 
 /// A point in one rank's schedule.
@@ -44,7 +44,7 @@ impl fmt::Display for Position {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message says what it means")]
-pub enum Fault {
+pub enum Violation {
     #[error("declares the wrong buffers")]
     WrongBuffers,
     #[error("uses a peer, chunk or scratch memory that the schedule does not declare")]
@@ -91,13 +91,13 @@ pub enum Fault {
     LeavesEarly(usize),
 }
 
-impl Fault {
+impl Violation {
     pub(super) fn at(self, rank: usize, position: Position) -> Flaw {
-        Flaw { rank, position, fault: self }
+        Flaw { rank, position, violation: self }
     }
 }
 
-/// Fails with `fault` unless the rule `holds`.
-pub(super) fn require(holds: bool, fault: Fault) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err(fault) }
+/// Fails with `violation` unless the rule `holds`.
+pub(super) fn require(holds: bool, violation: Violation) -> Result<(), Violation> {
+    if holds { Ok(()) } else { Err(violation) }
 }

@@ -1,20 +1,20 @@
 //! Runs the schedules on symbols, a whole step at a time and with each send as early as it may go.
 
-use super::flaw::{Fault, Flaw, Position, require};
+use super::flaw::{Flaw, Position, Violation, require};
 use super::shape::Pairing;
 use super::value::{Forest, Node, Stage, Value};
 use crate::algorithm::{Collective, Problem};
-use crate::plan::{Buffers, Place, Region, Schedule, Write};
+use crate::plan::{BufferMap, Place, Region, Schedule, Write};
 
 /// All ranks, after their last step.
-pub struct Ending {
+pub struct FinalState {
     pub forest: Forest,
-    pub ranks: Vec<Rank>,
+    pub ranks: Vec<RankState>,
 }
 
 /// The state of one rank.
-pub struct Rank {
-    pub buffers: Buffers,
+pub struct RankState {
+    pub buffers: BufferMap,
     /// In a barrier, whether each rank is known to have entered. Otherwise empty.
     pub heard: Vec<bool>,
     /// The chunks of each place, allocated on first use.
@@ -30,10 +30,10 @@ struct Packet {
     heard: Vec<bool>,
 }
 
-pub fn run(problem: &Problem, schedules: &[Schedule], pairing: &Pairing) -> Result<Ending, Flaw> {
+pub fn run(problem: &Problem, schedules: &[Schedule], pairing: &Pairing) -> Result<FinalState, Flaw> {
     let mut forest = Forest::default();
     let start =
-        |(rank, schedule): (usize, &Schedule)| Rank::new(problem, rank, &schedule.buffers, &mut forest);
+        |(rank, schedule): (usize, &Schedule)| RankState::new(problem, rank, &schedule.buffers, &mut forest);
     let ranks = schedules.iter().enumerate().map(start).collect();
     let runnable = (0..schedules.len()).collect();
     let mut machine = Machine { problem, schedules, pairing, forest, ranks, runnable };
@@ -43,8 +43,8 @@ pub fn run(problem: &Problem, schedules: &[Schedule], pairing: &Pairing) -> Resu
     // A send waits only for writes, so a rank that is stuck is stuck in a write.
     let Machine { forest, ranks, .. } = machine;
     match (0..ranks.len()).find(|&rank| ranks[rank].written < schedules[rank].writes.len()) {
-        Some(rank) => Err(Fault::Deadlock.at(rank, Position::Write(ranks[rank].written))),
-        None => Ok(Ending { forest, ranks }),
+        Some(rank) => Err(Violation::Deadlock.at(rank, Position::Write(ranks[rank].written))),
+        None => Ok(FinalState { forest, ranks }),
     }
 }
 
@@ -53,7 +53,7 @@ struct Machine<'a> {
     schedules: &'a [Schedule],
     pairing: &'a Pairing,
     forest: Forest,
-    ranks: Vec<Rank>,
+    ranks: Vec<RankState>,
     runnable: Vec<usize>,
 }
 
@@ -66,8 +66,9 @@ impl Machine<'_> {
             return Ok(false);
         };
         let values = send.from.chunks.clone().map(|chunk| state.read(send.from.place, chunk));
-        let values =
-            values.collect::<Result<_, _>>().map_err(|fault| fault.at(rank, Position::Send(index)))?;
+        let values = values
+            .collect::<Result<_, _>>()
+            .map_err(|violation| violation.at(rank, Position::Send(index)))?;
         state.sent.push(Packet { values, heard: state.heard.clone() });
         self.runnable.push(send.to.peer);
         Ok(true)
@@ -90,7 +91,7 @@ impl Machine<'_> {
         for (offset, chunk) in into.chunks.clone().enumerate() {
             let value = self.evaluate(rank, write, offset, &packet.values);
             let value = value.and_then(|value| self.check_fits(value, into.place));
-            let value = value.map_err(|fault| fault.at(rank, Position::Write(index)))?;
+            let value = value.map_err(|violation| violation.at(rank, Position::Write(index)))?;
             self.ranks[rank].store(into.place, chunk, value);
         }
         let state = &mut self.ranks[rank];
@@ -106,7 +107,7 @@ impl Machine<'_> {
         write: &Write,
         offset: usize,
         incoming: &[Value],
-    ) -> Result<Value, Fault> {
+    ) -> Result<Value, Violation> {
         let read = |region: &Region| self.ranks[rank].read(region.place, region.chunks.start + offset);
         match write {
             Write::Recv { .. } => incoming[offset].finished(),
@@ -117,12 +118,12 @@ impl Machine<'_> {
             Write::Premultiply { from, .. } => {
                 let value = read(from)?.partial()?;
                 let untouched = Node::Leaf { rank: rank as u32, premultiplied: false };
-                require(self.forest.node(value.tree) == untouched, Fault::WrongScaling)?;
+                require(self.forest.node(value.tree) == untouched, Violation::WrongScaling)?;
                 Ok(Value { tree: self.forest.leaf(rank, true), ..value })
             }
             Write::RecvReduce { own, incoming_first, finish, .. } => {
                 let (own, incoming) = (read(own)?.partial()?, incoming[offset].partial()?);
-                require(own.origin == incoming.origin, Fault::ChunksDiffer)?;
+                require(own.origin == incoming.origin, Violation::ChunksDiffer)?;
                 let (left, right) = if *incoming_first { (incoming, own) } else { (own, incoming) };
                 let value = Value { tree: self.forest.reduce(left.tree, right.tree), ..own };
                 finish.map_or(Ok(value), |contributions| self.finish(value, contributions))
@@ -130,26 +131,26 @@ impl Machine<'_> {
         }
     }
 
-    fn finish(&self, value: Value, claimed: u32) -> Result<Value, Fault> {
+    fn finish(&self, value: Value, claimed: u32) -> Result<Value, Violation> {
         let actual = self.forest.leaves(value.partial()?.tree);
-        require(actual == claimed, Fault::WrongCount { actual, claimed })?;
+        require(actual == claimed, Violation::WrongCount { actual, claimed })?;
         Ok(Value { stage: Stage::Final, ..value })
     }
 
-    /// The engine tells a value's type from its place.
-    fn check_fits(&self, value: Value, place: Place) -> Result<Value, Fault> {
+    /// Checks that a value may lie in a place, because the engine infers its type from the place.
+    fn check_fits(&self, value: Value, place: Place) -> Result<Value, Violation> {
         match (value.stage, place) {
-            (Stage::Final, Place::Sums) => Err(Fault::AlreadyFinished),
+            (Stage::Final, Place::Sums) => Err(Violation::AlreadyFinished),
             (Stage::Partial, _) if place != Place::Sums && self.problem.arithmetic.widened => {
-                Err(Fault::RoundedEarly)
+                Err(Violation::RoundedEarly)
             }
             _ => Ok(value),
         }
     }
 }
 
-impl Rank {
-    fn new(problem: &Problem, rank: usize, buffers: &Buffers, forest: &mut Forest) -> Self {
+impl RankState {
+    fn new(problem: &Problem, rank: usize, buffers: &BufferMap, forest: &mut Forest) -> Self {
         let tracked = if problem.collective == Collective::Barrier { problem.topology.ranks() } else { 0 };
         let heard = (0..tracked).map(|other| other == rank).collect();
         let mut state = Self {
@@ -168,8 +169,8 @@ impl Rank {
         state
     }
 
-    pub fn read(&self, place: Place, chunk: usize) -> Result<Value, Fault> {
-        self.memory[place as usize].get(chunk).copied().flatten().ok_or(Fault::Uninitialized)
+    pub fn read(&self, place: Place, chunk: usize) -> Result<Value, Violation> {
+        self.memory[place as usize].get(chunk).copied().flatten().ok_or(Violation::Uninitialized)
     }
 
     fn store(&mut self, place: Place, chunk: usize, value: Value) {

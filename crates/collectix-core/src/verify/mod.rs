@@ -21,7 +21,7 @@ mod sweep;
 mod tests;
 mod value;
 
-pub use self::flaw::{Fault, Flaw, Position};
+pub use self::flaw::{Flaw, Position, Violation};
 pub use self::sweep::{Counterexample, Progress, Sweep, Tally};
 use crate::algorithm::{Algorithm, Problem};
 use crate::plan::Schedule;

@@ -2,40 +2,45 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::flaw::{Fault, Flaw, Position, require};
-use super::machine::{Ending, Rank};
-use super::value::{Forest, Node, Tree};
+use super::flaw::{Flaw, Position, Violation, require};
+use super::machine::{FinalState, RankState};
+use super::value::{Expression, Forest, Node};
 use crate::algorithm::Collective::*;
 use crate::algorithm::Problem;
 use crate::plan::Place;
 
-pub fn check(problem: &Problem, Ending { forest, ranks }: Ending) -> Result<(), Flaw> {
-    let mut judge =
-        Judge { problem, ranks: &ranks, forest, counted: Default::default(), standard: Default::default() };
+pub fn check(problem: &Problem, FinalState { forest, ranks }: FinalState) -> Result<(), Flaw> {
+    let mut checker = OutcomeChecker {
+        problem,
+        ranks: &ranks,
+        forest,
+        counted: Default::default(),
+        standard: Default::default(),
+    };
     for (rank, state) in ranks.iter().enumerate() {
         for chunk in state.buffers.output.clone() {
-            judge.result(rank, chunk).map_err(|fault| fault.at(rank, Position::Result(chunk)))?;
+            checker.result(rank, chunk).map_err(|violation| violation.at(rank, Position::Result(chunk)))?;
         }
     }
     Ok(())
 }
 
-struct Judge<'a> {
+struct OutcomeChecker<'a> {
     problem: &'a Problem<'a>,
-    ranks: &'a [Rank],
+    ranks: &'a [RankState],
     forest: Forest,
-    /// Trees found to hold each of the first so many ranks exactly once.
-    counted: FxHashSet<(Tree, usize)>,
+    /// Each tree that is known to hold ranks `0..n` exactly once, with that `n`.
+    counted: FxHashSet<(Expression, usize)>,
     /// The reproducible mode's tree for each number of contributors.
-    standard: FxHashMap<usize, Tree>,
+    standard: FxHashMap<usize, Expression>,
 }
 
-impl Judge<'_> {
-    fn result(&mut self, rank: usize, chunk: usize) -> Result<(), Fault> {
+impl OutcomeChecker<'_> {
+    fn result(&mut self, rank: usize, chunk: usize) -> Result<(), Violation> {
         let (state, ranks) = (&self.ranks[rank], self.ranks.len());
         let value = state.read(Place::Output, chunk)?.finished()?;
         let origin = if self.problem.collective == AllToAll { rank } else { chunk };
-        require(value.origin as usize == origin, Fault::WrongData)?;
+        require(value.origin as usize == origin, Violation::WrongData)?;
         match self.problem.collective {
             Broadcast | Scatter => self.copy_of(value.tree, self.problem.root),
             AllGather | Gather => self.copy_of(value.tree, chunk),
@@ -45,65 +50,65 @@ impl Judge<'_> {
             ExclusiveScan => self.reduction_of(value.tree, rank),
             AllReduce => {
                 self.reduction_of(value.tree, ranks)?;
-                require(value == self.ranks[0].read(Place::Output, chunk)?, Fault::TreesDiffer)
+                require(value == self.ranks[0].read(Place::Output, chunk)?, Violation::TreesDiffer)
             }
             Barrier => state
                 .heard
                 .iter()
                 .position(|&heard| !heard)
-                .map_or(Ok(()), |late| Err(Fault::LeavesEarly(late))),
+                .map_or(Ok(()), |late| Err(Violation::LeavesEarly(late))),
         }
     }
 
-    fn copy_of(&mut self, tree: Tree, source: usize) -> Result<(), Fault> {
-        require(tree == self.forest.leaf(source, false), Fault::WrongData)
+    fn copy_of(&mut self, tree: Expression, source: usize) -> Result<(), Violation> {
+        require(tree == self.forest.leaf(source, false), Violation::WrongData)
     }
 
     /// Checks that `tree` reduces the first `contributors` ranks.
-    fn reduction_of(&mut self, tree: Tree, contributors: usize) -> Result<(), Fault> {
+    fn reduction_of(&mut self, tree: Expression, contributors: usize) -> Result<(), Violation> {
         if self.counted.insert((tree, contributors)) {
             self.count(tree, contributors)?;
         }
         require(
             !self.problem.reproducible || tree == self.standard_tree(contributors),
-            Fault::NotReproducible,
+            Violation::NotReproducible,
         )
     }
 
-    fn count(&self, tree: Tree, contributors: usize) -> Result<(), Fault> {
+    fn count(&self, tree: Expression, contributors: usize) -> Result<(), Violation> {
         let mut times = vec![0; self.ranks.len()];
         let mut pending = vec![tree];
         while let Some(tree) = pending.pop() {
             match self.forest.node(tree) {
                 Node::Reduce(left, right) => pending.extend([left, right]),
                 Node::Leaf { rank, premultiplied } => {
-                    require(premultiplied == self.problem.arithmetic.premultiplied, Fault::WrongScaling)?;
+                    require(premultiplied == self.problem.arithmetic.premultiplied, Violation::WrongScaling)?;
                     times[rank as usize] += 1;
                 }
             }
         }
         match (0..times.len()).find(|&rank| times[rank] != u32::from(rank < contributors)) {
-            Some(contributor) => Err(Fault::Miscounted { contributor, times: times[contributor] }),
+            Some(contributor) => Err(Violation::Miscounted { contributor, times: times[contributor] }),
             None => Ok(()),
         }
     }
 
     /// The tree that the reproducible mode promises. It depends on the number of contributors alone,
     /// so agreeing with it is agreeing with every other chunk, root, topology and algorithm.
-    fn standard_tree(&mut self, contributors: usize) -> Tree {
+    fn standard_tree(&mut self, contributors: usize) -> Expression {
         let Self { problem, forest, standard, .. } = self;
         *standard.entry(contributors).or_insert_with(|| {
             let leaf = |rank| forest.leaf(rank, problem.arithmetic.premultiplied);
-            let mut level: Vec<Tree> = (0..contributors).map(leaf).collect();
+            let mut level: Vec<Expression> = (0..contributors).map(leaf).collect();
             while level.len() > 1 {
                 let paired = match problem.collective {
-                    // From the right, so an odd one out is the first.
+                    // Pairs form from the right, so the first is left over if the number is odd.
                     Scan | ExclusiveScan => level.len() % 2..level.len(),
-                    // From the left, and just enough to reach the next lower power of two.
+                    // Pairs form from the left, and only enough to reach the next lower power of two.
                     _ => 0..2 * level.len() - level.len().next_power_of_two(),
                 };
                 let pairs = level[paired.clone()].chunks(2).map(|pair| forest.reduce(pair[0], pair[1]));
-                let pairs: Vec<Tree> = pairs.collect();
+                let pairs: Vec<Expression> = pairs.collect();
                 level.splice(paired, pairs);
             }
             level[0]

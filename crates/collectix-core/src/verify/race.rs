@@ -4,7 +4,7 @@
 //! first write that waits for it. If no write in between touches what it reads, it sends the same
 //! values at both extremes and at every point between them.
 
-use super::flaw::{Fault, Flaw, Position};
+use super::flaw::{Flaw, Position, Violation};
 use crate::plan::{Chunks, Dependency, Schedule};
 
 pub fn check(schedules: &[Schedule]) -> Result<(), Flaw> {
@@ -13,9 +13,9 @@ pub fn check(schedules: &[Schedule]) -> Result<(), Flaw> {
         let written = writes.iter().map(|(write, dependency)| (&write.target().chunks, *dependency));
         let (read, written): (Vec<_>, Vec<_>) = (read.collect(), written.collect());
         let writes_before = steps_awaited(&read, &written)
-            .map_err(|send| Fault::BadDependency.at(rank, Position::Send(send)))?;
+            .map_err(|send| Violation::BadDependency.at(rank, Position::Send(send)))?;
         let sends_before = steps_awaited(&written, &read)
-            .map_err(|write| Fault::BadDependency.at(rank, Position::Write(write)))?;
+            .map_err(|write| Violation::BadDependency.at(rank, Position::Write(write)))?;
 
         for (index, (send, _)) in sends.iter().enumerate() {
             let (earliest, latest) =
@@ -23,7 +23,7 @@ pub fn check(schedules: &[Schedule]) -> Result<(), Flaw> {
             if let Some(write) =
                 (earliest..latest).find(|&write| writes[write].0.target().overlaps(&send.from))
             {
-                return Err(Fault::Race(write).at(rank, Position::Send(index)));
+                return Err(Violation::Race(write).at(rank, Position::Send(index)));
             }
         }
     }

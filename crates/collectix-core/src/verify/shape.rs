@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::flaw::{Fault, Flaw, Position, require};
+use super::flaw::{Flaw, Position, Violation, require};
 use crate::algorithm::{Collective, Problem};
 use crate::plan::{Chunks, Place, Region, Schedule, Write};
 
@@ -11,15 +11,15 @@ pub fn check_steps(problem: &Problem, schedules: &[Schedule]) -> Result<(), Flaw
     let chunks = schedules[0].buffers.chunks;
     for (rank, schedule) in schedules.iter().enumerate() {
         if schedule.buffers != problem.buffers(chunks, rank) {
-            return Err(Fault::WrongBuffers.at(rank, Position::Schedule));
+            return Err(Violation::WrongBuffers.at(rank, Position::Schedule));
         }
         let rules = Rules { problem, rank, schedule };
         for (index, (send, _)) in schedule.sends.iter().enumerate() {
             let checked = rules.peer(send.to.peer).and(rules.region(&send.from));
-            checked.map_err(|fault| fault.at(rank, Position::Send(index)))?;
+            checked.map_err(|violation| violation.at(rank, Position::Send(index)))?;
         }
         for (index, (write, _)) in schedule.writes.iter().enumerate() {
-            rules.write(write).map_err(|fault| fault.at(rank, Position::Write(index)))?;
+            rules.write(write).map_err(|violation| violation.at(rank, Position::Write(index)))?;
         }
     }
     Ok(())
@@ -32,12 +32,12 @@ struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    fn peer(&self, peer: usize) -> Result<(), Fault> {
+    fn peer(&self, peer: usize) -> Result<(), Violation> {
         let exists = peer != self.rank && peer < self.problem.topology.ranks();
-        require(exists && self.schedule.peers.binary_search(&peer).is_ok(), Fault::Undeclared)
+        require(exists && self.schedule.peers.binary_search(&peer).is_ok(), Violation::Undeclared)
     }
 
-    fn region(&self, Region { place, chunks }: &Region) -> Result<(), Fault> {
+    fn region(&self, Region { place, chunks }: &Region) -> Result<(), Violation> {
         let allocated = match place {
             Place::Input | Place::Output => true,
             Place::Sums => self.schedule.uses_sums,
@@ -45,11 +45,11 @@ impl Rules<'_> {
         };
         require(
             allocated && !chunks.is_empty() && chunks.end <= self.schedule.buffers.chunks,
-            Fault::Undeclared,
+            Violation::Undeclared,
         )
     }
 
-    fn write(&self, write: &Write) -> Result<(), Fault> {
+    fn write(&self, write: &Write) -> Result<(), Violation> {
         let (into, output) = (write.target(), &self.schedule.buffers.output);
         self.region(into)?;
         let writable = match into.place {
@@ -57,20 +57,20 @@ impl Rules<'_> {
             Place::Output => output.start <= into.chunks.start && into.chunks.end <= output.end,
             Place::Sums | Place::Transit => true,
         };
-        require(writable, Fault::ForbiddenWrite)?;
+        require(writable, Violation::ForbiddenWrite)?;
         if let Some(message) = write.message() {
             self.peer(message.peer)?;
         }
         if let Some(from) = write.operand() {
             self.region(from)?;
             let corresponds = correspond(self.problem, (self.rank, &from.chunks), (self.rank, &into.chunks));
-            require(corresponds, Fault::ChunksDiffer)?;
+            require(corresponds, Violation::ChunksDiffer)?;
         }
         if let Write::Copy { from, into } = write {
             let places = [from.place, into.place];
             let possible =
                 !places.contains(&Place::Sums) && places != [Place::Output; 2] && !from.overlaps(into);
-            require(possible, Fault::ForbiddenCopy)?;
+            require(possible, Violation::ForbiddenCopy)?;
         }
         Ok(())
     }
@@ -120,19 +120,20 @@ pub fn pair_messages(problem: &Problem, schedules: &[Schedule]) -> Result<Pairin
         }
         for (index, (write, _)) in schedule.writes.iter().enumerate() {
             let Some(message) = write.message() else { continue };
-            let (peer, here) = (message.peer, |fault: Fault| fault.at(rank, Position::Write(index)));
-            let sent = links[peer].pop_front().ok_or(Fault::NeverSent(peer)).map_err(here)?;
+            let (peer, here) =
+                (message.peer, |violation: Violation| violation.at(rank, Position::Write(index)));
+            let sent = links[peer].pop_front().ok_or(Violation::NeverSent(peer)).map_err(here)?;
             let (send, _) = &schedules[peer].sends[sent];
             let corresponds = correspond(problem, (peer, &send.from.chunks), (rank, &write.target().chunks));
-            require(send.to.step == message.step, Fault::Misnumbered(peer)).map_err(here)?;
-            require(corresponds, Fault::ChunksDiffer).map_err(here)?;
+            require(send.to.step == message.step, Violation::Misnumbered(peer)).map_err(here)?;
+            require(corresponds, Violation::ChunksDiffer).map_err(here)?;
             pairing.receiver[peer][sent] = index;
             pairing.sender[rank][index] = sent;
         }
         if let Some((peer, &sent)) =
             inboxes[rank].iter().find_map(|&(peer, _)| Some((peer, links[peer].front()?)))
         {
-            return Err(Fault::NeverReceived(rank).at(peer, Position::Send(sent)));
+            return Err(Violation::NeverReceived(rank).at(peer, Position::Send(sent)));
         }
     }
     Ok(pairing)

@@ -1,4 +1,4 @@
-//! The real plans pass, and the same plans with a fault planted do not.
+//! The real plans pass, and the same plans with a bug planted do not.
 
 use super::*;
 use crate::algorithm::Algorithm::*;
@@ -33,12 +33,12 @@ fn every_algorithm_is_correct_in_the_full_sweep() {
 fn planted(
     (collective, algorithm, ranks, arithmetic): (Collective, Algorithm, usize, Arithmetic),
     plant: impl FnOnce(&mut [Schedule]),
-) -> Fault {
+) -> Violation {
     let topology = Topology::one_host(ranks);
     let problem = Problem { arithmetic, ..Problem::new(collective, &topology) };
     let mut schedules = plan_all(&problem, algorithm);
     plant(&mut schedules);
-    prove(&problem, &schedules).expect_err("the fault went unnoticed").fault
+    prove(&problem, &schedules).expect_err("the bug went unnoticed").violation
 }
 
 /// The verdict on an algorithm given as a function of the rank.
@@ -47,7 +47,7 @@ fn written(
     ranks: usize,
     chunks: usize,
     steps: impl Fn(&mut Plan, usize),
-) -> Result<(), Fault> {
+) -> Result<(), Violation> {
     let topology = Topology::one_host(ranks);
     let problem = Problem::new(collective, &topology);
     let schedule = |rank| {
@@ -55,7 +55,7 @@ fn written(
         steps(&mut plan, rank);
         plan.schedule()
     };
-    prove(&problem, &(0..ranks).map(schedule).collect::<Vec<_>>()).map_err(|flaw| flaw.fault)
+    prove(&problem, &(0..ranks).map(schedule).collect::<Vec<_>>()).map_err(|flaw| flaw.violation)
 }
 
 /// The last write of a schedule, which must be a `RecvReduce`: its target, order and finish.
@@ -95,9 +95,9 @@ fn dropping_any_step_of_any_algorithm_is_caught() {
 #[test]
 fn an_unmatched_message_is_caught_at_either_end() {
     let case = (Broadcast, Ring, 3, PLAIN);
-    assert_eq!(planted(case, |ranks| ranks[1].sends.clear()), Fault::NeverSent(1));
-    assert_eq!(planted(case, |ranks| ranks[2].writes.clear()), Fault::NeverReceived(2));
-    assert_eq!(planted(case, |ranks| ranks[0].sends[0].0.to.step = 1), Fault::Misnumbered(0));
+    assert_eq!(planted(case, |ranks| ranks[1].sends.clear()), Violation::NeverSent(1));
+    assert_eq!(planted(case, |ranks| ranks[2].writes.clear()), Violation::NeverReceived(2));
+    assert_eq!(planted(case, |ranks| ranks[0].sends[0].0.to.step = 1), Violation::Misnumbered(0));
 }
 
 #[test]
@@ -110,15 +110,15 @@ fn a_duplicated_contribution_is_caught_though_the_count_is_right() {
         1 => (0..2).for_each(|_| plan.send(0, 0..1)),
         _ => {}
     });
-    assert_eq!(verdict, Err(Fault::Miscounted { contributor: 1, times: 2 }));
+    assert_eq!(verdict, Err(Violation::Miscounted { contributor: 1, times: 2 }));
 }
 
 #[test]
 fn a_wrong_chunk_is_caught() {
-    let fault = planted((AllReduce, Ring, 4, PLAIN), |ranks| ranks[0].sends[0].0.from.chunks = 1..2);
-    assert_eq!(fault, Fault::ChunksDiffer);
-    let fault = planted((AllToAll, Direct, 4, PLAIN), |ranks| ranks[0].sends[0].0.from.chunks = 2..3);
-    assert_eq!(fault, Fault::WrongData);
+    let violation = planted((AllReduce, Ring, 4, PLAIN), |ranks| ranks[0].sends[0].0.from.chunks = 1..2);
+    assert_eq!(violation, Violation::ChunksDiffer);
+    let violation = planted((AllToAll, Direct, 4, PLAIN), |ranks| ranks[0].sends[0].0.from.chunks = 2..3);
+    assert_eq!(violation, Violation::WrongData);
 }
 
 #[test]
@@ -126,14 +126,14 @@ fn packing_uneven_parts_is_caught() {
     let topology = Topology::one_host(4);
     let even = Problem::new(AllToAll, &topology);
     let flaw = prove(&Problem { uneven: true, ..even }, &plan_all(&even, Bruck)).unwrap_err();
-    assert_eq!(flaw.fault, Fault::ChunksDiffer);
+    assert_eq!(flaw.violation, Violation::ChunksDiffer);
 }
 
 #[test]
 fn swapped_operands_are_caught() {
-    let fault =
+    let violation =
         planted((AllReduce, RecursiveDoubling, 4, PLAIN), |ranks| *last_reduction(&mut ranks[2]).1 ^= true);
-    assert_eq!(fault, Fault::TreesDiffer);
+    assert_eq!(violation, Violation::TreesDiffer);
 }
 
 #[test]
@@ -141,20 +141,23 @@ fn the_ring_is_not_reproducible() {
     let topology = Topology::one_host(5);
     let problem = Problem::new(AllReduce, &topology);
     let flaw = prove(&Problem { reproducible: true, ..problem }, &plan_all(&problem, Ring)).unwrap_err();
-    assert_eq!(flaw.fault, Fault::NotReproducible);
+    assert_eq!(flaw.violation, Violation::NotReproducible);
 }
 
 #[test]
 fn a_removed_dependency_is_caught_in_either_lane() {
     let case = (AllReduce, RecursiveDoubling, 4, PLAIN);
-    assert_eq!(planted(case, |ranks| ranks[1].sends[1].1 = Dependency::None), Fault::Race(0));
-    assert_eq!(planted(case, |ranks| ranks[1].writes[1].1 = Dependency::None), Fault::Race(1));
+    assert_eq!(planted(case, |ranks| ranks[1].sends[1].1 = Dependency::None), Violation::Race(0));
+    assert_eq!(planted(case, |ranks| ranks[1].writes[1].1 = Dependency::None), Violation::Race(1));
 }
 
 #[test]
 fn trailing_a_step_over_other_chunks_is_caught() {
     let case = (AllReduce, HalvingDoubling, 4, PLAIN);
-    assert_eq!(planted(case, |ranks| ranks[0].sends[1].1 = Dependency::Trailing(0)), Fault::BadDependency);
+    assert_eq!(
+        planted(case, |ranks| ranks[0].sends[1].1 = Dependency::Trailing(0)),
+        Violation::BadDependency
+    );
 }
 
 #[test]
@@ -163,15 +166,15 @@ fn receiving_before_sending_all_around_a_ring_deadlocks() {
         plan.recv((rank + 2) % 3, 0..1);
         plan.send((rank + 1) % 3, 0..1);
     });
-    assert_eq!(verdict, Err(Fault::Deadlock));
+    assert_eq!(verdict, Err(Violation::Deadlock));
 }
 
 #[test]
 fn an_exchange_that_needs_whole_messages_buffered_deadlocks() {
-    let fault = planted((AllReduce, RecursiveDoubling, 2, PLAIN), |ranks| {
+    let violation = planted((AllReduce, RecursiveDoubling, 2, PLAIN), |ranks| {
         ranks.iter_mut().for_each(|rank| rank.writes[0].1 = Dependency::After(0));
     });
-    assert_eq!(fault, Fault::Deadlock);
+    assert_eq!(violation, Violation::Deadlock);
 }
 
 #[test]
@@ -188,17 +191,17 @@ fn an_order_that_needs_whole_messages_buffered_deadlocks() {
         })
     };
     assert_eq!(broadcast([(0, 0), (1, 1)]), Ok(()));
-    assert_eq!(broadcast([(1, 1), (0, 0)]), Err(Fault::Deadlock));
+    assert_eq!(broadcast([(1, 1), (0, 0)]), Err(Violation::Deadlock));
 }
 
 #[test]
 fn a_missing_wrong_or_repeated_finish_is_caught() {
     let case = (Reduce, Ring, 3, PLAIN);
-    assert_eq!(planted(case, |ranks| *last_reduction(&mut ranks[0]).2 = None), Fault::Unfinished);
-    let fault = planted(case, |ranks| *last_reduction(&mut ranks[0]).2 = Some(2));
-    assert_eq!(fault, Fault::WrongCount { actual: 3, claimed: 2 });
+    assert_eq!(planted(case, |ranks| *last_reduction(&mut ranks[0]).2 = None), Violation::Unfinished);
+    let violation = planted(case, |ranks| *last_reduction(&mut ranks[0]).2 = Some(2));
+    assert_eq!(violation, Violation::WrongCount { actual: 3, claimed: 2 });
     let twice = written(AllReduce, 1, 1, |plan, _| (0..2).for_each(|_| plan.finish(0..1, 1)));
-    assert_eq!(twice, Err(Fault::AlreadyFinished));
+    assert_eq!(twice, Err(Violation::AlreadyFinished));
 }
 
 #[test]
@@ -212,7 +215,7 @@ fn reducing_a_finished_value_is_caught() {
             plan.finish(0..1, 2);
         }
     });
-    assert_eq!(verdict, Err(Fault::AlreadyFinished));
+    assert_eq!(verdict, Err(Violation::AlreadyFinished));
 }
 
 #[test]
@@ -225,7 +228,7 @@ fn a_partial_result_in_a_plain_receive_is_caught() {
             plan.finish(0..1, 1);
         }
     });
-    assert_eq!(verdict, Err(Fault::Unfinished));
+    assert_eq!(verdict, Err(Violation::Unfinished));
 }
 
 #[test]
@@ -233,26 +236,27 @@ fn rounding_early_is_caught() {
     let topology = Topology::one_host(4);
     let narrow = Problem::new(AllReduce, &topology);
     let flaw = prove(&Problem { arithmetic: WIDENED, ..narrow }, &plan_all(&narrow, Ring)).unwrap_err();
-    assert_eq!(flaw.fault, Fault::RoundedEarly);
+    assert_eq!(flaw.violation, Violation::RoundedEarly);
 }
 
 #[test]
 fn premultiplying_twice_or_never_is_caught() {
     let case = (Reduce, Direct, 3, PREMULTIPLIED);
-    assert_eq!(planted(case, |ranks| _ = ranks[0].writes.remove(0)), Fault::WrongScaling);
+    assert_eq!(planted(case, |ranks| _ = ranks[0].writes.remove(0)), Violation::WrongScaling);
     assert_eq!(
         planted(case, |ranks| ranks[0].writes.insert(0, ranks[0].writes[0].clone())),
-        Fault::WrongScaling
+        Violation::WrongScaling
     );
 }
 
 #[test]
 fn writing_to_a_buffer_that_must_stay_unchanged_is_caught() {
-    let fault = planted((Reduce, Ring, 3, PLAIN), |ranks| *last_reduction(&mut ranks[2]).0 = Place::Output);
-    assert_eq!(fault, Fault::ForbiddenWrite);
-    let fault =
+    let violation =
+        planted((Reduce, Ring, 3, PLAIN), |ranks| *last_reduction(&mut ranks[2]).0 = Place::Output);
+    assert_eq!(violation, Violation::ForbiddenWrite);
+    let violation =
         planted((ReduceScatter, Ring, 3, PLAIN), |ranks| *last_reduction(&mut ranks[2]).0 = Place::Input);
-    assert_eq!(fault, Fault::ForbiddenWrite);
+    assert_eq!(violation, Violation::ForbiddenWrite);
 }
 
 #[test]
@@ -261,5 +265,5 @@ fn a_barrier_that_misses_a_rank_is_caught() {
         plan.send((rank + 1) % 3, 0..1);
         plan.recv((rank + 2) % 3, 0..1);
     });
-    assert_eq!(verdict, Err(Fault::LeavesEarly(1)));
+    assert_eq!(verdict, Err(Violation::LeavesEarly(1)));
 }

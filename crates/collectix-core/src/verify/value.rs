@@ -2,14 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::flaw::{Fault, require};
+use super::flaw::{Violation, require};
 
 /// The content of one chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
     /// The chunk of the contributors' vectors that it was made from.
     pub origin: u32,
-    pub tree: Tree,
+    pub tree: Expression,
     pub stage: Stage,
 }
 
@@ -25,26 +25,26 @@ pub enum Stage {
 
 impl Value {
     /// The value as an operand of further arithmetic.
-    pub fn partial(self) -> Result<Self, Fault> {
-        require(self.stage != Stage::Final, Fault::AlreadyFinished)?;
+    pub fn partial(self) -> Result<Self, Violation> {
+        require(self.stage != Stage::Final, Violation::AlreadyFinished)?;
         Ok(Self { stage: Stage::Partial, ..self })
     }
 
     /// The value, provided that it is ready for the caller.
-    pub fn finished(self) -> Result<Self, Fault> {
-        require(self.stage == Stage::Final, Fault::Unfinished).map(|()| self)
+    pub fn finished(self) -> Result<Self, Violation> {
+        require(self.stage == Stage::Final, Violation::Unfinished).map(|()| self)
     }
 }
 
 /// An expression over the ranks' contributions. Equal expressions of one [`Forest`] have equal
 /// numbers, and give equal bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tree(u32);
+pub struct Expression(u32);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Node {
     Leaf { rank: u32, premultiplied: bool },
-    Reduce(Tree, Tree),
+    Reduce(Expression, Expression),
 }
 
 /// Every expression met so far, each stored once.
@@ -52,30 +52,30 @@ pub enum Node {
 pub struct Forest {
     /// Each tree's top node and number of leaves.
     nodes: Vec<(Node, u32)>,
-    numbers: FxHashMap<Node, Tree>,
+    numbers: FxHashMap<Node, Expression>,
 }
 
 impl Forest {
-    pub fn leaf(&mut self, rank: usize, premultiplied: bool) -> Tree {
+    pub fn leaf(&mut self, rank: usize, premultiplied: bool) -> Expression {
         self.intern(Node::Leaf { rank: rank as u32, premultiplied }, 1)
     }
 
-    pub fn reduce(&mut self, left: Tree, right: Tree) -> Tree {
+    pub fn reduce(&mut self, left: Expression, right: Expression) -> Expression {
         self.intern(Node::Reduce(left, right), self.leaves(left).saturating_add(self.leaves(right)))
     }
 
-    pub fn node(&self, tree: Tree) -> Node {
+    pub fn node(&self, tree: Expression) -> Node {
         self.nodes[tree.0 as usize].0
     }
 
-    pub fn leaves(&self, tree: Tree) -> u32 {
+    pub fn leaves(&self, tree: Expression) -> u32 {
         self.nodes[tree.0 as usize].1
     }
 
-    fn intern(&mut self, node: Node, leaves: u32) -> Tree {
+    fn intern(&mut self, node: Node, leaves: u32) -> Expression {
         *self.numbers.entry(node).or_insert_with(|| {
             self.nodes.push((node, leaves));
-            Tree(self.nodes.len() as u32 - 1)
+            Expression(self.nodes.len() as u32 - 1)
         })
     }
 }
