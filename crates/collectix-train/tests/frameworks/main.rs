@@ -57,3 +57,19 @@ fn noise(seed: usize, len: usize) -> Vec<f32> {
 fn on_ranks<T>(ranks: usize, run: impl AsyncFn(Group) -> T) -> Vec<T> {
     block_on(join_all(collectix::local(ranks).unwrap().into_iter().map(|group| run(group))))
 }
+
+/// Compiles only if the adapters' futures can move between threads.
+#[expect(dead_code)]
+fn the_futures_are_send(
+    on_candle: (&mut collectix_train::candle::Replica, &mut candle_core::backprop::GradStore),
+    optimizer: &mut collectix_train::candle::ShardedOptimizer<candle_nn::SGD>,
+    on_burn: (&mut collectix_train::burn::Replica, &mut ::burn::optim::GradientsParams),
+    model: &mut ::burn::nn::Linear,
+) {
+    fn is_send(_: impl Send) {}
+    is_send(on_candle.0.average(on_candle.1, 1));
+    is_send(on_candle.0.step_sharded(optimizer, on_candle.1, 1));
+    is_send(on_candle.0.broadcast());
+    is_send(on_burn.0.average(model, on_burn.1, 1));
+    is_send(on_burn.0.broadcast(model));
+}
