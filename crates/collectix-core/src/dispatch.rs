@@ -129,8 +129,7 @@ impl<O: Operation> Dispatcher<O> {
         has_ended: impl Fn(GroupId) -> bool,
     ) -> Result<bool, Corrupt> {
         match Kind::from_repr(arrival.header.kind) {
-            Some(Kind::Access) => return self.rma.handle_access(channel, arrival),
-            Some(Kind::Reply) => return self.rma.handle_reply(channel, arrival),
+            Some(Kind::Access | Kind::Reply) => return self.rma.handle_frame(channel, arrival),
             Some(Kind::Offer) if !has_ended(arrival.header.group) => {
                 self.p2p.handle_offer(channel.peer(), &arrival.header, &mut self.tracker)?
             }

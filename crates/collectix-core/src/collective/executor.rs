@@ -243,7 +243,7 @@ impl Executor {
             return Err(Box::new(ExecError::Mismatch(ForeignFrame {
                 peer,
                 header: arrival.header,
-                expected: expected,
+                expected,
             })));
         }
         let lacking = program.layout.rounds.len(round, &write.target().chunks) - offset;

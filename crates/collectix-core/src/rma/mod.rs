@@ -23,7 +23,7 @@ use self::target::{RmaTarget, Windows};
 pub use self::window::{Compare, Exposed, StagedAccess, StagedWindow, Window, find_signal};
 use crate::fault::Fault;
 use crate::finished::Success;
-use crate::frame::{Corrupt, GroupId};
+use crate::frame::{Corrupt, GroupId, Kind};
 use crate::link::{Arrival, Link};
 use crate::mux::Channel;
 use crate::operation::Operation;
@@ -115,22 +115,17 @@ impl<O: Operation> Rma<O> {
         peer.is_some_and(|(_, target)| target.is_storing_put(channel, &self.windows))
     }
 
-    /// Consumes what has arrived of an access. Returns whether that was any progress.
-    pub fn handle_access<L: Link + ?Sized>(
+    /// Consumes what has arrived of an access or a reply. Returns whether that was any progress.
+    pub fn handle_frame<L: Link + ?Sized>(
         &mut self,
         channel: &mut Channel<L>,
         arrival: &Arrival,
     ) -> Result<bool, Corrupt> {
-        self.peers.entry(channel.peer()).or_default().1.read(channel, arrival, &self.windows)
-    }
-
-    /// Consumes what has arrived of a reply. Returns whether that was any progress.
-    pub fn handle_reply<L: Link + ?Sized>(
-        &mut self,
-        channel: &mut Channel<L>,
-        arrival: &Arrival,
-    ) -> Result<bool, Corrupt> {
-        self.peers.entry(channel.peer()).or_default().0.read(channel, arrival)
+        let (initiator, target) = self.peers.entry(channel.peer()).or_default();
+        match arrival.header.kind == Kind::Reply as u8 {
+            true => initiator.read(channel, arrival),
+            false => target.read(channel, arrival, &self.windows),
+        }
     }
 
     pub fn write<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, tracker: &mut Tracker<O>) {
