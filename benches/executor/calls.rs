@@ -2,7 +2,7 @@
 //!
 //! The calls that borrow a value or sparse rows say in their documentation that they work on the caller, so they run at
 //! short sizes only. A name that ends in `*` has no share to meet, because the call moves none of the bytes or
-//! computes on the caller's model between its yields.
+//! copies the caller's borrowed model between its yields.
 
 use collectix::ReduceOp::{Max, Sum};
 use collectix::device::{Device, DeviceBuffer};
@@ -139,7 +139,7 @@ async fn training(probe: &mut Probe, len: usize) -> Outcome {
     let mut synchronizer = probe.measure_once("Synchronizer::new*", new).await?;
     synchronizer.begin(1)?;
     synchronizer.push(0, &weights[..])?;
-    probe.measure_once("Synchronizer::finish*", synchronizer.finish()).await?;
+    probe.measure_once("Synchronizer::finish", synchronizer.finish()).await?;
     probe.measure_once("Synchronizer::mean*", synchronizer.mean([1.0], 1)).await.map(drop)
 }
 

@@ -16,7 +16,6 @@ const SHARE_TARGET: f64 = 0.1;
 /// From this size on, a call runs alone and its share is judged.
 const LONG_BYTES: usize = 16 << 20;
 const LOOP_SECONDS: f64 = 0.1;
-const TRIAL_CALLS: u32 = 10;
 
 /// The thread's processor time at the last tick, and the longest gap between two.
 #[derive(Default)]
@@ -76,12 +75,17 @@ impl Probe {
             let arguments = prepare();
             return self.measure_once(name, async { call(arguments).await }).await.map(drop);
         }
-        let started = Instant::now();
-        for _ in 0..TRIAL_CALLS {
-            call(prepare()).await?;
+        let mut calls = 2;
+        // The second trial is long enough that a rank's late start does not spoil its estimate.
+        for seconds in [LOOP_SECONDS / 10.0, LOOP_SECONDS] {
+            self.group.barrier().await?;
+            let started = Instant::now();
+            for _ in 0..calls {
+                call(prepare()).await?;
+            }
+            let estimate = seconds * calls as f64 / started.elapsed().as_secs_f64();
+            [calls] = self.group.all_reduce([estimate as usize + 1], ReduceOp::Min).await?;
         }
-        let calls = LOOP_SECONDS * f64::from(TRIAL_CALLS) / started.elapsed().as_secs_f64();
-        let [calls] = self.group.all_reduce([calls as usize + 1], ReduceOp::Min).await?;
         let repeat = async {
             for _ in 0..calls {
                 call(prepare()).await?;

@@ -10,6 +10,7 @@ use crate::pace::{LargeVec, Pacer};
 use crate::values::Float;
 use crate::{Options, Result, Wire};
 
+#[derive(Default)]
 pub(crate) struct Bucket {
     /// Holds this rank's weighted sum, then the average, and after a gather the weights.
     pub values: LargeVec<f32>,
@@ -23,6 +24,12 @@ enum WireBuffer {
     /// A copy, so that the step can be tried again after a failure.
     Copied(Reduction<f32>),
     Rounded(Reduction<bf16>),
+}
+
+impl Default for WireBuffer {
+    fn default() -> Self {
+        Self::InPlace(Reduction::default())
+    }
 }
 
 impl Bucket {
@@ -64,33 +71,27 @@ impl Bucket {
     }
 
     /// The squared norm of the sums that were received.
-    pub async fn sum_of_squares(&mut self, pacer: &mut Pacer) -> f64 {
-        match &mut self.wire {
+    pub fn sum_of_squares(&self) -> f64 {
+        match &self.wire {
             WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
-                sum_of_squares(reduction.sums(), pacer).await
+                sum_of_squares(reduction.sums())
             }
-            WireBuffer::Rounded(reduction) => sum_of_squares(reduction.sums(), pacer).await,
+            WireBuffer::Rounded(reduction) => sum_of_squares(reduction.sums()),
         }
     }
 
     /// Writes `factor` times the sums to the range `own` of `values`. The step cannot be tried again after this.
-    pub async fn commit(&mut self, own: Range<usize>, factor: f32, pacer: &mut Pacer) {
+    pub fn commit(&mut self, own: Range<usize>, factor: f32) {
         let values = &mut self.values;
         match &mut self.wire {
             WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
                 swap(&mut reduction.whole, values);
                 match &reduction.part {
-                    Some(part) => assign_paced(&mut values[own], factor, part, pacer).await,
-                    None => {
-                        let scale =
-                            |slice: Range<usize>| values[slice].iter_mut().for_each(|value| *value *= factor);
-                        pacer.for_slices(own.len(), scale).await;
-                    }
+                    Some(part) => assign(&mut values[own], factor, part),
+                    None => values.iter_mut().for_each(|value| *value *= factor),
                 }
             }
-            WireBuffer::Rounded(reduction) => {
-                assign_paced(&mut values[own], factor, reduction.sums(), pacer).await;
-            }
+            WireBuffer::Rounded(reduction) => assign(&mut values[own], factor, reduction.sums()),
         }
     }
 }
@@ -149,25 +150,19 @@ pub(crate) fn assign<T: Float>(targets: &mut [f32], factor: f32, terms: &[T]) {
     zip(targets, terms).for_each(|(target, &term)| *target = factor * term.into());
 }
 
-async fn assign_paced<T: Float>(targets: &mut [f32], factor: f32, terms: &[T], pacer: &mut Pacer) {
-    pacer.for_slices(terms.len(), |slice| assign(&mut targets[slice.clone()], factor, &terms[slice])).await;
-}
-
 pub(crate) fn add(targets: &mut [f32], factor: f32, terms: &[f32]) {
     zip(targets, terms).for_each(|(target, term)| *target += factor * term);
 }
 
 /// Keeps several partial sums so that the loop vectorises, and adds in a fixed order so that every machine gets
 /// the same bits.
-async fn sum_of_squares<T: Float>(values: &[T], pacer: &mut Pacer) -> f64 {
+fn sum_of_squares<T: Float>(values: &[T]) -> f64 {
     const LANES: usize = 8;
     let square = |&value: &T| f64::from(value.into()) * f64::from(value.into());
     let mut sums = [0.0; LANES];
-    let add_slice = |slice: Range<usize>| {
-        for row in values[slice].as_chunks::<LANES>().0 {
-            zip(&mut sums, row).for_each(|(sum, value)| *sum += square(value));
-        }
-    };
-    pacer.for_slices(values.len(), add_slice).await;
-    values.as_chunks::<LANES>().1.iter().map(square).chain(sums).sum()
+    let (rows, rest) = values.as_chunks::<LANES>();
+    for row in rows {
+        zip(&mut sums, row).for_each(|(sum, value)| *sum += square(value));
+    }
+    rest.iter().map(square).chain(sums).sum()
 }

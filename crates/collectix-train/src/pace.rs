@@ -3,7 +3,7 @@
 //! Work on a whole model is cut into slices, and the future yields to its executor between them. Large
 //! buffers are freed on another thread.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::ops::{Deref, DerefMut, Range};
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -13,6 +13,10 @@ use collectix::{Buffer, BufferMut, Element, Elements, ElementsMut};
 /// How many elements are processed between two yields, which takes about 30 µs. It is this short because tokio
 /// looks at its timers only once in 61 polls.
 pub(crate) const SLICE: usize = 32 << 10;
+/// The most elements that one poll processes, where the work cannot be cut into slices.
+pub(crate) const LONGEST_POLL: usize = 8 * SLICE;
+/// Memory that is touched for the first time is this much slower, because of its page faults.
+const PAGE_FAULT_COST: usize = 4;
 /// What starting a collective or visiting a tensor costs, as a number of elements.
 pub(crate) const CALL_COST: usize = SLICE / 8;
 
@@ -21,18 +25,12 @@ pub(crate) const CALL_COST: usize = SLICE / 8;
 pub(crate) struct Pacer(usize);
 
 impl Pacer {
-    /// Counts work that has been done, and yields if it completes a slice.
+    /// Counts work that has been done, and yields once for each slice that it completes.
     pub async fn spend(&mut self, elements: usize) {
-        self.0 += elements;
-        if self.0 < SLICE {
-            return;
-        }
-        self.0 = 0;
-        let mut has_yielded = false;
+        self.0 += elements.min(LONGEST_POLL);
         std::future::poll_fn(|context| {
-            if replace(&mut has_yielded, true) {
-                return Poll::Ready(());
-            }
+            let Some(left) = self.0.checked_sub(SLICE) else { return Poll::Ready(()) };
+            self.0 = left;
             context.waker().wake_by_ref();
             Poll::Pending
         })
@@ -73,8 +71,10 @@ impl<T: Element> LargeVec<T> {
             *self = Self(Vec::with_capacity(len));
         }
         self.0.truncate(len);
-        let kept = self.0.len();
-        pacer.for_slices(len - kept, |slice| self.0.resize(kept + slice.end, T::default())).await;
+        for slice in slices(len - self.0.len()) {
+            self.0.resize(self.0.len() + slice.len(), T::default());
+            pacer.spend(PAGE_FAULT_COST * slice.len()).await;
+        }
     }
 }
 

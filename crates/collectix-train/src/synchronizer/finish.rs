@@ -1,12 +1,14 @@
 //! The end of a step: from the ranks' sums to the clipped average.
 
 use std::iter::zip;
+use std::mem::take;
 
 use collectix::ReduceOp;
 
 use super::{Phase, Synchronizer};
 use crate::Result;
-use crate::pace::CALL_COST;
+use crate::bucket::Bucket;
+use crate::pace::{CALL_COST, LONGEST_POLL};
 
 /// The outcome of a step. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,7 +60,7 @@ impl Synchronizer {
                 None => self.pass.buckets_sent = 0,
             }
         };
-        let step = self.commit(totals).await;
+        let step = self.commit(totals).await?;
         let owes_gather = self.options.sharded && step.samples > 0;
         self.phase = guard.end(if owes_gather { Phase::Updating } else { Phase::Idle });
         Ok(step)
@@ -73,10 +75,10 @@ impl Synchronizer {
         let counts = self.elastic.internal.all_reduce(Vec::from_iter(counts), ReduceOp::Sum);
 
         let mut squares = self.options.clip_norm.map(|_| 0.0);
-        for bucket in &mut self.buckets {
-            bucket.receive().await?;
+        for index in 0..self.buckets.len() {
+            self.buckets[index].receive().await?;
             if let Some(squares) = &mut squares {
-                *squares += bucket.sum_of_squares(&mut self.pacer).await;
+                *squares += self.pass_over(index, |bucket| bucket.sum_of_squares()).await?;
             }
             self.pacer.spend(CALL_COST).await;
         }
@@ -88,19 +90,39 @@ impl Synchronizer {
         Ok(Totals { samples, users, squares })
     }
 
-    async fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Step {
+    async fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Result<Step> {
         let divisor = samples.max(1) as f64;
         let norm = squares.map(|squares| squares.sqrt() / divisor);
         let clip = match norm.zip(self.options.clip_norm) {
             Some((norm, limit)) if norm.is_finite() && norm > limit => limit / norm,
             _ => 1.0,
         };
-        for (bucket, contents) in zip(&mut self.buckets, &self.layout.buckets) {
-            bucket.commit(self.shard.own(contents.len), (clip / divisor) as f32, &mut self.pacer).await;
+        for index in 0..self.buckets.len() {
+            let (own, factor) = (self.shard.own(self.layout.buckets[index].len), (clip / divisor) as f32);
+            self.pass_over(index, move |bucket| bucket.commit(own, factor)).await?;
         }
         zip(&mut self.is_averaged, users).for_each(|(is_averaged, users)| *is_averaged = users > 0);
         self.pass.end_step();
         self.steps += u64::from(samples > 0);
-        Step { completed: self.steps, samples, norm }
+        Ok(Step { completed: self.steps, samples, norm })
+    }
+
+    /// Makes one pass over a bucket's elements, on another thread if the bucket is large.
+    async fn pass_over<R: Send + 'static>(
+        &mut self,
+        index: usize,
+        pass: impl FnOnce(&mut Bucket) -> R + Send + 'static,
+    ) -> Result<R> {
+        let len = self.layout.buckets[index].len;
+        if len <= LONGEST_POLL {
+            let result = pass(&mut self.buckets[index]);
+            self.pacer.spend(len).await;
+            return Ok(result);
+        }
+        let mut bucket = take(&mut self.buckets[index]);
+        let (result, bucket) =
+            self.elastic.internal.run_on_worker(move || (pass(&mut bucket), bucket)).await?;
+        self.buckets[index] = bucket;
+        Ok(result)
     }
 }

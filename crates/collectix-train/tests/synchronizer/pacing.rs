@@ -51,18 +51,18 @@ fn polls_of_a_step(options: &Options, has_gradient: bool) -> [usize; 3] {
 
 #[test]
 fn every_pass_over_the_model_takes_many_polls() {
-    // `new` zeroes the bucket and a buffer, reads the weights and writes them. `finish` always scales.
+    // Zeroing fresh memory counts as four passes. `new` zeroes the bucket and a buffer, reads the weights and writes
+    // them. `finish` leaves the scaling and the norm to the worker, so those take no polls.
     let cases = [
-        (Options::new(), true, [4, 1, 0]),
+        (Options::new(), true, [10, 0, 0]),
         // It zeroes the missing gradient.
-        (Options::new(), false, [4, 2, 0]),
-        // It measures the norm.
-        (Options::new().clip_norm(f64::INFINITY), true, [4, 2, 0]),
+        (Options::new(), false, [10, 1, 0]),
+        (Options::new().clip_norm(f64::INFINITY), true, [10, 0, 0]),
         // It zeroes and fills a second buffer.
-        (Options::new().wire(Wire::Bf16), true, [4, 3, 0]),
-        (Options::new().survive(true), true, [4, 3, 0]),
+        (Options::new().wire(Wire::Bf16), true, [10, 5, 0]),
+        (Options::new().survive(true), true, [10, 5, 0]),
         // It zeroes its part. `gather` zeroes a buffer, reads the weights and writes them.
-        (Options::new().sharded(true), true, [4, 2, 3]),
+        (Options::new().sharded(true), true, [10, 4, 6]),
     ];
     for (options, has_gradient, passes) in cases {
         let polls = polls_of_a_step(&options, has_gradient);

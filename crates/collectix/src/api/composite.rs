@@ -141,6 +141,16 @@ impl<T: Send> Drop for Oneshot<T> {
     }
 }
 
+/// A work that ends with what `job` returns on a rank's worker.
+pub(super) fn on_worker<T: Send + 'static>(
+    rank: &Rank,
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Work<T> {
+    let (completer, work) = Completer::new();
+    rank.runtime().spawn_blocking(Box::new(|| completer.run(job)));
+    work
+}
+
 /// A work, and then the work that is made from its result.
 struct Chain<A, T>(RefCell<Phase<A, T>>);
 
@@ -163,9 +173,7 @@ impl<A: Send + 'static> Work<A> {
             if !is_heavy(&first) {
                 return Work::ready(finish(first));
             }
-            let (completer, work) = Completer::new();
-            rank.runtime().spawn_blocking(Box::new(|| completer.run(|| finish(first))));
-            work
+            on_worker(&rank, || finish(first))
         };
         Work::composite(Chain(RefCell::new(Phase::First(self, Box::new(next)))))
     }

@@ -51,6 +51,14 @@ pub struct Untyped {
     dtype: DType,
 }
 
+impl Group {
+    /// Runs a long computation on the worker. A simulated rank runs it at once, so that its run stays repeatable.
+    #[doc(hidden)]
+    pub fn run_on_worker<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Work<T> {
+        super::composite::on_worker(&self.member.rank, || Ok(job()))
+    }
+}
+
 impl Untyped {
     /// Errors and flight records give `line` as the source of the calls.
     pub fn new(group: Group, dtype: DType, line: &'static SourceLine) -> Self {

@@ -47,10 +47,6 @@ fn gather(root: usize) -> Pattern {
 ///
 /// If a borrowed value cannot be serialised, the call is refused. If an owned one cannot, every rank gets an
 /// [`InvalidData`](ErrorKind::InvalidData) error that names its rank, and the group is unharmed.
-#[expect(
-    clippy::redundant_closure,
-    reason = "a closure is `'static` even where `V` is not, and a function is not"
-)]
 impl Group {
     /// Gives every rank the root's value. The others' is ignored, and may be `None`.
     ///
@@ -123,6 +119,7 @@ impl Group {
         }
     }
 
+    /// `decode` must be a closure: that is `'static` even where `V` is not, and a generic function is not.
     #[track_caller]
     fn start_borrowed<V: Serialize, R>(
         &self,

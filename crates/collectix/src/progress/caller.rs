@@ -125,9 +125,16 @@ impl Rank {
     #[inline]
     pub fn poll(&self, ticket: usize, allowance: Duration, waker: &Waker) -> Polled {
         let mut state = self.lock();
-        let slice = allowance.min(state.policy.future_slice).min(state.slots.inline_time(ticket));
-        let limits = Limits { slice, stall: state.policy.future };
-        let outcome = if slice.is_zero() { SpinOutcome::Stalled } else { drive(&mut state, ticket, limits) };
+        let inline_time = state.slots.inline_time(ticket);
+        let limits = Limits {
+            slice: allowance.min(state.policy.future_slice).min(inline_time),
+            stall: state.policy.future,
+        };
+        let outcome = match (inline_time, allowance) {
+            (Duration::ZERO, _) => SpinOutcome::Stalled,
+            (_, Duration::ZERO) => SpinOutcome::OutOfTime(Duration::ZERO),
+            _ => drive(&mut state, ticket, limits),
+        };
         if state.slots.is_done(ticket) {
             return Polled::Done(state.slots.collect(ticket));
         }
