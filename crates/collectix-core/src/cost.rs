@@ -42,7 +42,7 @@ struct LinkCost {
 
 impl LinkCost {
     fn within_host(problem: &Problem) -> Self {
-        if problem.topology.is_crowded() { CROWDED_MEMORY } else { SHARED_MEMORY }
+        if problem.topology.is_oversubscribed() { CROWDED_MEMORY } else { SHARED_MEMORY }
     }
 
     /// Messages of `bytes` in all, each of which waits for the one before.
@@ -224,8 +224,9 @@ mod tests {
 
     #[test]
     fn ranks_that_share_cores_keep_to_few_steps_for_longer() {
-        let choice =
-            |is_crowded| choose(&Problem::new(AllReduce, &cluster(1, 8).crowded(is_crowded)), 8 << 10);
+        let choice = |is_oversubscribed| {
+            choose(&Problem::new(AllReduce, &cluster(1, 8).oversubscribed(is_oversubscribed)), 8 << 10)
+        };
         assert_ne!(choice(false), RecursiveDoubling);
         assert_eq!(choice(true), RecursiveDoubling);
     }

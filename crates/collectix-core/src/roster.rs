@@ -46,7 +46,7 @@ impl Roster {
     pub fn subgroup(&self, id: GroupId, name: Arc<str>, ranks: &[usize]) -> Option<Self> {
         let rank = ranks.iter().position(|&rank| rank == self.rank)?;
         let hosts = ranks.iter().map(|&rank| self.topology.host_of(rank));
-        let topology = Arc::new(Topology::new(hosts).crowded(self.topology.is_crowded()));
+        let topology = Arc::new(Topology::new(hosts).oversubscribed(self.topology.is_oversubscribed()));
         let peers: Vec<usize> = ranks.iter().map(|&rank| self.peer(rank)).collect();
         let ranks = peers.iter().enumerate().map(|(rank, &peer)| (peer, rank)).collect();
         Some(Self { id, name, rank, topology, subset: Some(Subset { peers, ranks }) })

@@ -12,7 +12,7 @@ pub struct Topology {
     hosts: Vec<Vec<usize>>,
     smallest_host: usize,
     largest_host: usize,
-    is_crowded: bool,
+    is_oversubscribed: bool,
 }
 
 impl Topology {
@@ -24,7 +24,7 @@ impl Topology {
             hosts: Vec::new(),
             smallest_host: 0,
             largest_host: 0,
-            is_crowded: false,
+            is_oversubscribed: false,
         };
         for (rank, key) in keys.into_iter().enumerate() {
             let host = *numbers.entry(key).or_insert_with(|| {
@@ -46,13 +46,13 @@ impl Topology {
     }
 
     /// Says whether the ranks of a host outnumber its cores.
-    pub fn crowded(self, is_crowded: bool) -> Self {
-        Self { is_crowded, ..self }
+    pub fn oversubscribed(self, is_oversubscribed: bool) -> Self {
+        Self { is_oversubscribed, ..self }
     }
 
     /// Whether the ranks of a host outnumber its cores.
-    pub fn is_crowded(&self) -> bool {
-        self.is_crowded
+    pub fn is_oversubscribed(&self) -> bool {
+        self.is_oversubscribed
     }
 
     /// The number of ranks.

@@ -91,7 +91,7 @@ impl<'a, T: 'a> Driver<'a, T> {
                 Step::Poll(rank) => self.poll(rank)?,
                 Step::Turn(rank) => self.take_turn(rank),
                 Step::Deliver(rank, event) => {
-                    if self.ranks[rank].hear(event) {
+                    if self.ranks[rank].handle_event(event) {
                         self.world(|world| world.wake_scheduler(rank));
                     }
                 }

@@ -16,12 +16,12 @@ use crate::SIGNAL_INTERVAL;
 use crate::error::{Legend, translate};
 
 /// It fails only with an exception that must end the join, such as a `KeyboardInterrupt`.
-type Errand = Box<dyn FnOnce(&Bound<PyAny>) -> PyResult<()> + Send>;
+type StoreCall = Box<dyn FnOnce(&Bound<PyAny>) -> PyResult<()> + Send>;
 
-struct Proxy(Sender<Errand>);
+struct Proxy(Sender<StoreCall>);
 
 pub fn join(store: &Bound<PyAny>, builder: Builder, legend: &Legend) -> PyResult<Group> {
-    let (py, (sender, errands)) = (store.py(), flume::unbounded());
+    let (py, (sender, calls)) = (store.py(), flume::unbounded());
     let proxy = Arc::new(Proxy(sender));
     let waker = Waker::from(Arc::clone(&proxy));
     let mut work = builder.store(proxy).init();
@@ -29,8 +29,8 @@ pub fn join(store: &Bound<PyAny>, builder: Builder, legend: &Legend) -> PyResult
         if let Poll::Ready(result) = work.poll_unpin(&mut Context::from_waker(&waker)) {
             return result.map_err(|error| translate(&error, legend));
         }
-        if let Ok(errand) = py.detach(|| errands.recv_timeout(SIGNAL_INTERVAL)) {
-            errand(store)?;
+        if let Ok(call) = py.detach(|| calls.recv_timeout(SIGNAL_INTERVAL)) {
+            call(store)?;
         }
         py.check_signals()?;
     }
@@ -55,7 +55,7 @@ impl Proxy {
                 Ok(())
             }
         }));
-        // An errand that is queued when the join is given up stays in the channel, unanswered.
+        // A call that is queued when the join is given up stays in the channel, unanswered.
         while !self.0.is_disconnected() {
             if let Ok(answer) = answer.recv_timeout(SIGNAL_INTERVAL) {
                 return answer;

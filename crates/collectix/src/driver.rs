@@ -1,6 +1,5 @@
-//! What a rank needs of its surroundings: a clock, a scheduler, a transport and device streams.
-//!
-//! In a real job those are the actors. `collectix-sim` supplies its own, and runs a [`DrivenRank`] on them.
+//! Lets another crate run ranks without the actors. `collectix-sim` implements [`Runtime`] and [`GpuRuntime`], and does
+//! the Scheduler's work for each [`DrivenRank`].
 //!
 //! **This module is internal**, and may change in any release.
 
@@ -21,7 +20,7 @@ pub use crate::runtime::budget::unconstrained;
 use crate::telemetry::{DumpDir, FlightLog};
 pub use crate::transport::{ControlChannel, Link, TransportEvent, Wake};
 
-/// A rank whose host does the work of its actors, on one thread and by its own clock.
+/// A rank whose owner does the work of its actors, on one thread and by the owner's clock.
 #[derive(Clone)]
 pub struct DrivenRank(Arc<Rank>);
 
@@ -31,18 +30,18 @@ impl DrivenRank {
         me: usize,
         topology: Arc<Topology>,
         options: Options,
-        host: Arc<dyn GpuRuntime>,
+        runtime: Arc<dyn GpuRuntime>,
     ) -> (Self, Group) {
-        let rank = Arc::new(Rank::new(me, host));
+        let rank = Arc::new(Rank::new(me, runtime));
         // A counter for each pair of ranks would slow a large simulation by a tenth.
         rank.disable_wait_metrics();
-        rank.settle_in(WaitPolicy::never_spin(), FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
+        rank.configure(WaitPolicy::never_spin(), FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
         (Self(Arc::clone(&rank)), Group::open(rank, Roster::world(me, topology), options))
     }
 
-    /// Passes on what a scheduler is told, and returns whether a turn is due.
-    pub fn hear(&self, event: TransportEvent) -> bool {
-        self.0.hear(event)
+    /// Passes on an event that a Scheduler would receive, and returns whether a turn is due.
+    pub fn handle_event(&self, event: TransportEvent) -> bool {
+        self.0.handle_event(event)
     }
 
     /// Takes the scheduler's turn.
@@ -55,7 +54,7 @@ impl DrivenRank {
         self.0.stop(why);
     }
 
-    /// The flight record, with times by the host's clock.
+    /// The flight record, with times by the runtime's clock.
     pub fn dump(&self) -> Dump {
         self.0.dump(None)
     }

@@ -250,20 +250,33 @@ impl<L: Link + ?Sized> Mux<L> {
     }
 
     /// Sends the credits that a group owes, and flushes.
-    #[inline]
+    #[inline(always)]
     pub fn return_credits(&mut self, group: GroupId) {
+        if !self.activity.unsettled.is_empty() {
+            self.send_credits(group);
+        }
+        self.flush();
+    }
+
+    #[inline(never)]
+    fn send_credits(&mut self, group: GroupId) {
         for index in 0..self.activity.unsettled.len() {
             let (channel, peer) = self.activity.unsettled[index];
             if channel == group {
                 self.channel(group, peer).return_credits();
             }
         }
-        self.flush();
     }
 
     /// Whether all of a group's frames have left the process, and it neither awaits nor owes a credit.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self, group: GroupId) -> bool {
+        self.activity.unsettled.is_empty() && self.activity.unflushed.is_empty()
+            || self.settle_channels(group)
+    }
+
+    #[inline(never)]
+    fn settle_channels(&mut self, group: GroupId) -> bool {
         let mut is_settled = true;
         if !self.activity.unsettled.is_empty() {
             let mut unsettled = std::mem::take(&mut self.activity.unsettled);

@@ -1,4 +1,4 @@
-//! The actors of a real rank, as that rank sees them.
+//! The [`Runtime`] of a real rank: it reaches the rank's actors through their mailboxes.
 
 use std::task::Waker;
 use std::thread;
@@ -15,19 +15,22 @@ use crate::transport::{TransportEvent, local};
 pub(super) struct ActorRuntime {
     rank: usize,
     scheduler: Addr<Scheduler>,
-    /// The transport stops when this is let go.
+    /// The Transport stops when this address is dropped.
     transport: Mutex<Option<Recipient<Dial>>>,
+    /// The rank's time counts from here.
+    started_ns: u64,
 }
 
 impl ActorRuntime {
     pub fn new(rank: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
-        Self { rank, scheduler, transport: Mutex::new(Some(transport)) }
+        clock::start();
+        Self { rank, scheduler, transport: Mutex::new(Some(transport)), started_ns: clock::now_ns() }
     }
 }
 
 impl Runtime for ActorRuntime {
     fn now_ns(&self) -> u64 {
-        clock::now_ns()
+        clock::now_ns().saturating_sub(self.started_ns)
     }
 
     fn wake_scheduler(&self) {

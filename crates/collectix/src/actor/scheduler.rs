@@ -1,4 +1,4 @@
-//! The scheduler drives a rank's engine whenever no caller does, and keeps its deadlines.
+//! The Scheduler drives a rank's engine whenever no caller does, and keeps its deadlines.
 //!
 //! It sleeps on the links that the engine waits for, and on a timer. With nothing pending it has
 //! neither, and costs nothing.
@@ -22,36 +22,36 @@ use crate::transport::TransportEvent;
 pub(crate) struct Scheduler {
     rank: Arc<Rank>,
     /// The sleep that will end in the next turn.
-    alarm: Option<SpawnHandle>,
+    next_turn: Option<SpawnHandle>,
 }
 
 impl Scheduler {
     /// Starts the scheduler of world rank `me`. It stops once the rank's groups have all ended.
     pub fn start(
-        vacancy: PendingActor<Self>,
+        pending: PendingActor<Self>,
         me: usize,
         transport: Recipient<Dial>,
     ) -> Result<Arc<Rank>, Error> {
         let thread = scheduler_thread()?;
         let rank =
-            Arc::new(Rank::new(me, Arc::new(ActorRuntime::new(me, vacancy.address.clone(), transport))));
-        let scheduler = Self { rank: Arc::clone(&rank), alarm: None };
-        vacancy.fill(&thread, || scheduler);
+            Arc::new(Rank::new(me, Arc::new(ActorRuntime::new(me, pending.address.clone(), transport))));
+        let scheduler = Self { rank: Arc::clone(&rank), next_turn: None };
+        pending.fill(&thread, || scheduler);
         Ok(rank)
     }
 
     fn take_turn(&mut self, context: &mut Context<Self>) {
-        if let Some(alarm) = self.alarm.take() {
-            context.cancel_future(alarm);
+        if let Some(next_turn) = self.next_turn.take() {
+            context.cancel_future(next_turn);
         }
-        let alarm = match self.rank.take_turn() {
+        let next_turn = match self.rank.take_turn() {
             NextWake::Ended => return context.stop(),
             NextWake::Idle => return,
             NextWake::Busy => tokio::task::yield_now().boxed_local(),
             NextWake::Sleep { links, at_most } => sleep(links, at_most).boxed_local(),
         };
-        self.alarm = Some(context.spawn(alarm.into_actor(self).map(|(), scheduler, context| {
-            scheduler.alarm = None;
+        self.next_turn = Some(context.spawn(next_turn.into_actor(self).map(|(), scheduler, context| {
+            scheduler.next_turn = None;
             scheduler.take_turn(context);
         })));
     }
@@ -70,14 +70,14 @@ impl Handler<TransportEvent> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, event: TransportEvent, context: &mut Context<Self>) {
-        if self.rank.hear(event) {
+        if self.rank.handle_event(event) {
             self.take_turn(context);
         }
     }
 }
 
 impl Drop for Scheduler {
-    /// A mailbox that has closed drops messages in silence, so no call may be left to rely on it.
+    /// Fails the pending calls. A closed mailbox drops messages without an error, so they would otherwise hang.
     fn drop(&mut self) {
         self.rank.stop("its scheduler stopped");
     }

@@ -51,12 +51,12 @@ pub(crate) fn start_local_ranks(
     let address = transport.address.clone();
     transport.fill(&transport_thread()?, || LocalTransport::new(addresses));
 
-    let topology = Arc::new(Topology::one_host(size).crowded(size > cores()));
-    let policy = WaitPolicy::in_process(topology.is_crowded());
+    let topology = Arc::new(Topology::one_host(size).oversubscribed(size > cores()));
+    let policy = WaitPolicy::in_process(topology.is_oversubscribed());
     let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dump_dir);
     let start = move |(me, scheduler)| {
         let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-        rank.settle_in(policy, flight.clone());
+        rank.configure(policy, flight.clone());
         Ok(StartedRank { rank, topology: Arc::clone(&topology) })
     };
     Ok(schedulers.into_iter().enumerate().map(start))
@@ -91,6 +91,6 @@ pub(crate) async fn start_rank(
         .await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
     let policy = WaitPolicy::among_processes(directory.is_oversubscribed(me));
-    rank.settle_in(policy, FlightLog::new(directory.job(), size, dump_dir));
+    rank.configure(policy, FlightLog::new(directory.job(), size, dump_dir));
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
 }

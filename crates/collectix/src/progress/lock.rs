@@ -29,6 +29,7 @@ impl<'a> Guard<'a> {
     }
 
     /// Runs what has been deferred, and then `work`, without the lock.
+    #[inline(never)]
     pub fn unlocked(&mut self, work: impl FnOnce()) {
         let deferred = std::mem::take(&mut self.deferred);
         critical::leave();
@@ -57,7 +58,7 @@ impl<'a> Guard<'a> {
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.deferred.is_empty() {
             self.unlocked(|| ());

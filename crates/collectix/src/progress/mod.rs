@@ -92,7 +92,7 @@ impl Rank {
     }
 
     /// Sets what is known only once the ranks have met.
-    pub fn settle_in(&self, policy: WaitPolicy, flight: FlightLog) {
+    pub fn configure(&self, policy: WaitPolicy, flight: FlightLog) {
         let mut state = self.lock();
         (state.policy, state.flight) = (policy, flight);
     }
@@ -103,7 +103,7 @@ impl Rank {
     }
 
     /// Takes an event that the Scheduler has received, and returns whether a turn is due.
-    pub fn hear(&self, event: TransportEvent) -> bool {
+    pub fn handle_event(&self, event: TransportEvent) -> bool {
         match event {
             TransportEvent::Wake => {}
             TransportEvent::Connected { peer, link, control } => {

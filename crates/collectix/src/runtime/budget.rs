@@ -28,8 +28,7 @@ struct Budget {
     spent_ns: u64,
     /// When the time was last charged, unless a future has returned `Pending` since.
     charged_at: Option<u64>,
-    /// How many more polls may pass without a reading of the clock.
-    free_polls: u32,
+
     /// Counts the refills.
     epoch: u32,
     is_unconstrained: bool,
@@ -37,7 +36,9 @@ struct Budget {
 
 thread_local! {
     static BUDGET: Cell<Budget> =
-        const { Cell::new(Budget { spent_ns: 0, charged_at: None, free_polls: 0, epoch: 0, is_unconstrained: false }) };
+        const { Cell::new(Budget { spent_ns: 0, charged_at: None,  epoch: 0, is_unconstrained: false }) };
+/// How many more polls may proceed without a look at the budget or the clock.
+static FREE_POLLS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Runs `work` with no budget on this thread. A simulation needs this, because the budget goes by the real clock.
@@ -48,15 +49,15 @@ pub fn unconstrained<R>(work: impl FnOnce() -> R) -> R {
 }
 
 impl Budget {
-    fn charge(&mut self) {
+    /// Charges the time since the last charge, and returns whether polls have been coming quickly.
+    fn charge(&mut self) -> bool {
         if self.is_unconstrained {
-            return;
+            return false;
         }
         let now = clock::now_ns();
         let elapsed = self.charged_at.replace(now).map(|then| now.saturating_sub(then));
         self.spent_ns = (self.spent_ns + elapsed.unwrap_or(0)).min(MAX_DEBT_NS);
-        let is_quick = elapsed.is_some_and(|elapsed| elapsed < QUICK_NS * u64::from(POLLS_PER_READING));
-        self.free_polls = if is_quick { POLLS_PER_READING - 1 } else { 0 };
+        elapsed.is_some_and(|elapsed| elapsed < QUICK_NS * u64::from(POLLS_PER_READING))
     }
 }
 
@@ -74,11 +75,17 @@ impl Coop {
     /// take a result that is ready, so it never starves.
     #[inline]
     pub fn poll_proceed(&mut self, context: &Context) -> Poll<Duration> {
-        let mut budget = BUDGET.get();
-        match budget.free_polls.checked_sub(1) {
-            Some(free_polls) => budget.free_polls = free_polls,
-            None => budget.charge(),
+        if let (Some(free_polls), None) = (FREE_POLLS.get().checked_sub(1), self.yielded_in) {
+            FREE_POLLS.set(free_polls);
+            return Poll::Ready(Duration::from_nanos(SLICE_NS.saturating_sub(BUDGET.get().spent_ns)));
         }
+        self.consult_budget(context)
+    }
+
+    #[inline(never)]
+    fn consult_budget(&mut self, context: &Context) -> Poll<Duration> {
+        let mut budget = BUDGET.get();
+        let is_quick = budget.charge();
         let yielded_in = self.yielded_in.take();
         let refills = yielded_in == Some(budget.epoch);
         if refills {
@@ -87,6 +94,7 @@ impl Coop {
         }
         BUDGET.set(budget);
         let left = SLICE_NS.saturating_sub(budget.spent_ns);
+        FREE_POLLS.set(if is_quick && left > 0 { POLLS_PER_READING - 1 } else { 0 });
         if left == 0 && (refills || yielded_in.is_none()) {
             self.yield_now(context);
             return Poll::Pending;
@@ -116,7 +124,8 @@ impl Drop for Coop {
 pub(crate) fn pause() -> u32 {
     let mut budget = BUDGET.get();
     budget.charge();
-    BUDGET.set(Budget { charged_at: None, free_polls: 0, ..budget });
+    BUDGET.set(Budget { charged_at: None, ..budget });
+    FREE_POLLS.set(0);
     budget.epoch
 }
 

@@ -12,14 +12,14 @@ use std::time::Duration;
 use collectix_core::fault::Fault;
 use collectix_core::recorder::Record;
 
-/// The surroundings of one rank. Only [`park`](Self::park), [`yield_hint`](Self::yield_hint) and
-/// [`resume`](Self::resume) are called without the rank's lock, so no other method may call the rank.
+/// A rank's clock and its way to its actors. Only [`park`](Self::park), [`yield_hint`](Self::yield_hint) and
+/// [`resume`](Self::resume) are never called under the rank's lock. So no other method may block or call the rank.
 pub trait Runtime: Send + Sync {
-    /// Nanoseconds since some fixed moment.
+    /// Nanoseconds since the rank started.
     fn now_ns(&self) -> u64;
     /// Has the scheduler take a turn.
     fn wake_scheduler(&self);
-    /// Asks for a link to a peer, which may be the rank itself. A [`TransportEvent`](crate::transport::TransportEvent) answers.
+    /// Asks for a link to a peer, which may be the rank itself. The Scheduler gets an event in answer.
     fn dial(&self, peer: usize);
     /// Says that the rank has ended, and will dial no more.
     fn hang_up(&self);
@@ -29,13 +29,13 @@ pub trait Runtime: Send + Sync {
         worker::spawn(job);
     }
 
-    /// What ends the caller's next [`park`](Self::park).
+    /// A waker that ends the caller's next [`park`](Self::park).
     fn unparker(&self) -> Waker;
     /// Blocks the caller for at most this long. It may return early for no reason.
     fn park(&self, timeout: Duration);
     /// Says that the caller has found a call unfinished, and may ask again in a loop.
     fn yield_hint(&self) {}
-    /// Says that a caller that may have parked has nothing on loan to the engine, so this may unwind.
+    /// Called after a blocking call, once the engine has returned all borrowed buffers. So this may unwind the caller.
     fn resume(&self) {}
 
     /// Whether ranks of one host may map each other's symmetric memory.

@@ -4,14 +4,19 @@ pub(crate) mod flight;
 mod meters;
 
 use collectix_core::signature::Signature;
-use tracing::Span;
+use tracing::level_filters::LevelFilter;
+use tracing::{Level, Span};
 
 pub(crate) use self::flight::{DumpDir, FlightLog};
 pub(crate) use self::meters::Meters;
 
 /// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.
-#[inline]
+#[inline(always)]
 pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signature) -> Option<Box<Span>> {
-    let span = tracing::debug_span!(target: "collectix", "call", rank, group, call = %call());
-    (!span.is_disabled()).then(|| Box::new(span))
+    #[inline(never)]
+    fn open(rank: usize, group: &str, call: Signature) -> Option<Box<Span>> {
+        let span = tracing::debug_span!(target: "collectix", "call", rank, group, %call);
+        (!span.is_disabled()).then(|| Box::new(span))
+    }
+    if LevelFilter::current() >= Level::DEBUG { open(rank, group, call()) } else { None }
 }

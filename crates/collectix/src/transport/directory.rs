@@ -38,7 +38,7 @@ impl Directory {
     /// Every rank must see the same topology, so it counts as oversubscribed exactly if rank 0 is.
     pub fn topology(&self) -> Topology {
         Topology::new(self.0.iter().enumerate().map(|(rank, peer)| peer.memory_domain.ok_or(rank)))
-            .crowded(self.is_oversubscribed(0))
+            .oversubscribed(self.is_oversubscribed(0))
     }
 
     /// Whether the ranks that compete for this rank's cores outnumber those cores.
