@@ -34,7 +34,7 @@ impl<O: Operation> Queue<O> {
         ShortCall { call, options, buffers }: ShortCall,
         keep_waiting: impl FnMut() -> bool,
     ) -> Option<(u32, Signature)> {
-        if self.offload_mode == OffloadMode::Voting {
+        if self.offload_mode == OffloadMode::Voting || call.has_stages {
             return None;
         }
         let (group, seq, program) = (self.roster.id, self.seq, self.planner.recall(call, options)?);

@@ -13,6 +13,7 @@ use super::timing_only::TimingOnly;
 use super::workspace::Workspace;
 use crate::call::{Call, Options};
 use crate::critical;
+use crate::fault::Stall;
 use crate::finished::{Finished, Success};
 use crate::link::Link;
 use crate::mux::{LinkWait, Mux};
@@ -95,9 +96,10 @@ impl<O: Operation> Queue<O> {
         self.progress
     }
 
-    /// Whether the last visit left the running call waiting for its own device.
-    pub fn awaits_device(&self) -> bool {
-        self.awaits_device
+    /// Why the running call waits for this rank itself, if the last visit left it so.
+    pub fn own_stall(&self) -> Option<Stall> {
+        let is_between_stages = self.calls.front()?.is_between_stages;
+        if self.awaits_device { Some(Stall::Device) } else { is_between_stages.then_some(Stall::Slow) }
     }
 
     /// The peers that the last visit was blocked on, in ascending order.

@@ -76,7 +76,7 @@ impl Detector {
         group: &OpenGroup<O>,
     ) -> Option<WaitChain> {
         let stall = watchdog(&mut self.watchdogs, group).stall.as_mut()?;
-        let own = group.queue.awaits_device().then_some(first_hand(view.me, Stall::Device));
+        let own = group.queue.own_stall().map(|state| first_hand(view.me, state));
         let silent = stall.silent.iter().map(|&peer| first_hand(peer, Stall::Silent));
         let heard = stall.answers.iter().filter(|(peer, _)| stall.silent.binary_search(peer).is_err());
         let theirs =

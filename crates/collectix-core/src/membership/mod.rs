@@ -205,7 +205,7 @@ impl<O> Membership<O> {
         let found =
             state.and_then(|state| Some((state.is_blame_lifted, state.by_number.get_mut(&id.number)?)));
         let (Some(group), Some((is_blame_lifted, participation))) = (group, found) else {
-            self.running.swap_remove(&id);
+            self.running.shift_remove(&id);
             return;
         };
         participation.mark_lost_members(view, group);
@@ -223,7 +223,7 @@ impl<O> Membership<O> {
             view.timers.tick_within(delay);
             self.running.insert(id, view.timers.now() + delay);
         } else {
-            self.running.swap_remove(&id);
+            self.running.shift_remove(&id);
             self.complete(view, group, id);
         }
     }

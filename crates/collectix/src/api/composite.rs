@@ -13,6 +13,7 @@ use futures::channel::oneshot;
 
 use super::work::{Composite, Work};
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::fork;
 use crate::progress::Rank;
 use crate::runtime::{threads, worker};
 
@@ -69,7 +70,11 @@ impl<T: Send + 'static> Completer<T> {
         let (sender, receiver) = oneshot::channel();
         (
             Self(sender),
-            Work::composite(Oneshot { receiver: RefCell::new(receiver), received: RefCell::new(None) }),
+            Work::composite(Oneshot {
+                receiver: RefCell::new(receiver),
+                received: RefCell::new(None),
+                generation: fork::generation(),
+            }),
         )
     }
 
@@ -87,13 +92,18 @@ struct Oneshot<T: Send + 'static> {
     receiver: RefCell<oneshot::Receiver<Completion<T>>>,
     /// What has been taken out of the channel, and not yet out of the work.
     received: RefCell<Option<Completion<T>>>,
+    /// Tells a forked child, which lacks the completing thread, from the process that has it.
+    generation: usize,
 }
 
 impl<T: Send> Oneshot<T> {
     /// Returns whether the completion is here. If not, and there is a context, that is woken when it comes.
     fn receive(&self, context: Option<&mut Context>) -> bool {
         let (mut receiver, mut received) = (self.receiver.borrow_mut(), self.received.borrow_mut());
-        if received.is_none() {
+        if received.is_none() && self.generation != fork::generation() {
+            let why = "this process was forked while the call was running, and cannot wait for it";
+            *received = Some(Ok(Err(Error::new(ErrorKind::Forked, why))));
+        } else if received.is_none() {
             let completion = match context.map(|context| receiver.poll_unpin(context)) {
                 Some(Poll::Ready(completion)) => Some(completion),
                 Some(Poll::Pending) => None,
@@ -175,6 +185,14 @@ impl<A: Send + 'static> Work<A> {
             }
             on_worker(&rank, || finish(first))
         };
+        self.and_then(next)
+    }
+
+    /// Goes on with the work that `next` makes from this work's result.
+    pub(crate) fn and_then<T: Send + 'static>(
+        self,
+        next: impl FnOnce(A) -> Work<T> + Send + 'static,
+    ) -> Work<T> {
         Work::composite(Chain(RefCell::new(Phase::First(self, Box::new(next)))))
     }
 }

@@ -43,7 +43,7 @@ use crate::runtime::budget::{self, Coop};
 ///
 /// A loop of calls that are complete at once yields just as often. So, as with tokio's own futures, a single poll may
 /// return `Pending` although the call has ended. It never does after [`is_completed`](Self::is_completed) or
-/// [`wait_timeout`](Self::wait_timeout) has returned `true`.
+/// [`wait_timeout`](Self::wait_timeout) has returned `true`, nor to `now_or_never`.
 #[must_use = "the call runs regardless, but its result and its errors are in the `Work`"]
 pub struct Work<T> {
     /// Taken when the result is.

@@ -50,14 +50,4 @@ impl GpuContext {
     pub fn new(rank: usize, runtime: Arc<dyn GpuRuntime>) -> Self {
         Self { rank, runtime, budget: PinnedBudget::default() }
     }
-
-    /// Runs driver calls on the worker, and wakes the Scheduler once their result can be received.
-    pub fn spawn<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> flume::Receiver<T> {
-        let ((sender, receiver), runtime) = (flume::bounded(1), Arc::clone(&self.runtime));
-        self.runtime.spawn_blocking(Box::new(move || {
-            let _ = sender.send(job());
-            runtime.wake_scheduler();
-        }));
-        receiver
-    }
 }

@@ -1,6 +1,7 @@
 //! The operating system and the process's environment. What differs between systems has a file for each.
 
 pub(crate) mod environment;
+pub(crate) mod exit;
 #[cfg_attr(unix, path = "files/unix.rs")]
 #[cfg_attr(windows, path = "files/windows.rs")]
 pub(crate) mod files;

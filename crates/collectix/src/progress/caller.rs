@@ -16,7 +16,6 @@ use super::state::catch_panic;
 use super::task::{OpBuffers, Task};
 use crate::error::Error;
 use crate::gpu::DeviceCall;
-use crate::runtime::worker;
 use crate::telemetry;
 
 /// A caller that holds its rank's lock in order to make one call.
@@ -179,7 +178,9 @@ impl Rank {
         // Their destructors may come back for the lock.
         let (slot, _waker) = state.slots.abandon(ticket);
         drop(state);
-        slot.into_iter().filter(|slot| slot.is_heavy).for_each(worker::dispose);
+        if let Some(slot) = slot.filter(|slot| slot.is_heavy) {
+            self.runtime.spawn_blocking(Box::new(|| drop(slot)));
+        }
     }
 
     #[inline]

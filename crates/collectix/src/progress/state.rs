@@ -14,7 +14,7 @@ use super::outbox::Outbox;
 use super::policy::WaitPolicy;
 use super::slots::{Receiver, Slot, Slots};
 use crate::error::Error;
-use crate::runtime::{Runtime, worker};
+use crate::runtime::Runtime;
 use crate::telemetry::{FlightLog, Meters};
 
 pub(super) struct State {
@@ -132,7 +132,9 @@ impl State {
                 result.map_err(|failure| Error::from_failure(&record, &failure, self.flight.last_file()));
             match self.slots.fill(task.ticket, (task.release(), result)) {
                 Receiver::Caller(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
-                Receiver::Nobody(slot) if slot.is_heavy => worker::dispose(slot),
+                Receiver::Nobody(slot) if slot.is_heavy => {
+                    self.runtime.spawn_blocking(Box::new(|| drop(slot)))
+                }
                 Receiver::Nobody(slot) => self.unwanted.push(slot),
             }
         });

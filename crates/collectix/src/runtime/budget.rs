@@ -5,6 +5,9 @@
 //! same future is polled again, which shows that its executor has had a turn. Futures that are polled side by side,
 //! as in `join_all`, therefore share one slice.
 //!
+//! A poll with a no-op waker, as `now_or_never` makes, never yields. There is no executor to yield to, and the caller
+//! would take `Pending` to mean that the call has not ended.
+//!
 //! Tokio's own cooperative budget is not used. It defers the wake-up to tokio's scheduler, and so it hangs another
 //! executor that runs inside a tokio task.
 
@@ -28,7 +31,6 @@ struct Budget {
     spent_ns: u64,
     /// When the time was last charged, unless a future has returned `Pending` since.
     charged_at: Option<u64>,
-
     /// Counts the refills.
     epoch: u32,
     is_unconstrained: bool,
@@ -36,9 +38,9 @@ struct Budget {
 
 thread_local! {
     static BUDGET: Cell<Budget> =
-        const { Cell::new(Budget { spent_ns: 0, charged_at: None,  epoch: 0, is_unconstrained: false }) };
-/// How many more polls may proceed without a look at the budget or the clock.
-static FREE_POLLS: Cell<u32> = const { Cell::new(0) };
+        const { Cell::new(Budget { spent_ns: 0, charged_at: None, epoch: 0, is_unconstrained: false }) };
+    /// How many more polls may proceed without a look at the budget or the clock.
+    static FREE_POLLS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Runs `work` with no budget on this thread. A simulation needs this, because the budget goes by the real clock.
@@ -84,6 +86,10 @@ impl Coop {
 
     #[inline(never)]
     fn consult_budget(&mut self, context: &Context) -> Poll<Duration> {
+        // The no-op wakers of `std` and of `futures` differ, but neither points to a task.
+        if context.waker().data().is_null() {
+            return Poll::Ready(Duration::from_nanos(SLICE_NS));
+        }
         let mut budget = BUDGET.get();
         let is_quick = budget.charge();
         let yielded_in = self.yielded_in.take();
@@ -131,9 +137,8 @@ pub(crate) fn pause() -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use std::task::Waker;
-
     use super::*;
+    use crate::runtime::threads::unparker;
 
     /// Sets what has been spent, and keeps the real clock out of the test.
     fn spend(spent_ns: u64) {
@@ -141,7 +146,7 @@ mod tests {
     }
 
     fn poll(coop: &mut Coop) -> Poll<u64> {
-        coop.poll_proceed(&Context::from_waker(Waker::noop())).map(|left| left.as_nanos() as u64)
+        coop.poll_proceed(&Context::from_waker(&unparker())).map(|left| left.as_nanos() as u64)
     }
 
     #[test]

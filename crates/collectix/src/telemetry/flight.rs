@@ -1,7 +1,8 @@
 //! Writes a rank's flight record to a file.
 //!
 //! When a group fails, the record is written on the worker. The failed calls are held back meanwhile, because their
-//! errors name the file and the program may exit on them. They are held for a moment only, in case the disk blocks.
+//! errors name the file and the program may exit on them. An exit waits for the record too. Both wait for a moment
+//! only, in case the disk blocks.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -11,6 +12,7 @@ use std::{fs, io};
 use collectix_core::critical::assert_may_block;
 use collectix_core::dump::Dump;
 
+use crate::platform::exit::ExitDelay;
 use crate::runtime::Runtime;
 
 /// Where flight records go when a group fails.
@@ -91,10 +93,11 @@ impl FlightLog {
             let (dump, result) = (snapshot(&self.job, self.world_size, unix_ns()), Arc::new(OnceLock::new()));
             (self.is_due, self.last_file) = (false, None);
             self.write = Some(PendingWrite { started_ns: now_ns, result: Arc::clone(&result) });
-            let scheduler = Arc::clone(runtime);
+            let (scheduler, exit_delay) = (Arc::clone(runtime), ExitDelay::new(HOLD));
             runtime.spawn_blocking(Box::new(move || {
                 let warn = |error: &io::Error| tracing::warn!(target: "collectix", dir = %dir.display(), %error, "no flight record");
                 result.get_or_init(|| write(&dump, &dir).inspect_err(warn).ok());
+                drop(exit_delay);
                 scheduler.wake_scheduler();
             }));
         }

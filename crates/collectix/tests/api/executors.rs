@@ -3,12 +3,12 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use collectix::ReduceOp::Sum;
-use collectix::{Buffer, BufferMut, Elements, ElementsMut, ErrorKind, Group};
+use collectix::{Buffer, BufferMut, Compare, Elements, ElementsMut, ErrorKind, Group};
 use futures::FutureExt;
 use futures::executor::{LocalPool, block_on};
 use futures::task::SpawnExt;
@@ -65,6 +65,15 @@ fn a_work_that_is_known_to_be_complete_never_yields() {
         let work = group.all_reduce([step], Sum);
         assert!(work.wait_timeout(TIMEOUT));
         assert_eq!(work.now_or_never().unwrap().unwrap(), [step]);
+    }
+}
+
+#[test]
+fn now_or_never_takes_a_result_however_long_the_thread_has_worked() {
+    let group = alone();
+    for step in 0..20 {
+        thread::sleep(Duration::from_millis(1));
+        assert_eq!(group.all_reduce([step], Sum).now_or_never().unwrap().unwrap(), [step]);
     }
 }
 
@@ -130,6 +139,23 @@ fn a_long_direct_access_runs_on_another_thread_and_none_overtakes_it() {
         data.blocking().get(&mut last, 0, LONG - 2).unwrap();
         assert_eq!((last, added.wait().unwrap(), short_put.wait().unwrap()), ([7, round + 10], round, [7]));
         block_on(got).unwrap().assert_written_elsewhere(round);
+    }
+}
+
+#[test]
+fn a_wait_for_a_signal_follows_the_accesses_that_are_queued() {
+    let group = alone();
+    let data = group.symmetric::<u32>("data", LONG).wait().unwrap();
+    let flags = group.symmetric::<u64>("flags", 1).wait().unwrap();
+    for round in 1..=6 {
+        drop(data.put_signal(vec![1; LONG], 0, 0, flags.set(0, round)));
+        let any = Compare::AtLeast(0);
+        let seen = if round % 2 == 0 {
+            flags.wait_until(0, any).wait()
+        } else {
+            flags.blocking().wait_until(0, any)
+        };
+        assert_eq!(seen.unwrap(), round);
     }
 }
 
@@ -221,6 +247,35 @@ fn an_owned_value_that_cannot_be_serialised_is_named_on_every_rank() {
         assert_eq!(error.ranks(), [1]);
         assert_healthy(&group);
     });
+}
+
+/// A value that serde cannot finish until a sender is dropped.
+#[derive(Debug, Default)]
+struct Stuck(Option<mpsc::Receiver<()>>);
+
+impl Serialize for Stuck {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let _ = self.0.as_ref().map(mpsc::Receiver::recv);
+        serializer.serialize_unit()
+    }
+}
+
+impl<'de> Deserialize<'de> for Stuck {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <()>::deserialize(deserializer).map(|()| Self(None))
+    }
+}
+
+#[test]
+fn a_rank_whose_worker_is_stuck_is_the_one_that_is_named() {
+    let groups = collectix::Builder::new().timeout(Duration::from_secs(1)).dump_dir(None).local(4).unwrap();
+    let (_release, stuck) = mpsc::channel();
+    let values = [Stuck(None), Stuck(None), Stuck(None), Stuck(Some(stuck))];
+    let works =
+        Vec::from_iter(groups.iter().zip(values).map(|(group, value)| group.all_gather_value_owned(value)));
+    for work in works {
+        assert_eq!(work.wait().unwrap_err().ranks(), [3]);
+    }
 }
 
 #[test]

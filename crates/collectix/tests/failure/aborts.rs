@@ -45,6 +45,19 @@ fn an_abort_returns_every_work_and_its_buffer() {
     });
 }
 
+/// On Windows, `process::exit` runs no exit handlers.
+#[cfg(unix)]
+#[test]
+fn a_rank_that_aborts_and_exits_at_once_leaves_its_flight_record() {
+    stage::run_and_exit(2, |group| match group.rank() {
+        1 => {
+            group.abort();
+            std::process::exit(0)
+        }
+        _ => board::until(|| board::has("dumps/rank-1.json")),
+    });
+}
+
 #[test]
 fn an_abort_ends_a_pending_agreement() {
     stage::run(3, |group| {

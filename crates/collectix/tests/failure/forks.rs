@@ -41,6 +41,18 @@ fn a_child_is_refused_and_harms_nothing() {
 }
 
 #[test]
+fn a_child_does_not_wait_for_its_parents_worker() {
+    stage::run(1, |group| {
+        let (_release, stuck) = std::sync::mpsc::channel::<()>();
+        let mut work = Some(group.run_on_worker(move || stuck.recv()));
+        assert!(fate::in_child(|| assert_eq!(
+            work.take().unwrap().wait().unwrap_err().kind(),
+            ErrorKind::Forked
+        )));
+    });
+}
+
+#[test]
 fn a_child_can_form_groups_of_its_own() {
     stage::run(2, |group| {
         assert!(fate::in_child(|| {

@@ -320,8 +320,12 @@ impl Shared {
     }
 
     #[inline]
-    fn wait_for_copy_queue(self: &Arc<Self>) -> Result<()> {
-        if self.group.member.copy_queue.is_empty() { Ok(()) } else { self.enqueue(|_| ()).wait() }
+    pub(super) fn wait_for_copy_queue(self: &Arc<Self>) -> Result<()> {
+        if self.group.member.copy_queue.is_empty() {
+            return Ok(());
+        }
+        self.group.member.rank.check_process()?;
+        self.enqueue(|_| ()).wait()
     }
 
     /// Copies into a mapped buffer of rank `to`, and then changes a signal in another.

@@ -12,7 +12,6 @@ use bytemuck::{Pod, Zeroable};
 use collectix_core::operation::{Buffers, Staged, Stages, Staging, Step, Tiles};
 use collectix_core::rma::{Change, Exposed, StagedAccess, StagedWindow, StridedSpan, Update, Window};
 use collectix_device::runtime::IpcHandle;
-use flume::{Receiver, TryRecvError};
 use parking_lot::Mutex;
 
 use super::allocation::{Allocation, BufferSpec};
@@ -21,6 +20,8 @@ use crate::api::Group;
 use crate::device::{Device, DeviceBuffer};
 use crate::gpu::{DeviceCall, Extent, Extents, GpuContext, Stride};
 use crate::progress::OwnedBuffers;
+use crate::runtime::Runtime;
+use crate::runtime::job::Job;
 use crate::runtime::worker::dispose_when;
 use crate::{DType, Work};
 
@@ -61,15 +62,16 @@ impl DeviceCopies {
         }
         let spec =
             BufferSpec { name, dtype, len, bytes: size_of::<u64>(), extra_bytes: size_of::<IpcInfo>() };
-        let (host, gpu) = (group.begin_allocation(spec), group.member.rank.gpu().clone());
+        let (host, runtime) = (group.begin_allocation(spec), Arc::clone(group.member.rank.runtime()));
         let empty = DeviceBuffer::zeroed(device, 0).expect("an empty buffer needs no device");
         let own = Arc::new(OwnCopy { buffer: OnceLock::new(), empty, importers: host.own().clone() });
         // The window is numbered now, in the order of the calls, so that every rank gives it the same number.
         let registration = WindowRegistration::new(group, Arc::clone(&own));
 
         let (copy, bytes) = (Arc::clone(&own), len.saturating_mul(dtype.size()));
-        let phase = AllocationPhase::Allocating(gpu.spawn(move || copy.allocate(bytes)));
-        let (call, allocation) = (host.call(), DeviceAllocation { host, own, gpu, phase, peers: Vec::new() });
+        let phase = AllocationPhase::Allocating(Job::spawn(&runtime, move || copy.allocate(bytes)));
+        let (call, allocation) =
+            (host.call(), DeviceAllocation { host, own, runtime, phase, peers: Vec::new() });
         group.automatic().start(
             Ok(call),
             allocation,
@@ -107,26 +109,23 @@ impl Drop for DeviceCopies {
 struct DeviceAllocation {
     host: Allocation,
     own: Arc<OwnCopy>,
-    gpu: GpuContext,
+    runtime: Arc<dyn Runtime>,
     phase: AllocationPhase,
     peers: PeerCopies,
 }
 
 enum AllocationPhase {
-    Allocating(Receiver<Result<IpcInfo, String>>),
+    Allocating(Job<Result<IpcInfo, String>>),
     Exchanging,
-    Importing(Receiver<PeerCopies>),
+    Importing(Job<PeerCopies>),
 }
 
 impl Stages for DeviceAllocation {
     fn step(&mut self) -> Step {
         const WAITING: Step = Step::Waiting { on_device: true };
-        match &self.phase {
+        match &mut self.phase {
             AllocationPhase::Allocating(job) => {
-                let info = match job.try_recv() {
-                    Err(TryRecvError::Empty) => return WAITING,
-                    outcome => outcome.unwrap_or_else(|_| Err("its worker stopped".to_owned())),
-                };
+                let Some(info) = job.try_take() else { return WAITING };
                 self.host.set_extra(info.as_ref().map(bytemuck::bytes_of).map_err(String::clone));
                 self.phase = AllocationPhase::Exchanging;
                 self.host.step()
@@ -139,10 +138,8 @@ impl Stages for DeviceAllocation {
                 step => step,
             },
             AllocationPhase::Importing(job) => {
-                self.peers = match job.try_recv() {
-                    Err(TryRecvError::Empty) => return WAITING,
-                    peers => peers.unwrap_or_default(),
-                };
+                let Some(peers) = job.try_take() else { return WAITING };
+                self.peers = peers;
                 Step::Done
             }
         }
@@ -151,7 +148,7 @@ impl Stages for DeviceAllocation {
 
 impl DeviceAllocation {
     /// Has the worker open the copies of the other ranks on this host, if there are any.
-    fn start_imports(&self) -> Option<Receiver<PeerCopies>> {
+    fn start_imports(&self) -> Option<Job<PeerCopies>> {
         let own = Arc::clone(self.own.buffer.get()?);
         let peers = Vec::from_iter(self.host.mapped_peers().map(|peer| {
             peer.map(|(importers, extra)| {
@@ -161,7 +158,7 @@ impl DeviceAllocation {
         peers.iter().flatten().next()?;
         let open =
             move |peer: Option<(_, IpcInfo)>| peer.and_then(|(importers, info)| info.open(&own, importers));
-        Some(self.gpu.spawn(|| peers.into_iter().map(open).collect()))
+        Some(Job::spawn(&self.runtime, || peers.into_iter().map(open).collect()))
     }
 }
 

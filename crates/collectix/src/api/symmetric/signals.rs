@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use collectix_core::engine::Success;
+use collectix_core::engine::{Request, Success};
 use collectix_core::rma::{Change, Compare, RmaOp, Update, find_signal};
 use collectix_core::signature::{Method, Signature};
 
 use super::{BlockingSymmetric, Shared, Symmetric};
-use crate::Work;
 use crate::api::memory::{NOTHING, Pair};
 use crate::error::{Error, Result};
-use collectix_core::engine::Request;
+use crate::{Group, Work};
 
 /// How often a blocked caller looks before it leaves the wait to the engine: for some microseconds.
 const SPINS: usize = 200;
@@ -69,19 +68,37 @@ impl Symmetric<u64> {
     }
 
     #[track_caller]
-    fn start_wait<R: 'static>(
+    fn start_wait<R: Send + 'static>(
         &self,
+        among: &[usize],
+        compare: Compare,
+        pick: fn((usize, u64)) -> R,
+    ) -> Work<R> {
+        let group = &self.shared.group;
+        if group.member.copy_queue.is_empty() || group.member.rank.check_process().is_err() {
+            return self.wait_now(group, among, compare, pick);
+        }
+        // A queued access may be about to change the signal, so the wait begins after it.
+        let (signals, among) = (self.clone(), among.to_vec());
+        let group = Group { origin: Some(group.submission().origin), ..group.clone() };
+        self.shared.enqueue(move |_| signals.wait_now(&group, &among, compare, pick)).and_then(|wait| wait)
+    }
+
+    #[track_caller]
+    fn wait_now<R: 'static>(
+        &self,
+        group: &Group,
         among: &[usize],
         compare: Compare,
         pick: fn((usize, u64)) -> R,
     ) -> Work<R> {
         match self.find(among, compare).transpose() {
             Some(found) => Work::ready(found.map(pick)),
-            None => self.shared.group.start(
-                Ok(self.signal_wait(among, compare)),
-                Pair(NOTHING, NOTHING),
-                move |_, result| result.map(signal_of).map(pick),
-            ),
+            None => {
+                group.start(Ok(self.signal_wait(among, compare)), Pair(NOTHING, NOTHING), move |_, result| {
+                    result.map(signal_of).map(pick)
+                })
+            }
         }
     }
 
@@ -106,6 +123,7 @@ impl BlockingSymmetric<'_, u64> {
     #[inline]
     pub fn wait_until(self, at: usize, compare: Compare) -> Result<u64> {
         let Self(signals) = self;
+        signals.shared.wait_for_copy_queue()?;
         for _ in 0..if signals.shared.is_all_mapped { SPINS } else { 1 } {
             if let Some((_, value)) = signals.find(&[at], compare)? {
                 return Ok(value);
