@@ -151,8 +151,9 @@ impl Group {
         Self { after: Some(stream.clone()), ..self.clone() }
     }
 
-    /// Fails every pending and later call on this group, here and on the other members. Each [`Work`](crate::Work)
-    /// ends within a fraction of a second, whatever the others do. Other groups are not affected.
+    /// Fails every pending and later call on this group, here and on the other members. Each
+    /// [`Work`](crate::Work) ends within a fraction of a second, whatever the others do. Other groups are not
+    /// affected.
     pub fn abort(&self) {
         let Member { rank, roster, .. } = &*self.member;
         rank.with_engine(|engine| engine.abort(roster.id, &Arc::new(Fault::Aborted { peer: rank.id() })));
