@@ -2,10 +2,18 @@
 
 use std::time::Duration;
 
-use super::messages::{ClientMessage, RootMessage, StoreChannel, Unreadable};
+use collectix_core::fault::name_ranks;
+
+use super::messages::{ClientMessage, Envelope, RootMessage, StoreChannel, Unreadable};
 use super::participant::{LINGER, Participant, RendezvousError};
 use super::registry::JoinError;
+use super::version::Version;
 use crate::secret;
+
+/// While rank 0 is missing, a client looks this often who else is, or eight times within a shorter timeout.
+const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+/// Each look reads a message of every rank, so a large job looks less often.
+const LOOK_INTERVAL_PER_RANK: Duration = Duration::from_millis(20);
 
 pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> {
     let (mut channel, mut answer) = find_root(participant)?;
@@ -34,22 +42,47 @@ pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> 
 fn find_root(participant: &mut Participant) -> Result<(StoreChannel, RootMessage), RendezvousError> {
     let mut pauses = participant.deadline.pauses();
     loop {
-        let mut channel = participant.open_channel()?;
-        match ask(&mut channel, &ClientMessage::Hello, participant.deadline.left()) {
-            Ok(Some(answer)) => return Ok((channel, answer)),
+        let (mut channel, mut absent) = (participant.open_channel()?, Vec::new());
+        let outcome = greet(participant, &channel, &mut absent);
+        let (source, ranks, size) = (&participant.source, name_ranks(&absent), participant.size);
+        let why = match outcome {
+            Ok(Some(reply)) => return read(&mut channel, &reply).map(|answer| (channel, answer)),
             Ok(None) => {
-                let (source, timeout) = (&participant.source, participant.timeout);
-                return Err(JoinError::new(
-                    format!("rank 0 did not arrive at {source} within {timeout:?}"),
-                    &[0],
-                )
-                .into());
+                format!("{ranks} of {size} did not arrive at {source} within {:?}", participant.timeout)
             }
             // That may have been the store of an earlier run, about to close.
-            Err(RendezvousError::Store(error)) if participant.source.served_at().is_some() => {
+            Err(error) if source.master().is_some() => {
                 std::thread::sleep(pauses.next().ok_or(error)?);
+                continue;
             }
-            Err(error) => return Err(error),
+            Err(error) if absent.is_empty() => return Err(error.into()),
+            Err(error) => format!("{ranks} of {size} had not arrived when {source} failed: {error}"),
+        };
+        return Err(JoinError::new(why, &absent).into());
+    }
+}
+
+/// Waits for the root's first reply, and meanwhile keeps `absent` up to date.
+///
+/// Rank 0 may be missing only because another rank is: PyTorch's `TCPStore` holds its host until all have connected.
+/// That store then times out and closes, so a look at the end could come too late.
+fn greet(
+    participant: &Participant,
+    channel: &StoreChannel,
+    absent: &mut Vec<usize>,
+) -> std::io::Result<Option<Envelope>> {
+    let &Participant { size, timeout, deadline, .. } = participant;
+    let interval = LOOK_INTERVAL.min(timeout / 8).max(LOOK_INTERVAL_PER_RANK * size as u32);
+    let request_id = secret::nonce()?;
+    channel.send(request_id, &ClientMessage::Hello)?;
+    loop {
+        if let Some(reply) = channel.collect(request_id, interval.min(deadline.left()))? {
+            return Ok(Some(reply));
+        }
+        let arrived = channel.senders()?;
+        *absent = (0..size).filter(|rank| !arrived.contains(rank)).collect();
+        if deadline.has_passed() {
+            return Ok(None);
         }
     }
 }
@@ -61,15 +94,29 @@ fn ask(
 ) -> Result<Option<RootMessage>, RendezvousError> {
     let request_id = secret::nonce()?;
     channel.send(request_id, message)?;
-    let Some(envelope) = channel.collect(request_id, wait)? else { return Ok(None) };
-    channel.run_id = envelope.header.run_id;
-    channel.read_reply(&envelope).map(Some).map_err(|unreadable| {
-        // Rank 0 cannot read this message either, and so learns of the mismatch.
-        let _ = channel.send(request_id, &ClientMessage::Hello);
-        let what = match unreadable {
-            Unreadable::Token => "has another COLLECTIX_TOKEN",
-            Unreadable::Version => "runs another version of collectix",
-        };
-        JoinError::new(format!("rank {} {what} than rank 0", channel.rank), &[channel.rank]).into()
-    })
+    channel.collect(request_id, wait)?.map(|reply| read(channel, &reply)).transpose()
+}
+
+/// If the reply cannot be read, this tells rank 0 too. A store that fails meanwhile does not change the error.
+fn read(channel: &mut StoreChannel, reply: &Envelope) -> Result<RootMessage, RendezvousError> {
+    channel.run_id = reply.header.run_id;
+    let (rank, request_id) = (channel.rank, reply.header.request_id);
+    let why = match channel.read_reply(reply) {
+        Ok(answer) => return Ok(answer),
+        Err(Unreadable::Token) => {
+            let _ = channel.send(request_id, &ClientMessage::Hello);
+            format!("rank {rank} has another COLLECTIX_TOKEN than rank 0")
+        }
+        Err(Unreadable::Version(root)) => {
+            let why = Version::own().mismatch(rank, &root);
+            // This is the one message whose text a rank 0 of the first release passes on to everybody.
+            let told = channel.send(request_id, &ClientMessage::CannotListen(why.clone()));
+            let _ = told.and_then(|()| channel.collect(request_id, LINGER));
+            why
+        }
+        Err(Unreadable::Malformed) => {
+            "rank 0 sent a malformed message: is it built from other sources?".into()
+        }
+    };
+    Err(JoinError::new(why, &[rank]).into())
 }

@@ -51,7 +51,7 @@ fn try_all(mut bytes: &[u8]) {
     let mut registry = Registry::new(claim());
     while let Ok((rank, message)) = codec::decode(&mut bytes) {
         match message {
-            ClientMessage::Claim(claim) => drop(registry.admit(rank, claim)),
+            ClientMessage::Claim(claim) => drop((registry.check_job(&claim), registry.admit(rank, claim))),
             ClientMessage::PeerInfo(info) => {
                 registry.add_info(rank, info).map(Arc::new).iter().for_each(consult)
             }
@@ -63,7 +63,7 @@ fn try_all(mut bytes: &[u8]) {
 
 fn claim() -> Claim {
     let (who, store, memory_domain) = (String::new(), Some(LOOPBACK), Some(3));
-    Claim { size: 2, who, machine: 4, store, memory_domain, must_share: true, uses_tls: false }
+    Claim { size: 2, job: None, who, machine: 4, store, memory_domain, must_share: true, uses_tls: false }
 }
 
 /// A stream and a slice must read alike, and what was read must survive being passed on.

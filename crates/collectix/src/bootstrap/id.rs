@@ -38,7 +38,7 @@ impl UniqueId {
     pub(crate) fn open(network: &Network) -> Result<Self> {
         let open = || {
             let (listener, endpoint) = network.listen(Reach::Cluster { proven: None })?;
-            let (server, _) = TcpStore::serve(listener, MAX_CLIENTS)?;
+            let (server, _) = TcpStore::serve(listener, MAX_CLIENTS, &[])?;
             Ok(Self { endpoint, secret: secret::nonce()?, _server: Some(Arc::new(server)) })
         };
         open().map_err(|error: std::io::Error| {

@@ -3,7 +3,11 @@
 //! A client appends its message to one log, and waits for the reply under a key made from the message's request
 //! id. The root believes only messages that carry its run id. Both ids are random, so nothing that an earlier run
 //! left in the store is mistaken for this run's. Both are covered by a MAC, so only the job's members can write them.
+//!
+//! Ranks of different versions must be able to tell each other so. Every version therefore keeps the keys, the
+//! [`Envelope`] and its MAC, and the encoding of `Hello`, `CannotListen`, `SendClaim` and `Failed`.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,17 +17,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::registry::{Claim, JoinError};
+use super::version::Version;
 use crate::codec;
 use crate::secret::{Mac, Nonce, Secret};
 use crate::store::Store;
-use crate::transport::auth::PREAMBLE;
 use crate::transport::directory::PeerInfo;
 
-// Every version must keep these keys and purposes, so that different versions can tell each other so.
 const LOG: &str = "collectix/letters";
 const ROOT: &str = "collectix/chair";
 const TO_ROOT: &str = "letter to rank 0";
 const FROM_ROOT: &str = "letter from rank 0";
+/// The first release reads no message that is marked otherwise.
+const ENVELOPE_FORMAT: [u8; 8] = *b"cllctx\0\x01";
 /// The most keys in one request.
 const BATCH: usize = 4096;
 
@@ -57,10 +62,9 @@ pub(super) enum Placement {
     },
 }
 
-/// Every version must keep this shape and its MAC, so that versions can tell each other apart.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct EnvelopeHeader {
-    pub version: [u8; 8],
+    format: [u8; 8],
     pub run_id: Nonce,
     pub request_id: Nonce,
     pub from: usize,
@@ -69,6 +73,7 @@ pub(super) struct EnvelopeHeader {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Envelope {
     pub header: EnvelopeHeader,
+    /// The message, and then the sender's version. The first release sends no version, and ignores one.
     body: Vec<u8>,
     mac: Mac,
 }
@@ -76,7 +81,8 @@ pub(super) struct Envelope {
 /// Why a message cannot be read.
 pub(super) enum Unreadable {
     Token,
-    Version,
+    Version(Version),
+    Malformed,
 }
 
 pub(super) struct StoreChannel {
@@ -105,6 +111,12 @@ impl StoreChannel {
         if envelope.header.request_id == request_id { Ok(Some(envelope)) } else { Err(foreign_data()) }
     }
 
+    /// The ranks that have a message in the log. An earlier run that was killed may have left some of them.
+    pub fn senders(&self) -> io::Result<HashSet<usize>> {
+        let envelopes = envelopes(&self.store.get(LOG)?.unwrap_or_default())?;
+        Ok(envelopes.iter().map(|envelope| envelope.header.from).chain([self.rank]).collect())
+    }
+
     pub fn read_reply(&self, envelope: &Envelope) -> Result<RootMessage, Unreadable> {
         self.read(FROM_ROOT, envelope)
     }
@@ -124,11 +136,7 @@ impl StoreChannel {
             return Ok(None);
         }
         let old = std::mem::replace(seen, values.next().unwrap_or_default());
-        let mut new = seen.strip_prefix(&old[..]).unwrap_or(seen);
-        let envelopes = std::iter::from_fn(|| {
-            (!new.is_empty()).then(|| codec::decode(&mut new).map_err(|_| foreign_data()))
-        });
-        envelopes.collect::<io::Result<_>>().map(Some)
+        envelopes(seen.strip_prefix(&old[..]).unwrap_or(seen)).map(Some)
     }
 
     pub fn read_request(&self, envelope: &Envelope) -> Result<ClientMessage, Unreadable> {
@@ -157,8 +165,9 @@ impl StoreChannel {
 
 impl StoreChannel {
     fn write(&self, purpose: &str, request_id: Nonce, content: &impl Serialize) -> Vec<u8> {
-        let header = EnvelopeHeader { version: PREAMBLE, run_id: self.run_id, request_id, from: self.rank };
-        let body = codec::encode(content);
+        let header =
+            EnvelopeHeader { format: ENVELOPE_FORMAT, run_id: self.run_id, request_id, from: self.rank };
+        let body = [codec::encode(content), codec::encode(&Version::own())].concat();
         codec::encode(&Envelope { header, mac: self.secret.sign(purpose, &(header, &body)), body })
     }
 
@@ -167,8 +176,19 @@ impl StoreChannel {
         if !self.secret.verify(mac, purpose, &(header, body)) {
             return Err(Unreadable::Token);
         }
-        codec::decode(&mut &body[..]).ok().filter(|_| header.version == PREAMBLE).ok_or(Unreadable::Version)
+        let mut rest = &body[..];
+        // This passes over the message even if it cannot decode it.
+        let message = codec::decode(&mut rest);
+        match codec::decode(&mut rest).unwrap_or_else(|_| Version::first()) {
+            version if version == Version::own() => message.map_err(|_| Unreadable::Malformed),
+            version => Err(Unreadable::Version(version)),
+        }
     }
+}
+
+fn envelopes(mut log: &[u8]) -> io::Result<Vec<Envelope>> {
+    std::iter::from_fn(|| (!log.is_empty()).then(|| codec::decode(&mut log).map_err(|_| foreign_data())))
+        .collect()
 }
 
 fn reply_key(request_id: &Nonce) -> String {

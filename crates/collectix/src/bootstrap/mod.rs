@@ -8,13 +8,18 @@ mod client;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod id;
+mod master;
 mod messages;
 mod participant;
 mod registry;
 mod rendezvous;
 mod root;
+mod scontrol;
 pub(crate) mod settings;
 mod store_source;
+#[cfg(test)]
+mod tests;
+mod version;
 
 use std::sync::Arc;
 

@@ -48,6 +48,7 @@ impl From<io::Error> for RendezvousError {
 /// What a rank knows about itself before it reaches the store.
 pub(super) struct Identity {
     pub key: u64,
+    pub job: Option<String>,
     pub memory_domain: Option<u64>,
     pub core_domain: Option<u64>,
     pub must_share: bool,
@@ -79,7 +80,7 @@ impl Participant {
             RendezvousError::Replaced => {
                 JoinError::new("two processes claim rank 0, and the other came later", &[0])
             }
-            RendezvousError::Store(error) if self.rank > 0 && self.source.served_at().is_some() => {
+            RendezvousError::Store(error) if self.rank > 0 && self.source.master().is_some() => {
                 JoinError::new(
                     format!("lost rank 0, or its group formed without this process: {error}"),
                     &[0],
@@ -99,7 +100,8 @@ impl Participant {
         let Identity { memory_domain, must_share, uses_tls, .. } = self.identity;
         let who = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
         let (machine, store) = (interfaces::machine(), self.path.map(|path| path.store));
-        Claim { size: self.size, who, machine, store, memory_domain, must_share, uses_tls }
+        let job = self.identity.job.clone();
+        Claim { size: self.size, job, who, machine, store, memory_domain, must_share, uses_tls }
     }
 
     /// Opens this rank's port, and returns the message that tells the root how that went.

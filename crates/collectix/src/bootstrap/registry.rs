@@ -16,6 +16,8 @@ use crate::transport::directory::{Directory, PeerInfo};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Claim {
     pub size: usize,
+    /// The launcher's name for the job.
+    pub job: Option<String>,
     /// The process and its host, for people to read.
     pub who: String,
     pub machine: u64,
@@ -61,6 +63,20 @@ impl Registry {
             infos: RankTable::new(own.size),
             wrong_token: BTreeSet::new(),
             own,
+        }
+    }
+
+    /// Refuses a process of another job. One whose job has no name may belong to any.
+    pub fn check_job(&self, claim: &Claim) -> Result<(), JoinError> {
+        match (&claim.job, &self.own.job) {
+            (Some(other), Some(own)) if other != own => {
+                let why = format!(
+                    "this process belongs to {other}, and the rank 0 at its store to {own}: \
+                     jobs that start together on one store each need a ?prefix=NAME in its URL"
+                );
+                Err(JoinError::new(why, &[]))
+            }
+            _ => Ok(()),
         }
     }
 

@@ -31,25 +31,29 @@ pub(crate) struct Rendezvous {
     connected: Option<flume::Sender<Result<(), JoinError>>>,
     outcome: flume::Receiver<Result<(), JoinError>>,
     server: Option<Server>,
+    /// Rank 0 stays until the others have heard of a failure. Any other rank that serves the store cannot know
+    /// when they have, and so lingers unless the group has formed.
+    must_linger: bool,
     /// Other ranks may need a unique id's store after this one's thread has ended.
     _id_server: Option<Arc<Server>>,
 }
 
 impl Rendezvous {
-    /// Has rank 0 serve the store, if it is to, and starts the store's thread.
+    /// Serves the store, if that falls to this rank, and starts the store's thread.
     pub fn start(config: &JoinConfig, source: StoreSource, timeout: Duration) -> Result<Self> {
         let &JoinConfig { rank, size, transport, .. } = config;
         let system = |error: std::io::Error| Error::new(ErrorKind::System, format!("cannot join: {error}"));
         let key = getrandom::u64().map_err(|error| system(error.into()))?;
-        let server = if rank == 0 { source.serve(size)? } else { None };
+        let deadline = Deadline::after(timeout);
+        let server = source.master().map_or(Ok(None), |master| master.serve(rank, size, deadline))?;
         let _id_server = if let StoreSource::Id(id) = &source { id._server.clone() } else { None };
         let (milestones, connected, outcome) = (flume::unbounded(), flume::unbounded(), flume::unbounded());
-        let deadline = Deadline::after(timeout);
         let participant = Participant {
             rank,
             size,
             identity: Identity {
                 key,
+                job: config.job.clone(),
                 memory_domain: host::memory_domain(interfaces::machine())
                     .filter(|_| transport != Transport::Tcp),
                 core_domain: host::core_domain(),
@@ -69,7 +73,17 @@ impl Rendezvous {
         thread.spawn(move || outcome.0.send(participant.meet())).map_err(system)?;
         let limit = deadline.extended(2 * LINGER);
         let (milestones, connected, outcome) = (milestones.1, Some(connected.0), outcome.1);
-        Ok(Self { key, timeout, limit, milestones, connected, outcome, server, _id_server })
+        Ok(Self {
+            key,
+            timeout,
+            limit,
+            milestones,
+            connected,
+            outcome,
+            server,
+            must_linger: rank > 0,
+            _id_server,
+        })
     }
 
     /// This rank's own port, which opens once all ranks have arrived.
@@ -105,12 +119,17 @@ impl Rendezvous {
         self.connected.take().map(|root| root.send(connected.clone()));
         let soon = Deadline::after(2 * LINGER);
         self.limit = if connected.is_ok() { self.limit.max(soon) } else { soon };
-        Ok(connected.and(self.outcome().await)?)
+        connected.and(self.outcome().await)?;
+        self.must_linger = false;
+        Ok(())
     }
 
     /// Stops serving the store, and returns once the master port is free.
     pub async fn close_store(&mut self) {
         if let Some(server) = self.server.take() {
+            if self.must_linger {
+                tokio::time::sleep(LINGER).await;
+            }
             server.close().await;
         }
     }

@@ -6,6 +6,7 @@ use std::io;
 use super::messages::{ClientMessage, EnvelopeHeader, RootMessage, StoreChannel, Unreadable};
 use super::participant::{LINGER, Participant, RendezvousError};
 use super::registry::{JoinError, Registry};
+use super::version::Version;
 use crate::deadline::Deadline;
 use crate::secret::{self, Nonce};
 
@@ -44,10 +45,23 @@ impl Root<'_> {
                 pauses = Deadline::never().pauses();
             }
             while let Some((EnvelopeHeader { from, request_id, .. }, message)) = self.unread.pop_front() {
+                // This job goes on, and only the stranger is told.
+                if let Ok(ClientMessage::Claim(claim)) = &message
+                    && let Err(error) = self.registry.check_job(claim)
+                {
+                    self.channel.answer(&[request_id], &RootMessage::Failed(error))?;
+                    continue;
+                }
                 match message {
                     Err(Unreadable::Token) => self.registry.note_wrong_token(from),
-                    Err(Unreadable::Version) => {
-                        let why = format!("rank {from} runs another version of collectix than rank 0");
+                    Err(Unreadable::Version(version)) => {
+                        self.waiting.push(request_id);
+                        return Err(JoinError::new(version.mismatch(from, &Version::own()), &[from]).into());
+                    }
+                    Err(Unreadable::Malformed) => {
+                        self.waiting.push(request_id);
+                        let why =
+                            format!("rank {from} sent a malformed message: is it built from other sources?");
                         return Err(JoinError::new(why, &[from]).into());
                     }
                     // Only this rank is told. The ranks that have connected learn more from their barrier.
@@ -123,7 +137,8 @@ impl Root<'_> {
     fn announce_failure(&mut self, error: &JoinError) -> Result<(), RendezvousError> {
         let (mut uninformed, mut uncollected) = (self.participant.size - 1, Vec::new());
         for pause in Deadline::after(LINGER).pauses() {
-            let members = self.unread.drain(..).filter(|(_, message)| message.is_ok());
+            let members =
+                self.unread.drain(..).filter(|(_, message)| !matches!(message, Err(Unreadable::Token)));
             self.waiting.extend(members.map(|(header, _)| header.request_id));
             uninformed = uninformed.saturating_sub(self.waiting.len());
             uncollected.extend_from_slice(&self.waiting);

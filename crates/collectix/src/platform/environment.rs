@@ -4,11 +4,16 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
+use super::ancestry::{Process, ancestry};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A copy of a process's variables.
-pub(crate) struct Environment(HashMap<String, String>);
+pub(crate) struct Environment {
+    variables: HashMap<String, String>,
+    ancestry: OnceLock<Vec<Process>>,
+}
 
 impl Environment {
     /// The variables of this process as they are now.
@@ -18,14 +23,26 @@ impl Environment {
     }
 
     pub fn new(variables: impl IntoIterator<Item = (String, String)>) -> Self {
-        // Windows ignores the case of a name, and every name that is looked up here is in upper case.
-        let key = |name: String| if cfg!(windows) { name.to_uppercase() } else { name };
-        Self(variables.into_iter().map(|(name, value)| (key(name), value)).collect())
+        let variables = variables.into_iter().map(|(name, value)| (key(name), value)).collect();
+        Self { variables, ancestry: OnceLock::new() }
+    }
+
+    #[cfg(test)]
+    pub fn with_ancestry(self, ancestry: Vec<Process>) -> Self {
+        Self { ancestry: ancestry.into(), ..self }
+    }
+
+    /// This process and its ancestors. The first call reads files, so it may block.
+    pub fn ancestry(&self) -> &[Process] {
+        self.ancestry.get_or_init(ancestry)
     }
 
     /// Space around a value is ignored, and an empty value counts as unset.
     pub fn text(&self, name: &str) -> Option<String> {
-        self.0.get(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+        self.variables
+            .get(&key(name.to_owned()))
+            .map(|text| text.trim().to_owned())
+            .filter(|text| !text.is_empty())
     }
 
     pub fn number(&self, name: &str) -> Result<Option<usize>> {
@@ -44,6 +61,11 @@ impl Environment {
             |text: String| parse(&text).ok_or_else(|| invalid(format!("{name}={text} is not {expected}")));
         set.map(Ok).or_else(|| self.text(name).map(read)).transpose()
     }
+}
+
+/// Windows ignores the case of a name.
+fn key(name: String) -> String {
+    if cfg!(windows) { name.to_uppercase() } else { name }
 }
 
 pub(crate) fn parse<T: FromStr>(text: &str) -> Option<T> {

@@ -1,5 +1,6 @@
 //! The operating system and the process's environment. What differs between systems has a file for each.
 
+pub(crate) mod ancestry;
 pub(crate) mod environment;
 pub(crate) mod exit;
 #[cfg_attr(unix, path = "files/unix.rs")]

@@ -1,11 +1,12 @@
-//! A store on a Redis server.
+//! A store on a Redis server or cluster.
 
 use std::fmt;
 use std::io;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{Client, Cmd, Connection, FromRedisValue, cmd};
+use redis::cluster::ClusterClient;
+use redis::{Client, Cmd, ConnectionLike, FromRedisValue, RedisResult, cmd};
 
 use super::Store;
 
@@ -16,7 +17,7 @@ const COMPARE_SET: &str = "
     redis.call('SET', KEYS[1], ARGV[2])
     return ARGV[2]";
 
-/// A store in one database of a Redis or Valkey server. Needs the feature `redis`.
+/// A store in one database of a Redis or Valkey server, or in the cluster that it belongs to. Needs the feature `redis`.
 ///
 /// ```no_run
 /// use std::time::Duration;
@@ -28,30 +29,51 @@ const COMPARE_SET: &str = "
 /// ```
 pub struct RedisStore {
     client: Client,
+    /// It sends each key to its own node, and splits a command whose keys lie in several slots.
+    cluster: Option<ClusterClient>,
     timeout: Duration,
     /// Dropped after a failure, so that a late reply is not taken for the next one.
-    connection: Mutex<Option<Connection>>,
+    connection: Mutex<Option<Box<dyn ConnectionLike + Send>>>,
 }
 
 impl RedisStore {
     /// Connects to `redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]`, which has `timeout` for each answer.
     pub fn connect(url: &str, timeout: Duration) -> io::Result<Self> {
         let client = Client::open(url).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        let store = Self { client, timeout, connection: Mutex::default() };
+        let mut store = Self { client, cluster: None, timeout, connection: Mutex::default() };
         store.query::<()>(&cmd("PING"))?;
+        // A proxy or an access list may refuse this command.
+        if store
+            .query::<String>(cmd("INFO").arg("cluster"))
+            .is_ok_and(|info| info.contains("cluster_enabled:1"))
+        {
+            // A retry could apply an append or an addition twice.
+            let cluster = ClusterClient::builder([url]).connection_timeout(timeout).retries(0).build();
+            store.cluster =
+                Some(cluster.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?);
+            store.connection = Mutex::default();
+            store.query::<()>(&cmd("PING"))?;
+        }
         Ok(store)
+    }
+
+    fn open(&self) -> RedisResult<Box<dyn ConnectionLike + Send>> {
+        let timeout = Some(self.timeout);
+        if let Some(cluster) = &self.cluster {
+            let connection = cluster.get_connection()?;
+            connection.set_read_timeout(timeout).and(connection.set_write_timeout(timeout))?;
+            return Ok(Box::new(connection));
+        }
+        let connection = self.client.get_connection_with_timeout(self.timeout)?;
+        connection.set_read_timeout(timeout).and(connection.set_write_timeout(timeout))?;
+        Ok(Box::new(connection))
     }
 
     fn query<T: FromRedisValue>(&self, command: &Cmd) -> io::Result<T> {
         let mut slot = self.connection.lock();
         let mut exchange = || {
-            let mut connection = match slot.take() {
-                Some(connection) => connection,
-                None => self.client.get_connection_with_timeout(self.timeout)?,
-            };
-            connection.set_read_timeout(Some(self.timeout))?;
-            connection.set_write_timeout(Some(self.timeout))?;
-            let reply = command.query(&mut connection)?;
+            let mut connection = slot.take().map_or_else(|| self.open(), Ok)?;
+            let reply = command.query(&mut *connection)?;
             *slot = Some(connection);
             Ok(reply)
         };

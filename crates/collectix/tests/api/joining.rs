@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use collectix::store::{MemoryStore, Store};
+use collectix::store::{MemoryStore, Store, TcpStore};
 use collectix::{Builder, ErrorKind, Group, ReduceOp, Transport, Work};
 
 use crate::cluster::{Port, SHM, TIMEOUT, finish, in_processes};
@@ -54,6 +54,22 @@ fn a_missing_rank_0_is_named_with_its_address() {
     let port = Port::reserve();
     let work = port.builder(1, 2).timeout(Duration::from_millis(200)).init();
     assert_all_fail([work], &format!("rank 0 was not found at {}", port.address), 0);
+}
+
+#[test]
+fn while_rank_0_is_missing_every_missing_rank_is_named() {
+    for is_closed_early in [false, true] {
+        let store = TcpStore::host(([127, 0, 0, 1], 0).into()).unwrap();
+        let builder = Builder::new().url(format!("tcp://{}?external", store.address()));
+        let works = [1, 3].map(|rank| builder.clone().rank(rank, 4).timeout(Duration::from_secs(3)).init());
+        assert!(!works[0].wait_timeout(Duration::from_secs(2)));
+        let _store = (!is_closed_early).then_some(store);
+        for error in works.map(|work| work.wait().unwrap_err()) {
+            let what = if is_closed_early { "had not arrived when the store" } else { "did not arrive" };
+            assert_error(&error, ErrorKind::Join, &[&format!("rank 0, rank 2 of 4 {what}")]);
+            assert_eq!(error.ranks(), [0, 2]);
+        }
+    }
 }
 
 #[test]

@@ -1,9 +1,8 @@
-"""An unchanged program under the launchers that clusters have."""
+"""An unchanged program under torchrun and Kubernetes."""
 
 import os
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -41,55 +40,10 @@ def test_two_torchrun_agents_restart_the_job_after_a_kill(cluster, rendezvous):
         agent.finish()
 
 
-def test_mpirun(cluster):
-    host = cluster.host("10.77.0.1/24")
-    command = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 4, HELLO, "--all-pairs"]
-    for job in [host.start(*command) for _ in range(2)]:
-        assert job.finish().count(greeting(4)) == 4
-
-
-def test_srun_on_one_node(cluster):
-    host, folder = cluster.host("10.77.0.1/24"), cluster.folder
-    host.set_names("10.77.0.1 node0")
-    subprocess.run(["mungekey", "--create", "--keyfile", folder / "munge.key"], check=True)
-    files = [f"--{name}-file={folder}/munge.{name}" for name in ["key", "pid", "seed", "log"]]
-    host.start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
-    wait_for((folder / "munge").exists)
-    (folder / "slurm.conf").write_text(f"""
-ClusterName=test
-SlurmctldHost=node0
-SlurmUser=root
-AuthInfo=socket={folder}/munge
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SlurmdParameters=config_overrides
-NodeName=node0 CPUs=4
-PartitionName=all Nodes=node0 Default=YES
-""")
-    slurm = {"SLURM_CONF": folder / "slurm.conf"}
-    host.start("slurmctld", "-D", **slurm)
-    wait_for(lambda: any(address.endswith(":6817") for address in host.listeners()))
-    host.start("slurmd", "-D", **slurm)
-    for options in [[], ["--mpi=pmi2"]]:
-        job = host.start("srun", "-n", 4, *options, HELLO, "--all-pairs", **slurm)
-        assert job.finish().count(greeting(4)) == 4
-
-
-def test_slurm_s_variables_for_two_nodes(cluster):
-    hosts = cluster.pair()
-    hosts[1].set_names("10.77.0.1 node0")
-    step = {
-        "SLURM_JOB_ID": 81,
-        "SLURM_STEP_ID": 0,
-        "SLURM_STEP_NUM_TASKS": 4,
-        "SLURM_STEP_NODELIST": "node[0-1]",
-    }
-    assert_succeeds([hosts[rank // 2].start(HELLO, SLURM_PROCID=rank, **step) for rank in range(4)])
+def test_torchrun_with_a_store_that_knows_no_ping(cluster):
+    torchrun = [os.environ["COLLECTIX_TEST_OLD_PYTHON"], "-m", "torch.distributed.run"]
+    job = cluster.host("10.77.0.1/24").start(*torchrun, *STATIC, "--nproc-per-node=3", "--no-python", HELLO)
+    assert job.finish().count(greeting(3)) == 3
 
 
 def test_the_manifest_s_variables_when_the_first_pod_s_name_comes_late(cluster):

@@ -2,6 +2,7 @@
 
 mod join;
 mod launcher;
+mod store;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,8 @@ use std::time::Duration;
 use collectix_core::call::{Options, Vendor};
 use collectix_core::name::{self, UnknownName};
 
-pub(crate) use self::join::{JoinConfig, StoreChoice, has_rank};
+pub(crate) use self::join::{JoinConfig, has_rank};
+pub(crate) use self::store::StoreChoice;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::secret::Secret;

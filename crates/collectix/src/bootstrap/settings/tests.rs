@@ -33,7 +33,7 @@ fn untidy_values_are_read_as_meant() {
     let (options, config) = read(&Settings::default(), &variables).unwrap();
     let (config, source) = config.unwrap();
     assert_eq!((config.rank, config.size, config.transport), (1, 4, Transport::Tcp));
-    assert_eq!(format!("{source:#}"), "[::1]:29500");
+    assert_eq!(source.to_string(), "the store at [::1]:29500");
     assert_eq!((options.timeout, options.reproducible), (Duration::from_millis(2500), true));
 }
 
@@ -47,36 +47,6 @@ fn the_builder_overrides_even_a_broken_variable() {
             .map(|(config, _)| config.size),
         Some(3)
     );
-}
-
-#[test]
-fn each_launcher_is_detected_and_rank_wins() {
-    let master = [("MASTER_ADDR", "node0"), ("MASTER_PORT", "29500")];
-    let slurm = [
-        ("SLURM_PROCID", "1"),
-        ("SLURM_STEP_NUM_TASKS", "4"),
-        ("SLURM_STEP_ID", "0"),
-        ("SLURM_JOB_ID", "7"),
-        ("SLURM_STEP_NODELIST", "gpu[007-008],login"),
-    ];
-    let open_mpi = [&master[..], &[("OMPI_COMM_WORLD_RANK", "1"), ("OMPI_COMM_WORLD_SIZE", "4")]].concat();
-    let pmi = [&master[..], &[("PMI_RANK", "1"), ("PMI_SIZE", "4")]].concat();
-    let kubernetes = [&master[..], &[("JOB_COMPLETION_INDEX", "1"), ("WORLD_SIZE", "4")]].concat();
-    for (variables, host) in
-        [(&slurm[..], "gpu007:"), (&open_mpi, "node0:"), (&pmi, "node0:"), (&kubernetes, "node0:")]
-    {
-        for (own, rank) in [(&[][..], 1), (&[("RANK", "3")], 3)] {
-            let (config, source) = read(&Settings::default(), &[variables, own].concat()).unwrap().1.unwrap();
-            assert_eq!((config.rank, config.size), (rank, 4));
-            assert!(format!("{source:#}").starts_with(host), "{source}");
-        }
-    }
-}
-
-#[test]
-fn a_slurm_batch_script_is_not_a_rank() {
-    let variables = [("SLURM_PROCID", "0"), ("SLURM_NTASKS", "4"), ("ENVIRONMENT", "BATCH")];
-    assert!(read(&Settings::default(), &variables).unwrap().1.is_none());
 }
 
 #[test]

@@ -9,13 +9,37 @@ use crate::deadline::Deadline;
 
 /// The value of a ping. It can be any number that neither an echo server nor a text protocol would answer with.
 pub(super) const NONCE: u32 = 0x00C0_11EC;
+/// No user can write this key, because it does not start with a slash.
+const UNUSED_KEY: &[u8] = b"collectix ping";
 /// A socket would take a timeout of zero to mean no timeout.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
-pub(super) struct Connection(TcpStream);
+/// How a client asks for an answer that changes nothing.
+#[derive(Clone, Copy)]
+pub(super) enum Ping {
+    /// PyTorch has had this verb since 2.5, and hangs up on it before.
+    Verb,
+    /// A store echoes the expected value if the key is missing.
+    CompareSet,
+}
+
+pub(super) struct Connection {
+    stream: TcpStream,
+    pub ping: Ping,
+}
 
 impl Connection {
-    pub fn open(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+    /// Finds out which kind of ping the store knows. Only the verb tells a host that it is not allowed.
+    pub fn open_first(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        Self::open(address, Ping::Verb, timeout).or_else(|error| match error.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => {
+                Self::open(address, Ping::CompareSet, timeout).map_err(|_| error)
+            }
+            _ => Err(error),
+        })
+    }
+
+    pub fn open(address: SocketAddr, ping: Ping, timeout: Duration) -> io::Result<Self> {
         let stream =
             TcpStream::connect_timeout(&address, Deadline::after(timeout).left().max(SHORTEST_TIMEOUT))?;
         // Dialling a closed local port often enough ends in a socket connected to itself.
@@ -23,14 +47,14 @@ impl Connection {
             socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        Self::greet(stream, timeout).map_err(explain)
+        Self::greet(stream, ping, timeout).map_err(explain)
     }
 
     /// A peer that answers as no store would gives [`ErrorKind::InvalidData`]. One that hangs up
     /// without a word may be a store that is closing, so it gives the connection's own error.
-    pub fn greet(stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+    pub fn greet(stream: TcpStream, ping: Ping, timeout: Duration) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        let mut connection = Self(stream);
+        let mut connection = Self { stream, ping };
         connection.set_timeout(timeout)?;
         connection.send(&GREETING)?;
         connection.confirm()?;
@@ -38,24 +62,31 @@ impl Connection {
     }
 
     pub fn own_address(&self) -> io::Result<IpAddr> {
-        Ok(self.0.local_addr()?.ip().to_canonical())
+        Ok(self.stream.local_addr()?.ip().to_canonical())
     }
 
     pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
         let timeout = Some(Deadline::after(timeout).left().max(SHORTEST_TIMEOUT));
-        self.0.set_read_timeout(timeout)?;
-        self.0.set_write_timeout(timeout)
+        self.stream.set_read_timeout(timeout)?;
+        self.stream.set_write_timeout(timeout)
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all(bytes)
+        self.stream.write_all(bytes)
     }
 
     /// Writes have no reply, so a ping shows that the store has applied them.
     pub fn confirm(&mut self) -> io::Result<()> {
-        self.send(&Query::Ping { nonce: NONCE }.encode()?)?;
+        let (nonce, refusal) = (NONCE.to_le_bytes(), NOT_ALLOWED.to_le_bytes());
+        let (query, echo) = match self.ping {
+            Ping::Verb => (Query::Ping { nonce: NONCE }, nonce.to_vec()),
+            Ping::CompareSet => (
+                Query::CompareSet { key: UNUSED_KEY, expected: &nonce, desired: &nonce },
+                protocol::encode_values([&nonce[..]])?,
+            ),
+        };
+        self.send(&query.encode()?)?;
         // Byte by byte, so that a short wrong answer is detected at once.
-        let (echo, refusal) = (NONCE.to_le_bytes(), NOT_ALLOWED.to_le_bytes());
         let mut answer = Vec::new();
         loop {
             answer.extend(self.bytes::<1>()?);
@@ -88,7 +119,7 @@ impl Connection {
         let length = protocol::reply_length(u64::from_le_bytes(self.bytes()?))?;
         // Grows with what arrives, not with what is claimed.
         let mut value = Vec::new();
-        (&self.0).take(length as u64).read_to_end(&mut value)?;
+        (&self.stream).take(length as u64).read_to_end(&mut value)?;
         if value.len() == length { Ok(value) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 
@@ -115,7 +146,7 @@ impl Connection {
 
     fn bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.0.read_exact(&mut bytes).map(|()| bytes)
+        self.stream.read_exact(&mut bytes).map(|()| bytes)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 
-use super::connection::{Connection, NONCE};
+use super::connection::{Connection, NONCE, Ping};
 use super::protocol::{Error, Query};
 use super::session::Session;
 use crate::fuzz::{RUNTIME, socket_pair};
@@ -40,7 +40,7 @@ async fn converse(queries: &[u8], replies: &[u8]) {
     near.shutdown(Shutdown::Write).unwrap();
     let far = far.into_std().unwrap();
     far.set_nonblocking(false).unwrap();
-    let mut client = Connection::greet(far, Duration::MAX).unwrap();
+    let mut client = Connection::greet(far, Ping::Verb, Duration::MAX).unwrap();
     let _ =
         (client.arrival(Duration::MAX, Duration::MAX), client.value(), client.presence(), client.number());
 }
@@ -50,7 +50,7 @@ fn queries(input: &[u8]) -> Vec<u8> {
     let query = |bytes: &[u8; 4]| {
         let (key, other, value) =
             (&[bytes[1] % 4][..], &[bytes[2] % 4][..], &bytes[2..2 + usize::from(bytes[1] % 3)]);
-        let query = match bytes[0] % 11 {
+        let query = match bytes[0] % 16 {
             0 => Query::Set { key, value },
             1 => Query::CompareSet { key, expected: value, desired: other },
             2 => Query::Get { key },
@@ -61,6 +61,11 @@ fn queries(input: &[u8]) -> Vec<u8> {
             7 => Query::Append { key, value },
             8 => Query::MultiGet { keys: vec![key, other] },
             9 => Query::MultiSet { entries: vec![(key, value), (other, value)] },
+            10 => Query::QueuePush { key, value },
+            11 => Query::QueuePop { key },
+            12 => Query::QueueLen { key },
+            13 => Query::ListKeys,
+            14 => Query::Barrier { key: &[8], size: bytes[3].cast_signed().into() },
             _ => Query::CancelWait,
         };
         query.encode().unwrap()

@@ -16,10 +16,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::connection::Connection;
+use self::connection::{Connection, Ping};
 use self::protocol::Query;
 pub(crate) use self::server::Server;
 use super::Store;
+use super::table::Table;
 use crate::net;
 
 /// How long a store in this process has for each answer.
@@ -45,6 +46,7 @@ pub(crate) const MAX_CLIENTS: usize = 1 << 14;
 pub struct TcpStore {
     address: SocketAddr,
     own: IpAddr,
+    ping: Ping,
     timeout: Duration,
     /// A call takes one or opens another, so that a wait holds up no other thread.
     idle: Mutex<Vec<Connection>>,
@@ -56,10 +58,17 @@ impl TcpStore {
     pub fn connect(address: impl ToSocketAddrs, timeout: Duration) -> io::Result<Self> {
         let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
         for address in address.to_socket_addrs()? {
-            match Connection::open(address, timeout) {
+            match Connection::open_first(address, timeout) {
                 Ok(connection) => {
-                    let (own, idle) = (connection.own_address()?, Mutex::new(vec![connection]));
-                    return Ok(Self { address, own, timeout, idle, _server: None });
+                    let (own, ping) = (connection.own_address()?, connection.ping);
+                    return Ok(Self {
+                        address,
+                        own,
+                        ping,
+                        timeout,
+                        idle: Mutex::new(vec![connection]),
+                        _server: None,
+                    });
                 }
                 Err(error) => failure = error,
             }
@@ -69,7 +78,7 @@ impl TcpStore {
 
     /// Serves an empty store at `address` until this is dropped. With port 0, the system picks one.
     pub fn host(address: SocketAddr) -> io::Result<Self> {
-        let (server, address) = Self::serve(net::listen(address)?, MAX_CLIENTS)?;
+        let (server, address) = Self::serve(net::listen(address)?, MAX_CLIENTS, &[])?;
         Ok(Self { _server: Some(server), ..Self::connect(address, OWN_STORE_TIMEOUT)? })
     }
 
@@ -78,10 +87,15 @@ impl TcpStore {
         self.address
     }
 
-    /// Also returns the address at which this machine reaches the server.
-    pub(crate) fn serve(listener: TcpListener, max_clients: usize) -> io::Result<(Server, SocketAddr)> {
-        let address = net::from_within(listener.local_addr()?);
-        Ok((Server::start(listener, max_clients)?, address))
+    /// Serves a store that starts with `entries`. Also returns the address at which this machine reaches it.
+    pub(crate) fn serve(
+        listener: TcpListener,
+        max_clients: usize,
+        entries: &[(&str, &[u8])],
+    ) -> io::Result<(Server, SocketAddr)> {
+        let (address, mut table) = (net::from_within(listener.local_addr()?), Table::default());
+        entries.iter().for_each(|(key, value)| table.set(&on_wire(key), value));
+        Ok((Server::start(listener, max_clients, table)?, address))
     }
 
     /// This end of the first connection.
@@ -97,7 +111,8 @@ impl TcpStore {
     fn call<T>(&self, query: &Query, reply: impl FnOnce(&mut Connection) -> io::Result<T>) -> io::Result<T> {
         let bytes = query.encode_or_refuse()?;
         let idle = self.idle.lock().pop();
-        let mut connection = idle.map_or_else(|| Connection::open(self.address, self.timeout), Ok)?;
+        let mut connection =
+            idle.map_or_else(|| Connection::open(self.address, self.ping, self.timeout), Ok)?;
         let sent = connection.set_timeout(self.timeout).and_then(|()| connection.send(&bytes));
         let reply = sent.and_then(|()| reply(&mut connection)).map_err(connection::explain)?;
         self.idle.lock().push(connection);

@@ -12,7 +12,7 @@ pub(super) const GREETING: [u8; 5] = [0, 0xCE, 0xF7, 0x85, 0x3C];
 /// What PyTorch answers to a ping from a host that is not on its allow list.
 pub(super) const NOT_ALLOWED: u32 = 0xC10D_0BAD;
 
-/// The reply to a check or a wait whose keys all exist.
+/// The reply to a check or a wait whose keys all exist, and to a barrier that is complete.
 pub(super) const PRESENT: u8 = 0;
 /// The reply to a check that misses a key.
 pub(super) const ABSENT: u8 = 1;
@@ -40,6 +40,11 @@ mod verb {
     pub const MULTI_SET: u8 = 11;
     pub const CANCEL_WAIT: u8 = 12;
     pub const PING: u8 = 13;
+    pub const QUEUE_PUSH: u8 = 14;
+    pub const QUEUE_POP: u8 = 15;
+    pub const QUEUE_LEN: u8 = 16;
+    pub const LIST_KEYS: u8 = 17;
+    pub const BARRIER: u8 = 18;
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,6 +62,11 @@ pub(in crate::store) enum Query<'a> {
     MultiSet { entries: Vec<(&'a [u8], &'a [u8])> },
     CancelWait,
     Ping { nonce: u32 },
+    QueuePush { key: &'a [u8], value: &'a [u8] },
+    QueuePop { key: &'a [u8] },
+    QueueLen { key: &'a [u8] },
+    ListKeys,
+    Barrier { key: &'a [u8], size: i64 },
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -96,6 +106,11 @@ impl<'a> Query<'a> {
             verb::MULTI_SET => Self::MultiSet { entries: input.list(Reader::entry)? },
             verb::CANCEL_WAIT => Self::CancelWait,
             verb::PING => Self::Ping { nonce: u32::from_le_bytes(input.array()?) },
+            verb::QUEUE_PUSH => Self::QueuePush { key: input.key()?, value: input.value()? },
+            verb::QUEUE_POP => Self::QueuePop { key: input.key()? },
+            verb::QUEUE_LEN => Self::QueueLen { key: input.key()? },
+            verb::LIST_KEYS => Self::ListKeys,
+            verb::BARRIER => Self::Barrier { key: input.key()?, size: i64::from_le_bytes(input.array()?) },
             other => return Err(Error::UnknownVerb(other)),
         };
         Ok((query, input.position))
@@ -105,7 +120,14 @@ impl<'a> Query<'a> {
         use Query::*;
         matches!(
             self,
-            Set { .. } | MultiSet { .. } | CompareSet { .. } | Append { .. } | Add { .. } | Wait { .. }
+            Set { .. }
+                | MultiSet { .. }
+                | CompareSet { .. }
+                | Append { .. }
+                | Add { .. }
+                | Wait { .. }
+                | QueuePush { .. }
+                | Barrier { .. }
         )
     }
 
@@ -133,6 +155,11 @@ impl<'a> Query<'a> {
             Self::MultiSet { entries } => verb(verb::MULTI_SET).entries(entries),
             Self::CancelWait => verb(verb::CANCEL_WAIT),
             Self::Ping { nonce } => verb(verb::PING).raw(&nonce.to_le_bytes()),
+            Self::QueuePush { key, value } => verb(verb::QUEUE_PUSH).string(key).string(value),
+            Self::QueuePop { key } => verb(verb::QUEUE_POP).string(key),
+            Self::QueueLen { key } => verb(verb::QUEUE_LEN).string(key),
+            Self::ListKeys => verb(verb::LIST_KEYS),
+            Self::Barrier { key, size } => verb(verb::BARRIER).string(key).raw(&size.to_le_bytes()),
         };
         // The decoder is the one place that applies the limits.
         Query::decode(&bytes)?;

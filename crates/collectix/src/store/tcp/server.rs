@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -13,6 +14,7 @@ use super::protocol::GREETING;
 use super::session::Session;
 use crate::net::{self, PendingHandshakes};
 use crate::runtime::threads::transport_thread;
+use crate::store::table::Table;
 
 /// How long a connection may hold a descriptor before it shows that it is a client.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,12 +27,16 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Serves an empty store on the transport thread. A client beyond `max_clients` is hung up on.
-    pub(super) fn start(listener: std::net::TcpListener, max_clients: usize) -> io::Result<Server> {
+    /// Serves `table` on the transport thread. A client beyond `max_clients` is hung up on.
+    pub(super) fn start(
+        listener: std::net::TcpListener,
+        max_clients: usize,
+        table: Table,
+    ) -> io::Result<Server> {
         let ((stop, stopped), (has_closed, closed)) = (oneshot::channel(), oneshot::channel());
         transport_thread().map_err(io::Error::other)?.spawn(async move {
             if let Ok(listener) = net::adopt(listener) {
-                listen(listener, max_clients, stopped).await;
+                listen(listener, max_clients, table, stopped).await;
             }
             drop(has_closed);
         });
@@ -44,8 +50,8 @@ impl Server {
     }
 }
 
-async fn listen(listener: TcpListener, max_clients: usize, mut stopped: oneshot::Receiver<()>) {
-    let table = Arc::default();
+async fn listen(listener: TcpListener, max_clients: usize, table: Table, mut stopped: oneshot::Receiver<()>) {
+    let table = Arc::new(Mutex::new(table));
     let (mut unidentified, mut greetings, mut sessions) =
         (PendingHandshakes::default(), JoinSet::new(), JoinSet::new());
     let mut admitted = 0;

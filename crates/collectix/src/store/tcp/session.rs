@@ -99,6 +99,19 @@ impl Session {
                 reply.push(if table.contains_all(&keys) { PRESENT } else { ABSENT });
             }
             Query::Wait { keys } => self.wait = Some(table.wait(self.id, &keys)),
+            Query::Barrier { key, size } => {
+                self.wait = Some(table.barrier(self.id, key, size).ok_or(io::ErrorKind::InvalidData)?);
+            }
+            Query::QueuePush { key, value } => table.push(key, value),
+            Query::QueuePop { key } => {
+                reply.extend((table.queue_len(key) as i64).to_le_bytes());
+                reply.extend(encode_values(table.pop(key).as_deref())?);
+            }
+            Query::QueueLen { key } => reply.extend((table.queue_len(key) as i64).to_le_bytes()),
+            Query::ListKeys => {
+                reply.extend((table.len() as i64).to_le_bytes());
+                reply.extend(encode_values(table.keys())?);
+            }
             Query::CancelWait => {
                 table.cancel_wait(self.id);
                 self.wait = None;

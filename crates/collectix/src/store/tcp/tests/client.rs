@@ -1,5 +1,5 @@
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -34,6 +34,37 @@ fn the_handshake_tells_a_stranger_from_a_refusal_and_a_hang_up() {
         let outcome = against(move |stream| stream.write_all(&answer));
         assert_eq!(outcome.err().map(|error| error.kind()), Some(kind));
     }
+}
+
+/// Relays to a real store, and like PyTorch 2.4 hangs up on a ping.
+fn relay_without_ping(mut client: TcpStream, store: SocketAddr) -> io::Result<()> {
+    let mut server = TcpStream::connect(store)?;
+    let (mut replies, mut to_client) = (server.try_clone()?, client.try_clone()?);
+    thread::spawn(move || io::copy(&mut replies, &mut to_client));
+    io::copy(&mut (&client).take(GREETING.len() as u64), &mut server)?;
+    let (mut query, mut byte) = (Vec::new(), [0]);
+    while client.read(&mut byte)? == 1 {
+        query.extend(byte);
+        match Query::decode(&query) {
+            Ok((Query::Ping { .. }, _)) => break,
+            Ok(_) => server.write_all(&std::mem::take(&mut query))?,
+            Err(_) => {}
+        }
+    }
+    server.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both))
+}
+
+#[test]
+fn a_store_that_knows_no_ping_can_be_used() {
+    let ((_server, store), (listener, address)) = (serve(8), listen());
+    thread::spawn(move || {
+        for client in listener.incoming().take(2) {
+            thread::spawn(move || relay_without_ping(client?, store));
+        }
+    });
+    connect(address).set("k", b"v").unwrap();
+    let direct = connect(store);
+    assert_eq!((direct.get("k").unwrap().unwrap(), direct.num_keys().unwrap()), (b"v".to_vec(), 1));
 }
 
 #[test]

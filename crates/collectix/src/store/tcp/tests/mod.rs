@@ -12,7 +12,7 @@ use crate::net::{self, LOOPBACK};
 use crate::store::conformance::LIMIT;
 
 fn serve(max_clients: usize) -> (Server, SocketAddr) {
-    TcpStore::serve(net::listen((LOOPBACK, 0).into()).unwrap(), max_clients).unwrap()
+    TcpStore::serve(net::listen((LOOPBACK, 0).into()).unwrap(), max_clients, &[]).unwrap()
 }
 
 fn connect(address: SocketAddr) -> TcpStore {

@@ -6,7 +6,7 @@ use crate::store::tcp::protocol::{
 fn every_query_has_its_known_bytes_and_is_incomplete_without_the_last() {
     let (key, value): (&[u8], &[u8]) = (b"k", b"vw");
     let [k, v, one]: [&[u8]; 3] = [b"\x01\0\0\0\0\0\0\0k", b"\x02\0\0\0\0\0\0\0vw", b"\x01\0\0\0\0\0\0\0"];
-    let cases: [(Query, &[&[u8]]); 13] = [
+    let cases: [(Query, &[&[u8]]); 18] = [
         (Query::Set { key, value }, &[&[1], k, v]),
         (Query::CompareSet { key, expected: value, desired: key }, &[&[2], k, v, k]),
         (Query::Get { key }, &[&[3], k]),
@@ -20,6 +20,11 @@ fn every_query_has_its_known_bytes_and_is_incomplete_without_the_last() {
         (Query::MultiSet { entries: vec![(key, value)] }, &[&[11], one, k, v]),
         (Query::CancelWait, &[&[12]]),
         (Query::Ping { nonce: 0x0403_0201 }, &[&[13, 1, 2, 3, 4]]),
+        (Query::QueuePush { key, value }, &[&[14], k, v]),
+        (Query::QueuePop { key }, &[&[15], k]),
+        (Query::QueueLen { key }, &[&[16], k]),
+        (Query::ListKeys, &[&[17]]),
+        (Query::Barrier { key, size: 1 }, &[&[18], k, one]),
     ];
     for (query, fields) in cases {
         let bytes = fields.concat();

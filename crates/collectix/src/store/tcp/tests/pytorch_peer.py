@@ -5,7 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-from torch.distributed import DistStoreError, TCPStore
+import pytest
+from torch.distributed import DistStoreError, QueueEmptyError, TCPStore
 
 HOST = "127.0.0.1"
 LIMIT = timedelta(seconds=30)
@@ -44,18 +45,41 @@ def client(port):
     store.multi_set(["empty", "large"], [b"", large])
     assert store.multi_get(["large", "log", "empty"]) == [large, b"ab", b""]
 
-    try:
+    with pytest.raises(DistStoreError):
         store.wait(["count", "late"], timedelta(milliseconds=20))
-    except DistStoreError:
-        pass
-    else:
-        raise AssertionError("a wait for a missing key returned")
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(store.wait, ["count", "late"])
         other.set("late", "at last")
         waiting.result()
     assert store.get("late") == b"at last"
+    assert set(store.list_keys()) == {"from rust", "from python", "count", "log", "empty", "large", "late"}
+    queues(store, other)
+    barriers(store, other)
     print("passed", flush=True)
+
+
+def queues(store, other):
+    for item in ("a", "b"):
+        store.queue_push("queue", item)
+    assert store.queue_len("queue") == 2 and other.check(["queue"])
+    assert [other.queue_pop("queue"), other.queue_pop("queue", block=False)] == [b"a", b"b"]
+    with pytest.raises(QueueEmptyError):
+        store.queue_pop("queue", block=False)
+    with ThreadPoolExecutor() as pool:
+        popping = pool.submit(store.queue_pop, "queue")
+        other.queue_push("queue", "c")
+        assert popping.result() == b"c"
+    assert store.queue_len("queue") == 0
+
+
+def barriers(store, other):
+    with pytest.raises(DistStoreError, match="barrier timeout"):
+        store.barrier("alone", 2, timedelta(milliseconds=20))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(store.barrier, "both", 2)
+        other.barrier("both", 2)
+        first.result()
+    assert store.get("both") == b"2"
 
 
 {"client": client, "server": server}[sys.argv[1]](*sys.argv[2:])
