@@ -154,12 +154,14 @@ pub struct Options {
     pub reproducible: bool,
     /// Whether the vendor's library may run it.
     pub vendor: Vendor,
+    /// Whether calls must also come from the same source line. A group takes this when it opens.
+    pub strict: bool,
 }
 
 impl Options {
     /// With nothing restricted or forced.
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, algorithm: None, reproducible: false, vendor: Vendor::Auto }
+        Self { timeout, algorithm: None, reproducible: false, vendor: Vendor::Auto, strict: false }
     }
 }
 
@@ -217,14 +219,20 @@ impl Origin {
     pub fn caller() -> Self {
         Self::Native(Location::caller())
     }
+
+    /// The file, and the line in it.
+    pub fn line(self) -> (&'static str, u32) {
+        match self {
+            Self::Native(location) => (location.file(), location.line()),
+            Self::Foreign(SourceLine(file, line)) => (file, *line),
+        }
+    }
 }
 
 /// As errors and flight records show it: `src/train.rs:88`.
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Native(location) => write!(f, "{}:{}", location.file(), location.line()),
-            Self::Foreign(SourceLine(file, line)) => write!(f, "{file}:{line}"),
-        }
+        let (file, line) = self.line();
+        write!(f, "{file}:{line}")
     }
 }

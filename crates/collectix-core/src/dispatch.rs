@@ -8,6 +8,7 @@ use crate::link::{Arrival, Link};
 use crate::mux::{Channel, Mux, SHARED};
 use crate::operation::Operation;
 use crate::p2p::P2p;
+use crate::recorder::Record;
 use crate::rma::{Rma, RmaOp};
 use crate::signature::Method;
 use crate::transfer::{Tracker, Transfer, TransferEvent};
@@ -21,12 +22,16 @@ pub struct Dispatcher<O> {
     p2p: P2p<O>,
     pub rma: Rma<O>,
     tracker: Tracker<O>,
+    /// How many transfers have been started.
+    started: u64,
     /// The peers that the current sweep has yet to visit, the next one last.
     unvisited: Vec<usize>,
 }
 
 /// What the failure detector may know of a transfer.
 pub struct TransferStatus {
+    pub record: Record,
+    pub serial: u64,
     pub group: GroupId,
     pub peer: Option<usize>,
     pub timeout: Duration,
@@ -40,7 +45,14 @@ pub struct TransferStatus {
 
 impl<O: Operation> Dispatcher<O> {
     pub fn new(me: usize) -> Self {
-        Self { me, p2p: P2p::new(me), rma: Rma::new(me), tracker: Tracker::new(), unvisited: Vec::new() }
+        Self {
+            me,
+            p2p: P2p::new(me),
+            rma: Rma::new(me),
+            tracker: Tracker::new(),
+            started: 0,
+            unvisited: Vec::new(),
+        }
     }
 
     #[inline]
@@ -55,7 +67,9 @@ impl<O: Operation> Dispatcher<O> {
     }
 
     /// Starts a one-sided call if there is an `op`, and otherwise a send or a receive.
-    pub fn start(&mut self, transfer: Transfer<O>, op: Option<RmaOp>) {
+    pub fn start(&mut self, mut transfer: Transfer<O>, op: Option<RmaOp>) {
+        self.started += 1;
+        transfer.serial = self.started;
         self.tracker.add_reader(transfer.peer());
         match op {
             Some(op) => self.rma.start(transfer, op),
@@ -155,22 +169,21 @@ impl<O: Operation> Dispatcher<O> {
 
     /// Notes which transfers have stalled by `now`, and describes them all. A device's error becomes an event.
     pub fn handle_tick(&mut self, now: Duration) -> Vec<TransferStatus> {
-        // A transfer has not stalled while it only queues behind others that move.
-        let mut moving = std::mem::take(&mut self.tracker.finished_with);
-        let moved = self.transfers().filter(|transfer| transfer.done > 0 && transfer.stalled_since.is_none());
-        moving.extend(moved.filter_map(|transfer| transfer.peer()));
-        for peer in moving {
-            let queued = self.rma.accesses_to(peer).chain(self.p2p.matched_with(peer));
-            queued
-                .filter(|transfer| !transfer.awaits_device)
-                .for_each(|transfer| transfer.stalled_since = None);
-        }
+        let mut advances = std::mem::take(&mut self.tracker.advances);
+        self.transfers()
+            .filter(|transfer| transfer.has_advanced())
+            .for_each(|transfer| advances.note(transfer));
 
         let describe = |transfer: &mut Transfer<O>| {
+            if advances.explain_wait_of(transfer) {
+                transfer.stalled_since = None;
+            }
             if let Some(message) = transfer.device_error.take() {
                 self.tracker.fail(transfer.record.group, Fault::Device { peer: self.me, message });
             }
             TransferStatus {
+                record: transfer.record,
+                serial: transfer.serial,
                 group: transfer.record.group,
                 peer: transfer.peer(),
                 timeout: transfer.timeout,

@@ -137,8 +137,19 @@ pub trait Element: sealed::Sealed + bytemuck::NoUninit + Copy + Default + Send +
     const DTYPE: DType;
 }
 
+/// An allocation of this many bytes has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no memory for {0} bytes")]
+pub struct NoMemory(pub usize);
+
+/// `len` zeros, where `vec!` would abort the process for want of memory.
+#[inline]
+pub fn try_zeroed<T: Element>(len: usize) -> Result<Vec<T>, NoMemory> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| NoMemory(len.saturating_mul(size_of::<T>())))
+}
+
 mod sealed {
-    pub trait Sealed {
+    pub trait Sealed: bytemuck::Zeroable {
         /// A type of the same size that may hold any bytes, as `bool` may not.
         type Raw: bytemuck::Pod;
 

@@ -21,16 +21,18 @@ pub enum Fault {
     Mismatch { seq: Option<u32>, calls: Box<[CallReport; 2]> },
     /// A rank that was still needed is gone.
     Lost { peer: usize, how: DisconnectReason },
-    /// Nothing moved for this long.
-    Timeout { stalled: StalledRank, after: Duration },
+    /// Nothing moved for this long. `expired` describes the call whose deadline passed, unless that was a vote's.
+    Timeout { stalled: StalledRank, after: Duration, expired: Option<String> },
     /// A rank waited this long for a message from any rank, and none came.
-    NoSender { peer: usize, after: Duration },
+    NoSender { peer: usize, after: Duration, expired: String },
     /// A rank gave the group up.
     Aborted { peer: usize },
     /// A user's operator, or the library itself, panicked.
     Panic { peer: usize, message: String },
     /// A rank's GPU runtime reported this error.
     Device { peer: usize, message: String },
+    /// A rank could not allocate this much for a call.
+    NoMemory { peer: usize, bytes: usize },
     /// The other members have decided without this rank.
     LeftOut { peer: usize },
     /// This rank reaches too few members to decide anything, as these do not answer.
@@ -57,6 +59,19 @@ pub struct CallReport {
     pub signature: Option<Signature>,
     /// The source line, if the rank could be asked for it.
     pub origin: Option<String>,
+    /// What the rank had refused just before it.
+    pub refused: Option<RefusedCall>,
+    /// Whether the signature also covers the source line.
+    pub is_strict: bool,
+}
+
+/// The calls that a rank has refused between two that it made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RefusedCall {
+    /// Names one of them, as a clause.
+    pub text: String,
+    /// How many of them were certainly steps of the program, rather than attempts that it has corrected.
+    pub steps: u32,
 }
 
 /// How a rank went away.
@@ -113,12 +128,14 @@ impl Fault {
             Self::Lost {
                 how: DisconnectReason::Unreachable(text) | DisconnectReason::Corrupt(text), ..
             }
+            | Self::Timeout { expired: Some(text), .. }
+            | Self::NoSender { expired: text, .. }
             | Self::Panic { message: text, .. }
             | Self::Device { message: text, .. } => truncate(text),
             Self::NoQuorum { silent, .. } => *silent = silent[..silent.len().min(REPORT_LIMIT)].to_vec(),
             Self::Lost { .. }
             | Self::Timeout { .. }
-            | Self::NoSender { .. }
+            | Self::NoMemory { .. }
             | Self::Aborted { .. }
             | Self::LeftOut { .. } => {}
         }
@@ -135,6 +152,7 @@ impl Fault {
             | Self::Device { peer, .. }
             | Self::Lost { peer, .. }
             | Self::NoSender { peer, .. }
+            | Self::NoMemory { peer, .. }
             | Self::Aborted { peer }
             | Self::Panic { peer, .. } => vec![*peer],
         }
@@ -163,7 +181,7 @@ impl fmt::Display for Fault {
                     write!(f, "rank {peer} broke the protocol: it sent {what}")
                 }
             },
-            Self::Timeout { stalled: StalledRank { peer, state }, after } => {
+            Self::Timeout { stalled: StalledRank { peer, state }, after, expired } => {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
                     Stall::Absent => "is alive but has not made the call",
@@ -171,11 +189,14 @@ impl fmt::Display for Fault {
                     Stall::Missing => "took no part in an agreement",
                     Stall::Slow => "is alive but makes no progress",
                 };
-                write!(f, "timed out after {after:?}: rank {peer} {state}")
+                write!(f, "timed out after {after:?}: rank {peer} {state}")?;
+                expired.iter().try_for_each(|call| write!(f, "\n  the call that expired: {call}"))
             }
-            Self::NoSender { peer, after } => {
-                write!(f, "timed out after {after:?}: rank {peer} waits for any rank, and none has sent")
+            Self::NoSender { peer, after, expired } => {
+                write!(f, "timed out after {after:?}: rank {peer} waits for any rank, and none has sent")?;
+                write!(f, "\n  the call that expired: {expired}")
             }
+            Self::NoMemory { peer, bytes } => write!(f, "rank {peer} has no memory for {bytes} bytes"),
             Self::LeftOut { peer } => {
                 write!(f, "the others have gone on without rank {peer}, which came too late")
             }
@@ -212,21 +233,48 @@ pub fn name_ranks(ranks: &[usize]) -> String {
 impl CallReport {
     /// A rank's report of its own call.
     pub fn of(peer: usize, signature: Signature, origin: Origin) -> Self {
-        Self { peer, signature: Some(signature), origin: Some(origin.to_string()) }
+        Self { signature: Some(signature), origin: Some(origin.to_string()), ..Self::unknown(peer) }
+    }
+
+    /// A call of which only the rank is known.
+    pub fn unknown(peer: usize) -> Self {
+        Self { peer, signature: None, origin: None, refused: None, is_strict: false }
+    }
+
+    /// Whether a peer's report shows that its call of the same number cannot pair with `ours`. If the signatures
+    /// are equal, frames flow, and those show a step that was skipped.
+    pub(crate) fn contradicts(&self, ours: &Self) -> bool {
+        let steps = |report: &Self| report.refused.as_ref().map_or(0, |refused| refused.steps);
+        match self.signature {
+            Some(_) => self.signature != ours.signature,
+            None => steps(self) > steps(ours),
+        }
     }
 
     pub(crate) fn truncate(&mut self) {
-        self.origin.iter_mut().for_each(truncate);
+        self.origin
+            .iter_mut()
+            .chain(self.refused.as_mut().map(|refused| &mut refused.text))
+            .for_each(truncate);
     }
 
     fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(signature) = self.signature else {
-            return write!(f, "\n  rank {} called something else", self.peer);
-        };
-        write!(f, "\n  rank {} called {signature}", self.peer)?;
-        if let Some(difference) = other.signature.and_then(|other| signature.hidden_difference(&other)) {
+        write!(f, "\n  rank {}{}", self.peer, if self.is_strict { ", in strict mode," } else { "" })?;
+        match (self.signature, &self.refused) {
+            (Some(signature), _) => write!(f, " called {signature}")?,
+            (None, Some(_)) => f.write_str(" made no call")?,
+            (None, None) => f.write_str(" called something else")?,
+        }
+        // Skipped steps and strict mode change the digest too, and then the arguments may well be equal.
+        let is_explained =
+            [self, other].iter().any(|call| call.refused.as_ref().is_some_and(|it| it.steps > 1))
+                || self.is_strict != other.is_strict
+                || self.is_strict && self.origin != other.origin;
+        let signatures = self.signature.zip(other.signature).filter(|_| !is_explained);
+        if let Some(difference) = signatures.and_then(|(ours, theirs)| ours.hidden_difference(&theirs)) {
             write!(f, " with {difference}")?;
         }
-        self.origin.iter().try_for_each(|origin| write!(f, " at {origin}"))
+        self.origin.iter().try_for_each(|origin| write!(f, " at {origin}"))?;
+        self.refused.iter().try_for_each(|refused| write!(f, "\n    after {}", refused.text))
     }
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use crate::call::Call;
+use crate::dtype::NoMemory;
 
 /// The input and the output of a call, as bytes.
 pub trait Buffers {
@@ -62,6 +63,8 @@ pub enum Step {
         /// Whether that thread waits for a device. Only then does the wait count against the call's timeout.
         on_device: bool,
     },
+    /// This rank cannot allocate what the call needs, which fails the group.
+    NoMemory(NoMemory),
     /// The call has ended.
     Done,
 }

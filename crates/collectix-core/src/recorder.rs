@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use crate::call::Origin;
 use crate::fault::Failure;
 use crate::frame::GroupId;
-use crate::signature::Signature;
+use crate::signature::{Method, Signature};
 
 const CAPACITY: usize = 1024;
 
@@ -30,6 +30,18 @@ impl Record {
     #[inline]
     pub(crate) fn new(group: GroupId, signature: Signature, origin: Origin, made_ns: u64) -> Self {
         Self { group, seq: None, signature, origin, peer: None, made_ns }
+    }
+
+    /// As a timeout names the call of world rank `me`: `recv(4 × u8, tag 7) from rank 2, by rank 0 at src/main.rs:9`.
+    pub(crate) fn describe(&self, me: usize) -> String {
+        let Self { signature, origin, .. } = self;
+        let is_inbound = matches!(signature.method(), Some(Method::Recv | Method::Get));
+        let place = match (self.seq, self.peer) {
+            (Some(seq), _) => format!(" #{seq}"),
+            (None, Some(peer)) => format!(" {} rank {peer}", if is_inbound { "from" } else { "to" }),
+            (None, None) => String::new(),
+        };
+        format!("{signature}{place}, by rank {me} at {origin}")
     }
 }
 

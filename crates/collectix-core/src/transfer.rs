@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::critical;
 use crate::dtype::{DType, sanitize_bools};
@@ -22,6 +22,8 @@ const TILE_BYTES: usize = 1 << 20;
 /// A send, a receive, a one-sided access or a wait for a signal. Its buffer is contiguous.
 pub struct Transfer<O> {
     pub record: Record,
+    /// Its place among all the transfers of this rank, in the order in which they were called.
+    pub serial: u64,
     pub timeout: Duration,
     pub operation: O,
     /// A send has found its receive, or a receive its send.
@@ -42,6 +44,7 @@ impl<O: Operation> Transfer<O> {
     pub fn new(record: Record, timeout: Duration, mut operation: O) -> Self {
         Self {
             record,
+            serial: 0,
             timeout,
             is_staged: operation.staging().is_some(),
             operation,
@@ -58,6 +61,15 @@ impl<O: Operation> Transfer<O> {
     /// The other end. A wait for a signal has none, nor has a receive from any rank until it is matched.
     pub fn peer(&self) -> Option<usize> {
         self.record.peer.map(|peer| peer as usize)
+    }
+
+    /// Whether it has been matched or has moved bytes since the last tick. An offer alone does not count.
+    pub fn has_advanced(&self) -> bool {
+        self.stalled_since.is_none() && if self.is_message() { self.is_matched } else { self.done > 0 }
+    }
+
+    fn is_message(&self) -> bool {
+        matches!(self.record.signature.method(), Some(Method::Send | Method::Recv))
     }
 
     /// As [`TransferTiles::ready_bytes`], for host memory too.
@@ -162,18 +174,44 @@ pub enum TransferEvent<O> {
     GroupFailed(GroupId, Fault),
 }
 
+/// Which transfers have advanced since the last tick. Those that are queued behind them have not stalled.
+#[derive(Default)]
+pub struct Advances {
+    /// The lowest serial that has advanced with each peer, and under `None` the lowest of all.
+    oldest: FxHashMap<Option<usize>, u64>,
+}
+
+impl Advances {
+    pub fn note<O: Operation>(&mut self, transfer: &Transfer<O>) {
+        for key in [transfer.peer(), None] {
+            let oldest = self.oldest.entry(key).or_insert(transfer.serial);
+            *oldest = transfer.serial.min(*oldest);
+        }
+    }
+
+    /// Whether a transfer may only be waiting for its turn.
+    ///
+    /// One that has yet to find its other end waits only behind older ones. Otherwise a message that nobody will
+    /// ever receive would be kept alive by all later traffic. Any other shares its link with younger ones too.
+    pub fn explain_wait_of<O: Operation>(&self, transfer: &Transfer<O>) -> bool {
+        let needs_only_link = transfer.peer().is_some() && (transfer.is_matched || !transfer.is_message());
+        let oldest = self.oldest.get(&transfer.peer()).filter(|_| !transfer.awaits_device);
+        oldest.is_some_and(|&oldest| needs_only_link || oldest < transfer.serial)
+    }
+}
+
 /// Counts the pending transfers by the link that they need, and collects what becomes of them.
 pub struct Tracker<O> {
     /// How many reasons there are to read each peer's link. `None` counts the reasons to read every link.
     pub readers: FxHashMap<Option<usize>, usize>,
-    /// The peers with which a transfer has finished since the last tick.
-    pub finished_with: FxHashSet<usize>,
+    /// The transfers that have finished since the last tick.
+    pub advances: Advances,
     pub events: Vec<TransferEvent<O>>,
 }
 
 impl<O: Operation> Tracker<O> {
     pub fn new() -> Self {
-        Self { readers: FxHashMap::default(), finished_with: FxHashSet::default(), events: Vec::new() }
+        Self { readers: FxHashMap::default(), advances: Advances::default(), events: Vec::new() }
     }
 
     pub fn add_reader(&mut self, peer: Option<usize>) {
@@ -189,7 +227,7 @@ impl<O: Operation> Tracker<O> {
     }
 
     pub fn finish(&mut self, transfer: Transfer<O>, success: Success) {
-        self.finished_with.extend(transfer.peer());
+        self.advances.note(&transfer);
         self.remove_reader(transfer.peer());
         let Transfer { record, operation, .. } = transfer;
         self.events.push(TransferEvent::Finished(Finished { record, operation, result: Ok(success) }));

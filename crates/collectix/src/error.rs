@@ -42,11 +42,11 @@ struct Details {
 /// The kinds of [`Error`].
 ///
 /// `Mismatch`, `PeerLost`, `Timeout`, `Aborted`, `Panic` and `Device` fail the whole group, on every rank and for
-/// every later call.
+/// every later call. So does `System`, if a rank has no memory for a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The call was refused. Nothing was sent, and the group is as it was.
+    /// The call was refused. Nothing was sent, and the group has not failed.
     InvalidArgument,
     /// A variable or a builder's setting is missing or makes no sense.
     Settings,
@@ -70,7 +70,7 @@ pub enum ErrorKind {
     Forked,
     /// What the ranks exchanged is too large, or is not of the type asked for. The group is unharmed.
     InvalidData,
-    /// The operating system refused a thread, a socket or a file.
+    /// The operating system refused a thread, a socket, a file or memory.
     System,
 }
 
@@ -112,6 +112,7 @@ impl Error {
             Fault::Timeout { .. } | Fault::NoSender { .. } => ErrorKind::Timeout,
             Fault::Aborted { .. } => ErrorKind::Aborted,
             Fault::Device { .. } => ErrorKind::Device,
+            Fault::NoMemory { .. } => ErrorKind::System,
             Fault::Panic { .. } => ErrorKind::Panic,
             Fault::LeftOut { .. } | Fault::NoQuorum { .. } => ErrorKind::Excluded,
         };

@@ -23,6 +23,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_TRANSPORT", Some("auto")),
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
+    ("COLLECTIX_STRICT", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
     ("COLLECTIX_VENDOR", Some("auto")),
     ("COLLECTIX_HIP_LIBRARY", Some("the system's")),

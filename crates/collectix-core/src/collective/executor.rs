@@ -3,8 +3,10 @@
 //! The sender chooses segment sizes to suit its link. The receiver takes whatever has arrived, and reduces it
 //! straight out of the link. Nothing here allocates.
 
+use super::pairing::Skip;
 use super::planner::Program;
 use super::segment::{DataPath, WriteStep};
+use crate::dtype::NoMemory;
 use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::mux::{Mux, STEP_COST};
@@ -23,6 +25,7 @@ pub enum ExecError {
     Panic(OperatorPanic),
     /// The device reported this error.
     Device(String),
+    NoMemory(NoMemory),
 }
 
 /// A frame of another call than the one that this rank is running.
@@ -96,6 +99,8 @@ pub struct ExecContext<'a, L: ?Sized> {
     pub ready: usize,
     /// This rank could leave the call to the vendor's library.
     pub can_offload: bool,
+    /// The call's own, merged with that of every frame so far.
+    pub skip: &'a mut Skip,
     pub program: &'a Program,
     pub mux: &'a mut Mux<L>,
 }
@@ -203,10 +208,8 @@ impl Executor {
         let mut channel = cx.mux.channel(id, cx.roster.peer(send.to.peer));
         let header = || {
             let header = cx.program.header(id, cx.seq, send, slice);
-            Header {
-                flags: header.flags | if self.some_cannot_offload { 0 } else { Header::CAN_OFFLOAD },
-                ..header
-            }
+            let offload = if self.some_cannot_offload { 0 } else { Header::CAN_OFFLOAD };
+            Header { flags: header.flags | offload | cx.skip.flags(), ..header }
         };
         data.send(&mut channel, slice, limit, header)
     }
@@ -239,13 +242,15 @@ impl Executor {
         let mut channel = cx.mux.channel(cx.roster.id, peer);
         let Some(arrival) = channel.peek() else { return Ok(None) };
         let expected = program.signature_for(write.target());
-        if arrival.header.seq != cx.seq || arrival.header.signature != expected {
+        let is_same_call = arrival.header.seq == cx.seq && arrival.header.signature == expected;
+        let Some(skip) = cx.skip.merge(Skip::of(&arrival.header)).filter(|_| is_same_call) else {
             return Err(Box::new(ExecError::Mismatch(ForeignFrame {
                 peer,
                 header: arrival.header,
                 expected,
             })));
-        }
+        };
+        *cx.skip = skip;
         let lacking = program.layout.rounds.len(round, &write.target().chunks) - offset;
         // Empty frames would otherwise pass for progress, and put the deadline off for ever.
         let is_empty = arrival.remaining == 0 && lacking > 0;

@@ -7,6 +7,7 @@
 
 use super::executor::Executor;
 use super::offload::OffloadMode;
+use super::pairing::Skip;
 use super::planner::{InlineStep, Program};
 use super::queue::Queue;
 use super::segment::{DataPath, WriteStep};
@@ -34,7 +35,7 @@ impl<O: Operation> Queue<O> {
         ShortCall { call, options, buffers }: ShortCall,
         keep_waiting: impl FnMut() -> bool,
     ) -> Option<(u32, Signature)> {
-        if self.offload_mode == OffloadMode::Voting || call.has_stages {
+        if self.offload_mode == OffloadMode::Voting || call.has_stages || !self.pairs_plainly() {
             return None;
         }
         let (group, seq, program) = (self.roster.id, self.seq, self.planner.recall(call, options)?);
@@ -84,7 +85,11 @@ impl<L: Link + ?Sized> InlineRun<'_, L> {
                     self.mux.flush();
                     let (write, mut channel) = (write?, self.mux.channel(group, from.peer));
                     let arrival = channel.await_frame(&mut keep_waiting)?;
-                    if arrival.header.seq != seq || arrival.header.signature != program.signature {
+                    let header = &arrival.header;
+                    if header.seq != seq
+                        || header.signature != program.signature
+                        || Skip::of(header) != Skip::No
+                    {
                         return None;
                     }
                     let incoming = program.admit(&arrival, write, from.step, slices.target.len)?;

@@ -6,11 +6,13 @@
 //!
 //! - A group runs one collective at a time, in the order in which they were called.
 //! - A frame's call number and signature are compared with this rank's before its payload is touched.
+//! - A call that follows a refused one pairs only with calls of the same step of the program.
 //! - One visit to a queue moves a few segments at most.
 
 mod executor;
 mod fast_path;
 mod offload;
+mod pairing;
 mod planner;
 mod queue;
 mod segment;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use super::executor::{ExecContext, ExecError, Executor};
 use super::planner::Program;
-use super::queue::Queue;
+use super::queue::{Queue, QueuedCall};
 use super::workspace::Workspace;
 use crate::algorithm::{Algorithm, Collective};
 use crate::call::{Call, Options};
@@ -87,23 +87,24 @@ impl<O: Operation> Queue<O> {
             self.enter(OffloadPhase::Vote, mux, None);
             return Ok(true);
         };
-        let (can_offload, buffers): (_, &mut dyn Buffers) =
-            match (run.phase, self.calls[0].operation.offload()) {
-                (OffloadPhase::Work, Some(library)) => {
-                    let step = library.proceed().map_err(ExecError::Device)?;
-                    return Ok(self.follow(step, mux));
-                }
-                (OffloadPhase::Vote, Some(library)) => {
-                    (library.vote().map_err(ExecError::Device)?, &mut NoBuffers)
-                }
-                (OffloadPhase::Exchange, Some(library)) => (Some(false), library),
-                _ => (Some(false), &mut NoBuffers),
-            };
+        let QueuedCall { operation, skip, .. } = &mut self.calls[0];
+        let (can_offload, buffers): (_, &mut dyn Buffers) = match (run.phase, operation.offload()) {
+            (OffloadPhase::Work, Some(library)) => {
+                let step = library.proceed().map_err(ExecError::Device)?;
+                return Ok(self.follow(step, mux));
+            }
+            (OffloadPhase::Vote, Some(library)) => {
+                (library.vote().map_err(ExecError::Device)?, &mut NoBuffers)
+            }
+            (OffloadPhase::Exchange, Some(library)) => (Some(false), library),
+            _ => (Some(false), &mut NoBuffers),
+        };
         self.awaits_device = can_offload.is_none();
         let Some(can_offload) = can_offload else { return Ok(false) };
 
         let (roster, program) = (&*self.roster, &*run.program);
-        let cx = &mut ExecContext { roster, seq: self.seq, ready: usize::MAX, can_offload, program, mux };
+        let cx =
+            &mut ExecContext { roster, seq: self.seq, ready: usize::MAX, can_offload, skip, program, mux };
         let moved = self.executor.advance(cx, &mut Workspace { buffers, scratch: &mut run.scratch })?;
         mux.return_credits(roster.id);
         if !(self.executor.is_finished(program) && mux.settle(roster.id)) {

@@ -8,12 +8,14 @@ use smallvec::SmallVec;
 
 use super::executor::{ExecContext, ExecError, Executor};
 use super::offload::{OffloadMode, OffloadRun};
+use super::pairing::{Pairing, Skip};
 use super::planner::{Planner, Program, Refusal};
 use super::timing_only::TimingOnly;
 use super::workspace::Workspace;
-use crate::call::{Call, Options};
+use crate::call::{Call, Options, Origin};
 use crate::critical;
-use crate::fault::Stall;
+use crate::dtype::try_zeroed;
+use crate::fault::{CallReport, Stall};
 use crate::finished::{Finished, Success};
 use crate::link::Link;
 use crate::mux::{LinkWait, Mux};
@@ -26,6 +28,7 @@ pub struct QueuedCall<O> {
     pub timeout: Duration,
     pub operation: O,
     pub(super) program: Arc<Program>,
+    pub(super) skip: Skip,
     /// Set while a call of several stages is between two collectives, or before its first.
     is_between_stages: bool,
 }
@@ -47,6 +50,8 @@ pub struct Queue<O> {
     pub(super) executor: Executor,
     pub(super) scratch: Vec<u8>,
     pub(super) planner: Planner,
+    /// Present once the group is strict or has refused a call.
+    pairing: Option<Box<Pairing>>,
     pub(super) offload_mode: OffloadMode,
     pub(super) offload: Option<Box<OffloadRun>>,
     /// What the last visit was blocked on. A pass may stop before it comes here, so the queue keeps its own list.
@@ -67,6 +72,7 @@ impl<O: Operation> Queue<O> {
             executor: Executor::default(),
             scratch: Vec::new(),
             planner: Planner::default(),
+            pairing: None,
             offload_mode: OffloadMode::Untried,
             offload: None,
             waits: SmallVec::new(),
@@ -124,14 +130,66 @@ impl<O: Operation> Queue<O> {
         record: Record,
         operation: O,
     ) -> Result<(), (O, Box<Refusal>)> {
-        let program = match self.plan(mux, call, options) {
-            Ok(program) => program,
-            Err(refusal) => return Err((operation, refusal)),
+        let planned = match self.pairs_plainly() {
+            true => self.plan(mux, call, options).map(|program| (program, Skip::No)),
+            false => self.plan_marked(mux, call, options, record.origin),
+        };
+        let (program, skip) = match planned {
+            Ok(planned) => planned,
+            Err(refusal) => {
+                self.refuse(record.origin, format!("{}: {refusal}", call.signature));
+                return Err((operation, refusal));
+            }
         };
         let record = Record { seq: Some(self.next_seq()), signature: program.signature, ..record };
         let (timeout, is_between_stages) = (options.timeout, call.has_stages);
-        self.calls.push_back(QueuedCall { record, timeout, operation, program, is_between_stages });
+        self.calls.push_back(QueuedCall { record, timeout, operation, program, skip, is_between_stages });
         Ok(())
+    }
+
+    #[cold]
+    fn plan_marked<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        call: &Call,
+        options: &Options,
+        origin: Origin,
+    ) -> Result<(Arc<Program>, Skip), Box<Refusal>> {
+        let (call, skip) = self.pairing().mark(call, origin);
+        let (program, seq) = (self.plan(mux, &call, options)?, self.next_seq());
+        self.pairing().accept(seq, origin);
+        Ok((program, skip))
+    }
+
+    /// Notes that a collective from this source line has been refused.
+    #[cold]
+    pub fn refuse(&mut self, origin: Origin, error: String) {
+        self.pairing().refuse(origin, error);
+    }
+
+    pub fn make_strict(&mut self) {
+        self.pairing().is_strict = true;
+    }
+
+    /// Completes this rank's report of its call with this number.
+    pub fn annotate(&self, seq: u32, report: CallReport) -> CallReport {
+        self.pairing.iter().fold(report, |report, pairing| pairing.annotate(seq, report))
+    }
+
+    /// What world rank `me` reports of its next call before making it, if a call has been refused in its place.
+    pub fn report_refusal(&self, me: usize) -> Option<CallReport> {
+        let pairing = self.pairing.as_ref()?;
+        let refused = Some(pairing.last_refusal(None)?);
+        Some(CallReport { refused, is_strict: pairing.is_strict, ..CallReport::unknown(me) })
+    }
+
+    #[inline(always)]
+    pub(super) fn pairs_plainly(&self) -> bool {
+        self.pairing.as_ref().is_none_or(|pairing| pairing.is_plain())
+    }
+
+    fn pairing(&mut self) -> &mut Pairing {
+        self.pairing.get_or_insert_default()
     }
 
     /// Plans a call, and dials every peer that it will need, so that the links open side by side.
@@ -161,7 +219,7 @@ impl<O: Operation> Queue<O> {
         let (Some(call), false) = (self.calls.front(), self.is_halted) else { return Ok(false) };
         let earlier_waits = mux.waits().len();
         let result = if call.is_between_stages {
-            Ok(self.step_stages(mux, finished))
+            self.step_stages(mux, finished)
         } else if self.offload_mode == OffloadMode::Voting {
             self.advance_offload(mux, finished)
         } else {
@@ -184,7 +242,7 @@ impl<O: Operation> Queue<O> {
         spare: &mut Vec<u8>,
         finished: &mut Vec<Finished<O>>,
     ) -> Result<bool, Box<ExecError>> {
-        let (roster, QueuedCall { program, operation, .. }) = (&*self.roster, &mut self.calls[0]);
+        let (roster, QueuedCall { program, operation, skip, .. }) = (&*self.roster, &mut self.calls[0]);
         let (mut staged, mut can_offload) = (Staged::IN_REACH, false);
         if let Some(staging) = operation.staging() {
             staged = staging.stage(&**program, self.executor.rounds_done()).map_err(ExecError::Device)?;
@@ -192,12 +250,16 @@ impl<O: Operation> Queue<O> {
                 && program.synchronises
                 && operation.offload().is_some();
         }
-        let cx = &mut ExecContext { roster, seq: self.seq, ready: staged.ready, can_offload, program, mux };
+        let cx =
+            &mut ExecContext { roster, seq: self.seq, ready: staged.ready, can_offload, skip, program, mux };
         let moved = match operation.buffers() {
             Some(buffers) => {
                 let bytes = program.layout.scratch_bytes;
                 if self.scratch.len() < bytes {
-                    self.scratch = if spare.len() >= bytes { std::mem::take(spare) } else { vec![0; bytes] };
+                    self.scratch = match spare.len() >= bytes {
+                        true => std::mem::take(spare),
+                        false => try_zeroed(bytes).map_err(ExecError::NoMemory)?,
+                    };
                 }
                 self.executor.advance(cx, &mut Workspace { buffers, scratch: &mut self.scratch })?
             }
@@ -229,7 +291,11 @@ impl<O: Operation> Queue<O> {
 
     /// Has the running call do one step of its local work. Returns whether it moved.
     #[cold]
-    fn step_stages<L: Link + ?Sized>(&mut self, mux: &mut Mux<L>, finished: &mut Vec<Finished<O>>) -> bool {
+    fn step_stages<L: Link + ?Sized>(
+        &mut self,
+        mux: &mut Mux<L>,
+        finished: &mut Vec<Finished<O>>,
+    ) -> Result<bool, Box<ExecError>> {
         let call = &mut self.calls[0];
         let step = call.operation.stages().map_or(Step::Begin, |stages| stages.step());
         call.is_between_stages = !matches!(step, Step::Begin | Step::Run(_));
@@ -246,10 +312,11 @@ impl<O: Operation> Queue<O> {
                 critical::charge(bytes);
                 mux.add_work(bytes);
             }
-            Step::Waiting { .. } => return false,
+            Step::Waiting { .. } => return Ok(false),
+            Step::NoMemory(lack) => return Err(Box::new(ExecError::NoMemory(lack))),
             Step::Done => self.finish_call(finished),
         }
-        true
+        Ok(true)
     }
 
     #[inline]

@@ -66,7 +66,9 @@ impl Detector {
         }
         let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
         let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow);
-        stalled.filter(|_| has_expired).map(|stalled| Fault::Timeout { stalled, after: timeout })
+        let stalled = stalled.filter(|_| has_expired)?;
+        let expired = group.queue.calls().front().map(|call| call.record.describe(view.me));
+        Some(Fault::Timeout { stalled, after: timeout, expired })
     }
 
     /// Works out whom a stalled collective blames, and passes a change on to the ranks that wait for it.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Detector, View, first_hand, watchdog};
 use crate::collective::{ForeignFrame, precedes};
 use crate::control::{ControlMessage, WaitChain};
-use crate::fault::{CallReport, Fault, Stall};
-use crate::frame::GroupId;
+use crate::fault::{CallReport, Fault, RefusedCall, Stall};
+use crate::frame::{GroupId, Header};
 use crate::group::OpenGroup;
 use crate::operation::Operation;
 
@@ -47,10 +47,17 @@ impl Detector {
             (header.seq, Some(header.signature), own_call(view, id, header.seq))
         } else {
             let theirs = (header.seq == queue.seq()).then_some(header.signature);
-            (queue.seq(), theirs, Some(CallReport::of(view.me, expected, queue.calls()[0].record.origin)))
+            (
+                queue.seq(),
+                theirs,
+                own_call(view, id, queue.seq()).map(|ours| CallReport { signature: Some(expected), ..ours }),
+            )
         };
-        let theirs = CallReport { peer, signature: theirs, origin: None };
-        let ours = ours.unwrap_or(CallReport { peer: view.me, signature: None, origin: None });
+        let ours = ours.unwrap_or(CallReport::unknown(view.me));
+        // The peer may have gone before it can say more than its frame does.
+        let refused = (header.flags & Header::SKIPS != 0)
+            .then(|| RefusedCall { text: "one of its calls was refused".to_owned(), steps: 1 });
+        let theirs = CallReport { peer, signature: theirs, origin: None, refused, is_strict: ours.is_strict };
         watchdog(&mut self.watchdogs, group).mismatch =
             Some(Box::new(PendingMismatch { seq, theirs, ours, since: None }));
         self.probes.send(view, peer, id, seq);
@@ -104,9 +111,11 @@ impl Detector {
         let watchdog = watchdog(&mut self.watchdogs, group);
         if let Some(mismatch) = &mut watchdog.mismatch {
             if (mismatch.theirs.peer, mismatch.seq) == (peer, seq) {
-                let CallReport { signature, origin, .. } = call.unwrap_or_else(|| mismatch.theirs.clone());
-                mismatch.theirs =
-                    CallReport { peer, signature: mismatch.theirs.signature.or(signature), origin };
+                let known = mismatch.theirs.clone();
+                let call = call.unwrap_or_else(|| known.clone());
+                let (signature, refused) =
+                    (known.signature.or(call.signature), call.refused.or(known.refused));
+                mismatch.theirs = CallReport { peer, signature, refused, ..call };
                 view.fail(id, mismatch.fault());
             }
             return;
@@ -118,8 +127,9 @@ impl Detector {
             None => watchdog.transfer_answers.remove(&peer),
         };
         let Some(running) = group.queue.calls().front().filter(|_| group.queue.seq() == seq) else { return };
-        if let Some(theirs) = call.filter(|call| call.signature != Some(running.record.signature)) {
-            let ours = CallReport::of(view.me, running.record.signature, running.record.origin);
+        let ours = CallReport::of(view.me, running.record.signature, running.record.origin);
+        let ours = group.queue.annotate(seq, ours);
+        if let Some(theirs) = call.filter(|theirs| theirs.contradicts(&ours)) {
             let calls = Box::new([CallReport { peer, ..theirs }, ours]);
             view.fail(id, Fault::Mismatch { seq: Some(seq), calls });
         } else if let Some(stall) = &mut watchdog.stall {
@@ -132,9 +142,11 @@ impl Detector {
     }
 }
 
-/// This rank's call of a given number, if it has made that call and still remembers it.
+/// This rank's call of a given number, if it has made that call and still remembers it, or has had it refused.
 fn own_call<L: ?Sized, O: Operation>(view: &View<L, O>, id: GroupId, seq: u32) -> Option<CallReport> {
-    let record = match view.groups.open.get(&id).map(|group| &group.queue) {
+    let queue = view.groups.open.get(&id).map(|group| &group.queue);
+    let record = match queue {
+        Some(queue) if seq == queue.next_seq() => return queue.report_refusal(view.me),
         Some(queue) if !precedes(seq, queue.seq()) => {
             &queue.calls().get(seq.wrapping_sub(queue.seq()) as usize)?.record
         }
@@ -144,5 +156,6 @@ fn own_call<L: ?Sized, O: Operation>(view: &View<L, O>, id: GroupId, seq: u32) -
             ended.rfind(|record| (record.group, record.seq) == (id, Some(seq)))?
         }
     };
-    Some(CallReport::of(view.me, record.signature, record.origin))
+    let report = CallReport::of(view.me, record.signature, record.origin);
+    Some(queue.into_iter().fold(report, |report, queue| queue.annotate(seq, report)))
 }

@@ -63,13 +63,15 @@ impl Detector {
                 }
                 self.check_with_any(view, transfer, senders)
             };
-            faults.extend(fault.map(|fault| (transfer.group, fault)));
+            faults.extend(fault.map(|fault| (transfer.serial, transfer.group, fault)));
         }
         for (peer, group, seq) in probes {
             self.transfers_probed_at = view.timers.now();
             self.probes.send(view, peer, group, seq);
         }
-        faults.into_iter().for_each(|(group, fault)| view.fail(group, fault));
+        // A group keeps its first fault, which should be that of its oldest call.
+        faults.sort_by_key(|&(serial, ..)| serial);
+        faults.into_iter().for_each(|(_, group, fault)| view.fail(group, fault));
     }
 
     fn is_probe_due(&self, timers: &mut Timers, transfer: &TransferStatus) -> bool {
@@ -120,7 +122,7 @@ impl Detector {
             let state = if transfer.is_matched { Stall::Slow } else { Stall::Absent };
             heard.map_or(StalledRank { peer, state }, |blame| blame.stalled)
         };
-        Some(Fault::Timeout { stalled, after: timeout })
+        Some(Fault::Timeout { stalled, after: timeout, expired: Some(transfer.record.describe(view.me)) })
     }
 
     /// Checks a receive from any rank, or a wait for a signal.
@@ -135,9 +137,13 @@ impl Detector {
         let left = senders.all_left.filter(|_| transfer.is_signal_wait);
         let left = left.map(|peer| Fault::Lost { peer, how: DisconnectReason::Left });
         let expired = view.timers.has_passed(transfer.stalled_since, after).then(|| {
+            let expired = transfer.record.describe(view.me);
             match senders.remaining.iter().find(|&&peer| self.probes.is_silent(view.timers, peer, after)) {
-                Some(&peer) => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Silent }, after },
-                None => Fault::NoSender { peer: view.me, after },
+                Some(&peer) => {
+                    let stalled = StalledRank { peer, state: Stall::Silent };
+                    Fault::Timeout { stalled, after, expired: Some(expired) }
+                }
+                None => Fault::NoSender { peer: view.me, after, expired },
             }
         });
         senders.fault.clone().or(left).or(expired)

@@ -49,6 +49,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.groups.open.get_mut(&id).into_iter().for_each(|group| group.queue.start_voting());
     }
 
+    /// Has a new group compare the source lines of its collectives. All members must do so.
+    pub fn make_strict(&mut self, id: GroupId) {
+        self.groups.open.get_mut(&id).into_iter().for_each(|group| group.queue.make_strict());
+    }
+
     /// Ends a group once its pending calls have ended.
     pub fn close(&mut self, id: GroupId) {
         if let Some(group) = self.groups.open.get_mut(&id) {

@@ -24,6 +24,7 @@ use smallvec::SmallVec;
 use self::lifecycle::{DrainingCall, PendingNotify};
 use self::progress::SweepState;
 pub use self::request::{Request, Submission};
+use crate::call::Origin;
 pub use crate::collective::Refusal;
 use crate::control::ControlMessage;
 use crate::detector::{Detector, Timers};
@@ -168,6 +169,13 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
         self.sweep.has_new_call = true;
         Ok(())
+    }
+
+    /// Notes a collective that was refused before it came here, so that the next is not taken for it.
+    pub fn handle_refusal(&mut self, id: GroupId, origin: Origin, error: String) {
+        if let Some(group) = self.groups.open.get_mut(&id) {
+            group.queue.refuse(origin, error);
+        }
     }
 
     /// Takes a link that has opened, whichever side dialled. Returns whether a pass may now achieve more.

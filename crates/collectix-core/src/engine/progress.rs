@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::{Engine, Submission};
 use crate::call::Call;
 use crate::collective::{ExecError, ShortCall};
+use crate::dtype::NoMemory;
 use crate::fault::Fault;
 use crate::frame::GroupId;
 use crate::link::Link;
@@ -96,6 +97,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 self.consult(|detector, _, view| detector.handle_mismatch(view, id, frame))
             }
             ExecError::Device(message) => self.fail(id, Arc::new(Fault::Device { peer, message })),
+            ExecError::NoMemory(NoMemory(bytes)) => self.fail(id, Arc::new(Fault::NoMemory { peer, bytes })),
             ExecError::Panic(panic) => self.fail(id, Arc::new(Fault::Panic { peer, message: panic.message })),
         }
     }

@@ -338,7 +338,7 @@ fn missing_member<L: Link + ?Sized, O>(
     Some(match view.mux.peer(peer).and_then(|state| state.disconnect.clone()) {
         Some(how) => Fault::Lost { peer, how },
         None if !decision.dead.is_empty() => Fault::Lost { peer, how: DisconnectReason::Vanished },
-        None => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Missing }, after },
+        None => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Missing }, after, expired: None },
     })
 }
 

@@ -113,11 +113,6 @@ impl<O: Operation> P2p<O> {
         unmatched.chain(self.peers.values_mut().flat_map(PeerQueues::transfers))
     }
 
-    pub fn matched_with(&mut self, peer: usize) -> impl Iterator<Item = &mut Transfer<O>> {
-        let transfers = self.peers.get_mut(&peer).into_iter().flat_map(PeerQueues::transfers);
-        transfers.filter(|transfer| transfer.is_matched)
-    }
-
     /// Drops a group's offers, and moves its transfers to `withdrawn`.
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>) {
         let queues = self.unmatched.extract_if(|&(owner, _), _| owner == group);
@@ -146,7 +141,7 @@ impl<O: Operation> P2p<O> {
         receive.record.peer = Some(peer as u32);
         let Record { group, signature: ours, origin, .. } = receive.record;
         if let Err(theirs) = self.peer(peer).pair(id, receive) {
-            let sender = CallReport { peer, signature: Some(theirs), origin: None };
+            let sender = CallReport { signature: Some(theirs), ..CallReport::unknown(peer) };
             let calls = Box::new([sender, CallReport::of(self.me, ours, origin)]);
             tracker.fail(group, Fault::Mismatch { seq: None, calls });
         }

@@ -150,10 +150,6 @@ impl<O: Operation> Rma<O> {
         accesses.chain(self.signal_waits.iter_mut().map(|wait| &mut wait.transfer))
     }
 
-    pub fn accesses_to(&mut self, peer: usize) -> impl Iterator<Item = &mut Transfer<O>> {
-        self.peers.get_mut(&peer).into_iter().flat_map(|(initiator, _)| initiator.transfers())
-    }
-
     /// Stops serving a group, and moves its transfers to `withdrawn`.
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>, tracker: &mut Tracker<O>) {
         self.peers.values_mut().for_each(|(initiator, _)| initiator.withdraw(group, withdrawn));

@@ -5,6 +5,7 @@ mod deadlocks;
 mod devices;
 mod faults;
 mod programs;
+mod queues;
 mod replay;
 mod symmetric;
 mod timing;

@@ -101,8 +101,10 @@ impl Group {
                 call.map(|call| if len(&replicas[0]) == 0 { call } else { call.replicated(count) })
             }
         };
-        self.start(call, Pair(NOTHING, Concatenated::new(replicas, 1)), |Pair(_, replicas), result| {
-            hand_back(replicas.buffers, result)
-        })
+        self.start(
+            self.admit(call),
+            Pair(NOTHING, Concatenated::new(replicas, 1)),
+            |Pair(_, replicas), result| hand_back(replicas.buffers, result),
+        )
     }
 }

@@ -6,7 +6,7 @@ use collectix_core::reduce::Reducer;
 use collectix_core::signature::Method;
 use serde::de::DeserializeOwned;
 
-use super::sparse::merge;
+use super::sparse::{check_rows, merge};
 use super::values::decode;
 use crate::{DType, Element, ReduceOp, f16};
 
@@ -30,7 +30,7 @@ fn rows<T: Element>(input: &[u8], cut: usize, width: usize, op: ReduceOp) {
     let row = 8 + width * size_of::<T>();
     let (first, second) = input.split_at(cut.min(input.len()));
     let is_whole = first.len().is_multiple_of(row) && second.len().is_multiple_of(row);
-    assert_eq!(merge::<T>(&[first, second], T::DTYPE, width, 2, &reducer).is_ok(), is_whole);
+    assert_eq!(check_rows(&[first, second], row - 8).is_ok(), is_whole);
 
     // The same part twice, so that rows meet.
     let parts = [first, second, first].map(|part| &part[..part.len() / row * row]);

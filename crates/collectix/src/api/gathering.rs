@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use collectix_core::algorithm::Collective::{self, *};
 use collectix_core::call::Call;
-use collectix_core::dtype::DType;
+use collectix_core::dtype::{DType, NoMemory, try_zeroed};
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::{Layout, Parts};
 use collectix_core::operation::{Buffers, Stages, Step};
@@ -26,6 +26,16 @@ use crate::runtime::worker::{LARGE_BYTES, dispose};
 const LIMIT: u64 = 4 << 30;
 /// The length that a rank states if it could not make its bytes.
 const FAILED: u64 = u64::MAX;
+
+/// Why a rank could not make its bytes.
+pub(super) enum EncodeError {
+    /// Its value is at fault. The other ranks are told, and the group lives.
+    Value(Error),
+    NoMemory(NoMemory),
+}
+
+/// A rank's bytes.
+pub(super) type Encoded = Result<Vec<u8>, EncodeError>;
 
 /// Who gets whose bytes.
 #[derive(Clone, Copy)]
@@ -67,9 +77,9 @@ pub(super) struct Gathering {
 }
 
 enum Stage {
-    Encoding(Job<Result<Vec<u8>>>),
+    Encoding(Job<Encoded>),
     Lengths,
-    Allocating(Job<Vec<u8>>),
+    Allocating(Job<Result<Vec<u8>, NoMemory>>),
     Bytes,
 }
 
@@ -80,7 +90,7 @@ impl Group {
         &self,
         pattern: Pattern,
         lengths: Call,
-        own: Job<Result<Vec<u8>>>,
+        own: Job<Encoded>,
         conclude: impl FnOnce(Gathering) -> Result<T> + Send + 'static,
     ) -> Work<T> {
         let gathering = Gathering {
@@ -149,17 +159,17 @@ impl Gathering {
     }
 
     /// Makes room for the bytes, unless there are too many. All ranks see the same lengths, so all stop or none does.
-    fn allocate(&mut self) -> Option<Job<Vec<u8>>> {
+    fn allocate(&mut self) -> Option<Job<Result<Vec<u8>, NoMemory>>> {
         // Some algorithms hand a rank its own length back, and a false one would overrun its bytes.
         if self.pattern.collective != Broadcast {
             self.lengths[self.roster.rank] = self.own_length[0];
         }
         let total = usize::try_from(self.total()).ok().filter(|_| self.total() <= LIMIT)?;
         Some(match self.pattern.collective {
-            Broadcast if self.is_root() => Job::ready(std::mem::take(&mut self.own)),
-            _ if !self.receives() => Job::ready(Vec::new()),
-            _ if total < LARGE_BYTES => Job::ready(vec![0; total]),
-            _ => Job::spawn(&self.runtime, move || vec![0; total]),
+            Broadcast if self.is_root() => Job::ready(Ok(std::mem::take(&mut self.own))),
+            _ if !self.receives() => Job::ready(Ok(Vec::new())),
+            _ if total < LARGE_BYTES => Job::ready(try_zeroed(total)),
+            _ => Job::spawn(&self.runtime, move || try_zeroed(total)),
         })
     }
 
@@ -200,7 +210,10 @@ impl Stages for Gathering {
                 match job.try_take() {
                     None => return WAITING,
                     Some(Ok(own)) => (self.own_length, self.own) = ([own.len() as u64], own),
-                    Some(Err(error)) => (self.own_length, self.own_error) = ([FAILED], Some(error)),
+                    Some(Err(EncodeError::NoMemory(lack))) => return Step::NoMemory(lack),
+                    Some(Err(EncodeError::Value(error))) => {
+                        (self.own_length, self.own_error) = ([FAILED], Some(error))
+                    }
                 }
                 self.lengths.fill(self.own_length[0]);
                 self.stage = Stage::Lengths;
@@ -211,11 +224,14 @@ impl Stages for Gathering {
                 self.stage = Stage::Allocating(job);
                 self.step()
             }
-            Stage::Allocating(job) => {
-                let Some(all) = job.try_take() else { return WAITING };
-                (self.all, self.stage) = (all, Stage::Bytes);
-                Step::Run(self.bytes_call())
-            }
+            Stage::Allocating(job) => match job.try_take() {
+                None => WAITING,
+                Some(Err(lack)) => Step::NoMemory(lack),
+                Some(Ok(all)) => {
+                    (self.all, self.stage) = (all, Stage::Bytes);
+                    Step::Run(self.bytes_call())
+                }
+            },
             Stage::Bytes => Step::Done,
         }
     }

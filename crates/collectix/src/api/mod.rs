@@ -12,6 +12,7 @@ mod gathering;
 mod memory;
 mod p2p;
 mod recovery;
+mod refusal;
 mod sparse;
 mod subgroup;
 mod submit;
@@ -180,6 +181,9 @@ impl Group {
             engine.open(Arc::clone(&roster));
             if options.vendor == Vendor::Required {
                 engine.offload_from_the_start(roster.id);
+            }
+            if options.strict {
+                engine.make_strict(roster.id);
             }
         });
         Self {

@@ -1,11 +1,12 @@
 //! All-reduce of a few rows of a large table.
 
 use collectix_core::algorithm::Collective::AllGather;
+use collectix_core::dtype::{NoMemory, try_zeroed};
 use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
 use collectix_core::signature::Method;
 
 use super::Group;
-use super::gathering::{Gathering, Pattern};
+use super::gathering::{EncodeError, Encoded, Gathering, Pattern};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::job::Job;
 use crate::runtime::worker::LARGE_BYTES;
@@ -85,12 +86,13 @@ impl Group {
         op: ReduceOp,
     ) -> Work<Sparse<T>> {
         let (format, rank) = (SparseFormat { dtype: T::DTYPE, shape: &[], width, op }, &self.member.rank);
-        let reducer = match rank.check_process().and(check(&format, indices.len(), values.len())) {
+        let reducer = match self.admit(rank.check_process().and(check(&format, indices.len(), values.len())))
+        {
             Ok(reducer) => reducer,
             Err(error) => return Work::ready(Err(error.returning((indices, values)))),
         };
         let is_large = size_of_val(&indices[..]) + size_of_val(&values[..]) >= LARGE_BYTES;
-        let pack = move || Ok(pack(&indices, &values));
+        let pack = move || pack(&indices, &values);
         let own = if is_large { Job::spawn(rank.runtime(), pack) } else { Job::ready(pack()) };
         self.reduce_rows(format, reducer, own, |rows| rows)
     }
@@ -103,8 +105,8 @@ impl Group {
         values: &[T],
         conclude: fn(Sparse<T>) -> R,
     ) -> Work<R> {
-        match check(&format, indices.len(), size_of_val(values) / format.dtype.size()) {
-            Ok(reducer) => self.reduce_rows(format, reducer, Job::ready(Ok(pack(indices, values))), conclude),
+        match self.admit(check(&format, indices.len(), size_of_val(values) / format.dtype.size())) {
+            Ok(reducer) => self.reduce_rows(format, reducer, Job::ready(pack(indices, values)), conclude),
             Err(error) => Work::ready(Err(error)),
         }
     }
@@ -114,15 +116,17 @@ impl Group {
         &self,
         SparseFormat { dtype, shape, width, op }: SparseFormat,
         reducer: Reducer,
-        own: Job<Result<Vec<u8>>>,
+        own: Job<Encoded>,
         conclude: fn(Sparse<T>) -> R,
     ) -> Work<R> {
         let lengths = PATTERN.lengths_call(self).expect("only a root can be refused");
         let (lengths, size) =
             (lengths.describing(dtype, Some(op), width).agreeing_on(shape.iter().copied()), self.size());
+        let on_no_memory = self.on_no_memory();
         let merge = move |gathering: Gathering| {
             let parts: Vec<&[u8]> = gathering.parts().map(|(_, part)| part).collect();
-            merge(&parts, dtype, width, size, &reducer).map(conclude)
+            check_rows(&parts, width * dtype.size())?;
+            merge(&parts, dtype, width, size, &reducer).map(conclude).map_err(on_no_memory)
         };
         let is_heavy = |gathering: &Gathering| gathering.len() > INLINE_MERGE_BYTES;
         self.gather_bytes(PATTERN, lengths, own, Ok).finishing_with(&self.member.rank, is_heavy, merge)
@@ -130,8 +134,17 @@ impl Group {
 }
 
 /// A rank's rows as they travel: all the indices, and then all the values.
-fn pack<T: Element>(indices: &[u64], values: &[T]) -> Vec<u8> {
-    [bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)].concat()
+fn pack<T: Element>(indices: &[u64], values: &[T]) -> Encoded {
+    let pieces = [bytemuck::cast_slice::<_, u8>(indices), bytemuck::cast_slice(values)];
+    let mut bytes = with_room(pieces[0].len() + pieces[1].len()).map_err(EncodeError::NoMemory)?;
+    pieces.into_iter().for_each(|piece| bytes.extend_from_slice(piece));
+    Ok(bytes)
+}
+
+fn with_room<T>(len: usize) -> Result<Vec<T>, NoMemory> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(len).map_err(|_| NoMemory(len * size_of::<T>()))?;
+    Ok(vector)
 }
 
 fn check(
@@ -150,19 +163,26 @@ fn check(
     Reducer::new(dtype, op, 1 << 16).map_err(|why| Error::invalid(METHOD, why))
 }
 
+/// Checks that every rank has sent whole rows.
+pub(super) fn check_rows(parts: &[&[u8]], row_bytes: usize) -> Result<()> {
+    match parts.iter().all(|part| part.len().is_multiple_of(INDEX_BYTES + row_bytes)) {
+        true => Ok(()),
+        false => Err(Error::new(ErrorKind::InvalidData, format!("{METHOD}: a rank sent a broken row"))),
+    }
+}
+
+/// The parts must have passed [`check_rows`].
 pub(super) fn merge<T: Element>(
     parts: &[&[u8]],
     dtype: DType,
     width: usize,
     size: usize,
     reducer: &Reducer,
-) -> Result<Sparse<T>> {
+) -> Result<Sparse<T>, NoMemory> {
     let row_bytes = width * dtype.size();
-    let mut rows: Vec<(u64, &[u8])> = Vec::new();
+    let mut rows: Vec<(u64, &[u8])> =
+        with_room(parts.iter().map(|part| part.len() / (INDEX_BYTES + row_bytes)).sum())?;
     for part in parts {
-        if !part.len().is_multiple_of(INDEX_BYTES + row_bytes) {
-            return Err(Error::new(ErrorKind::InvalidData, format!("{METHOD}: a rank sent a broken row")));
-        }
         let (indices, values) = part.split_at(part.len() / (INDEX_BYTES + row_bytes) * INDEX_BYTES);
         rows.extend(
             indices
@@ -176,9 +196,10 @@ pub(super) fn merge<T: Element>(
     rows.sort_by_key(|&(index, _)| index);
 
     let alike = || rows.chunk_by(|a, b| a.0 == b.0);
-    let indices: Vec<u64> = alike().map(|rows| rows[0].0).collect();
-    let mut values = vec![T::default(); indices.len() * row_bytes / size_of::<T>()];
-    let mut sum = vec![0; indices.len().min(1) * width * reducer.partial_size()];
+    let mut indices = with_room(alike().count())?;
+    indices.extend(alike().map(|rows| rows[0].0));
+    let mut values = try_zeroed::<T>(indices.len() * row_bytes / size_of::<T>())?;
+    let mut sum = try_zeroed(indices.len().min(1) * width * reducer.partial_size())?;
     for (rows, bytes) in alike().zip(values.elements_mut().host_bytes().chunks_mut(row_bytes)) {
         let element = |bytes| Operand { bytes, form: Form::Element };
         reducer.convert(Target::Partial(&mut sum), Own::At(element(rows[0].1)));

@@ -2,6 +2,7 @@
 //! ones. The other functions here put a [`Descriptor`] and its buffers together for them.
 
 use collectix_core::call::Origin;
+use collectix_core::dtype::{NoMemory, try_zeroed};
 use collectix_core::engine::{Request, Submission, Success};
 use collectix_core::operation::{Buffers, Stages, Step};
 
@@ -88,7 +89,7 @@ impl Group {
         descriptor: Descriptor,
         buffer: B,
     ) -> Work<B> {
-        let call = descriptor.check(self, B::Element::DTYPE, 0, len(&buffer));
+        let call = self.admit(descriptor.check(self, B::Element::DTYPE, 0, len(&buffer)));
         self.start(call, Pair(NOTHING, buffer), |Pair(_, buffer), result| hand_back(buffer, result))
     }
 
@@ -101,7 +102,7 @@ impl Group {
         I: Buffer + 'static,
         O: BufferMut<Element = I::Element> + 'static,
     {
-        let call = descriptor.check(self, I::Element::DTYPE, len(&input), len(&output));
+        let call = self.admit(descriptor.check(self, I::Element::DTYPE, len(&input), len(&output)));
         self.start(call, Pair(input, output), |Pair(input, output), result| {
             hand_back((input, output), result)
         })
@@ -112,7 +113,8 @@ impl Group {
     #[track_caller]
     #[inline(always)]
     pub fn run_into<T: Element>(&self, descriptor: Descriptor, input: &[T], output: &mut [T]) -> Result<()> {
-        self.run(descriptor.check(self, T::DTYPE, input.len(), output.len())?, Pair(input, output)).map(drop)
+        let call = self.admit(descriptor.check(self, T::DTYPE, input.len(), output.len()))?;
+        self.run(call, Pair(input, output)).map(drop)
     }
 
     /// Starts a collective that allocates its output. `part_len` counts only for an even scatter.
@@ -124,29 +126,29 @@ impl Group {
         part_len: usize,
     ) -> Work<Vec<I::Element>> {
         let checked = descriptor.check_input(self, I::Element::DTYPE, len(&input), part_len).and_then(
-            |(call, output)| {
-                // Asking first makes an absurd length an error, where `vec!` would abort.
-                let output = output.unwrap_or(0);
-                let refuse =
-                    |_| descriptor.refuse(format!("there is no memory for an output of {output} elements"));
-                Vec::<I::Element>::new().try_reserve_exact(output).map(|()| (call, output)).map_err(refuse)
+            |(call, output)| match output.unwrap_or(0) {
+                output if output <= isize::MAX as usize / size_of::<I::Element>() => Ok((call, output)),
+                output => Err(descriptor.refuse(format!("an output of {output} elements is too long"))),
             },
         );
-        let (call, output_len) = match checked {
+        let (call, output_len) = match self.admit(checked) {
             Ok(checked) => checked,
             Err(error) => return Work::ready(Err(error.returning(input))),
         };
-        let allocate = move || vec![I::Element::default(); output_len];
+        let allocate = move || try_zeroed(output_len);
         let conclude = |Pair(input, output), result| Ok((hand_back(input, result)?, output));
-        if len(&input).max(output_len) < LONG_CALL_BYTES / size_of::<I::Element>() {
-            return self.start(Ok(call), Pair(input, allocate()), move |buffers, result| {
+        if len(&input).max(output_len) < LONG_CALL_BYTES / size_of::<I::Element>()
+            && let Ok(output) = allocate()
+        {
+            return self.start(Ok(call), Pair(input, output), move |buffers, result| {
                 conclude(buffers, result).map(|(input, output): (I, _)| {
                     input.elements().device().is_some().then(|| dispose(input));
                     output
                 })
             });
         }
-        // Zeroing the output and freeing the input take milliseconds, so the worker does both.
+        // Zeroing the output and freeing the input take milliseconds, so the worker does both. If it finds no
+        // memory, the group fails when the call's turn comes.
         let rank = &self.member.rank;
         let buffers = Allocating {
             buffers: Pair(input, Vec::new()),
@@ -183,7 +185,8 @@ impl Group {
         O: BufferMut + 'static,
         R: Send + 'static,
     {
-        let call = descriptor.check_lists(self, O::Element::DTYPE, lengths(&inputs), lengths(&outputs));
+        let call =
+            self.admit(descriptor.check_lists(self, O::Element::DTYPE, lengths(&inputs), lengths(&outputs)));
         self.start(
             call,
             Pair::joined(inputs, outputs, descriptor.parts_per_buffer(self)),
@@ -199,7 +202,7 @@ impl Group {
         inputs: &[&[T]],
         outputs: &mut [&mut [T]],
     ) -> Result<()> {
-        let call = descriptor.check_lists(self, T::DTYPE, lengths(inputs), lengths(outputs))?;
+        let call = self.admit(descriptor.check_lists(self, T::DTYPE, lengths(inputs), lengths(outputs)))?;
         let outputs = outputs.iter_mut().map(|output| &mut **output).collect();
         self.run(call, Pair::joined(inputs.to_vec(), outputs, descriptor.parts_per_buffer(self))).map(drop)
     }
@@ -222,7 +225,7 @@ pub(super) fn lengths<B: Buffer>(buffers: &[B]) -> impl Lengths {
 struct Allocating<I: Buffer> {
     buffers: Pair<I, Vec<I::Element>>,
     /// Taken when the output is in place.
-    output: Option<Job<Vec<I::Element>>>,
+    output: Option<Job<Result<Vec<I::Element>, NoMemory>>>,
 }
 
 impl<I: Buffer> Buffers for Allocating<I> {
@@ -244,8 +247,13 @@ impl<I: Buffer + 'static> OwnedBuffers for Allocating<I> {
 impl<I: Buffer> Stages for Allocating<I> {
     fn step(&mut self) -> Step {
         let Some(job) = &mut self.output else { return Step::Done };
-        let Some(output) = job.try_take() else { return Step::Waiting { on_device: false } };
-        (self.buffers.1, self.output) = (output, None);
-        Step::Begin
+        match job.try_take() {
+            None => Step::Waiting { on_device: false },
+            Some(Err(lack)) => Step::NoMemory(lack),
+            Some(Ok(output)) => {
+                (self.buffers.1, self.output) = (output, None);
+                Step::Begin
+            }
+        }
     }
 }

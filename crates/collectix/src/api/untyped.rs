@@ -7,6 +7,7 @@
 pub use collectix_core::algorithm::Collective;
 use collectix_core::call::Origin;
 pub use collectix_core::call::SourceLine;
+use collectix_core::dtype::NoMemory;
 use collectix_core::engine::Request;
 use collectix_core::signature::{Method, Signature};
 
@@ -76,7 +77,17 @@ impl Untyped {
             descriptor.check_lists(&self.group, self.dtype, inputs, self.lengths(&outputs)?)
         });
         let buffers = Pair::joined(inputs, outputs, descriptor.parts_per_buffer(&self.group));
-        self.group.start(call, buffers, |_, result| result.map(|_| Outcome::Done))
+        self.group.start(self.group.admit(call), buffers, |_, result| result.map(|_| Outcome::Done))
+    }
+
+    /// Notes a collective that the binding itself has refused, so that the next call is not taken for it.
+    pub fn refuse(&self, why: &str) {
+        self.group.note_refusal(&why);
+    }
+
+    /// Fails the group, because the binding has no memory for a collective's copy of this many bytes.
+    pub fn fail_for_memory(&self, bytes: usize) -> Error {
+        self.group.on_no_memory()(NoMemory(bytes))
     }
 
     /// Starts a send.
@@ -112,7 +123,7 @@ impl Untyped {
         op: ReduceOp,
     ) -> Work<Outcome> {
         let format = SparseFormat { dtype: self.dtype, shape, width, op };
-        match self.check_whole(values.len()) {
+        match self.group.admit(self.check_whole(values.len())) {
             Ok(()) => self.group.reduce_borrowed_rows(format, indices, values, Outcome::Rows),
             Err(error) => Work::ready(Err(error)),
         }

@@ -1,15 +1,17 @@
 //! Collectives on anything that serde can serialise.
 
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use collectix_core::algorithm::Collective::*;
+use collectix_core::dtype::NoMemory;
 use collectix_core::fault::describe_panic;
 use collectix_core::signature::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Group;
-use super::gathering::{Gathering, Pattern};
+use super::gathering::{EncodeError, Encoded, Gathering, Pattern};
 use crate::Work;
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::job::Job;
@@ -127,8 +129,12 @@ impl Group {
         value: Result<Option<&V>>,
         decode: impl FnOnce(Method, &Gathering) -> Result<R> + Send + 'static,
     ) -> Work<R> {
-        match pattern.lengths_call(self).and_then(|call| Ok((call, encode(pattern.method, value?)?))) {
-            Ok((call, own)) => self.gather_bytes(pattern, call, Job::ready(Ok(own)), move |gathering| {
+        let checked = pattern.lengths_call(self).and_then(|call| match encode(pattern.method, value?) {
+            Err(EncodeError::Value(error)) => Err(error),
+            own => Ok((call, own)),
+        });
+        match self.admit(checked) {
+            Ok((call, own)) => self.gather_bytes(pattern, call, Job::ready(own), move |gathering| {
                 decode(pattern.method, &gathering)
             }),
             Err(error) => Work::ready(Err(error)),
@@ -143,7 +149,11 @@ impl Group {
         decode: fn(Method, &Gathering) -> Result<R>,
     ) -> Work<R> {
         let (rank, method) = (&self.member.rank, pattern.method);
-        let (call, value) = match (rank.check_process().and(pattern.lengths_call(self)), value) {
+        let call = rank.check_process().and(pattern.lengths_call(self));
+        if let Some(error) = call.as_ref().err().or(value.as_ref().err()) {
+            self.note_refusal(error);
+        }
+        let (call, value) = match (call, value) {
             (Ok(call), Ok(value)) => (call, value),
             (Err(error), Ok(Some(value))) => return Work::ready(Err(error.returning(value))),
             (Err(error), _) | (_, Err(error)) => return Work::ready(Err(error)),
@@ -153,10 +163,8 @@ impl Group {
             |value| {
                 Job::spawn(rank.runtime(), move || {
                     let panicked = |panic: Box<_>| {
-                        Err(Error::invalid(
-                            method,
-                            format!("serialising the value panicked: {}", describe_panic(&*panic)),
-                        ))
+                        let why = format!("serialising the value panicked: {}", describe_panic(&*panic));
+                        Err(EncodeError::Value(Error::invalid(method, why)))
                     };
                     catch_unwind(AssertUnwindSafe(|| encode(method, Some(&value)))).unwrap_or_else(panicked)
                 })
@@ -169,11 +177,38 @@ impl Group {
 }
 
 /// No value makes no bytes.
-fn encode(method: Method, value: Option<&impl Serialize>) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match value.map_or(Ok(()), |value| ciborium::into_writer(value, &mut bytes)) {
-        Ok(()) => Ok(bytes),
-        Err(error) => Err(Error::invalid(method, format!("the value cannot be serialised: {error}"))),
+fn encode(method: Method, value: Option<&impl Serialize>) -> Encoded {
+    let mut output = Output::default();
+    match (value.map_or(Ok(()), |value| ciborium::into_writer(value, &mut output)), output.lack) {
+        (_, Some(lack)) => Err(EncodeError::NoMemory(lack)),
+        (Ok(()), None) => Ok(output.bytes),
+        (Err(error), None) => Err(EncodeError::Value(Error::invalid(
+            method,
+            format!("the value cannot be serialised: {error}"),
+        ))),
+    }
+}
+
+/// A vector that reports when it cannot grow, where a plain one aborts the process.
+#[derive(Default)]
+struct Output {
+    bytes: Vec<u8>,
+    lack: Option<NoMemory>,
+}
+
+impl io::Write for Output {
+    #[inline]
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        if self.bytes.try_reserve(more.len()).is_err() {
+            self.lack = Some(NoMemory(self.bytes.len() + more.len()));
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.bytes.extend_from_slice(more);
+        Ok(more.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -14,12 +14,16 @@ mod huge;
 mod joining;
 mod mail;
 mod mismatches;
+#[cfg(target_os = "linux")]
+mod no_memory;
 mod numerics;
+mod pairing;
 mod refusals;
 mod reproducible;
 #[cfg(target_os = "linux")]
 mod resources;
 mod sparse;
+mod strict;
 mod subgroups;
 mod symmetric;
 mod untyped;

@@ -15,7 +15,7 @@ use std::{panic, process, thread};
 use collectix::{Builder, Group, Transport, Work};
 
 pub use self::port::Port;
-pub use self::processes::in_processes;
+pub use self::processes::{in_processes, in_processes_with};
 
 /// Far longer than any healthy call stands still, even on a loaded machine.
 pub const TIMEOUT: Duration = Duration::from_secs(30);

@@ -18,6 +18,16 @@ thread_local! {
 /// Runs `body` as each rank of a job. The copies run the test from its start, passing over its
 /// earlier jobs, and exit at the end of `body`.
 pub fn in_processes(size: usize, transport: Transport, body: impl FnOnce(Group)) {
+    in_processes_with(&[], size, transport, body);
+}
+
+/// As [`in_processes`], with these variables set for every rank.
+pub fn in_processes_with(
+    variables: &[(&str, &str)],
+    size: usize,
+    transport: Transport,
+    body: impl FnOnce(Group),
+) {
     let _watchdog = watchdog();
     let job = JOBS.replace(JOBS.get() + 1).to_string();
     match env::var(JOB) {
@@ -35,6 +45,7 @@ pub fn in_processes(size: usize, transport: Transport, body: impl FnOnce(Group))
                 .args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
                 .env("COLLECTIX_DUMP_DIR", "off")
                 .env(JOB, job);
+            let copies = variables.iter().fold(copies, |copies, &(name, value)| copies.env(name, value));
             copies.run().unwrap_or_else(|failure| panic!("{size} processes over {transport}: {failure}"));
         }
     }

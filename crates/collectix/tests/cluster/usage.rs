@@ -28,6 +28,10 @@ pub fn resident_bytes() -> usize {
     status("VmRSS:") << 10
 }
 
+pub fn address_space_bytes() -> usize {
+    status("VmSize:") << 10
+}
+
 pub fn peak_resident_bytes() -> usize {
     status("VmHWM:") << 10
 }

@@ -8,7 +8,7 @@ use super::calls::GROUPS;
 use super::harness::Harness;
 use super::pipe::Frame;
 use crate::control::{ControlMessage, Decision, PaxosMessage, WaitChain};
-use crate::fault::{CallReport, DisconnectReason, Fault, Stall, StalledRank};
+use crate::fault::{CallReport, DisconnectReason, Fault, RefusedCall, Stall, StalledRank};
 use crate::frame::{GroupId, Header, Kind};
 use crate::mux::SHARED;
 use crate::signature::{Method, Signature};
@@ -80,7 +80,7 @@ fn message(choices: &mut Choices) -> ControlMessage {
 fn fault(choices: &mut Choices) -> Fault {
     match choices.below(4) {
         0 => Fault::Lost { peer: rank(choices), how: disconnect(choices) },
-        1 => Fault::Timeout { stalled: stalled(choices), after: duration(choices) },
+        1 => Fault::Timeout { stalled: stalled(choices), after: duration(choices), expired: None },
         2 => Fault::NoQuorum { peer: rank(choices), silent: ranks(choices) },
         _ => Fault::Mismatch { seq: None, calls: Box::new([call_report(choices), call_report(choices)]) },
     }
@@ -111,7 +111,9 @@ fn paxos_message(choices: &mut Choices) -> PaxosMessage {
 }
 
 fn call_report(choices: &mut Choices) -> CallReport {
-    CallReport { peer: rank(choices), signature: choices.flip().then(|| signature(choices)), origin: None }
+    let (peer, signature) = (rank(choices), choices.flip().then(|| signature(choices)));
+    let refused = choices.flip().then(|| RefusedCall { text: String::new(), steps: choices.byte().into() });
+    CallReport { peer, signature, origin: None, refused, is_strict: choices.flip() }
 }
 
 fn signature(choices: &mut Choices) -> Signature {

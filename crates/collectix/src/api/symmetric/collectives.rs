@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use collectix_core::algorithm::Collective::*;
 use collectix_core::call::Call;
+use collectix_core::dtype::NoMemory;
 use collectix_core::layout::Layout;
 use collectix_core::operation::{Buffers, Stages, Step};
 use collectix_core::reduce::{Form, Operand, Own, Reducer, Target};
@@ -63,9 +64,10 @@ impl<T: Element + Pod> Symmetric<T> {
     #[track_caller]
     pub fn all_reduce(&self, op: ReduceOp) -> Work<()> {
         let (group, method) = (self.group(), Method::SymmetricAllReduce);
-        let reducer = match Reducer::new(T::DTYPE, op, group.size()) {
+        let reducer = Reducer::new(T::DTYPE, op, group.size()).map_err(|why| Error::invalid(method, why));
+        let reducer = match group.admit(reducer) {
             Ok(reducer) => reducer,
-            Err(why) => return Work::ready(Err(Error::invalid(method, why))),
+            Err(error) => return Work::ready(Err(error)),
         };
         let usual = Descriptor::of(AllReduce).op(op).call(group, T::DTYPE, Layout::Flat(self.len()));
         let is_plain =
@@ -108,7 +110,7 @@ impl<T: Element + Pod> Symmetric<T> {
         direct: Option<Vec<Stage>>,
     ) -> Work<()> {
         let (group, member) = (self.group(), &self.group().member);
-        let usual = match member.rank.check_process().and(usual) {
+        let usual = match group.admit(member.rank.check_process().and(usual)) {
             Ok(usual) => usual,
             Err(error) => return Work::ready(Err(error)),
         };
@@ -168,13 +170,15 @@ fn take(range: &mut Range<usize>, limit: usize) -> Range<usize> {
     taken
 }
 
-/// Appends the next piece of `bytes` in `segment` to `private`, and returns its length.
-fn read_into(private: &mut Vec<u8>, segment: &Segment, bytes: &mut Range<usize>) -> usize {
-    private.reserve_exact(bytes.len());
+/// Appends the next piece of `bytes` in `segment` to `private`.
+fn read_into(private: &mut Vec<u8>, segment: &Segment, bytes: &mut Range<usize>) -> Step {
+    if private.try_reserve_exact(bytes.len()).is_err() {
+        return Step::NoMemory(NoMemory(bytes.len()));
+    }
     let (piece, filled) = (take(bytes, Step::MAX_BYTES), private.len());
     private.resize(filled + piece.len(), 0);
     segment.read(piece.start, &mut private[filled..]);
-    piece.len()
+    Step::Worked(piece.len())
 }
 
 /// Reduces the next piece of `bytes` in every copy, writes it to every copy, and returns how many bytes that moved.
@@ -219,8 +223,8 @@ impl Stages for SymmetricCall {
                 own.copy_from(self.shared.mapped(*rank), piece.clone());
                 Step::Worked(piece.len())
             }
-            Stage::ReadOutput(bytes) => Step::Worked(read_into(&mut self.output, own, bytes)),
-            Stage::ReadInput(bytes) => Step::Worked(read_into(&mut self.input, own, bytes)),
+            Stage::ReadOutput(bytes) => read_into(&mut self.output, own, bytes),
+            Stage::ReadInput(bytes) => read_into(&mut self.input, own, bytes),
             Stage::Run(call) => Step::Run(call.clone()),
             Stage::WriteBack(bytes) => {
                 let piece = take(bytes, Step::MAX_BYTES);

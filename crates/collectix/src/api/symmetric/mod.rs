@@ -18,6 +18,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use collectix_core::dtype::try_zeroed;
 use collectix_core::rma::Window;
 
 pub use self::access::{BlockingSymmetric, Strided};
@@ -28,7 +29,7 @@ pub(super) use self::quiet::RmaState;
 use self::segment::Segment;
 pub use self::signals::Signal;
 use super::Group;
-use crate::{Element, Result};
+use crate::{Element, Error, ErrorKind, Result};
 
 /// A buffer of which every member of a group has its own copy, and can reach the others' with no call on
 /// their side. [`Group::symmetric`] makes one.
@@ -128,7 +129,8 @@ impl<T: Element + Pod> Symmetric<T> {
     /// What this rank's copy holds now. This copies it on the calling thread; an executor should await [`get`](Self::get).
     #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut elements = vec![T::default(); self.len()];
+        let mut elements = try_zeroed(self.len())
+            .map_err(|lack| Error::new(ErrorKind::System, format!("to_vec: there is {lack}")))?;
         self.blocking().get(&mut elements, self.group().rank(), 0)?;
         Ok(elements)
     }

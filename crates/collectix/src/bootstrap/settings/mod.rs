@@ -102,6 +102,7 @@ impl Settings {
             vendor: environment
                 .or(self.vendor, "COLLECTIX_VENDOR", "auto, off or required", parse)?
                 .unwrap_or_default(),
+            strict: environment.or(None, "COLLECTIX_STRICT", "0 or 1", switch)? == Some(true),
         })
     }
 }
