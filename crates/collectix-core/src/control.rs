@@ -15,7 +15,7 @@ use crate::frame::GroupId;
 pub enum ControlMessage {
     /// The sender has been waiting for the receiver in this call.
     Probe { group: GroupId, seq: u32 },
-    /// The transport's own answer to a probe, sent however busy the engine is.
+    /// The transport's own answer to a probe or a ping, sent however busy the engine is.
     Heartbeat,
     /// The engine's answer to a probe: its own call of that number, and whom it waits for in turn.
     Status { group: GroupId, seq: u32, call: Option<CallReport>, blame: Option<WaitChain> },
@@ -29,6 +29,21 @@ pub enum ControlMessage {
     Died { peer: usize },
     /// Part of the answer to a probe: the sender has yet to make that call, and these ranks are already dead.
     Outlived { group: GroupId, seq: u32, dead: Vec<usize> },
+    /// Asks for a heartbeat, to learn whether the sender can hear any rank at all.
+    Ping,
+    /// A rank cannot open sockets. Each rank that learns this passes it on.
+    Shortage(Box<Shortage>),
+}
+
+/// A rank's report that it has run out of descriptors or memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shortage {
+    /// Who reports it.
+    pub peer: usize,
+    /// Counts that rank's reports, so that each is passed on once.
+    pub number: u64,
+    /// What is lacking, and the limit.
+    pub what: String,
 }
 
 /// A stalled rank, and the length of the chain of waits that leads to it.

@@ -77,7 +77,7 @@ pub struct RefusedCall {
 /// How a rank went away.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DisconnectReason {
-    /// Its connection ended without a goodbye.
+    /// Its connection ended without a goodbye, and its host says that nothing listens at its address any more.
     Died,
     /// It dropped the group, or ended in good order.
     Left,
@@ -87,6 +87,8 @@ pub enum DisconnectReason {
     Unreachable(String),
     /// It broke the protocol by sending this.
     Corrupt(String),
+    /// It died, and its connection had broken, so its last messages may be lost.
+    DiedUnheard,
 }
 
 /// The rank at the end of a chain of waits.
@@ -111,12 +113,26 @@ pub enum Stall {
     Missing,
     /// It waits for its own GPU.
     Device,
+    /// It has asked several ranks for a heartbeat, and hears from none.
+    HearsNobody,
+}
+
+impl Stall {
+    /// Whether the rank is out of touch, as opposed to late or slow.
+    pub fn is_silence(self) -> bool {
+        matches!(self, Self::Silent | Self::HearsNobody)
+    }
 }
 
 impl DisconnectReason {
     /// Whether the rank has ended, as opposed to being out of reach.
     pub fn is_certain(&self) -> bool {
-        matches!(self, Self::Died | Self::Left | Self::Vanished)
+        self.is_death() || matches!(self, Self::Left | Self::Vanished)
+    }
+
+    /// Whether the rank had a link, and has ended without a goodbye.
+    pub fn is_death(&self) -> bool {
+        matches!(self, Self::Died | Self::DiedUnheard)
     }
 }
 
@@ -169,7 +185,7 @@ impl fmt::Display for Fault {
                 other.write_beside(one, f)
             }
             Self::Lost { peer, how } => match how {
-                DisconnectReason::Died => {
+                DisconnectReason::Died | DisconnectReason::DiedUnheard => {
                     write!(f, "rank {peer} died: its connection ended without a farewell")
                 }
                 DisconnectReason::Left => write!(f, "rank {peer} left without making this call"),
@@ -184,6 +200,7 @@ impl fmt::Display for Fault {
             Self::Timeout { stalled: StalledRank { peer, state }, after, expired } => {
                 let state = match state {
                     Stall::Silent => "is silent: it may be stopped or cut off",
+                    Stall::HearsNobody => "is silent: it hears no other rank, and may be cut off",
                     Stall::Absent => "is alive but has not made the call",
                     Stall::Device => "is waiting for its device, where a kernel, a copy or the driver hangs",
                     Stall::Missing => "took no part in an agreement",
@@ -211,7 +228,7 @@ impl fmt::Display for Fault {
     }
 }
 
-fn truncate(text: &mut String) {
+pub(crate) fn truncate(text: &mut String) {
     let end = (0..=REPORT_LIMIT).rfind(|&end| text.is_char_boundary(end));
     text.truncate(end.unwrap_or(0));
     text.shrink_to_fit();

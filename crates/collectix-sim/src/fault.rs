@@ -43,8 +43,17 @@ pub(crate) enum FaultKind {
     /// The ranks on one side, in ascending order.
     Partition(Vec<usize>),
     ResetHandshakes(usize),
-    BrokenData([usize; 2]),
-    BrokenControl([usize; 2]),
+    Break([usize; 2], BreakKind),
+    Flap(usize),
+    OneWayLoss(usize),
+}
+
+/// How an open connection breaks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BreakKind {
+    Reset,
+    Silence,
+    Damage,
 }
 
 impl Fault {
@@ -82,16 +91,34 @@ impl Fault {
         Self::new(FaultKind::ResetHandshakes(rank))
     }
 
-    /// Breaks the data connection between two ranks for good, if it is open. Frames in flight are lost.
+    /// Resets the connection between two ranks, if it is open.
     #[doc(hidden)]
-    pub fn break_data_connection(one: usize, other: usize) -> Self {
-        Self::new(FaultKind::BrokenData([one, other]))
+    pub fn reset_connection(one: usize, other: usize) -> Self {
+        Self::new(FaultKind::Break([one, other], BreakKind::Reset))
     }
 
-    /// Has the control connection between two ranks time out at both ends, if it is open.
+    /// Has the connection between two ranks drop everything in silence, if it is open. New connections work.
     #[doc(hidden)]
-    pub fn break_control_connection(one: usize, other: usize) -> Self {
-        Self::new(FaultKind::BrokenControl([one, other]))
+    pub fn forget_flow(one: usize, other: usize) -> Self {
+        Self::new(FaultKind::Break([one, other], BreakKind::Silence))
+    }
+
+    /// Damages a record on its way between two ranks, if their connection is open.
+    #[doc(hidden)]
+    pub fn flip_bit(from: usize, to: usize) -> Self {
+        Self::new(FaultKind::Break([from, to], BreakKind::Damage))
+    }
+
+    /// Takes a rank's port down. Unlike a partition, that makes dials fail.
+    #[doc(hidden)]
+    pub fn flap(rank: usize) -> Self {
+        Self::new(FaultKind::Flap(rank))
+    }
+
+    /// Lets nothing reach a rank, while what it sends still arrives.
+    #[doc(hidden)]
+    pub fn one_way_loss(rank: usize) -> Self {
+        Self::new(FaultKind::OneWayLoss(rank))
     }
 
     /// It strikes at this moment.
@@ -138,8 +165,10 @@ impl FaultKind {
             Self::Crash(rank)
             | Self::Pause(rank)
             | Self::Straggler(rank, _)
+            | Self::Flap(rank)
+            | Self::OneWayLoss(rank)
             | Self::ResetHandshakes(rank) => std::slice::from_ref(rank),
-            Self::SlowLink(ranks, _) | Self::BrokenData(ranks) | Self::BrokenControl(ranks) => ranks,
+            Self::SlowLink(ranks, _) | Self::Break(ranks, _) => ranks,
             Self::Partition(ranks) => ranks,
         }
     }
@@ -153,10 +182,9 @@ impl fmt::Display for FaultKind {
             Self::Straggler(rank, _) => write!(f, "straggling of rank {rank}"),
             Self::SlowLink([one, other], _) => write!(f, "slow link between rank {one} and rank {other}"),
             Self::ResetHandshakes(rank) => write!(f, "reset of the handshakes of rank {rank}"),
-            Self::BrokenData(ranks) => write!(f, "break of the data connection of {}", name_ranks(ranks)),
-            Self::BrokenControl(ranks) => {
-                write!(f, "break of the control connection of {}", name_ranks(ranks))
-            }
+            Self::Break(ranks, _) => write!(f, "break of the connection of {}", name_ranks(ranks)),
+            Self::Flap(rank) => write!(f, "flap of the port of rank {rank}"),
+            Self::OneWayLoss(rank) => write!(f, "loss of what is sent to rank {rank}"),
             Self::Partition(ranks) if ranks.is_empty() => f.write_str("partition"),
             Self::Partition(ranks) => write!(f, "partition of {}", name_ranks(ranks)),
         }

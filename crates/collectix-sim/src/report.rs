@@ -21,10 +21,16 @@ pub struct ConnectionStats {
     pub crossed: u64,
     /// Handshakes that were reset, counted at each end that saw it.
     pub reset_handshakes: u64,
-    /// Open data connections that broke.
-    pub broken_data: u64,
-    /// Open control connections that broke.
-    pub broken_control: u64,
+    /// Dials that found no route.
+    pub unrouted: u64,
+    /// Open connections that were reset.
+    pub reset: u64,
+    /// Open connections that went silent.
+    pub silent: u64,
+    /// Open connections that damaged a byte.
+    pub damaged: u64,
+    /// Broken connections that were replaced.
+    pub resumed: u64,
 }
 
 impl<T> Report<T> {

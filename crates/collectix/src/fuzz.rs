@@ -9,6 +9,7 @@ use tokio::runtime::{Builder, Runtime};
 pub use crate::api::fuzz::values;
 pub use crate::bootstrap::fuzz::control;
 pub use crate::store::tcp::fuzz::store;
+pub use crate::transport::resumable::fuzz::resumption;
 pub use crate::transport::shm::fuzz::ring;
 pub use crate::transport::tcp::fuzz::tcp;
 
@@ -69,6 +70,11 @@ mod tests {
     #[test]
     fn frames_survive_any_cuts_in_a_stream() {
         seeded(super::tcp, 200, 200);
+    }
+
+    #[test]
+    fn a_stream_survives_any_breaks_and_flipped_bits() {
+        seeded(super::resumption, 300, 400);
     }
 
     #[test]

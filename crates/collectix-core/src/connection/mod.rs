@@ -5,89 +5,42 @@
 //! and the simulator are the three drivers.
 //!
 //! ```text
-//!          connect             handshake succeeds           goodbye or error
-//!   Idle ──────────▶ Dialling ───────────────────▶ Open ───────────────────▶ Closed
-//!    │                 │  ▲                          ▲
-//!    │ hello           ▼  │ timer                    │
-//!    │                Backoff                        │
-//!    └─────────────▶ Accepting ──────────────────────┘
+//!          connect             handshake succeeds
+//!   Idle ──────────▶ Dialling ───────────────────▶ Open ── goodbye ──▶ Closed
+//!    │                 │  ▲   ◀─────────────────── ▲                     ▲
+//!    │ hello           ▼  │     connection breaks  │                     │
+//!    │                Backoff                      │            a dial is refused
+//!    └─────────────▶ Accepting ────────────────────┘
 //! ```
-//!
-//! A handshake that is hung up on or crossed is tried again. Any other failure of one closes the connection.
 //!
 //! Invariants:
 //!
+//! - A broken connection is not a dead rank. It is dialled again, and the driver resumes it without a loss. The only
+//!   evidence of a death is a dial that the peer's host refuses.
+//! - A dial that fails for a passing reason is repeated without end. The deadlines belong to the calls that wait.
 //! - Either rank may dial. When both do, the lower rank's dial is accepted and the higher rank's is rejected,
-//!   so the two ranks never open different connections.
+//!   so the two ranks never open different links.
 //! - A peer has at most one handshake that counts. The outcome of an earlier [`Attempt`] is ignored.
 //! - A peer is reported open at most once and disconnected at most once. Its messages come between the two.
 
+mod events;
 #[cfg(test)]
 mod tests;
+mod timing;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
+pub use self::events::{Action, Attempt, Ending, Intent, Rejection};
+pub use self::timing::{SILENT_CHECKS, check_interval, linger_limit};
 use crate::control::ControlMessage;
 use crate::fault::DisconnectReason;
 
-/// How long a rank waits before it dials again. A dial that crossed its own normally arrives well within this.
-pub const REDIAL_DELAY: Duration = Duration::from_millis(100);
-
-/// Tells one handshake with a peer from the earlier ones.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Attempt(u16);
-
-/// Why an acceptor turns a dialler away.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Rejection {
-    /// Another connection between the two ranks is open or opening.
-    Crossed,
-    /// The acceptor has already reported the dialler as disconnected.
-    Closed,
-}
-
-/// What a driver saw when a handshake or an open connection ended.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Ending {
-    /// The peer said that it is ending in good order.
-    Goodbye,
-    /// The peer's host said that nothing listens at its address.
-    Refused,
-    /// The peer turned this rank's dial away.
-    Rejected(Rejection),
-    /// The other end closed or reset the connection.
-    HungUp,
-    /// What is described here arrived, and breaks the protocol.
-    Corrupt(String),
-    /// Any other error, such as a timeout or a missing route.
-    Failed(String),
-}
-
-/// What a driver must do. `I` is the driver's handle on an incoming dial, and `L` on a connection that has opened.
-#[derive(Clone, Debug, PartialEq)]
-#[expect(missing_docs, reason = "each variant's comment covers its fields")]
-pub enum Action<I, L> {
-    /// Dial the peer, and give the outcome to [`Connections::handle_handshake`].
-    Dial { peer: usize, attempt: Attempt },
-    /// Complete the handshake of an incoming dial, and give the outcome to [`Connections::handle_handshake`].
-    Accept { peer: usize, attempt: Attempt, incoming: I },
-    /// Tell the dialler why it is turned away, and close its connection.
-    Reject { peer: usize, rejection: Rejection, incoming: I },
-    /// Call [`Connections::handle_timeout`] after the delay.
-    SetTimer { peer: usize, attempt: Attempt, delay: Duration },
-    /// Give the link to the engine, and start reading the peer's messages.
-    Open { peer: usize, link: L },
-    /// Send a message over the open connection.
-    Send { peer: usize, message: ControlMessage },
-    /// Give a message to the engine.
-    Deliver { peer: usize, message: ControlMessage },
-    /// Tell the engine that the peer is gone.
-    Disconnect { peer: usize, reason: DisconnectReason },
-}
+/// The wait after the first failed dial. It doubles with each further failure, up to [`LONGEST_BACKOFF`].
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 enum State {
@@ -96,7 +49,7 @@ enum State {
     Dialling,
     /// Waiting to dial again.
     Backoff,
-    /// If this rank needs the connection too, it dials when the handshake is hung up on.
+    /// If this rank needs the connection too, it dials when the handshake fails.
     Accepting {
         is_needed: bool,
     },
@@ -104,17 +57,50 @@ enum State {
     Closed,
 }
 
+/// This rank's part in the handshake that opened a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Role {
+    Dialler,
+    Acceptor,
+}
+
 /// What is kept for one peer. A large simulation has millions of these.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Connection {
     state: State,
     attempt: Attempt,
+    /// Set once the link has opened. From then on the engine has the link, whatever the state.
+    opened_as: Option<Role>,
+    /// How many handshakes in a row have failed.
+    failures: u8,
+    /// The peer closed the control connection in order, and the network has not been seen to fail since. So every
+    /// message that the peer sent has arrived.
+    has_all_messages: bool,
 }
 
 impl Connection {
     fn begin_attempt(&mut self, state: State) -> Attempt {
-        *self = Self { state, attempt: Attempt(self.attempt.0.wrapping_add(1)) };
+        (self.state, self.attempt) = (state, self.attempt.next());
         self.attempt
+    }
+
+    fn has_link(&self) -> bool {
+        self.opened_as.is_some() && self.state != State::Closed
+    }
+
+    /// Whether to accept a peer's dial. `has_priority` says that the peer is the lower rank.
+    fn admit(&self, intent: Intent, has_priority: bool) -> Result<(), Rejection> {
+        let is_admitted = match (self.state, self.opened_as, intent) {
+            (State::Closed, ..) => return Err(Rejection::Closed),
+            (State::Accepting { .. }, ..) => false,
+            // The peer has accepted this rank's dial, and its answer was lost. The next dial gets it again.
+            (_, None, Intent::Resume) => false,
+            // This dial crossed the one that opened the link.
+            (_, Some(Role::Dialler), Intent::Open) => false,
+            (State::Dialling, ..) | (State::Backoff, None, _) => has_priority,
+            (State::Idle | State::Backoff | State::Open, ..) => true,
+        };
+        if is_admitted { Ok(()) } else { Err(Rejection::Crossed) }
     }
 }
 
@@ -142,20 +128,19 @@ impl<I, L> Connections<I, L> {
     }
 
     /// Takes a dial from a peer that has proved who it is.
-    pub fn handle_hello(&mut self, peer: usize, incoming: I) {
-        let peer_has_priority = peer < self.me;
+    pub fn handle_hello(&mut self, peer: usize, intent: Intent, incoming: I) {
+        let has_priority = peer < self.me;
         let connection = self.connection(peer);
-        let action = match connection.state {
-            State::Idle => {
-                let attempt = connection.begin_attempt(State::Accepting { is_needed: false });
-                Action::Accept { peer, attempt, incoming }
+        let action = match connection.admit(intent, has_priority) {
+            Ok(()) => {
+                let is_needed = connection.state != State::Idle;
+                Action::Accept {
+                    peer,
+                    attempt: connection.begin_attempt(State::Accepting { is_needed }),
+                    incoming,
+                }
             }
-            State::Dialling | State::Backoff if peer_has_priority => {
-                let attempt = connection.begin_attempt(State::Accepting { is_needed: true });
-                Action::Accept { peer, attempt, incoming }
-            }
-            State::Closed => Action::Reject { peer, rejection: Rejection::Closed, incoming },
-            _ => Action::Reject { peer, rejection: Rejection::Crossed, incoming },
+            Err(rejection) => Action::Reject { peer, rejection, incoming },
         };
         self.actions.push_back(action);
     }
@@ -163,52 +148,59 @@ impl<I, L> Connections<I, L> {
     /// Takes the outcome of a [`Dial`](Action::Dial) or an [`Accept`](Action::Accept).
     pub fn handle_handshake(&mut self, peer: usize, attempt: Attempt, outcome: Result<L, Ending>) {
         let connection = self.connection(peer);
-        let is_needed = match connection.state {
+        let (role, is_needed) = match connection.state {
             _ if connection.attempt != attempt => return,
-            State::Dialling => true,
-            State::Accepting { is_needed } => is_needed,
+            State::Dialling => (Role::Dialler, true),
+            State::Accepting { is_needed } => (Role::Acceptor, is_needed),
             State::Idle | State::Backoff | State::Open | State::Closed => return,
         };
         match outcome {
             Ok(link) => {
-                connection.state = State::Open;
-                self.actions.push_back(Action::Open { peer, link });
+                let earlier_role = connection.opened_as;
+                let opened_as = earlier_role.or(Some(role));
+                *connection = Connection { state: State::Open, attempt, opened_as, ..Connection::default() };
+                self.actions.push_back(match earlier_role {
+                    Some(_) => Action::Resume { peer, link },
+                    None => Action::Open { peer, link },
+                });
             }
-            // A hang-up proves nothing yet: the peer may be exiting or overloaded. The next dial will tell.
-            Err(Ending::HungUp | Ending::Rejected(Rejection::Crossed)) if is_needed => {
-                connection.state = State::Backoff;
-                self.actions.push_back(Action::SetTimer { peer, attempt, delay: REDIAL_DELAY });
-            }
-            Err(Ending::HungUp | Ending::Rejected(Rejection::Crossed)) => connection.state = State::Idle,
-            // Whatever answered has not proved that it is the peer, so the peer is not to blame for it.
-            Err(Ending::Corrupt(what)) => self.close(peer, Ending::Failed(what)),
-            Err(ending) => self.close(peer, ending),
+            Err(ending) if ending.is_final() => self.close(peer, ending),
+            Err(_) if !is_needed => connection.state = State::Idle,
+            Err(ending) => self.back_off(peer, ending),
         }
     }
 
     /// Takes the end of a [`SetTimer`](Action::SetTimer)'s delay.
     pub fn handle_timeout(&mut self, peer: usize, attempt: Attempt) {
-        if *self.connection(peer) == (Connection { state: State::Backoff, attempt }) {
+        let connection = self.connection(peer);
+        if (connection.state, connection.attempt) == (State::Backoff, attempt) {
             self.dial(peer);
         }
     }
 
-    /// Takes a message from an open connection.
+    /// Takes a message from a peer. A connection that is being replaced may still deliver some.
     ///
     /// A probe is answered here, however busy the engine is. That is how a busy rank is told from a stopped one.
     pub fn handle_message(&mut self, peer: usize, message: ControlMessage) {
-        if self.connection(peer).state == State::Open {
-            if matches!(message, ControlMessage::Probe { .. }) {
+        if self.connection(peer).has_link() {
+            if matches!(message, ControlMessage::Probe { .. } | ControlMessage::Ping) {
                 self.actions.push_back(Action::Send { peer, message: ControlMessage::Heartbeat });
             }
             self.actions.push_back(Action::Deliver { peer, message });
         }
     }
 
-    /// Takes the end of an open connection.
+    /// Takes the end or the failure of a connection that has opened.
     pub fn handle_ending(&mut self, peer: usize, ending: Ending) {
-        if self.connection(peer).state == State::Open {
+        let connection = self.connection(peer);
+        if !connection.has_link() {
+            return;
+        }
+        connection.has_all_messages |= ending == Ending::Finished;
+        if ending.is_final() {
             self.close(peer, ending);
+        } else if connection.state == State::Open {
+            self.dial(peer);
         }
     }
 
@@ -218,22 +210,39 @@ impl<I, L> Connections<I, L> {
     }
 
     fn dial(&mut self, peer: usize) {
-        let attempt = self.connection(peer).begin_attempt(State::Dialling);
-        self.actions.push_back(Action::Dial { peer, attempt });
+        let connection = self.connection(peer);
+        let intent = if connection.opened_as.is_some() { Intent::Resume } else { Intent::Open };
+        let attempt = connection.begin_attempt(State::Dialling);
+        self.actions.push_back(Action::Dial { peer, attempt, intent });
+    }
+
+    fn back_off(&mut self, peer: usize, ending: Ending) {
+        let is_higher = self.me > peer;
+        let connection = self.connection(peer);
+        let delay = (FIRST_BACKOFF * (1 << connection.failures.min(8))).min(LONGEST_BACKOFF);
+        // The two ranks wait for different times, so that their dials do not cross again and again.
+        let delay = if is_higher { delay * 3 / 2 } else { delay };
+        (connection.state, connection.failures) = (State::Backoff, connection.failures.saturating_add(1));
+        connection.has_all_messages &= !matches!(ending, Ending::Silent | Ending::Failed(_));
+        let Connection { attempt, opened_as, .. } = *connection;
+        self.actions.push_back(Action::SetTimer { peer, attempt, delay });
+        if let (Ending::Failed(why), None) = (ending, opened_as) {
+            self.actions.push_back(Action::ReportDialFailure { peer, why });
+        }
     }
 
     fn close(&mut self, peer: usize, ending: Ending) {
+        let (me, connection) = (self.me, self.connection(peer));
         let reason = match ending {
-            Ending::Goodbye => DisconnectReason::Left,
+            Ending::Goodbye | Ending::Rejected(Rejection::Left) => DisconnectReason::Left,
+            Ending::Refused if connection.has_all_messages => DisconnectReason::Died,
+            Ending::Refused if connection.opened_as.is_some() => DisconnectReason::DiedUnheard,
             Ending::Refused => DisconnectReason::Vanished,
-            Ending::HungUp => DisconnectReason::Died,
-            Ending::Rejected(_) => {
-                DisconnectReason::Unreachable(format!("it has given up on rank {}", self.me))
-            }
             Ending::Corrupt(what) => DisconnectReason::Corrupt(what),
-            Ending::Failed(why) => DisconnectReason::Unreachable(why),
+            Ending::Declined(why) => DisconnectReason::Unreachable(why),
+            _ => DisconnectReason::Unreachable(format!("it has given up on rank {me}")),
         };
-        self.connection(peer).state = State::Closed;
+        connection.state = State::Closed;
         self.actions.push_back(Action::Disconnect { peer, reason });
     }
 

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::reach::Expiry;
 use super::{Detector, GRACE, LostPeer, View, first_hand, probe_pause, silence, watchdog};
 use crate::collective::precedes;
 use crate::control::WaitChain;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
 use crate::group::OpenGroup;
+use crate::link::Link;
 use crate::operation::Operation;
 
 /// A collective that a tick has found pending, and that has not moved since.
@@ -31,7 +33,7 @@ pub struct StalledCall {
 impl Detector {
     /// Probes the peers that a group's running collective waits for. Returns what the group must fail with, if
     /// anything.
-    pub fn check_collective<L: ?Sized, O: Operation>(
+    pub fn check_collective<L: Link + ?Sized, O: Operation>(
         &mut self,
         view: &mut View<L, O>,
         id: GroupId,
@@ -57,18 +59,22 @@ impl Detector {
         // With no answer to go by, suspect sooner, because a rank that waits for this one may have less time.
         let limit = if stall.answers.is_empty() { timeout.min(2 * GRACE) } else { timeout };
         stall.silent =
-            awaited.iter().copied().filter(|&peer| self.probes.is_silent(view.timers, peer, limit)).collect();
+            awaited.iter().copied().filter(|&peer| self.reach.is_silent(view.timers, peer, limit)).collect();
         let has_expired = view.timers.has_passed(stall.since, timeout);
         if view.timers.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {
             stall.probed_at = now;
             view.timers.tick_within(probe_pause(now - stall.since, timeout));
-            awaited.iter().for_each(|&peer| self.probes.send(view, peer, id, seq));
+            awaited.iter().for_each(|&peer| self.reach.probe(view, peer, id, seq));
+            if !stall.silent.is_empty() {
+                let roster = &group.queue.roster;
+                self.reach.ping_witnesses(view, (0..roster.size()).map(|rank| roster.peer(rank)));
+            }
         }
         let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
-        let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow);
-        let stalled = stalled.filter(|_| has_expired)?;
-        let expired = group.queue.calls().front().map(|call| call.record.describe(view.me));
-        Some(Fault::Timeout { stalled, after: timeout, expired })
+        let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow)?;
+        let is_hopeless = stalled.state.is_silence() && self.reach.has_lasting_shortage(group, view.now_ns);
+        let record = &group.queue.calls().front().filter(|_| has_expired || is_hopeless)?.record;
+        Some(self.reach.explain(view, group, Expiry { record, stalled, after: timeout }))
     }
 
     /// Works out whom a stalled collective blames, and passes a change on to the ranks that wait for it.
@@ -84,9 +90,10 @@ impl Detector {
         let theirs =
             silent.chain(heard.map(|(_, &blame)| blame)).min_by_key(|blame| (blame.hops, blame.stalled.peer));
         // In the vendor's library, waiting for a stopped member looks the same as a hung device.
-        let stopped =
-            theirs.filter(|blame| group.queue.is_offloaded() && blame.stalled.state == Stall::Silent);
-        let blame = stopped.or(own).or(theirs);
+        let stopped = theirs.filter(|blame| group.queue.is_offloaded() && blame.stalled.state.is_silence());
+        let is_cut_off = !stall.silent.is_empty() && self.reach.hears_nobody(view.timers, 2 * GRACE);
+        let blame =
+            is_cut_off.then(|| first_hand(view.me, Stall::HearsNobody)).or(stopped).or(own).or(theirs);
         let previous = std::mem::replace(&mut stall.blame, blame);
         if previous.map(|blame| blame.stalled) != blame.map(|blame| blame.stalled) {
             for (peer, seq) in stall.askers.clone() {

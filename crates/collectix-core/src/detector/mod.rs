@@ -9,6 +9,7 @@
 mod collective;
 mod death_gossip;
 mod probe;
+mod reach;
 mod timers;
 mod transfers;
 mod view;
@@ -20,6 +21,7 @@ use rustc_hash::FxHashMap;
 
 use self::collective::StalledCall;
 use self::probe::PendingMismatch;
+use self::reach::Reach;
 use self::timers::LONGEST_TICK;
 pub use self::timers::Timers;
 pub use self::view::{Verdict, View};
@@ -46,7 +48,7 @@ const SHORTENED: Duration = Duration::from_millis(700);
 pub struct Detector {
     /// Only for groups that have stalled or been probed.
     watchdogs: FxHashMap<GroupId, Watchdog>,
-    probes: UnansweredProbes,
+    reach: Reach,
     /// When a tick first saw each disconnection.
     disconnected_at: FxHashMap<usize, Duration>,
     /// The first few ranks that were seen or said to have died.
@@ -75,10 +77,6 @@ struct ClosedMember {
     noticed_at: Option<Duration>,
 }
 
-/// When the oldest unanswered probe to each peer was sent.
-#[derive(Default)]
-struct UnansweredProbes(FxHashMap<usize, Duration>);
-
 /// A peer that has gone, and whose grace has run out.
 pub struct LostPeer {
     pub peer: usize,
@@ -93,8 +91,18 @@ impl LostPeer {
 
 impl Detector {
     /// Notes that a peer is alive, which any control message shows.
-    pub fn mark_answered(&mut self, peer: usize) {
-        self.probes.0.remove(&peer);
+    pub fn mark_answered(&mut self, peer: usize, now: Duration) {
+        self.reach.mark_answered(peer, now);
+    }
+
+    /// Notes why the link to a peer has not opened yet.
+    pub fn note_dial_failure(&mut self, peer: usize, why: String) {
+        self.reach.note_dial_failure(peer, why);
+    }
+
+    /// Tells every rank that this one has run out of what it needs to open sockets.
+    pub fn report_shortage<L: Link + ?Sized, O>(&mut self, view: &mut View<L, O>, what: String) {
+        self.reach.handle_shortage(view, self.reach.own_shortage(view.me, what));
     }
 
     pub fn handle_control<L: Link + ?Sized, O: Operation>(
@@ -104,7 +112,9 @@ impl Detector {
         message: ControlMessage,
     ) {
         match message {
-            ControlMessage::Heartbeat | ControlMessage::Paxos { .. } => {}
+            ControlMessage::Heartbeat | ControlMessage::Ping | ControlMessage::Paxos { .. } => {}
+            ControlMessage::Shortage(shortage) if shortage.peer == view.me => {}
+            ControlMessage::Shortage(shortage) => self.reach.handle_shortage(view, *shortage),
             ControlMessage::Probe { group, seq } => self.answer_probe(view, peer, group, seq),
             ControlMessage::Status { group, seq, call, blame } => {
                 self.handle_answer(view, probe::Answer { peer, group, seq, call, blame })
@@ -161,18 +171,6 @@ fn watchdog<'a, O: Operation>(
     let watchdog = watchdogs.entry(group.queue.roster.id).or_default();
     watchdog.stall.take_if(|stall| stall.progress != group.queue.progress());
     watchdog
-}
-
-impl UnansweredProbes {
-    fn send<L: ?Sized, O>(&mut self, view: &mut View<L, O>, peer: usize, group: GroupId, seq: u32) {
-        self.0.entry(peer).or_insert(view.timers.now());
-        view.dial(peer);
-        view.send(peer, ControlMessage::Probe { group, seq });
-    }
-
-    fn is_silent(&self, timers: &mut Timers, peer: usize, timeout: Duration) -> bool {
-        self.0.get(&peer).is_some_and(|&at| timers.has_passed(at, silence(timeout)))
-    }
 }
 
 /// Cuts the timeout of a call that has been still for `stalled`, so that it ends shortly.

@@ -60,7 +60,7 @@ impl Detector {
         let theirs = CallReport { peer, signature: theirs, origin: None, refused, is_strict: ours.is_strict };
         watchdog(&mut self.watchdogs, group).mismatch =
             Some(Box::new(PendingMismatch { seq, theirs, ours, since: None }));
-        self.probes.send(view, peer, id, seq);
+        self.reach.probe(view, peer, id, seq);
     }
 
     pub(super) fn answer_probe<L: ?Sized, O: Operation>(

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
+use super::reach::Expiry;
 use super::{Detector, GRACE, LostPeer, SHORT_GRACE, Timers, View, first_hand, probe_pause, watchdog};
 use crate::dispatch::TransferStatus;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
@@ -61,13 +62,17 @@ impl Detector {
                 {
                     probes.extend(senders.remaining.iter().copied().map(probe));
                 }
-                self.check_with_any(view, transfer, senders)
+                self.check_with_any(view, group, transfer, senders)
             };
             faults.extend(fault.map(|fault| (transfer.serial, transfer.group, fault)));
         }
+        if probes.iter().any(|&(peer, ..)| self.reach.is_silent(view.timers, peer, 2 * GRACE)) {
+            // A dial would fail if the member has left, and a receive from any rank would take that for a death.
+            self.reach.ping_witnesses(view, std::iter::empty());
+        }
         for (peer, group, seq) in probes {
             self.transfers_probed_at = view.timers.now();
-            self.probes.send(view, peer, group, seq);
+            self.reach.probe(view, peer, group, seq);
         }
         // A group keeps its first fault, which should be that of its oldest call.
         faults.sort_by_key(|&(serial, ..)| serial);
@@ -85,22 +90,23 @@ impl Detector {
     }
 
     /// Checks a transfer whose other end is known.
-    fn check_with_peer<L: ?Sized, O: Operation>(
+    fn check_with_peer<L: Link + ?Sized, O: Operation>(
         &mut self,
         view: &mut View<L, O>,
         transfer: &TransferStatus,
         peer: usize,
         lost: Option<&LostPeer>,
     ) -> Option<Fault> {
-        let watchdog = watchdog(&mut self.watchdogs, view.groups.open.get(&transfer.group)?);
+        let group = view.groups.open.get(&transfer.group)?;
+        let watchdog = watchdog(&mut self.watchdogs, group);
         let (timers, timeout) = (&mut *view.timers, transfer.timeout);
         let has_expired = timers.has_passed(transfer.stalled_since, timeout);
         let heard = watchdog.transfer_answers.get(&peer).copied().filter(|blame| blame.hops > 0);
-        let is_suspect = self.probes.is_silent(timers, peer, timeout.min(2 * GRACE));
+        let is_suspect = self.reach.is_silent(timers, peer, timeout.min(2 * GRACE));
         // A transfer may wait in the background and hold nothing up, so only silence is passed on to other ranks.
         let silent = match is_suspect {
             true => Some(first_hand(peer, Stall::Silent)),
-            false => heard.filter(|blame| blame.stalled.state == Stall::Silent),
+            false => heard.filter(|blame| blame.stalled.state.is_silence()),
         };
         watchdog.transfer_blame =
             watchdog.transfer_blame.into_iter().chain(silent).min_by_key(|blame| blame.hops);
@@ -112,23 +118,26 @@ impl Detector {
         if let Some(fault) = lost.map(LostPeer::fault).or(left).filter(|_| transfer.needs_peer) {
             return Some(fault);
         }
-        let stalled = if !has_expired {
+        let is_hopeless = self.reach.has_lasting_shortage(group, view.now_ns)
+            && self.reach.is_silent(timers, peer, timeout);
+        let stalled = if !has_expired && !is_hopeless {
             return None;
         } else if transfer.awaits_device {
             StalledRank { peer: view.me, state: Stall::Device }
-        } else if self.probes.is_silent(timers, peer, timeout) {
+        } else if self.reach.is_silent(timers, peer, timeout) {
             StalledRank { peer, state: Stall::Silent }
         } else {
             let state = if transfer.is_matched { Stall::Slow } else { Stall::Absent };
             heard.map_or(StalledRank { peer, state }, |blame| blame.stalled)
         };
-        Some(Fault::Timeout { stalled, after: timeout, expired: Some(transfer.record.describe(view.me)) })
+        Some(self.reach.explain(view, group, Expiry { record: &transfer.record, stalled, after: timeout }))
     }
 
     /// Checks a receive from any rank, or a wait for a signal.
-    fn check_with_any<L: ?Sized, O>(
+    fn check_with_any<L: Link + ?Sized, O: Operation>(
         &self,
         view: &mut View<L, O>,
+        group: &OpenGroup<O>,
         transfer: &TransferStatus,
         senders: &Senders,
     ) -> Option<Fault> {
@@ -137,13 +146,12 @@ impl Detector {
         let left = senders.all_left.filter(|_| transfer.is_signal_wait);
         let left = left.map(|peer| Fault::Lost { peer, how: DisconnectReason::Left });
         let expired = view.timers.has_passed(transfer.stalled_since, after).then(|| {
-            let expired = transfer.record.describe(view.me);
-            match senders.remaining.iter().find(|&&peer| self.probes.is_silent(view.timers, peer, after)) {
+            match senders.remaining.iter().find(|&&peer| self.reach.is_silent(view.timers, peer, after)) {
                 Some(&peer) => {
                     let stalled = StalledRank { peer, state: Stall::Silent };
-                    Fault::Timeout { stalled, after, expired: Some(expired) }
+                    self.reach.explain(view, group, Expiry { record: &transfer.record, stalled, after })
                 }
-                None => Fault::NoSender { peer: view.me, after, expired },
+                None => Fault::NoSender { peer: view.me, after, expired: transfer.record.describe(view.me) },
             }
         });
         senders.fault.clone().or(left).or(expired)

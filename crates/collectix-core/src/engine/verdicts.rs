@@ -43,7 +43,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn handle_control(&mut self, peer: usize, message: ControlMessage) {
         self.mux.add_peer(peer);
         self.consult(|detector, membership, view| {
-            detector.mark_answered(peer);
+            detector.mark_answered(peer, view.timers.now());
             match message {
                 ControlMessage::Paxos { group, number, message } => {
                     membership.handle_message(view, peer, AgreementId { group, number }, message)
@@ -56,10 +56,25 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Notes that a peer has gone. What it sent before is still delivered, and a later tick fails the calls that
     /// need more of it. Returns whether this is news.
     pub fn handle_disconnect(&mut self, peer: usize, how: DisconnectReason) -> bool {
-        if how == DisconnectReason::Died {
+        if how.is_death() {
             self.consult(|detector, _, view| detector.handle_death(view, peer));
         }
         self.mux.disconnect(peer, how)
+    }
+
+    /// Notes why the link to a peer has not opened yet. The transport goes on dialling.
+    pub fn handle_dial_failure(&mut self, peer: usize, why: String) {
+        self.detector.note_dial_failure(peer, why);
+    }
+
+    /// Notes that this rank has run out of descriptors or memory. Call it once a second while that lasts.
+    pub fn handle_shortage(&mut self, what: String) {
+        self.consult(|detector, _, view| detector.report_shortage(view, what));
+    }
+
+    /// Lets no agreement end without a majority of the members, whatever is known of the others.
+    pub fn require_majority(&mut self) {
+        self.membership.requires_majority = true;
     }
 
     fn check_collective(&mut self, id: GroupId, lost: &[LostPeer]) {

@@ -80,6 +80,8 @@ impl<O> Default for GroupAgreements<O> {
 }
 
 pub struct Membership<O> {
+    /// No member is ever taken for dead, so every decision needs a majority.
+    pub requires_majority: bool,
     /// Only for open groups that have had an agreement.
     groups: FxHashMap<GroupId, GroupAgreements<O>>,
     /// The agreements that need ticks, and when each is next due.
@@ -90,7 +92,12 @@ pub struct Membership<O> {
 
 impl<O> Membership<O> {
     pub fn new() -> Self {
-        Self { groups: FxHashMap::default(), running: IndexMap::default(), decisions: VecDeque::new() }
+        Self {
+            requires_majority: false,
+            groups: FxHashMap::default(),
+            running: IndexMap::default(),
+            decisions: VecDeque::new(),
+        }
     }
 
     #[inline]
@@ -208,7 +215,7 @@ impl<O> Membership<O> {
             self.running.shift_remove(&id);
             return;
         };
-        participation.mark_lost_members(view, group);
+        participation.mark_lost_members(view, group, self.requires_majority);
         let agreement = &mut participation.agreement;
         if let Some(rank) = blamed_rank(group).filter(|_| !is_blame_lifted) {
             agreement.suspect(rank);
@@ -299,13 +306,18 @@ impl<O> Membership<O> {
 
 impl<O> Participation<O> {
     /// Tells the agreement of the members that have gone.
-    fn mark_lost_members<L: Link + ?Sized>(&mut self, view: &View<L, O>, group: &OpenGroup<O>) {
+    fn mark_lost_members<L: Link + ?Sized>(
+        &mut self,
+        view: &View<L, O>,
+        group: &OpenGroup<O>,
+        requires_majority: bool,
+    ) {
         let reported = match group.fault.as_deref() {
-            Some(Fault::Lost { peer, how: how @ DisconnectReason::Died }) => Some((*peer, how)),
+            Some(Fault::Lost { peer, how }) if how.is_death() => Some((*peer, how)),
             _ => None,
         };
         // If this rank has been out of touch for a whole timeout, the others may have decided without it and
-        // finished the job. A member with a link would have passed that decision on, but a vanished one could not.
+        // finished the job. A member with a sound link would have passed that decision on, but the others could not.
         let last_success = view.recorder.entries().rfind(|entry| entry.failure.is_none());
         let in_touch_ns = last_success.map_or(0, |entry| entry.record.made_ns);
         let may_be_left_out = Duration::from_nanos(view.now_ns - in_touch_ns) >= self.timeout;
@@ -313,7 +325,10 @@ impl<O> Participation<O> {
         for (peer, how) in view.mux.disconnects().chain(reported) {
             let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
             match how {
-                DisconnectReason::Vanished if may_be_left_out => _ = vanished.insert(rank),
+                _ if requires_majority => self.agreement.mark_absent(rank),
+                DisconnectReason::Vanished | DisconnectReason::DiedUnheard if may_be_left_out => {
+                    _ = vanished.insert(rank)
+                }
                 _ if how.is_certain() => self.agreement.mark_dead(rank),
                 _ => self.agreement.mark_absent(rank),
             }
@@ -344,6 +359,9 @@ fn missing_member<L: Link + ?Sized, O>(
 
 /// The member that the group's timeout has blamed.
 fn blamed_rank<O>(group: &OpenGroup<O>) -> Option<usize> {
-    let Fault::Timeout { stalled, .. } = group.fault.as_deref()? else { return None };
-    group.queue.roster.rank_of(stalled.peer)
+    match *group.fault.as_deref()? {
+        Fault::Timeout { stalled: StalledRank { peer, .. }, .. }
+        | Fault::Lost { peer, how: DisconnectReason::Unreachable(_) } => group.queue.roster.rank_of(peer),
+        _ => None,
+    }
 }

@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use collectix_core::connection::Attempt;
+use collectix_core::connection::{Attempt, Intent};
 use fastrand::Rng;
 use radix_heap::RadixHeapMap;
 
-use super::connections::HandshakeFailure;
+use super::connections::HandshakeOutcome;
 use super::pipes::PipeId;
+use crate::fault::BreakKind;
 use crate::time::{NEVER, Time};
 
 /// Ranks and keys are 32 bits wide, because a large run has millions of events scheduled.
@@ -29,13 +30,14 @@ pub enum Event {
         from: u32,
         to: u32,
         attempt: Attempt,
+        intent: Intent,
     },
-    /// Rank `to` learns that its handshake has failed.
-    HandshakeFailed {
+    /// Rank `to` learns how its dial has ended, unless it has opened a new link at the first attempt.
+    Reply {
         from: u32,
         to: u32,
         attempt: Attempt,
-        failure: HandshakeFailure,
+        outcome: HandshakeOutcome,
     },
     /// A rank's wait before it dials again is over.
     Redial {
@@ -45,8 +47,10 @@ pub enum Event {
     },
     /// The oldest control packet beside a pipe arrives.
     Packet(PipeId),
-    /// A pipe's writer learns that its data connection has broken.
-    LinkError(PipeId),
+    /// A pipe's reader learns that its connection has broken.
+    Break(PipeId, BreakKind),
+    /// A rank that has ended stops waiting for its broken connections.
+    LingerEnd(u32),
     /// A pipe's next frame starts to leave its sender.
     Transmit(PipeId),
     /// A pipe's oldest frame in flight arrives.

@@ -1,10 +1,11 @@
 //! The faults of a run, and the events that they hold back.
 
 use super::World;
+use super::connections::HandshakeOutcome;
 use super::events::Event;
-use super::pipes::PipeId;
+
 use crate::Fault;
-use crate::fault::FaultKind;
+use crate::fault::{BreakKind, FaultKind};
 use crate::time::{NEVER, Time, nanos};
 use crate::trace::Span;
 
@@ -44,10 +45,22 @@ impl FaultInjector {
         self.active_kinds().map(factor).product()
     }
 
-    fn is_partitioned(&self, (from, to): (usize, usize)) -> bool {
-        self.active_kinds().any(|kind| {
-            matches!(kind, FaultKind::Partition(side) if side.binary_search(&from).is_ok() != side.binary_search(&to).is_ok())
-        })
+    pub fn has_route(&self, one: usize, other: usize) -> bool {
+        !self
+            .active_kinds()
+            .any(|kind| matches!(*kind, FaultKind::Flap(rank) if rank == one || rank == other))
+    }
+
+    fn blocks(&self, (from, to): (usize, usize)) -> bool {
+        from != to
+            && self.active_kinds().any(|kind| match kind {
+                FaultKind::Partition(side) => {
+                    side.binary_search(&from).is_ok() != side.binary_search(&to).is_ok()
+                }
+                FaultKind::Flap(rank) => [from, to].contains(rank),
+                FaultKind::OneWayLoss(rank) => to == *rank,
+                _ => false,
+            })
     }
 
     fn active_kinds(&self) -> impl Iterator<Item = &FaultKind> {
@@ -80,11 +93,12 @@ impl World {
         self.faults.has_injected = true;
         match kind {
             FaultKind::Crash(rank) => self.crash(rank),
-            FaultKind::BrokenData(ranks) => {
-                self.connection_stats.broken_data += self.break_connection(ranks, Self::break_data);
-            }
-            FaultKind::BrokenControl(ranks) => {
-                self.connection_stats.broken_control += self.break_connection(ranks, Self::break_control);
+            FaultKind::Break(ranks, kind) => self.break_connection(ranks, kind),
+            FaultKind::Flap(rank) | FaultKind::OneWayLoss(rank) if duration > self.silence_time => {
+                for (peer, _) in self.nodes[rank].outgoing.clone() {
+                    self.break_connection([rank, peer as usize], BreakKind::Silence);
+                }
+                self.faults.active.push(index);
             }
             _ => self.faults.active.push(index),
         }
@@ -97,40 +111,32 @@ impl World {
         self.apply_fault_change(&self.faults.planned[index].0.clone());
     }
 
-    /// Breaks each direction of a connection if it is open, and returns how many connections that broke.
-    fn break_connection(&mut self, ranks: [usize; 2], break_pipe: fn(&mut Self, PipeId, Time)) -> u64 {
-        let Some(pipes) = self.open_pipes(ranks) else { return 0 };
-        for pipe in pipes {
-            // Each end finds out by itself, after anything from a microsecond to two seconds.
-            let bound = 1_000 << self.events.random_below(22);
-            let delay = self.events.random_below(bound);
-            break_pipe(self, pipe, delay);
-        }
-        1
-    }
-
-    /// Keeps an event for later if its rank is paused or a partition is in its way. Returns whether it was kept.
+    /// Keeps an event for later if its rank is paused, or its way is blocked or broken. Returns whether it was kept.
     pub(super) fn defer(&mut self, event: Event) -> bool {
-        if self.faults.active.is_empty() {
+        if self.faults.active.is_empty() && self.broken.is_empty() {
             return false;
         }
         let (runner, way) = match event {
             Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) => (Some(rank as usize), None),
-            Event::Hello { from, to, .. } | Event::HandshakeFailed { from, to, .. } => {
+            Event::Redial { rank, .. }
+            | Event::LingerEnd(rank)
+            | Event::Reply { to: rank, outcome: HandshakeOutcome::NoRoute, .. } => {
+                (Some(rank as usize), None)
+            }
+            Event::Hello { from, to, .. } | Event::Reply { from, to, .. } => {
                 (Some(to as usize), Some((from as usize, to as usize)))
             }
-            Event::Redial { rank, .. } => (Some(rank as usize), None),
+            Event::Break(pipe, _) => (Some(self.pipe(pipe).ends().1), None),
             Event::Packet(pipe) => (Some(self.pipe(pipe).ends().1), Some(self.pipe(pipe).ends())),
             // A stopped process's kernel goes on sending and receiving.
             Event::Transmit(pipe) | Event::Arrive(pipe) => (None, Some(self.pipe(pipe).ends())),
-            Event::WakeTime(_)
-            | Event::Computation(_)
-            | Event::FaultStart(_)
-            | Event::FaultEnd(_)
-            | Event::LinkError(_) => (None, None),
+            Event::WakeTime(_) | Event::Computation(_) | Event::FaultStart(_) | Event::FaultEnd(_) => {
+                (None, None)
+            }
         };
         let is_deferred = runner.is_some_and(|rank| self.nodes[rank].is_paused)
-            || way.is_some_and(|way| self.faults.is_partitioned(way));
+            || way.is_some_and(|way| self.faults.blocks(way))
+            || matches!(event, Event::Packet(pipe) | Event::Transmit(pipe) | Event::Arrive(pipe) if self.is_broken(pipe));
         self.faults.deferred.extend(is_deferred.then_some(event));
         is_deferred
     }
@@ -144,6 +150,10 @@ impl World {
             node.slowdown = self.faults.rank_slowdown(rank);
             self.reschedule_computations(rank);
         }
+        self.retry_deferred_events();
+    }
+
+    pub(super) fn retry_deferred_events(&mut self) {
         for event in std::mem::take(&mut self.faults.deferred) {
             self.events.schedule_in(0, event);
         }

@@ -3,6 +3,7 @@
 //! The world never calls a rank. It hands the driver a [`Step`] instead.
 
 mod access;
+mod breaks;
 mod computations;
 mod connections;
 mod events;
@@ -18,7 +19,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use collectix::driver::{CopyRequest, TransportEvent};
-use rustc_hash::FxHashMap;
+use collectix_core::connection::{SILENT_CHECKS, check_interval, linger_limit};
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 pub use self::access::{RunId, WorldGuard, with};
@@ -62,6 +64,11 @@ pub struct World {
     pipes: Vec<Pipe>,
     /// The control packets that are on their way beside each pipe.
     packets: FxHashMap<PipeId, VecDeque<Packet>>,
+    /// The first pipe of each connection that is broken.
+    broken: FxHashSet<PipeId>,
+    /// How long a transport takes to notice a silent connection, and how long it lingers.
+    silence_time: Time,
+    linger_time: Time,
     computations: Slab<Computation>,
     gpus: FxHashMap<usize, Gpu>,
     faults: FaultInjector,
@@ -92,6 +99,9 @@ impl World {
             fabric: Fabric::new(simulation.network.clone(), size),
             pipes: Vec::new(),
             packets: FxHashMap::default(),
+            broken: FxHashSet::default(),
+            silence_time: nanos((1 + SILENT_CHECKS) * check_interval(simulation.timeout)),
+            linger_time: nanos(linger_limit(simulation.timeout)),
             computations: Slab::new(),
             gpus: FxHashMap::default(),
             faults: FaultInjector::default(),
@@ -157,13 +167,16 @@ impl World {
             Event::Computation(key) => return self.end_computation(key as usize),
             Event::Copy(rank) => return self.begin_copying(rank as usize),
             Event::Packet(pipe) => return self.receive_packet(pipe),
-            Event::HandshakeFailed { from, to, attempt, failure } => {
-                return self.receive_failure((from as usize, to as usize), attempt, failure);
+            Event::Hello { from, to, attempt, intent } => {
+                return self.receive_hello((from as usize, to as usize), attempt, intent);
             }
+            Event::Reply { from, to, attempt, outcome } => {
+                return self.receive_reply((from as usize, to as usize), attempt, outcome);
+            }
+            Event::Break(pipe, kind) => return self.notice_break(pipe, kind),
             Event::WakeTime(rank) => self.check_wake_time(rank as usize),
-            Event::Hello { from, to, attempt } => self.receive_hello(from as usize, to as usize, attempt),
             Event::Redial { rank, peer, attempt } => self.redial(rank as usize, peer as usize, attempt),
-            Event::LinkError(pipe) => self.report_break(pipe),
+            Event::LingerEnd(rank) => self.hang_up(rank as usize),
             Event::Transmit(pipe) => self.transmit(pipe),
             Event::Arrive(pipe) => self.arrive(pipe),
             Event::FaultStart(fault) => self.start_fault(fault as usize),

@@ -25,6 +25,8 @@ pub enum ProgramState {
 pub(super) struct Node {
     has_returned: bool,
     pub has_crashed: bool,
+    /// Its scheduler has stopped.
+    pub has_left: bool,
     /// Its scheduler and transport have stopped.
     pub is_offline: bool,
     pub is_paused: bool,
@@ -48,6 +50,7 @@ impl Node {
             connections: Connections::new(rank),
             has_returned: false,
             has_crashed: false,
+            has_left: false,
             is_offline: false,
             is_paused: false,
             slowdown: 1.0,
@@ -183,6 +186,6 @@ impl World {
     pub(super) fn begin_turn(&mut self, rank: usize) -> Option<Step> {
         let node = &mut self.nodes[rank];
         node.is_turn_scheduled = false;
-        (!node.is_offline).then_some(Step::Turn(rank))
+        (!node.is_offline && !node.has_left).then_some(Step::Turn(rank))
     }
 }

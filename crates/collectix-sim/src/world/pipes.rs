@@ -18,6 +18,13 @@ use crate::trace::Span;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PipeId(u32);
 
+impl PipeId {
+    /// The first pipe of the pair, which stands for the connection.
+    pub(super) fn connection(self) -> Self {
+        Self(self.0 & !1)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Pipe {
     from: u32,
@@ -37,17 +44,6 @@ pub(super) struct Pipe {
     pub opening: Option<Attempt>,
     /// Whether the control connection beside it carries nothing more from the writer.
     pub is_control_closed: bool,
-    health: Health,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Health {
-    #[default]
-    Sound,
-    /// Frames are lost, and the writer does not know it yet.
-    Cut,
-    /// The writer's end reports an error in both directions.
-    Failed,
 }
 
 struct Frame {
@@ -101,21 +97,19 @@ impl World {
     }
 
     fn room(&mut self, id: PipeId, wanted: usize) -> Option<usize> {
-        let Pipe { from, to, buffered, health, .. } = *self.pipe(id);
+        let Pipe { from, to, buffered, .. } = *self.pipe(id);
         let tier = self.fabric.network.tier(from as usize, to as usize);
         let bytes = wanted.min(tier.segment());
-        (health != Health::Failed && buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
+        (buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
     }
 
     fn send(&mut self, id: PipeId, frame: Frame) {
         self.messages += 1;
         let pipe = self.pipe(id);
         pipe.buffered += frame.size() as u32;
-        if pipe.health == Health::Sound {
-            pipe.frames.push_back(frame);
-            if !pipe.is_transmit_scheduled {
-                self.transmit(id);
-            }
+        pipe.frames.push_back(frame);
+        if !pipe.is_transmit_scheduled {
+            self.transmit(id);
         }
     }
 
@@ -147,9 +141,7 @@ impl World {
     /// Jitter may reorder these events, but not the frames.
     pub(super) fn arrive(&mut self, id: PipeId) {
         let (now, pipe) = (self.now(), self.pipe(id));
-        if pipe.health != Health::Sound {
-            return;
-        }
+
         let (Header { len, seq, .. }, (from, to)) = (pipe.frames[pipe.arrived as usize].header, pipe.ends());
         (pipe.arrived, pipe.in_flight) = (pipe.arrived + 1, pipe.in_flight - 1);
         if std::mem::take(&mut pipe.is_reader_waiting) {
@@ -161,22 +153,6 @@ impl World {
     pub(super) fn discard_unsent(&mut self, id: PipeId) {
         let pipe = self.pipe(id);
         pipe.frames.truncate(pipe.transmitted());
-    }
-
-    /// Loses the frames that have not arrived, and gives the pipe's writer an error after a delay.
-    pub(super) fn break_data(&mut self, id: PipeId, delay: Time) {
-        let pipe = self.pipe(id);
-        if pipe.health == Health::Sound {
-            pipe.frames.truncate(pipe.arrived as usize);
-            (pipe.in_flight, pipe.health) = (0, Health::Cut);
-            self.events.schedule_in(delay, Event::LinkError(id));
-        }
-    }
-
-    pub(super) fn report_break(&mut self, id: PipeId) {
-        self.pipe(id).health = Health::Failed;
-        let (writer, _) = self.pipe(id).ends();
-        self.wake_scheduler(writer);
     }
 
     fn receive(&mut self, id: PipeId) -> Option<Frame> {
@@ -260,20 +236,18 @@ impl collectix_core::link::Link for PipeLink {
 
     fn is_settled(&mut self) -> bool {
         let is_settled = |pipe: &Pipe| pipe.arrived as usize == pipe.frames.len();
-        self.run.with(|world| is_settled(world.pipe(self.incoming))).unwrap_or(true)
+        self.run
+            .with(|world| world.is_broken(self.incoming) || is_settled(world.pipe(self.incoming)))
+            .unwrap_or(true)
     }
 }
 
 impl Link for PipeLink {
     fn watch(&mut self, for_room: bool) -> Wake {
-        let is_broken = self.run.with(|world| {
-            match for_room {
-                true => world.pipe(self.outgoing).is_writer_waiting = true,
-                false => world.pipe(self.incoming).is_reader_waiting = true,
-            }
-            // A large run has no faults, and cannot afford to touch a second pipe here.
-            world.faults.has_injected() && world.pipe(self.outgoing).health == Health::Failed
+        self.run.with(|world| match for_room {
+            true => world.pipe(self.outgoing).is_writer_waiting = true,
+            false => world.pipe(self.incoming).is_reader_waiting = true,
         });
-        if is_broken == Some(true) { Wake::Broken } else { Wake::Doorbell }
+        Wake::Doorbell
     }
 }

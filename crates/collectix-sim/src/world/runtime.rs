@@ -42,7 +42,7 @@ impl Runtime for SimulatedRuntime {
     }
 
     fn hang_up(&self) {
-        self.run.with(|world| world.hang_up(self.rank));
+        self.run.with(|world| world.leave(self.rank));
     }
 
     /// A real thread would make the run depend on timing.

@@ -6,11 +6,7 @@ use collectix::{Error, ErrorKind, Group, Result};
 use collectix_sim::{compute, inject, now};
 
 use crate::calls;
-use crate::scenario::{Scenario, Severity};
-
-/// No rank dials a broken connection again, so a step that needs one fails however often it is retried.
-/// A job with such a fault ends after this many retries. Its ranks all count alike, and so end together.
-const RETRIES_AFTER_A_BREAK: usize = 6;
+use crate::scenario::Scenario;
 
 #[derive(Default)]
 pub struct History {
@@ -43,7 +39,7 @@ pub async fn run(group: Group, scenario: &Scenario) -> History {
 }
 
 async fn train(mut group: Group, scenario: &Scenario, history: &mut History) -> Result<()> {
-    let (me, mut points, mut done, mut retries) = (group.rank(), 0.., 0, 0);
+    let (me, mut points, mut done) = (group.rank(), 0.., 0);
     let mut reach_point = async || {
         let here = (me, points.next().unwrap());
         for planned in scenario.faults.iter().filter(|planned| planned.trigger == here) {
@@ -68,10 +64,6 @@ async fn train(mut group: Group, scenario: &Scenario, history: &mut History) -> 
             continue;
         }
         history.decisions.push(Decision::Retry);
-        retries += 1;
-        if retries > RETRIES_AFTER_A_BREAK && scenario.worst_severity() == Severity::Break {
-            break;
-        }
         reach_point().await;
         group = group.shrink().await?;
         history

@@ -28,7 +28,8 @@ fn seeds() -> Range<u64> {
 fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
     let (mut shrunk, mut excluding, mut messages) = (0, 0, 0);
     let mut connections =
-        [("refused", 0), ("crossed", 0), ("reset", 0), ("broken data", 0), ("broken control", 0)];
+        ["refused", "crossed", "reset while opening", "unrouted", "reset", "silent", "damaged", "resumed"]
+            .map(|kind| (kind, 0));
     let mut judge = |seed| {
         let scenario = Scenario::draw(seed);
         let report = scenario.simulation().run(async |group| job::run(group, &scenario).await);
@@ -36,9 +37,9 @@ fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
         shrunk += usize::from(report.survivors().any(|(_, history)| history.has_shrunk()));
         excluding += usize::from(report.survivors().any(|(_, history)| history.was_excluded));
         messages += report.messages();
-        let ConnectionStats { refused, crossed, reset_handshakes, broken_data, broken_control } =
+        let ConnectionStats { refused, crossed, reset_handshakes, unrouted, reset, silent, damaged, resumed } =
             report.connection_stats();
-        let counts = [refused, crossed, reset_handshakes, broken_data, broken_control];
+        let counts = [refused, crossed, reset_handshakes, unrouted, reset, silent, damaged, resumed];
         connections.iter_mut().zip(counts).for_each(|((_, total), count)| *total += count);
         verdict::judge(&scenario, &report).map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
     };

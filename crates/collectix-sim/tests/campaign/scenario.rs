@@ -61,8 +61,6 @@ pub enum Severity {
     Crash,
     /// Its victims may be given up while they live.
     Silence,
-    /// A connection between its two victims is lost for good, so every step that needs the connection fails.
-    Break,
 }
 
 impl Scenario {
@@ -117,10 +115,10 @@ impl PlannedFault {
         if rng.u8(..3) == 0 {
             victims.sort_by_key(|&rank| rank != 0);
         }
-        let (victim, other, kind) = (victims[0], victims[1], rng.u8(..11));
+        let (victim, other, kind) = (victims[0], victims[1], rng.u8(..16));
         victims.truncate(match kind {
             6 | 7 => rng.usize(1..=ranks / 2),
-            9 | 10 => 2,
+
             _ => 1,
         });
         let (fault, severity) = match kind {
@@ -131,10 +129,16 @@ impl PlannedFault {
                 let duration = Duration::from_micros(spread(rng, 1_000, 400_000));
                 (Fault::reset_handshakes(victim).lasting(duration), Severity::Delay)
             }
-            9 => (Fault::break_data_connection(victim, other), Severity::Break),
-            10 => (Fault::break_control_connection(victim, other), Severity::Break),
+            9 | 10 => (Fault::reset_connection(victim, other), Severity::Delay),
+            11 => (Fault::flip_bit(victim, other), Severity::Delay),
+            12 | 13 => (Fault::forget_flow(victim, other), Severity::Delay),
             _ => {
-                let fault = if kind < 6 { Fault::pause(victim) } else { Fault::partition(victims.clone()) };
+                let fault = match kind {
+                    4 | 5 => Fault::pause(victim),
+                    6 | 7 => Fault::partition(victims.clone()),
+                    14 => Fault::flap(victim),
+                    _ => Fault::one_way_loss(victim),
+                };
                 match rng.u8(..4) {
                     0 => (fault.lasting(Duration::from_micros(spread(rng, 10, 400_000))), Severity::Delay),
                     1 => (fault, Severity::Silence),

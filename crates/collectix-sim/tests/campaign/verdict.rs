@@ -30,7 +30,7 @@ fn broken_promise(scenario: &Scenario, report: &Report<History>) -> Option<Strin
     let possible: &[_] = match scenario.worst_severity() {
         Severity::Delay => &[],
         Severity::Crash => &[PeerLost, Aborted],
-        Severity::Silence | Severity::Break => &[PeerLost, Aborted, Timeout, Excluded],
+        Severity::Silence => &[PeerLost, Aborted, Timeout, Excluded],
     };
     report.survivors().find_map(|(rank, history)| {
         let broken = if !longest.starts_with(&history.decisions) {

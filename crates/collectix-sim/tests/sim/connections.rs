@@ -37,7 +37,8 @@ fn ranks_that_dial_each_other_at_once_get_one_connection() {
 fn a_dial_to_a_crashed_rank_is_refused_and_names_it() {
     let report = run(Simulation::new(3).fault(Fault::crash(2)));
     assert_eq!(report.results()[1], Some(Err((ErrorKind::PeerLost, vec![2]))));
-    assert_eq!(report.connection_stats().refused, 1);
+    // Rank 0 dials too, because its connection to rank 2 has ended.
+    assert_eq!(report.connection_stats().refused, 2);
 }
 
 #[test]
@@ -50,15 +51,49 @@ fn handshakes_that_are_reset_are_dialled_again_until_one_succeeds() {
 }
 
 #[test]
-fn a_broken_data_connection_fails_both_ends_and_names_one_of_them() {
-    for seed in 0..10 {
-        let fault = Fault::break_data_connection(1, 2).at(500 * MICROSECOND);
-        let report = run(Simulation::new(3).seed(seed).network(plain_network(1, "")).fault(fault));
-        for outcome in &report.results()[1..] {
-            assert!(
-                matches!(outcome, Some(Err((ErrorKind::PeerLost, ranks))) if ranks == &[1] || ranks == &[2]),
-                "{outcome:?}"
-            );
+fn a_connection_that_breaks_in_any_way_is_replaced_and_loses_nothing() {
+    for fault in [Fault::reset_connection, Fault::forget_flow, Fault::flip_bit] {
+        for seed in 0..10 {
+            let simulation = Simulation::new(3).seed(seed).network(plain_network(1, ""));
+            let report = run(simulation.fault(fault(1, 2).at(500 * MICROSECOND)));
+            assert_eq!(report.results(), [Some(Ok(true)), Some(Ok(true)), Some(Ok(true))]);
+            assert!(report.connection_stats().resumed >= 1);
         }
     }
+}
+
+#[test]
+fn a_dial_with_no_route_is_repeated_until_the_deadline() {
+    let flap = |duration| run(Simulation::new(3).timeout(8 * SECOND).fault(Fault::flap(2).lasting(duration)));
+    assert_eq!(flap(6 * SECOND).results(), [Some(Ok(true)), Some(Ok(true)), Some(Ok(true))]);
+    assert_eq!(flap(60 * SECOND).results()[1], Some(Err((ErrorKind::PeerLost, vec![2]))));
+}
+
+#[test]
+fn a_rank_that_hears_nobody_is_named_by_every_rank() {
+    for deaf in 0..4 {
+        let report = Simulation::new(4).timeout(4 * SECOND).run(async |group| {
+            group.barrier().await.unwrap();
+            compute(SECOND).await;
+            if group.rank() == deaf {
+                collectix_sim::inject(Fault::one_way_loss(deaf)).await;
+            }
+            compute(SECOND).await;
+            let error = async { group.barrier().await.and(group.barrier().await) }.await.unwrap_err();
+            error.ranks().to_vec()
+        });
+        assert_eq!(report.unwrap().results(), vec![Some(vec![deaf]); 4]);
+    }
+}
+
+#[test]
+fn a_rank_that_ends_while_its_connection_is_broken_still_delivers_its_last_frames() {
+    let report = Simulation::new(2).run(async |group| {
+        if group.rank() == 0 {
+            compute(SECOND).await;
+            collectix_sim::inject(Fault::forget_flow(0, 1)).await;
+        }
+        group.broadcast(vec![7 - group.rank() as u8], 0).await.unwrap()
+    });
+    assert_eq!(report.unwrap().results(), [Some(vec![7]), Some(vec![7])]);
 }

@@ -3,7 +3,7 @@
 use actix::{Actor, AsyncContext, Context, Handler, Recipient, WeakRecipient};
 use collectix_core::connection::{Action, Attempt, Connections, Ending};
 
-use super::Dial;
+use super::TransportRequest;
 use crate::transport::TransportEvent;
 use crate::transport::local::{self, LocalPacket};
 
@@ -33,8 +33,8 @@ impl LocalTransport {
     fn run_actions(&mut self, rank: usize, context: &mut Context<Self>) {
         while let Some(action) = self.connections[rank].poll_action() {
             match action {
-                Action::Dial { peer, attempt } => {
-                    self.connections[peer].handle_hello(rank, attempt);
+                Action::Dial { peer, attempt, intent } => {
+                    self.connections[peer].handle_hello(rank, intent, attempt);
                     self.run_actions(peer, context);
                 }
                 Action::Accept { peer, attempt, incoming } => {
@@ -47,8 +47,8 @@ impl LocalTransport {
                     self.connections[peer].handle_handshake(rank, incoming, Err(Ending::Rejected(rejection)));
                     self.run_actions(peer, context);
                 }
-                Action::SetTimer { .. } => {
-                    unreachable!("a handshake that takes no time is never crossed or reset")
+                Action::SetTimer { .. } | Action::Resume { .. } | Action::ReportDialFailure { .. } => {
+                    unreachable!("within a process, no handshake is crossed and no connection breaks")
                 }
                 Action::Send { peer, message } => {
                     self.connections[peer].handle_message(rank, message);
@@ -88,12 +88,14 @@ impl Actor for LocalTransport {
     type Context = Context<Self>;
 }
 
-impl Handler<Dial> for LocalTransport {
+impl Handler<TransportRequest> for LocalTransport {
     type Result = ();
 
-    fn handle(&mut self, Dial { from, to }: Dial, context: &mut Context<Self>) {
-        self.connections[from].connect(to);
-        self.run_actions(from, context);
+    fn handle(&mut self, request: TransportRequest, context: &mut Context<Self>) {
+        if let TransportRequest::Dial { from, to } = request {
+            self.connections[from].connect(to);
+            self.run_actions(from, context);
+        }
     }
 }
 

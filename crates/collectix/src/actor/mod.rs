@@ -5,15 +5,17 @@ mod runtime;
 pub(crate) mod scheduler;
 mod stream;
 pub(crate) mod transport;
-#[cfg(test)]
-mod transport_tests;
 
 use actix::Message;
 
-/// Asks a transport for a link from one of its ranks to a peer.
+/// What a rank asks of its transport.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) struct Dial {
-    pub from: usize,
-    pub to: usize,
+pub(crate) enum TransportRequest {
+    /// Open a link from one of the transport's ranks to a peer.
+    Dial { from: usize, to: usize },
+    /// One of the rank's groups has failed.
+    NoteFailure,
+    /// The rank has ended.
+    HangUp,
 }

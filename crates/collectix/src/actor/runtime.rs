@@ -5,9 +5,10 @@ use std::thread;
 use std::time::Duration;
 
 use actix::{Addr, Recipient};
+use collectix_core::fault::Fault;
 use parking_lot::Mutex;
 
-use super::Dial;
+use super::TransportRequest;
 use super::scheduler::Scheduler;
 use crate::runtime::{Runtime, clock, threads};
 use crate::transport::{TransportEvent, local};
@@ -15,16 +16,22 @@ use crate::transport::{TransportEvent, local};
 pub(super) struct ActorRuntime {
     rank: usize,
     scheduler: Addr<Scheduler>,
-    /// The Transport stops when this address is dropped.
-    transport: Mutex<Option<Recipient<Dial>>>,
+    /// Absent once the rank has hung up.
+    transport: Mutex<Option<Recipient<TransportRequest>>>,
     /// The rank's time counts from here.
     started_ns: u64,
 }
 
 impl ActorRuntime {
-    pub fn new(rank: usize, scheduler: Addr<Scheduler>, transport: Recipient<Dial>) -> Self {
+    pub fn new(rank: usize, scheduler: Addr<Scheduler>, transport: Recipient<TransportRequest>) -> Self {
         clock::start();
         Self { rank, scheduler, transport: Mutex::new(Some(transport)), started_ns: clock::now_ns() }
+    }
+
+    fn request(&self, request: TransportRequest) {
+        if let Some(transport) = &*self.transport.lock() {
+            transport.do_send(request);
+        }
     }
 }
 
@@ -40,13 +47,18 @@ impl Runtime for ActorRuntime {
     fn dial(&self, peer: usize) {
         if peer == self.rank {
             self.scheduler.do_send(local::loopback(peer, self.scheduler.clone().recipient()));
-        } else if let Some(transport) = &*self.transport.lock() {
-            transport.do_send(Dial { from: self.rank, to: peer });
+        } else {
+            self.request(TransportRequest::Dial { from: self.rank, to: peer });
         }
     }
 
     fn hang_up(&self) {
+        self.request(TransportRequest::HangUp);
         self.transport.lock().take();
+    }
+
+    fn note_failure(&self, _: &Fault) {
+        self.request(TransportRequest::NoteFailure);
     }
 
     fn unparker(&self) -> Waker {

@@ -12,7 +12,7 @@ use actix::{
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
 
-use super::Dial;
+use super::TransportRequest;
 use super::runtime::ActorRuntime;
 use crate::error::Error;
 use crate::progress::{NextWake, Rank};
@@ -30,7 +30,7 @@ impl Scheduler {
     pub fn start(
         pending: PendingActor<Self>,
         me: usize,
-        transport: Recipient<Dial>,
+        transport: Recipient<TransportRequest>,
     ) -> Result<Arc<Rank>, Error> {
         let thread = scheduler_thread()?;
         let rank =

@@ -73,7 +73,7 @@ pub(crate) async fn start_rank(
     config: JoinConfig,
     dump_dir: DumpDir,
 ) -> Result<StartedRank> {
-    let JoinConfig { rank: me, size, transport: link, credentials, .. } = config;
+    let JoinConfig { rank: me, size, transport: link, credentials, recovery, .. } = config;
     let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
 
@@ -85,11 +85,17 @@ pub(crate) async fn start_rank(
         key: rendezvous.key,
         credentials,
         required_link: link.required_link(),
+        checksums: recovery.checksums,
+        timeout: recovery.timeout,
         scheduler: scheduler.address.clone().recipient(),
     };
     let address = transport.address.clone();
     let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-    transport.fill(&thread, || Transport::new(config, listener, on_directory));
+    if recovery.requires_majority {
+        rank.with_engine(|engine| engine.require_majority());
+    }
+    let own_address = address.clone();
+    transport.fill(&thread, || Transport::new(config, listener, on_directory, own_address));
 
     let directory = rendezvous
         .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))

@@ -16,7 +16,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
 pub(crate) use self::pending::PendingHandshakes;
-use crate::platform::{fork, host};
+use crate::platform::{fork, host, limits};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Every address of this machine, in both families.
@@ -74,9 +74,29 @@ pub(crate) fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener
 
 /// The next connection, which is closed in a forked child.
 pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream {
-    let (stream, _) = retry_accept(|| listener.accept()).await;
+    accept_or(listener, || {}).await
+}
+
+/// As [`accept`], and calls `on_error` after each attempt that fails.
+pub(crate) async fn accept_or(
+    listener: &tokio::net::TcpListener,
+    on_error: impl Fn(),
+) -> tokio::net::TcpStream {
+    let (stream, _) = retry_accept(|| async { listener.accept().await.inspect_err(|_| on_error()) }).await;
     fork::withhold(&stream);
     stream
+}
+
+/// What keeps this process from opening the descriptors of one more link, if anything does.
+pub(crate) fn shortage() -> Option<String> {
+    let sockets: io::Result<Vec<_>> = (0..3).map(|_| Socket::new(Domain::IPV4, Type::STREAM, None)).collect();
+    let error = sockets.err()?;
+    Some(match limits::open_files() {
+        Some(limit) => {
+            format!("it cannot open a socket: {error}; its limit on open files (ulimit -n) is {limit}")
+        }
+        None => format!("it cannot open a socket: {error}"),
+    })
 }
 
 /// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so

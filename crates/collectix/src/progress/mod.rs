@@ -112,10 +112,17 @@ impl Rank {
                 return state.engine.handle_link(peer, link) || state.has_closed;
             }
             TransportEvent::Received { peer, message } => {
-                self.lock().update(|engine| engine.handle_control(peer, message))
+                self.lock().update_now(|engine| engine.handle_control(peer, message))
             }
             TransportEvent::Disconnected { peer, reason } => {
                 self.lock().update(|engine| _ = engine.handle_disconnect(peer, reason))
+            }
+            TransportEvent::DialFailed { peer, why } => {
+                self.lock().engine.handle_dial_failure(peer, why);
+                return false;
+            }
+            TransportEvent::Shortage { what } => {
+                self.lock().update_now(|engine| engine.handle_shortage(what))
             }
             TransportEvent::Stopped => {
                 self.lock().update(|engine| engine.abort_all("its transport stopped".to_owned()))

@@ -86,6 +86,12 @@ impl State {
         result
     }
 
+    /// As [`Self::update`], for a change that needs the time. An idle engine's clock has stood still.
+    pub fn update_now(&mut self, change: impl FnOnce(&mut Engine)) {
+        self.read_clock();
+        self.update(change);
+    }
+
     #[cold]
     fn perform_actions(&mut self) {
         let mut has_failed = false;

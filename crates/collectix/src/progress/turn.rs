@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use collectix_core::fault::DisconnectReason;
 use futures::future::BoxFuture;
 
 use super::lock::Guard;
@@ -91,18 +90,13 @@ fn watch_links(state: &mut Guard, at_most: Duration) -> NextWake {
     let mut waits: Vec<_> = state.engine.waits().iter().map(|wait| (wait.peer, wait.for_room)).collect();
     waits.sort_unstable();
     waits.dedup();
-    let (mut links, mut has_lost_link) = (Vec::new(), false);
+    let mut links = Vec::new();
     for (peer, for_room) in waits {
-        match state.engine.link(peer).map(|link| link.watch(for_room)) {
-            Some(Wake::Ready(ready)) => links.push(ready),
-            Some(Wake::Broken) => {
-                let reason = DisconnectReason::Unreachable("its connection broke".to_owned());
-                has_lost_link |= state.engine.handle_disconnect(peer, reason);
-            }
-            Some(Wake::Doorbell) | None => {}
+        if let Some(Wake::Ready(ready)) = state.engine.link(peer).map(|link| link.watch(for_room)) {
+            links.push(ready);
         }
     }
     state.engine.announce_sleep();
     // What arrived just before the links were watched wakes nobody, so the engine looks once more.
-    if state.pass() || has_lost_link { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
+    if state.pass() { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
 }

@@ -3,6 +3,7 @@
 //! Each end sends a fresh challenge, and answers the other's with a MAC. Making the MAC takes the job's secret
 //! and the acceptor's key, and reveals neither. So a dialler also knows that it has reached the right process.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,20 +14,25 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::stream::MaybeTlsStream;
+use super::resumable::Connection;
+use super::stream::{MaybeTlsStream, append_encrypted};
 use crate::codec;
 use crate::net::tls::TlsConfig;
 use crate::platform::fork;
 use crate::secret::{self, Mac, Nonce, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
-pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x02";
-const MESSAGE_LIMIT: usize = 1024;
+pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x03";
+const MESSAGE_LIMIT: usize = 4096;
+/// How long a TCP connection may take to open. A kernel needs 3 s to find that no host has the address.
+const CONNECT_LIMIT: Duration = Duration::from_millis(3500);
+/// How long the other end may at first take over a step of the handshake.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 /// How far ahead of the next each of a peer's addresses is tried.
 const HEAD_START: Duration = Duration::from_millis(100);
-/// How long the other addresses have, once one has said that nothing listens.
+/// How long the other addresses have, once one has answered and failed.
 const GRACE_AFTER_REFUSAL: Duration = Duration::from_millis(400);
 
 /// What the members of a job prove themselves with.
@@ -42,7 +48,32 @@ pub(crate) struct Authenticator {
     tls: Option<TlsConfig>,
 }
 
-/// A connection whose acceptor has proved who it is. The dialler has yet to do so.
+/// The addresses of a peer, the likeliest first.
+///
+/// Only a refusal at the first is evidence that the peer is gone. Any other address may lead to another host.
+pub(crate) struct Candidates {
+    pub addresses: Vec<SocketAddr>,
+    /// The peer has been reached at the first address before.
+    pub is_first_proven: bool,
+}
+
+/// How long a dialler waits for a peer whose host has taken the connection. That doubles each time it runs out, so
+/// that an overloaded peer is waited for in the end, and a stopped one is not flooded with connections.
+#[derive(Default)]
+pub(crate) struct Patience(Cell<u32>);
+
+impl Patience {
+    pub async fn wait<T>(&self, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let outcome = timeout(FIRST_PATIENCE * (1 << self.0.get()), step).await;
+        outcome.inspect_err(|_| self.0.set((self.0.get() + 1).min(5)))?
+    }
+
+    pub fn reset(&self) {
+        self.0.set(0);
+    }
+}
+
+/// A connection whose other end has proved who it is, and that has one message of the handshake to go each way.
 pub(crate) struct AuthenticatedStream {
     stream: MaybeTlsStream,
     secret: Secret,
@@ -58,40 +89,58 @@ impl JobCredentials {
 
 impl Authenticator {
     /// Tries the addresses side by side, and returns the first connection on which the rank proves who it is.
-    pub async fn dial(&self, addresses: &[SocketAddr]) -> io::Result<AuthenticatedStream> {
+    pub async fn dial(
+        &self,
+        candidates: &Candidates,
+        patience: &Patience,
+    ) -> io::Result<AuthenticatedStream> {
         let attempt = async |(index, &address): (u32, &SocketAddr)| {
             if index > 0 {
                 sleep(index * HEAD_START).await;
             }
-            let named = |error: io::Error| io::Error::new(error.kind(), format!("{address}: {error}"));
-            self.dial_at(address).await.map_err(named)
+            let named = |error: io::Error| {
+                let kind = if index > 0 && is_refusal(&error) { ErrorKind::Other } else { error.kind() };
+                (index, io::Error::new(kind, format!("{address}: {error}")))
+            };
+            self.dial_at(address, patience).await.map_err(named)
         };
-        let mut attempts: FuturesUnordered<_> = (0..).zip(addresses).map(attempt).collect();
+        let mut attempts: FuturesUnordered<_> = (0..).zip(&candidates.addresses).map(attempt).collect();
         let (mut failure, mut deadline) = (None, None);
         while let Some(outcome) = match deadline {
             Some(deadline) => timeout_at(deadline, attempts.next()).await.unwrap_or(None),
             None => attempts.next().await,
         } {
-            match outcome {
+            let (index, error) = match outcome {
                 Ok(answered) => return Ok(answered),
-                // In both cases something has answered, so the rest are not awaited for long.
-                Err(error) if deadline.is_none() && (is_refusal(&error) || is_hangup(&error)) => {
-                    (failure, deadline) = (Some(error), Some(Instant::now() + GRACE_AFTER_REFUSAL));
+                Err(failed) => failed,
+            };
+            // In both cases something has answered, so the rest are not awaited for long.
+            if is_refusal(&error) || is_hangup(&error) {
+                if index == 0 && candidates.is_first_proven {
+                    return Err(error);
                 }
-                Err(error) if is_hangup(&error) => failure = Some(error),
-                Err(error) => _ = failure.get_or_insert(error),
+                deadline.get_or_insert(Instant::now() + GRACE_AFTER_REFUSAL);
+            }
+            // A hang-up may come from the living peer, so it outweighs a refusal.
+            if failure.as_ref().is_none_or(|failure| !is_hangup(failure) && (index == 0 || is_hangup(&error)))
+            {
+                failure = Some(error);
             }
         }
         Err(failure.unwrap_or_else(|| io::Error::other("it has no address")))
     }
 
-    async fn dial_at(&self, address: SocketAddr) -> io::Result<AuthenticatedStream> {
-        let socket = TcpStream::connect(address).await?;
+    async fn dial_at(&self, address: SocketAddr, patience: &Patience) -> io::Result<AuthenticatedStream> {
+        let socket = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await??;
         fork::withhold(&socket);
         // A socket that dials a free port on its own machine may be given that very port, and connect to itself.
         if socket.local_addr()? == address {
             return Err(ErrorKind::ConnectionRefused.into());
         }
+        patience.wait(self.challenge(socket)).await
+    }
+
+    async fn challenge(&self, socket: TcpStream) -> io::Result<AuthenticatedStream> {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), true).await?;
         let ours = secret::nonce()?;
         send_with_preamble(&mut stream, &ours).await?;
@@ -107,7 +156,7 @@ impl Authenticator {
     pub async fn accept<T: Serialize + DeserializeOwned>(
         &self,
         socket: TcpStream,
-    ) -> io::Result<(MaybeTlsStream, T)> {
+    ) -> io::Result<(AuthenticatedStream, T)> {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), false).await?;
         let challenges: [Nonce; 2] = [read_after_preamble(&mut stream).await?, secret::nonce()?];
         send_with_preamble(&mut stream, &(challenges[1], self.secret.sign("acceptor", &challenges))).await?;
@@ -115,15 +164,44 @@ impl Authenticator {
         if !self.secret.verify(&mac, "dialler", &(challenges, &hello)) {
             return Err(wrong_peer());
         }
-        Ok((stream, hello))
+        Ok((AuthenticatedStream { stream, secret: self.secret.clone(), challenges }, hello))
     }
 }
 
 impl AuthenticatedStream {
-    pub async fn send_hello(mut self, hello: &impl Serialize) -> io::Result<MaybeTlsStream> {
-        let mac = self.secret.sign("dialler", &(self.challenges, hello));
-        self.stream.send(&codec::encode(&(hello, mac))).await?;
-        Ok(self.stream)
+    pub fn peer_address(&self) -> io::Result<SocketAddr> {
+        // A socket that has no peer any more has been reset.
+        self.stream.socket.peer_addr().map_err(|_| ErrorKind::ConnectionReset.into())
+    }
+
+    /// Proves that the dialler belongs to the job, and returns the acceptor's reply.
+    pub async fn send_hello<R: Serialize + DeserializeOwned>(
+        mut self,
+        hello: &impl Serialize,
+    ) -> io::Result<(MaybeTlsStream, R)> {
+        self.stream.send(&self.signed("dialler", hello)).await?;
+        let (reply, mac): (R, Mac) = codec::read(&mut self.stream, MESSAGE_LIMIT).await?;
+        if !self.secret.verify(&mac, "reply", &(self.challenges, &reply)) {
+            return Err(wrong_peer());
+        }
+        Ok((self.stream, reply))
+    }
+
+    /// The acceptor's end, which sends `reply` once it is attached to a stream. The peer has `acknowledged` so much of
+    /// that stream.
+    pub fn reply(self, reply: &impl Serialize, acknowledged: u64) -> Connection {
+        Connection { greeting: self.signed("reply", reply), stream: self.stream, acknowledged }
+    }
+
+    pub fn reply_and_close(self, reply: &impl Serialize) {
+        let mut wire = Vec::new();
+        append_encrypted(self.stream.session.as_deref(), &self.signed("reply", reply), &mut wire);
+        // A new socket has room for this. If the write fails, the dialler sees a hang-up and dials again.
+        let _ = self.stream.socket.try_write(&wire);
+    }
+
+    fn signed(&self, purpose: &str, message: &impl Serialize) -> Vec<u8> {
+        codec::encode(&(message, self.secret.sign(purpose, &(self.challenges, message))))
     }
 }
 
@@ -172,11 +250,28 @@ mod tests {
     }
 
     async fn answer(listener: &TcpListener, pass: Authenticator) -> Option<u8> {
-        pass.accept(listener.accept().await.unwrap().0).await.ok().map(|(_, hello)| hello)
+        let (stream, hello) = pass.accept(listener.accept().await.unwrap().0).await.ok()?;
+        stream.reply_and_close(&());
+        Some(hello)
     }
 
     async fn call(addresses: &[SocketAddr], pass: Authenticator) -> io::Result<MaybeTlsStream> {
-        pass.dial(addresses).await?.send_hello(&7_u8).await
+        let candidates = Candidates { addresses: addresses.to_vec(), is_first_proven: false };
+        let (stream, ()) = pass.dial(&candidates, &Patience::default()).await?.send_hello(&7_u8).await?;
+        Ok(stream)
+    }
+
+    #[tokio::test]
+    async fn only_a_refusal_at_the_first_address_is_evidence_of_a_death() {
+        // A socket that is bound and does not listen keeps its port from other tests, and refuses.
+        let closed = tokio::net::TcpSocket::new_v4().unwrap();
+        closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let (refusing, (other, foreign)) = (closed.local_addr().unwrap(), listener().await);
+        for (addresses, is_evidence) in [([refusing, refusing], true), ([foreign, refusing], false)] {
+            let stranger = async { is_evidence || answer(&other, pass("b", 1)).await.is_none() };
+            let (_, called) = tokio::join!(stranger, call(&addresses, pass("a", 1)));
+            assert_eq!(is_refusal(&called.err().unwrap()), is_evidence);
+        }
     }
 
     #[tokio::test]

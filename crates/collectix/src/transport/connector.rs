@@ -13,12 +13,12 @@
 use std::io;
 use std::sync::Arc;
 
-use futures::future::LocalBoxFuture;
-
+use super::control::Session;
 use super::directory::Route;
+use super::handshake::ChosenLink;
 use super::metered::Metered;
+use super::resumable::ResumableStream;
 use super::shm::ShmConnector;
-use super::stream::MaybeTlsStream;
 use super::tcp::TcpConnector;
 use super::{ControlChannel, Link};
 
@@ -32,6 +32,11 @@ pub(super) trait Connector: Sync {
 
     /// Whether this type of link may work between the two ranks.
     fn can_connect(&self, route: &Route) -> bool;
+
+    /// Whether the link carries its frames over a second stream beside the control stream.
+    fn needs_data_stream(&self) -> bool {
+        false
+    }
 
     /// Sets up the dialler's end. It is dropped if the acceptor chooses another type.
     fn offer(&self, route: &Route) -> io::Result<LinkSetup>;
@@ -47,25 +52,49 @@ pub(super) struct LinkSetup {
     pub link: Box<dyn PendingLink>,
 }
 
-pub(super) trait PendingLink {
+pub(super) trait PendingLink: Send {
     /// Finishes this end, once both ranks have agreed on the type.
-    fn connect(self: Box<Self>, context: LinkContext) -> LocalBoxFuture<io::Result<Box<dyn Link>>>;
+    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link>;
 }
 
 /// What the handshake provides for connecting a link.
-pub(super) struct LinkContext<'a> {
+pub(super) struct LinkContext {
     pub label: LinkLabel,
     #[expect(dead_code, reason = "shared memory and TCP send an empty answer")]
     pub peer_message: Vec<u8>,
     /// For a link that wakes its peer by the doorbell.
     pub control: Arc<dyn ControlChannel>,
-    /// Opens a second authenticated TCP connection. Either both ends await this, or neither does.
-    pub data_stream: LocalBoxFuture<'a, io::Result<MaybeTlsStream>>,
+    /// Present if the connector needs one.
+    pub data_stream: Option<Arc<ResumableStream>>,
+}
+
+impl ChosenLink {
+    /// Makes the session and the link, which have no connections yet. `checksums` is the user's choice, if any.
+    pub fn connect(
+        self,
+        checksums: Option<bool>,
+        label: impl FnOnce(&'static str) -> LinkLabel,
+    ) -> (Arc<Session>, Box<dyn Link>) {
+        let Self { connector, pending, peer_message, is_remote, .. } = self;
+        let data =
+            connector.needs_data_stream().then(|| ResumableStream::for_data(checksums.unwrap_or(is_remote)));
+        let session = Session::new(data);
+        let (control, data_stream) = (Arc::clone(&session) as _, session.data.clone());
+        (
+            session,
+            pending.connect(LinkContext {
+                label: label(connector.name()),
+                peer_message,
+                control,
+                data_stream,
+            }),
+        )
+    }
 }
 
 /// How metrics and logs name a link.
 #[derive(Clone, Copy)]
-pub(super) struct LinkLabel {
+pub(crate) struct LinkLabel {
     pub kind: &'static str,
     pub rank: usize,
     pub peer: usize,

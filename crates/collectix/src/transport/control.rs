@@ -1,99 +1,88 @@
-//! The control connection between two processes. It is a TCP connection, whatever link carries their frames.
+//! The session of two processes: their control stream, and their data stream if their link needs one.
 //!
-//! A rank learns of a peer's death when this connection ends. Any thread writes to it directly, so the news of
-//! a fault has reached the kernel before the program hears of the fault and can exit.
+//! Any thread writes to the control stream directly, so the news of a fault has reached the kernel before the program
+//! hears of the fault and can exit. [`session_task`](super::session_task) does the reading.
 
-use std::io;
 use std::sync::Arc;
 
 use collectix_core::control::ControlMessage;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, BufReader, Take};
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
 
 use super::ControlChannel;
 use super::directory::Directory;
-use super::stream::{MaybeTlsStream, append_encrypted};
+use super::resumable::{MAX_RECORD, Position, ResumableStream};
 use crate::codec;
-use crate::net::tls::TlsSession;
 
-/// What travels on a control connection.
+/// What travels on a control stream.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Packet {
     Message(ControlMessage),
     Doorbell,
     Directory(Arc<Directory>),
-    Goodbye,
+    /// How far the sender's end of the data stream has got. Like any packet, it acknowledges the control stream too.
+    Report {
+        sent: u64,
+        received: u64,
+        wants_answer: bool,
+    },
+    /// The sender is about to end, and could then send nothing again. It asks the receiver to read the data stream up
+    /// to `sent` now. A goodbye says that the sender is ending in good order.
+    Closing {
+        sent: u64,
+        is_goodbye: bool,
+    },
+    /// The answer to `Closing`, once everything has arrived.
+    Drained {
+        is_goodbye: bool,
+    },
 }
 
-pub(crate) struct ControlWriter {
-    socket: OwnedWriteHalf,
-    session: Option<Arc<TlsSession>>,
-    backlog: Mutex<Vec<u8>>,
-    has_backlog: Notify,
+pub(crate) struct Session {
+    pub control: ResumableStream,
+    pub data: Option<Arc<ResumableStream>>,
+    /// Something has been sent that must not be lost in silence.
+    pub needs_check: Notify,
 }
 
-pub(crate) struct ControlReader(Take<BufReader<MaybeTlsStream<OwnedReadHalf>>>);
-
-pub(crate) fn split(
-    MaybeTlsStream { socket, session }: MaybeTlsStream,
-) -> (Arc<ControlWriter>, ControlReader) {
-    let (reader, socket) = socket.into_split();
-    let reader = MaybeTlsStream { socket: reader, session: session.clone() };
-    let writer = ControlWriter { socket, session, backlog: Mutex::default(), has_backlog: Notify::new() };
-    (Arc::new(writer), ControlReader(BufReader::with_capacity(256, reader).take(u64::MAX)))
-}
-
-impl ControlReader {
-    pub fn bytes_read(&self) -> u64 {
-        u64::MAX - self.0.limit()
+impl Session {
+    pub fn new(data: Option<ResumableStream>) -> Arc<Self> {
+        Arc::new(Self {
+            control: ResumableStream::for_control(),
+            data: data.map(Arc::new),
+            needs_check: Notify::new(),
+        })
     }
 
-    /// Waits for the first byte or for the end of the connection, and returns whether it was the end.
-    pub async fn has_ended(&mut self) -> bool {
-        !matches!(self.0.get_mut().get_mut().socket.peek(&mut [0]).await, Ok(1))
-    }
-
-    pub async fn next(&mut self) -> io::Result<Packet> {
-        codec::read(&mut self.0, codec::LIMIT).await
-    }
-}
-
-impl ControlWriter {
-    pub fn send_packet(&self, message: &Packet) {
-        let mut backlog = self.backlog.lock();
+    pub fn send_packet(&self, packet: &Packet) {
+        let mut control = self.control.lock();
         // A peer this far behind is not reading, and its own deadlines will tell it so.
-        if backlog.len() < codec::LIMIT {
-            append_encrypted(self.session.as_deref(), &codec::encode(message), &mut backlog);
+        if control.unacknowledged() < 2 * codec::LIMIT {
+            codec::encode(packet).chunks(MAX_RECORD).for_each(|piece| control.write([piece, &[]]));
         }
-        if !self.write(&mut backlog) {
-            self.has_backlog.notify_one();
-        }
-    }
-
-    /// Writes what the kernel had no room for. Never returns.
-    pub async fn drain_backlog(&self) -> ! {
-        loop {
-            self.has_backlog.notified().await;
-            while self.socket.writable().await.is_ok() && !self.write(&mut self.backlog.lock()) {}
+        control.flush_to_the_end();
+        // A rank that misses a doorbell probes this one, and a report is part of a check.
+        if !matches!(packet, Packet::Doorbell | Packet::Report { .. }) {
+            self.needs_check.notify_one();
         }
     }
 
-    /// Returns whether nothing is left to write.
-    fn write(&self, backlog: &mut Vec<u8>) -> bool {
-        match self.socket.try_write(backlog) {
-            Ok(sent) => drop(backlog.drain(..sent)),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            // The reader sees the same failure, and reports it.
-            Err(_) => backlog.clear(),
-        }
-        backlog.is_empty()
+    pub fn send_report(&self, wants_answer: bool) {
+        let Position { sent, received, .. } = self.data_position();
+        self.send_packet(&Packet::Report { sent, received, wants_answer });
+    }
+
+    pub fn send_closing(&self, is_goodbye: bool) {
+        self.data.iter().for_each(|data| data.lock().flush_to_the_end());
+        self.send_packet(&Packet::Closing { sent: self.data_position().sent, is_goodbye });
+    }
+
+    pub fn data_position(&self) -> Position {
+        self.data.as_ref().map(|data| data.lock().position()).unwrap_or_default()
     }
 }
 
-impl ControlChannel for ControlWriter {
+impl ControlChannel for Session {
     fn send(&self, message: ControlMessage) {
         self.send_packet(&Packet::Message(message));
     }
@@ -103,6 +92,6 @@ impl ControlChannel for ControlWriter {
     }
 
     fn say_goodbye(&self) {
-        self.send_packet(&Packet::Goodbye);
+        self.send_closing(true);
     }
 }

@@ -3,15 +3,20 @@
 //! Two ranks share a [`Link`] for frames and a [`ControlChannel`] for everything else. Whoever drives the engine
 //! uses the link directly. The Transport actor reads the control channel, whatever the engine is doing.
 //!
+//! Between processes, the control channel and the TCP link are [`resumable`] streams, which outlive their connections.
+//!
 //! Each type of link is one folder: `shm`, `tcp` and `local`. [`connector`] says how to add one.
 
 pub(crate) mod auth;
-mod connector;
+pub(crate) mod connector;
 pub(crate) mod control;
+pub(crate) mod dialler;
 pub(crate) mod directory;
 pub(crate) mod handshake;
 pub(crate) mod local;
 mod metered;
+pub(crate) mod resumable;
+pub(crate) mod session_task;
 pub(crate) mod shm;
 pub(crate) mod stream;
 pub(crate) mod tcp;
@@ -32,13 +37,12 @@ pub trait Link: collectix_core::link::Link + Send {
 
 /// How a watched link wakes its rank.
 pub enum Wake {
-    /// The peer rings the doorbell of this rank's control channel, which arrives as [`TransportEvent::Wake`].
+    /// The peer rings the doorbell of this rank's control channel, or the Transport has a new connection.
+    /// Either arrives as [`TransportEvent::Wake`].
     Doorbell,
     /// The Scheduler awaits this future on its tokio runtime. The future may end early for no reason.
     /// It is made under the rank's lock, so it takes no resource until it is first polled.
     Ready(BoxFuture<'static, ()>),
-    /// The link has broken, and will never be ready.
-    Broken,
 }
 
 /// The way to a peer's Scheduler. No method blocks, and what is sent arrives in order.
@@ -62,7 +66,11 @@ pub enum TransportEvent {
     Connected { peer: usize, link: Box<dyn Link>, control: Arc<dyn ControlChannel> },
     /// A peer has sent a control message.
     Received { peer: usize, message: ControlMessage },
-    /// The connection to a peer has ended, or could not be opened.
+    /// A dial for a link has failed for this reason, and will be repeated.
+    DialFailed { peer: usize, why: String },
+    /// The process has run out of what is described here, and cannot open connections.
+    Shortage { what: String },
+    /// A peer has gone, or can never be reached.
     Disconnected { peer: usize, reason: DisconnectReason },
     /// The transport itself has stopped, as it does after a panic.
     Stopped,

@@ -4,17 +4,21 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::net::tls::{TlsConfig, TlsSession};
 
 const CHUNK: usize = 4096;
+/// The kernel probes a connection that has been idle for this long, so that no firewall or NAT forgets it.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));
 
-/// Reading from it yields plain text. `S` is the whole socket, or its reading half.
-pub(crate) struct MaybeTlsStream<S = TcpStream> {
-    pub socket: S,
+/// Reading from it yields plain text.
+pub(crate) struct MaybeTlsStream {
+    pub socket: TcpStream,
     pub session: Option<Arc<TlsSession>>,
 }
 
@@ -22,6 +26,7 @@ impl MaybeTlsStream {
     /// Makes the TLS handshake, if TLS is configured.
     pub async fn open(socket: TcpStream, tls: Option<&TlsConfig>, is_dialler: bool) -> io::Result<Self> {
         socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
         let session = tls.map(|tls| tls.session(is_dialler).map(Arc::new)).transpose()?;
         let mut this = Self { socket, session: session.clone() };
         let Some(session) = session else { return Ok(this) };
@@ -55,7 +60,7 @@ pub(crate) fn append_encrypted(session: Option<&TlsSession>, plain: &[u8], wire:
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for MaybeTlsStream<S> {
+impl AsyncRead for MaybeTlsStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,

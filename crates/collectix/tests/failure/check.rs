@@ -1,9 +1,12 @@
 //! Calls with known answers, and assertions on errors and on time.
 
 use std::env;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use collectix::{Error, ErrorKind, Group, ReduceOp, Result};
+use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
 
 use crate::stage::{TIMEOUT, board};
 
@@ -59,4 +62,43 @@ pub fn assert_within_a_second(what: &str, time: Duration) {
     println!("took {} ms: {what}", time.as_millis());
     let seconds = if env::var_os("TEST_STRICT_TIMING").is_some() { 1 } else { 10 };
     assert!(time < Duration::from_secs(seconds), "{what} took {time:?}");
+}
+
+/// A recorder of one metric, which counts the connections that this rank has replaced.
+pub struct Reconnections;
+
+static RECONNECTIONS: LazyLock<Arc<AtomicU64>> = LazyLock::new(Arc::default);
+
+impl Reconnections {
+    /// Call this before the job.
+    pub fn record() {
+        if collectix::launch::is_rank() {
+            metrics::set_global_recorder(Self).unwrap();
+        }
+    }
+
+    pub fn count() -> u64 {
+        RECONNECTIONS.load(Relaxed)
+    }
+}
+
+impl Recorder for Reconnections {
+    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn register_counter(&self, key: &Key, _: &Metadata) -> Counter {
+        match key.name() {
+            "collectix_reconnections_total" => Counter::from_arc(Arc::clone(&RECONNECTIONS)),
+            _ => Counter::noop(),
+        }
+    }
+
+    fn register_gauge(&self, _: &Key, _: &Metadata) -> Gauge {
+        Gauge::noop()
+    }
+
+    fn register_histogram(&self, _: &Key, _: &Metadata) -> Histogram {
+        Histogram::noop()
+    }
 }

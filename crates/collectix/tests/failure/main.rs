@@ -10,11 +10,15 @@ mod stage;
 
 mod aborts;
 mod agreement;
+#[cfg(target_os = "linux")]
+mod chaos;
 #[cfg(unix)]
 mod deadlines;
 mod deaths;
 #[cfg(unix)]
 mod forks;
+#[cfg(target_os = "linux")]
+mod healing;
 mod leaving;
 mod mismatches;
 #[cfg(target_os = "linux")]

@@ -1,12 +1,15 @@
 //! Hosts whose cables fail. `scripts/test-netns` runs these.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use collectix::{Algorithm, ErrorKind, ReduceOp};
 
 use crate::check::{
-    DEADLINE, LARGE, SILENT, SMALL, assert_blames, assert_healthy, assert_within_a_second, sum,
+    DEADLINE, LARGE, Reconnections, SILENT, SMALL, assert_blames, assert_healthy, assert_within_a_second,
+    sum, sum_until_failure,
 };
+use crate::stage::network::Rule;
 use crate::stage::{Job, Link, board, network};
 
 #[test]
@@ -35,6 +38,116 @@ fn an_unplugged_rank_is_named_as_silent() {
     }
 }
 
+const FOUR_HOSTS: Link = Link::Hosts(&[0, 1, 2, 3]);
+
+#[test]
+#[ignore = "needs root"]
+fn a_reset_of_all_connections_of_one_host_is_seen_by_no_call() {
+    Reconnections::record();
+    Job::new(4, FOUR_HOSTS).run(|group| {
+        for step in 0..40 {
+            let reset =
+                (group.rank() == 3 && step % 10 == 5).then(|| thread::spawn(|| network::reset(3, None)));
+            assert!(group.agree(sum(group, LARGE / 8, step).is_ok()).wait().unwrap());
+            reset.into_iter().for_each(|reset| reset.join().unwrap());
+        }
+        assert!(group.rank() != 3 || Reconnections::count() >= 4);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_first_all_to_all_outlasts_a_port_that_is_down_for_five_seconds() {
+    Job::new(8, Link::Hosts(&[0, 1, 2, 3, 4, 5, 6, 7])).run(|group| {
+        if group.rank() == 5 {
+            network::unplug(5);
+        }
+        board::meet("unplugged");
+        let work = group.all_to_all(vec![group.rank() as u8; 8 << 16]);
+        if group.rank() == 5 {
+            thread::sleep(Duration::from_secs(5));
+            network::plug(5);
+        }
+        assert!(work.wait().unwrap() == Vec::from_iter((0..8 << 16).map(|index| (index >> 16) as u8)));
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_connection_is_replaced_when_it_goes_silent() {
+    Reconnections::record();
+    for (silent_flow, count) in [(0, SMALL), (1, SMALL), (0, LARGE), (1, LARGE)] {
+        Job::new(2, Link::Hosts(&[0, 1])).timeout(8 * DEADLINE).run(|group| {
+            sum(group, count, 0).unwrap();
+            if group.rank() == 1 {
+                let mut flows = 0..;
+                network::forget_flows(1, Some(0), || flows.next() == Some(silent_flow));
+            }
+            board::meet("silenced");
+            // The sum needs the data connection, and the agreement the control connection.
+            assert!(group.agree(sum(group, count, 1).is_ok()).wait().unwrap());
+            board::until(|| Reconnections::count() > 0);
+        });
+    }
+}
+
+/// The last of these flips hits the payload of a small frame, and the others its headers.
+#[test]
+#[ignore = "needs root"]
+fn a_flipped_bit_is_repaired() {
+    Reconnections::record();
+    Job::new(2, Link::Hosts(&[0, 1])).run(|group| {
+        for byte in [3, 17, 40, 60, 90] {
+            let _rule = (group.rank() == 1).then(|| Rule::flip_bits(1, None, 8 * byte, 8));
+            let before = Reconnections::count();
+            while group.agree(Reconnections::count() == before).wait().unwrap() {
+                (0..10).for_each(|salt| sum(group, SMALL, salt).unwrap());
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn with_checksums_switched_off_a_flipped_bit_reaches_the_result() {
+    Job::new(2, Link::Hosts(&[0, 1])).setting("COLLECTIX_CHECKSUM", "0").run(|group| {
+        let _rule = (group.rank() == 1).then(|| Rule::flip_bits(1, None, 8 * 190, 1));
+        board::meet("flipping");
+        let received = group.broadcast(vec![0_u8; 1000], 0).wait().unwrap();
+        assert_eq!(received.iter().filter(|&&byte| byte != 0).count(), group.rank());
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_drops_all_incoming_tcp_is_named_by_every_rank() {
+    for deaf in [0, 1, 3] {
+        Job::new(4, FOUR_HOSTS).timeout(2 * DEADLINE).run(|group| {
+            sum(group, SMALL, 0).unwrap();
+            board::meet("warm");
+            let _rule = (group.rank() == deaf).then(|| Rule::drop_incoming(deaf, None));
+            board::meet("deaf");
+            assert_blames(&sum_until_failure(group, SMALL), ErrorKind::Timeout, deaf, SILENT);
+            board::meet("named");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn under_a_majority_quorum_a_firewall_that_rejects_cannot_split_the_job() {
+    Job::new(4, FOUR_HOSTS).setting("COLLECTIX_QUORUM", "majority").timeout(2 * DEADLINE).run(|group| {
+        let _rule = Rule::reject_incoming(group.rank(), (group.rank() != 3).then_some(3));
+        board::meet("rejecting");
+        sum_until_failure(group, SMALL);
+        match group.shrink().wait() {
+            Ok(shrunk) => assert_healthy(&shrunk, &[0, 1, 2]),
+            Err(error) => assert_eq!((group.rank(), error.kind()), (3, ErrorKind::Excluded), "{error}"),
+        }
+        board::meet("decided");
+    });
+}
+
 fn partition(winners: &[usize]) {
     Job::new(4, Link::Hosts(&[0, 1, 2, 3])).run(|group| {
         let wins = winners.contains(&group.rank());
@@ -42,7 +155,9 @@ fn partition(winners: &[usize]) {
         board::meet("cut");
         let group = group.with_timeout(DEADLINE);
         let error = sum(&group, SMALL, 0).unwrap_err();
-        assert!(error.ranks().iter().all(|rank| winners.contains(rank) != wins), "its own side: {error}");
+        // A rank that is alone on its side hears nobody, and so names itself.
+        let is_alone = !wins && winners.len() == 3;
+        assert!(error.ranks().iter().all(|rank| winners.contains(rank) == (!wins && !is_alone)), "{error}");
         match group.shrink().wait() {
             Ok(shrunk) => assert_healthy(&shrunk, if wins { winners } else { &[] }),
             Err(error) => assert!(!wins && error.kind() == ErrorKind::Excluded, "{error}"),

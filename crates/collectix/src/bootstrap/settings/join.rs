@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use super::launcher::{Launcher, first_set, hint};
-use super::{Settings, Transport, check_size};
+use super::{Recovery, Settings, Transport, check_size};
 use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
 use crate::net::tls::TlsConfig;
@@ -25,6 +25,7 @@ pub(crate) struct JoinConfig {
     pub transport: Transport,
     pub credentials: JobCredentials,
     pub network: Network,
+    pub recovery: Recovery,
 }
 
 impl Settings {
@@ -33,6 +34,7 @@ impl Settings {
         let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
         let network = self.network(environment)?;
         let tls = self.tls_config(environment)?;
+        let recovery = self.recovery(environment)?;
         let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
         let source = self.store_source(environment, size, &launcher, &network)?;
         let token =
@@ -49,6 +51,7 @@ impl Settings {
                 transport: transport.unwrap_or_default(),
                 credentials: JobCredentials { secret, tls },
                 network,
+                recovery,
             },
             source,
         )))

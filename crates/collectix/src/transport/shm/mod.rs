@@ -16,7 +16,6 @@ mod store_mode;
 
 use std::io;
 
-use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::link::RingLink;
@@ -69,12 +68,12 @@ enum PendingRing {
 }
 
 impl PendingLink for PendingRing {
-    fn connect(self: Box<Self>, context: LinkContext) -> LocalBoxFuture<io::Result<Box<dyn Link>>> {
+    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link> {
         let (mapping, layout, side) = match *self {
             Self::Created(memory, layout) => (memory.into_map(), layout, Side::Dialler),
             Self::Opened(mapping, layout) => (mapping, layout, Side::Acceptor),
         };
         let link = RingLink::new(Region::mapped(mapping), layout, side, context.control);
-        Box::pin(std::future::ready(Ok(context.label.attach(link))))
+        context.label.attach(link)
     }
 }

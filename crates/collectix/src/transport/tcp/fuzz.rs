@@ -1,6 +1,9 @@
 //! Cuts a stream of frames anywhere, and reads it in every way that the engine does.
 
+use std::collections::VecDeque;
 use std::io::Write;
+use std::net::TcpStream;
+use std::sync::Arc;
 
 use collectix_core::frame::{GroupId, Header, Kind};
 use collectix_core::link::Link;
@@ -8,9 +11,56 @@ use collectix_core::signature::{Method, Signature};
 
 use super::TcpLink;
 use crate::fuzz::{RUNTIME, socket_pair};
+use crate::transport::resumable::fuzz::Encoder;
+use crate::transport::resumable::{Connection, ResumableStream};
+use crate::transport::stream::MaybeTlsStream;
 
 /// No more is written ahead of the reader than any kernel takes without blocking.
 const AHEAD: usize = 32 << 10;
+
+/// The far end of a link, which passes the bytes of its records on as slowly as a test wants.
+pub(super) struct Relay {
+    encoder: Encoder,
+    wire: VecDeque<u8>,
+    socket: TcpStream,
+}
+
+impl Relay {
+    pub fn new(has_checksums: bool) -> (Self, TcpLink) {
+        let (socket, far) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
+        let stream = Arc::new(ResumableStream::for_data(has_checksums));
+        stream.attach(connection(far));
+        (Self { encoder: Encoder::new(has_checksums), wire: VecDeque::new(), socket }, TcpLink::new(stream))
+    }
+
+    /// Makes a record.
+    pub fn write(&mut self, payload: &[u8]) {
+        self.wire.extend(self.encoder.encode(payload));
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.wire.len()
+    }
+
+    pub fn pass(&mut self, limit: usize) {
+        let bytes: Vec<u8> = self.wire.drain(..limit.min(self.waiting())).collect();
+        self.socket.write_all(&bytes).unwrap();
+    }
+}
+
+fn connection(socket: tokio::net::TcpStream) -> Connection {
+    Connection { stream: MaybeTlsStream { socket, session: None }, greeting: Vec::new(), acknowledged: 0 }
+}
+
+#[cfg(test)]
+pub(super) fn attach_pair(streams: &[Arc<ResumableStream>; 2]) {
+    let handle = RUNTIME.with(|runtime| runtime.handle().clone());
+    let _context = handle.enter();
+    let (near, far) = socket_pair();
+    near.set_nonblocking(true).unwrap();
+    streams[0].attach(connection(tokio::net::TcpStream::from_std(near).unwrap()));
+    streams[1].attach(connection(far));
+}
 
 /// Sends good frames and then the input itself, and compares with a reading of the uncut stream.
 pub fn tcp(input: &[u8]) {
@@ -25,17 +75,22 @@ pub fn tcp(input: &[u8]) {
     }
     stream.extend(input);
 
-    let (mut near, far) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
-    let mut link =
-        TcpLink::new(crate::transport::stream::MaybeTlsStream { socket: far, session: None }).unwrap();
+    let (mut relay, mut link) = Relay::new(choose(&[0, 1]) == 1);
+
+    let mut records = stream.chunks(choose(&[AHEAD / 2, 500, 5000]));
     // The reader is at `read`, in a frame that ends at `end`.
     let (mut written, mut read, mut end) = (0, 0, None);
     // The input may choose to move nothing for ever, so after a while everything is moved.
     for step in 0.. {
         let mut choose = |among: &[usize]| if step < 400 { choose(among) } else { among[0] };
-        let cut = (written + choose(&[AHEAD, 0, 1, 7, 43, 45, 500])).min(read + AHEAD).min(stream.len());
-        near.write_all(&stream[written..cut]).unwrap();
-        written = cut;
+
+        if written < read + AHEAD / 2
+            && let Some(record) = records.next()
+        {
+            relay.write(record);
+            written += record.len();
+        }
+        relay.pass(choose(&[AHEAD, 0, 1, 7, 43, 45, 500]));
 
         let peeked = link.peek();
         if end.is_none() {

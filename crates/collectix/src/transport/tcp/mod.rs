@@ -1,13 +1,10 @@
-//! The link between any two processes: a second TCP connection, beside the control connection.
+//! The link between any two processes: a data stream over TCP, beside the control stream.
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod link;
-mod socket;
 
 use std::io;
-
-use futures::future::LocalBoxFuture;
 
 use self::link::TcpLink;
 use super::Link;
@@ -26,6 +23,10 @@ impl Connector for TcpConnector {
         true
     }
 
+    fn needs_data_stream(&self) -> bool {
+        true
+    }
+
     fn offer(&self, _: &Route) -> io::Result<LinkSetup> {
         Ok(LinkSetup { message: Vec::new(), link: Box::new(Self) })
     }
@@ -36,7 +37,7 @@ impl Connector for TcpConnector {
 }
 
 impl PendingLink for TcpConnector {
-    fn connect(self: Box<Self>, context: LinkContext) -> LocalBoxFuture<io::Result<Box<dyn Link>>> {
-        Box::pin(async move { Ok(context.label.attach(TcpLink::new(context.data_stream.await?)?)) })
+    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link> {
+        context.label.attach(TcpLink::new(context.data_stream.expect("the connector has asked for one")))
     }
 }

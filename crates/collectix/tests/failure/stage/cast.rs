@@ -16,10 +16,9 @@ use super::{JOB, Job, Link, TIMEOUT, fate};
 #[expect(dead_code, reason = "these ranks take their settings from the environment")]
 mod port;
 
-const HANG: Duration = TIMEOUT.saturating_mul(2);
-
 pub(super) struct Cast {
     title: String,
+    limit: Duration,
     board: PathBuf,
     ranks: Vec<Child>,
     port: port::Port,
@@ -36,6 +35,7 @@ impl Cast {
         let mut cast = Self {
             title: format!("job {number}, {} ranks over {:?}", job.size, job.link),
             board: Path::new(env!("CARGO_TARGET_TMPDIR")).join(&name),
+            limit: job.limit,
             ranks: Vec::new(),
             port: port::Port::reserve(),
             network: None,
@@ -67,6 +67,7 @@ impl Cast {
                 .env("COLLECTIX_TRANSPORT", transport)
                 .env("COLLECTIX_DUMP_DIR", cast.board.join("dumps"))
                 .env(BOARD, &cast.board)
+                .envs(job.setting)
                 .stdin(Stdio::piped())
                 .stdout(log.try_clone().unwrap())
                 .stderr(log);
@@ -86,13 +87,18 @@ impl Cast {
             }
             panic!("{}: {why}", self.title);
         }
-        let mut worst = BTreeMap::<_, u64>::new();
+        let (mut worst, mut totals) = (BTreeMap::<_, u64>::new(), BTreeMap::<_, u64>::new());
         for line in logs.iter().flat_map(|log| log.lines()) {
             if let Some((ms, what)) = line.strip_prefix("took ").and_then(|line| line.split_once(" ms: ")) {
                 let entry = worst.entry(what).or_default();
                 *entry = ms.parse::<u64>().unwrap().max(*entry);
+            } else if let Some((count, what)) =
+                line.strip_prefix("counted ").and_then(|line| line.split_once(": "))
+            {
+                *totals.entry(what).or_default() += count.parse::<u64>().unwrap();
             }
         }
+        totals.iter().for_each(|(what, count)| println!("counted {count}: {what}"));
         let thread = thread::current();
         for (what, ms) in worst {
             println!("took {ms} ms: {what} ({}, {})", thread.name().unwrap(), self.title);
@@ -117,7 +123,7 @@ impl Cast {
             if running.is_empty() {
                 return Ok(());
             }
-            if started.elapsed() > HANG {
+            if started.elapsed() > self.limit {
                 return Err(format!("ranks {running:?} hang"));
             }
             thread::sleep(POLL);

@@ -39,15 +39,27 @@ pub struct Job {
     size: usize,
     link: Link,
     timeout: Duration,
+    /// After so long, the ranks are taken to hang.
+    limit: Duration,
+    setting: Option<(&'static str, &'static str)>,
 }
 
 impl Job {
     pub fn new(size: usize, link: Link) -> Self {
-        Self { size, link, timeout: TIMEOUT }
+        Self { size, link, timeout: TIMEOUT, limit: 2 * TIMEOUT, setting: None }
     }
 
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    pub fn limit(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Sets a variable for every rank.
+    pub fn setting(self, name: &'static str, value: &'static str) -> Self {
+        Self { setting: Some((name, value)), ..self }
     }
 
     /// The ranks start `body` together, and none ends before the rest, so that no exit spreads any news.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::board;
 
@@ -56,19 +57,99 @@ pub fn unplug(host: usize) {
     run(&format!("ip -n {} link set port{host} down", switch()));
 }
 
+pub fn plug(host: usize) {
+    run(&format!("ip -n {} link set port{host} up", switch()));
+}
+
+/// Resets a host's connections to one other host, or else all that it has, including those on loopback.
+pub fn reset(host: usize, other: Option<usize>) {
+    run_on(host, &format!("ss -tK state established{}", only_to(other)));
+}
+
+/// Has a host drop for good what arrives on the chosen ones of its present connections.
+pub fn forget_flows(host: usize, other: Option<usize>, mut is_chosen: impl FnMut() -> bool) {
+    let flows = run_on(host, &format!("ss -Htn state established{}", only_to(other)));
+    let port = |end: &str| end.rsplit(':').next().unwrap().to_owned();
+    let ports = flows.lines().map(|flow| flow.split_whitespace().skip(2).map(port).collect::<Vec<_>>());
+    let rules = ports
+        .filter(|_| is_chosen())
+        .map(|ports| format!("tcp dport {} tcp sport {} drop ;", ports[0], ports[1]));
+    std::mem::forget(Rule::add(host, &rules.collect::<Vec<_>>().join(" ")));
+}
+
+/// What a host does to the packets that reach it, until this is dropped.
+pub struct Rule {
+    host: usize,
+    table: String,
+}
+
+impl Rule {
+    pub fn drop_incoming(host: usize, other: Option<usize>) -> Self {
+        Self::add(host, &format!("{} drop ;", tcp_from(other)))
+    }
+
+    /// Answers with resets, as if nothing listened.
+    pub fn reject_incoming(host: usize, other: Option<usize>) -> Self {
+        let tcp = tcp_from(other);
+        Self::add(host, &format!("{tcp} tcp flags rst accept ; {tcp} reject with tcp reset ;"))
+    }
+
+    /// Flips one bit of the TCP payload, in one packet in `one_in`. TCP checks no sum on a virtual link.
+    pub fn flip_bits(host: usize, other: Option<usize>, bit: usize, one_in: u32) -> Self {
+        const IP_HEADER: usize = 20;
+        // That is the header's length with timestamps. A SYN's is longer, and is left alone.
+        let offset = 32 + bit / 8;
+        let byte = format!("@th,{},8", 8 * offset);
+        let chosen = format!("tcp doff 8 ip length > {} numgen random mod {one_in} == 0", IP_HEADER + offset);
+        Self::add(host, &format!("{} {chosen} {byte} set {byte} ^ {} ;", tcp_from(other), 1 << (bit % 8)))
+    }
+
+    fn add(host: usize, rules: &str) -> Self {
+        static SERIAL: AtomicUsize = AtomicUsize::new(0);
+        let table = format!("rule{}x{}", board::me(), SERIAL.fetch_add(1, Relaxed));
+        run_on(
+            host,
+            &format!(
+                "nft table ip {table} {{ chain input {{ type filter hook input priority 0 ; {rules} }} ; }}"
+            ),
+        );
+        Self { host, table }
+    }
+}
+
+impl Drop for Rule {
+    fn drop(&mut self) {
+        run_on(self.host, &format!("nft delete table ip {}", self.table));
+    }
+}
+
+fn only_to(other: Option<usize>) -> String {
+    other.map(|other| format!(" dst {}", address(other))).unwrap_or_default()
+}
+
+fn tcp_from(other: Option<usize>) -> String {
+    let source = other.map(|other| format!("ip saddr {}", address(other))).unwrap_or_default();
+    format!("iifname eth0 {source} meta l4proto tcp")
+}
+
 /// Has a host drop in silence whatever comes from the others.
 pub fn ignore(host: usize, others: impl Iterator<Item = usize>) {
     let others = others.map(address).collect::<Vec<_>>().join(",");
-    let chain = format!("type filter hook input priority 0 ; ip saddr {{ {others} }} drop ;");
-    run(&format!("ip netns exec {}-{host} nft table ip cut {{ chain input {{ {chain} }} ; }}", switch()));
+    std::mem::forget(Rule::add(host, &format!("ip saddr {{ {others} }} drop ;")));
 }
 
 fn switch() -> String {
     board::folder().file_name().unwrap().to_str().unwrap().to_owned()
 }
 
-fn run(line: &str) {
-    let words: Vec<_> = line.split(' ').collect();
-    let status = Command::new(words[0]).args(&words[1..]).status();
-    assert!(status.as_ref().is_ok_and(|status| status.success()), "{line}: {status:?}");
+fn run_on(host: usize, line: &str) -> String {
+    run(&format!("ip netns exec {}-{host} {line}", switch()))
+}
+
+/// Returns the command's output.
+fn run(line: &str) -> String {
+    let words: Vec<_> = line.split_whitespace().collect();
+    let output = Command::new(words[0]).args(&words[1..]).output();
+    assert!(output.as_ref().is_ok_and(|output| output.status.success()), "{line}: {output:?}");
+    String::from_utf8(output.unwrap().stdout).unwrap()
 }

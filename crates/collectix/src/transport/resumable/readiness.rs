@@ -17,12 +17,12 @@ use crate::platform::fork;
 /// How often a socket is looked at when it cannot be registered, as when descriptors have run out.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-pub(super) struct DataSocket {
+pub(super) struct OnDemandSocket {
     pub stream: TcpStream,
     registered: Mutex<Weak<tokio::net::TcpStream>>,
 }
 
-impl DataSocket {
+impl OnDemandSocket {
     pub fn new(stream: TcpStream) -> Arc<Self> {
         Arc::new(Self { stream, registered: Mutex::default() })
     }
@@ -57,7 +57,7 @@ mod tests {
     #[tokio::test]
     async fn sleepers_share_one_descriptor_and_close_it_when_they_wake() {
         let (_peer, socket) = socket_pair();
-        let socket = DataSocket::new(socket.into_std().unwrap());
+        let socket = OnDemandSocket::new(socket.into_std().unwrap());
         let holders = || socket.registered.lock().strong_count();
         let mut sleepers: Vec<_> =
             (0..50).map(|_| Arc::clone(&socket).ready(Interest::READABLE).boxed()).collect();

@@ -1,0 +1,325 @@
+//! A byte stream between two ranks that outlives its TCP connections, and yields only the bytes that were sent.
+//!
+//! The sender cuts the stream into [records](record), and keeps them until they are acknowledged. When a connection
+//! breaks, goes silent or damages a byte, the Transport attaches a new one. The sender then starts again from the last
+//! acknowledged record, and the receiver drops what it has yielded before.
+//!
+//! Invariants:
+//!
+//! - No byte of a record with a checksum is yielded before the whole record has been checked.
+//! - A record is acknowledged only once its reader has taken it. So the sender's window also bounds how much a receiver
+//!   can be made to read ahead.
+//! - The old connection stays attached until the new one is ready. So what a peer sent before it died can still be read.
+//! - Every record carries an acknowledgement for the other direction, and no record carries only that. So no byte is on
+//!   its way to a rank that expects none.
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod readiness;
+mod receiver;
+mod record;
+mod sender;
+mod socket;
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+
+use collectix_core::connection::Ending;
+use futures::future::{BoxFuture, OptionFuture};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+
+use self::receiver::Receiver;
+pub(crate) use self::record::MAX_RECORD;
+use self::sender::Sender;
+use self::socket::{Reader, Socket};
+use super::auth::is_hangup;
+use super::stream::MaybeTlsStream;
+
+/// A data stream takes no more frames while it holds this many unacknowledged bytes.
+pub(crate) const WINDOW: usize = 8 << 20;
+
+/// An authenticated connection that is ready to carry a stream.
+pub(crate) struct Connection {
+    pub stream: MaybeTlsStream,
+    /// The acceptor's last message of the handshake, which has yet to be sent.
+    pub greeting: Vec<u8>,
+    /// What the peer has acknowledged in the handshake.
+    pub acknowledged: u64,
+}
+
+/// Any thread may use it. The session's task awaits its signals.
+pub(crate) struct ResumableStream {
+    state: Mutex<State>,
+    reader: Reader,
+    /// The connection has failed.
+    pub has_failed: Notify,
+    /// The peer wants an acknowledgement.
+    pub owes_acknowledgement: Notify,
+    needs_flush: Notify,
+    is_attached: Notify,
+}
+
+struct State {
+    sender: Sender,
+    receiver: Receiver,
+    socket: Option<Socket>,
+    /// Counts the connections that have been attached.
+    generation: u64,
+    /// How the current connection failed, until the session's task takes it.
+    failure: Option<Ending>,
+    /// The peer is about to replace the current connection, so its failure is no news.
+    is_being_replaced: bool,
+    /// The bytes that have been written since the kernel last had them all.
+    held: usize,
+    /// Payload that the Transport has read ahead of the engine.
+    read_ahead: VecDeque<u8>,
+}
+
+/// How far a stream has got. Two readings are equal if nothing has happened between them.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Position {
+    pub sent: u64,
+    pub acknowledged: u64,
+    pub received: u64,
+    pub bytes_read: u64,
+    pub generation: u64,
+}
+
+/// A stream that one thread has to itself.
+pub(crate) struct LockedStream<'a> {
+    state: MutexGuard<'a, State>,
+    stream: &'a ResumableStream,
+}
+
+impl ResumableStream {
+    /// A stream for control packets. They are few, so they always have checksums.
+    pub fn for_control() -> Self {
+        Self::new(Sender::new(true, 16 << 10), Receiver::new(512), Reader::Transport)
+    }
+
+    pub fn for_data(has_checksums: bool) -> Self {
+        Self::new(Sender::new(has_checksums, WINDOW / 2), Receiver::new(16 << 10), Reader::Engine)
+    }
+
+    fn new(sender: Sender, receiver: Receiver, reader: Reader) -> Self {
+        let (socket, generation, failure, is_being_replaced, held, read_ahead) = Default::default();
+        let state =
+            State { sender, receiver, socket, generation, failure, is_being_replaced, held, read_ahead };
+        let [has_failed, owes_acknowledgement, needs_flush, is_attached] = Default::default();
+        Self { state: Mutex::new(state), reader, has_failed, owes_acknowledgement, needs_flush, is_attached }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> LockedStream<'_> {
+        LockedStream { state: self.state.lock(), stream: self }
+    }
+
+    /// Carries on over a new connection, and closes the old one.
+    pub fn attach(&self, Connection { stream, greeting, acknowledged }: Connection) {
+        let mut this = self.lock();
+        let state = &mut *this.state;
+        // TLS checks every byte itself.
+        state.sender.has_checksums &= stream.session.is_none();
+        state.sender.acknowledge(acknowledged);
+        state.sender.rewind();
+        state.receiver.restart();
+        (state.generation, state.failure, state.is_being_replaced) = (state.generation + 1, None, false);
+        state.socket = None;
+        match Socket::new(stream, &greeting, self.reader) {
+            Ok(socket) => state.socket = Some(socket),
+            Err(error) => this.fail(&error),
+        }
+        this.flush_to_the_end();
+        self.is_attached.notify_waiters();
+    }
+
+    /// Waits until the stream may have room or something to read. Only the Transport's thread may call this.
+    pub async fn ready(&self, for_room: bool) {
+        let (is_attached, ready) = (self.is_attached.notified(), self.lock().watch(for_room));
+        tokio::select! {
+            () = is_attached => {}
+            Some(()) = OptionFuture::from(ready) => {}
+        }
+    }
+
+    /// Transmits what [`LockedStream::flush_to_the_end`] has left. Never returns.
+    pub async fn keep_flushing(&self) -> ! {
+        loop {
+            self.needs_flush.notified().await;
+            while !self.lock().flush() {
+                self.ready(true).await;
+            }
+        }
+    }
+}
+
+/// # Sending
+impl LockedStream<'_> {
+    /// Takes at most [`MAX_RECORD`] bytes, which go out with the next flush.
+    #[inline]
+    pub fn write(&mut self, parts: [&[u8]; 2]) {
+        let state = &mut *self.state;
+        state.sender.write(parts, state.receiver.received());
+        state.held += parts[0].len() + parts[1].len();
+    }
+
+    /// Gives the kernel what it has room for, and returns whether that was everything.
+    pub fn flush(&mut self) -> bool {
+        let State { sender, receiver, socket, held, .. } = &mut *self.state;
+        sender.seal(receiver.received());
+        let Some(socket) = socket.as_mut().filter(|socket| socket.send_error.is_none()) else { return false };
+        match transmit(sender, socket) {
+            Ok(()) => {
+                *held = 0;
+                return true;
+            }
+            Err(error) if is_transient(&error) => {}
+            Err(error) => {
+                socket.send_error = Some(error.kind());
+                self.fail(&error);
+            }
+        }
+        false
+    }
+
+    /// Flushes, and has the Transport see to what the kernel has no room for.
+    pub fn flush_to_the_end(&mut self) {
+        if !self.flush() {
+            self.stream.needs_flush.notify_one();
+        }
+    }
+
+    /// How many of the bytes that were written may not have reached the kernel even once.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.state.held
+    }
+
+    #[inline]
+    pub fn untransmitted(&self) -> usize {
+        self.state.sender.untransmitted()
+    }
+
+    #[inline]
+    pub fn unacknowledged(&self) -> usize {
+        self.state.sender.unacknowledged()
+    }
+
+    /// Takes an acknowledgement that has come by another way than this stream.
+    pub fn acknowledge(&mut self, offset: u64) {
+        self.state.sender.acknowledge(offset);
+    }
+}
+
+/// # Receiving
+impl LockedStream<'_> {
+    /// Reads until `target` has `wanted` bytes or nothing more has arrived. Returns how many bytes it has.
+    #[inline]
+    pub fn read(&mut self, target: &mut [u8], wanted: usize) -> usize {
+        let read_ahead = &mut self.state.read_ahead;
+        let early = read_ahead.len().min(target.len());
+        if early > 0 {
+            read_ahead.read_exact(&mut target[..early]).expect("it holds that much");
+        }
+        early + self.receive(&mut target[early..], wanted.saturating_sub(early))
+    }
+
+    /// Reads ahead of the engine, until `limit` bytes are waiting for it. Returns whether they are.
+    pub fn read_ahead(&mut self, limit: usize) -> bool {
+        let mut piece = [0; 16 << 10];
+        loop {
+            let wanted = limit.saturating_sub(self.state.read_ahead.len()).min(piece.len());
+            match self.receive(&mut piece[..wanted], wanted) {
+                0 => return wanted == 0,
+                len => self.state.read_ahead.extend(&piece[..len]),
+            }
+        }
+    }
+
+    /// Whether nothing more can be read until another connection is attached.
+    pub fn has_ended(&self) -> bool {
+        self.state.socket.as_ref().is_none_or(|socket| socket.cannot_receive)
+    }
+
+    #[inline]
+    fn receive(&mut self, target: &mut [u8], wanted: usize) -> usize {
+        let State { sender, receiver, socket, .. } = &mut *self.state;
+        let Some(socket) = socket.as_mut().filter(|socket| !socket.cannot_receive) else { return 0 };
+        let (len, result) = receiver.read(socket, target, wanted);
+        sender.acknowledge(receiver.acknowledged_by_peer);
+        if std::mem::take(&mut receiver.owes_acknowledgement) {
+            self.stream.owes_acknowledgement.notify_one();
+        }
+        if let Err(error) = result {
+            socket.cannot_receive = true;
+            self.fail(&error);
+        }
+        len
+    }
+}
+
+/// # The connection
+impl LockedStream<'_> {
+    pub fn position(&self) -> Position {
+        let State { sender, receiver, generation, .. } = &*self.state;
+        Position {
+            sent: sender.end(),
+            acknowledged: sender.acknowledged(),
+            received: receiver.received(),
+            bytes_read: receiver.bytes_read,
+            generation: *generation,
+        }
+    }
+
+    /// A future that ends when the connection may be ready. There is none while the connection is broken.
+    pub fn watch(&mut self, for_room: bool) -> Option<BoxFuture<'static, ()>> {
+        let State { socket, receiver, .. } = &mut *self.state;
+        let works = |socket: &&mut Socket| {
+            if for_room { socket.send_error.is_none() } else { !socket.cannot_receive }
+        };
+        Some(socket.as_mut().filter(works)?.ready(for_room, receiver.missing()))
+    }
+
+    /// How the connection has failed, if nobody has taken that yet.
+    pub fn failure(&mut self) -> &mut Option<Ending> {
+        &mut self.state.failure
+    }
+
+    /// Ignores failures until the next connection is attached.
+    pub fn expect_replacement(&mut self) {
+        (self.state.is_being_replaced, self.state.failure) = (true, None);
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &io::Error) {
+        // Once a write has met a reset, a read sees only an orderly end. A write after a true orderly end gets
+        // `BrokenPipe`.
+        let send_error = self.state.socket.as_ref().and_then(|socket| socket.send_error);
+        let is_orderly = self.stream.reader == Reader::Transport
+            && matches!(send_error, None | Some(ErrorKind::BrokenPipe));
+        let ending = match error.kind() {
+            ErrorKind::UnexpectedEof if is_orderly => Ending::Finished,
+            ErrorKind::InvalidData => Ending::Damaged,
+            _ if is_hangup(error) => Ending::HungUp,
+            _ => Ending::Failed(error.to_string()),
+        };
+        if !self.state.is_being_replaced {
+            self.state.failure = Some(ending);
+            self.stream.has_failed.notify_one();
+        }
+    }
+}
+
+fn transmit(sender: &mut Sender, socket: &mut Socket) -> io::Result<()> {
+    socket.flush()?;
+    while sender.untransmitted() > 0 {
+        sender.advance(socket.write(sender.pending())?);
+        socket.flush()?;
+    }
+    Ok(())
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
