@@ -21,6 +21,7 @@ pub(super) struct Slot {
     status: Status,
     /// Whether the buffers may take long to drop.
     pub is_heavy: bool,
+    is_long: bool,
     /// For how much longer a future may drive the call.
     inline_time: Duration,
 }
@@ -47,14 +48,20 @@ pub(super) struct Slots {
     /// How many pending calls have a waker, and how many of those have no inline time left.
     sleepers: usize,
     handed_over: usize,
+    /// How many long calls are pending, and whether the Scheduler may be moving their bytes.
+    long_calls: usize,
+    are_long_calls_moving: bool,
 }
 
 impl Slots {
     #[inline]
     pub fn insert(&mut self, is_long: bool, is_on_device: bool) -> usize {
         let inline_time = if is_long { Duration::ZERO } else { INLINE_TIME };
+        self.long_calls += usize::from(is_long);
+        self.are_long_calls_moving |= is_long;
         self.slots.insert(Slot {
             status: Status::Pending(None),
+            is_long,
             is_heavy: is_long || is_on_device,
             inline_time,
         })
@@ -74,15 +81,22 @@ impl Slots {
         self.handed_over > 0
     }
 
+    /// Notes whether the Scheduler's turn has ended with work left that it could do at once.
+    pub fn note_turn(&mut self, is_busy: bool) {
+        self.are_long_calls_moving = is_busy && self.long_calls > 0;
+    }
+
+    /// For how much longer a future may drive a call. A pass moves every pending call, so no future drives while a long
+    /// call moves: it would do that call's work on its executor.
     #[inline]
     pub fn inline_time(&self, ticket: usize) -> Duration {
-        self.slots[ticket].inline_time
+        if self.are_long_calls_moving { Duration::ZERO } else { self.slots[ticket].inline_time }
     }
 
     /// Notes that a future has driven the call for so long, and is awake. Returns the waker that it no longer needs.
     pub fn spend_inline_time(&mut self, ticket: usize, time: Duration) -> Option<Waker> {
         let waker = self.take_waker(ticket);
-        self.slots[ticket].inline_time = self.inline_time(ticket).saturating_sub(time);
+        self.slots[ticket].inline_time = self.slots[ticket].inline_time.saturating_sub(time);
         waker
     }
 
@@ -114,6 +128,8 @@ impl Slots {
     #[inline]
     pub fn fill(&mut self, ticket: usize, outcome: Outcome) -> Receiver {
         let waker = self.take_waker(ticket);
+        self.long_calls -= usize::from(self.slots[ticket].is_long);
+        self.are_long_calls_moving &= self.long_calls > 0;
         match std::mem::replace(&mut self.slots[ticket].status, Status::Done(outcome)) {
             Status::Abandoned => Receiver::Nobody(self.slots.remove(ticket)),
             _ => Receiver::Caller(waker),
@@ -146,5 +162,23 @@ impl Slots {
         self.sleepers -= 1;
         self.handed_over -= usize::from(slot.inline_time.is_zero());
         Some(waker)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_call_is_driven_inline_unless_a_long_one_is_moving() {
+        let mut slots = Slots::default();
+        let short = slots.insert(false, false);
+        slots.note_turn(true);
+        assert_eq!(slots.inline_time(short), INLINE_TIME);
+
+        slots.insert(true, false);
+        assert_eq!(slots.inline_time(short), Duration::ZERO);
+        slots.note_turn(false);
+        assert_eq!(slots.inline_time(short), INLINE_TIME);
     }
 }

@@ -42,6 +42,7 @@ impl Rank {
         let mut state = self.lock();
         state.handover.begin_turn();
         let mut next = if state.engine.is_idle() { NextWake::Idle } else { drive(&mut state) };
+        state.slots.note_turn(matches!(next, NextWake::Busy));
         if let Some(held_for) = state.poll_flight_record() {
             next = next.no_later_than(held_for);
         } else {
