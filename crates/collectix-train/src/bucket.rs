@@ -33,14 +33,12 @@ impl Default for WireBuffer {
 }
 
 impl Bucket {
-    pub async fn new(len: usize, options: &Options, pacer: &mut Pacer) -> Self {
+    pub fn new(values: LargeVec<f32>, options: &Options) -> Self {
         let wire = match options.wire {
             Wire::F32 if options.survive => WireBuffer::Copied(Reduction::default()),
             Wire::F32 => WireBuffer::InPlace(Reduction::default()),
             Wire::Bf16 => WireBuffer::Rounded(Reduction::default()),
         };
-        let mut values = LargeVec::default();
-        values.set_len(len, pacer).await;
         Self { values, wire }
     }
 

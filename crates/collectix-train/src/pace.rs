@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-use collectix::{Buffer, BufferMut, Element, Elements, ElementsMut};
+use collectix::{Buffer, BufferMut, Element, Elements, ElementsMut, Group};
 
 /// How many elements are processed between two yields, which takes about 30 µs. It is this short because tokio
 /// looks at its timers only once in 61 polls.
@@ -16,7 +16,7 @@ pub(crate) const SLICE: usize = 32 << 10;
 /// The most elements that one poll processes, where the work cannot be cut into slices.
 pub(crate) const LONGEST_POLL: usize = 8 * SLICE;
 /// Memory that is touched for the first time is this much slower, because of its page faults.
-const PAGE_FAULT_COST: usize = 4;
+const PAGE_FAULT_COST: usize = 8;
 /// What starting a collective or visiting a tensor costs, as a number of elements.
 pub(crate) const CALL_COST: usize = SLICE / 8;
 
@@ -65,6 +65,16 @@ pub(crate) fn run_unpaced<T>(future: impl Future<Output = T>) -> T {
 pub(crate) struct LargeVec<T: Element>(Vec<T>);
 
 impl<T: Element> LargeVec<T> {
+    /// A vector of zeros. The worker takes the page faults of a large one, since there is no telling what they cost.
+    pub async fn zeroed(len: usize, group: &Group) -> collectix::Result<Self> {
+        let make = move || {
+            let mut zeros = Self::default();
+            run_unpaced(zeros.set_len(len, &mut Pacer::default()));
+            zeros
+        };
+        if len > SLICE { group.run_on_worker(make).await } else { Ok(make()) }
+    }
+
     /// Sets the length. If that needs more room, the old elements are replaced by zeros rather than moved.
     pub async fn set_len(&mut self, len: usize, pacer: &mut Pacer) {
         if len > self.0.capacity() {

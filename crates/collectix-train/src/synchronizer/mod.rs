@@ -88,7 +88,8 @@ impl Synchronizer {
             });
         let specs = parameters.iter().map(|parameter| parameter.spec.clone()).collect();
         let mut this = Self::without_broadcast(group, specs, options, problem).await?;
-        let (pacer, mut buffer) = (&mut this.pacer, LargeVec::default());
+        let longest = parameters.iter().map(|parameter| parameter.spec.len()).max().unwrap_or(0);
+        let (pacer, mut buffer) = (&mut this.pacer, LargeVec::zeroed(longest, group).await?);
         for Parameter { spec, weights } in &mut parameters {
             buffer.set_len(spec.len(), pacer).await;
             values::read(weights, 0, &mut buffer, pacer).await?;
@@ -113,7 +114,8 @@ impl Synchronizer {
         let elastic = ElasticGroup::new(group, options.survive).await?;
         let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());
         for contents in &layout.buckets {
-            buckets.push(Bucket::new(contents.len, &options, &mut pacer).await);
+            buckets.push(Bucket::new(LargeVec::zeroed(contents.len, group).await?, &options));
+            pacer.spend(contents.len).await;
         }
         Ok(Self {
             elastic,
