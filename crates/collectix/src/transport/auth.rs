@@ -13,14 +13,14 @@ use futures::stream::FuturesUnordered;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::resumable::Connection;
 use super::stream::{MaybeTlsStream, append_encrypted};
 use crate::codec;
 use crate::net::tls::TlsConfig;
-use crate::platform::fork;
+use crate::platform::{fork, host};
 use crate::secret::{self, Mac, Nonce, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
@@ -131,8 +131,10 @@ impl Authenticator {
     }
 
     async fn dial_at(&self, address: SocketAddr, patience: &Patience) -> io::Result<AuthenticatedStream> {
-        let socket = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await??;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         fork::withhold(&socket);
+        host::fail_at_first_refusal(&socket);
+        let socket = timeout(CONNECT_LIMIT, socket.connect(address)).await??;
         // A socket that dials a free port on its own machine may be given that very port, and connect to itself.
         if socket.local_addr()? == address {
             return Err(ErrorKind::ConnectionRefused.into());
@@ -264,7 +266,7 @@ mod tests {
     #[tokio::test]
     async fn only_a_refusal_at_the_first_address_is_evidence_of_a_death() {
         // A socket that is bound and does not listen keeps its port from other tests, and refuses.
-        let closed = tokio::net::TcpSocket::new_v4().unwrap();
+        let closed = TcpSocket::new_v4().unwrap();
         closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let (refusing, (other, foreign)) = (closed.local_addr().unwrap(), listener().await);
         for (addresses, is_evidence) in [([refusing, refusing], true), ([foreign, refusing], false)] {

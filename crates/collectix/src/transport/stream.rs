@@ -14,7 +14,8 @@ use crate::net::tls::{TlsConfig, TlsSession};
 
 const CHUNK: usize = 4096;
 /// The kernel probes a connection that has been idle for this long, so that no firewall or NAT forgets it.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
 
 /// Reading from it yields plain text.
 pub(crate) struct MaybeTlsStream {

@@ -20,6 +20,9 @@ pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
 /// Whether `SO_REUSEADDR` only lets a listener follow an earlier one's lingering connections.
 pub(crate) const CAN_REBIND: bool = true;
 
+/// A refused dial fails at once here anyway.
+pub(crate) fn fail_at_first_refusal(_socket: &tokio::net::TcpSocket) {}
+
 pub(crate) type Mapping = MmapRaw;
 
 /// Makes a socket readable only once it holds this many bytes, or has ended.

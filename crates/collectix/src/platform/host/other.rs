@@ -10,6 +10,9 @@ pub(crate) const CAN_REBIND: bool = true;
 
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
+/// A refused dial fails at once here anyway.
+pub(crate) fn fail_at_first_refusal(_socket: &tokio::net::TcpSocket) {}
+
 pub(crate) type Mapping = MmapRaw;
 
 pub(crate) fn memory_domain(_machine: u64) -> Option<u64> {

@@ -5,11 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
+use std::os::windows::io::{AsRawHandle, AsRawSocket, HandleOrNull, OwnedHandle};
 
 use collectix_core::signature::stable_hash;
 use serde::{Deserialize, Serialize};
 use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, HANDLE, INVALID_HANDLE_VALUE};
+use windows_sys::Win32::Networking::WinSock::{SIO_TCP_INITIAL_RTO, TCP_INITIAL_RTO_PARAMETERS, WSAIoctl};
 use windows_sys::Win32::System::Memory::{
     CreateFileMappingW, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, OpenFileMappingW,
     PAGE_READWRITE, UnmapViewOfFile,
@@ -21,6 +22,20 @@ pub(crate) const SEND_FLAGS: i32 = 0;
 pub(crate) const CAN_REBIND: bool = false;
 
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
+
+/// Windows answers a refusal by dialling again for two seconds, which would delay the news of a death. This switches
+/// off its retries, where it is recent enough. The caller makes its own.
+pub(crate) fn fail_at_first_refusal(socket: &tokio::net::TcpSocket) {
+    // In `mstcpip.h`, these two values mean the usual round-trip time, and no retransmission.
+    let settings = TCP_INITIAL_RTO_PARAMETERS { Rtt: u16::MAX, MaxSynRetransmissions: u8::MAX - 1 };
+    let (input, len, mut written) = ((&raw const settings).cast(), size_of_val(&settings) as u32, 0);
+    let (socket, no_output, not_overlapped) =
+        (socket.as_raw_socket() as _, std::ptr::null_mut(), std::ptr::null_mut());
+    // SAFETY: the socket is open, the input has the stated size, and the call ends before it returns.
+    unsafe {
+        WSAIoctl(socket, SIO_TCP_INITIAL_RTO, input, len, no_output, 0, &mut written, not_overlapped, None)
+    };
+}
 
 /// Equal for processes that can map each other's memory.
 pub(crate) fn memory_domain(machine: u64) -> Option<u64> {
