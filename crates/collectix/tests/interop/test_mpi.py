@@ -1,4 +1,4 @@
-"""An unchanged program under the launchers of Open MPI and MPICH, in Debian's version and in a current one."""
+"""An unchanged program under the launchers of Open MPI, MPICH and Intel MPI."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from conftest import HELLO, greeting
 AS_ROOT = ["--allow-run-as-root", "--oversubscribe"]
 OPEN_MPI = {"Open MPI 4": ["mpirun.openmpi", *AS_ROOT], "Open MPI 5": [os.environ["COLLECTIX_TEST_OPEN_MPI"], *AS_ROOT]}
 MPICH = {"MPICH 4": ["mpiexec.mpich"], "MPICH 5": [os.environ["COLLECTIX_TEST_MPICH"]]}
+HYDRA = MPICH | {"Intel MPI": [os.environ["COLLECTIX_TEST_INTEL_MPI"]]}
 
 # The rank numbered $1 starts only once the file $2 exists.
 LATE = """rank=${OMPI_COMM_WORLD_RANK:-$PMI_RANK}
@@ -42,13 +43,13 @@ def assert_crossed_jobs_do_not_mix(cluster, start):
         assert sorted(re.findall(r"rank (\d) of 2 is process", job.finish())) == ["0", "1"]
 
 
-@under(OPEN_MPI | MPICH)
+@under(OPEN_MPI | HYDRA)
 @pytest.mark.parametrize("master", [{}, {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500}], ids=["", "one port"])
 def test_two_jobs_on_one_host(cluster, host, launcher, master):
     assert_crossed_jobs_do_not_mix(cluster, lambda *program: host.start(*launcher, "-n", 2, *program, **master))
 
 
-@under(MPICH)
+@under(HYDRA)
 def test_two_jobs_on_two_hosts(cluster, launcher):
     hosts = cluster.pair()
     # Stands in for ssh.
@@ -72,7 +73,7 @@ def test_pmi_port_needs_the_size(host, launcher):
     assert host.start(*command, WORLD_SIZE=2).finish().count(greeting(2)) == 2
 
 
-@under(MPICH)
+@under(HYDRA)
 def test_local_ranks_in_separate_namespaces_use_the_master_address(cluster, launcher):
     hosts = cluster.pair()
     move = f'exec nsenter --net=/run/netns/{hosts[0].namespace[:-1]}$PMI_RANK "$0"'
@@ -80,7 +81,7 @@ def test_local_ranks_in_separate_namespaces_use_the_master_address(cluster, laun
     assert job.finish().count(greeting(2)) == 2
 
 
-@under(MPICH)
+@under(HYDRA)
 def test_local_ranks_meet_though_the_master_address_is_another_host_s(cluster, launcher):
     job = cluster.pair()[0].start(*launcher, "-n", 2, HELLO, MASTER_ADDR="10.77.0.2")
     assert job.finish().count(greeting(2)) == 2

@@ -108,6 +108,16 @@ def test_a_batch_script_is_a_group_of_one_and_can_start_groups(slurm):
     assert [output.count(greeting(size)) for size in (1, 3, 4)] == [1, 3, 4], output
 
 
+@pytest.mark.parametrize(
+    "launcher",
+    [os.environ["COLLECTIX_TEST_MPICH"], "mpirun.openmpi --allow-run-as-root --map-by node"],
+    ids=["MPICH", "Open MPI"],
+)
+def test_an_mpi_launcher_in_a_batch_script(slurm, launcher):
+    output = slurm.batch(["-N2", "-n4", "--ntasks-per-node=2"], f"{launcher} -n 4 {HELLO} --all-pairs")
+    assert output.count(greeting(4)) == 4, output
+
+
 @pytest.mark.parametrize("step", [["-N1", "-n2"], ["-N2", "-n2", "--mpi=pmi2"]], ids=["one node", "two nodes"])
 def test_a_script_that_a_step_submits_is_a_group_of_one(slurm, step):
     by_task_1 = ["srun", *step, "sh", "-c", '[ $SLURM_PROCID = 0 ] || exec "$@"', "sh"]
