@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 import time
 from pathlib import Path
 
@@ -134,3 +135,20 @@ def test_256_processes_join_with_few_descriptors_and_connections(cluster):
     assert most <= 3 * 8 + 3 + 8
     cluster.release()
     job.finish()
+
+
+def test_busy_neighbours_slow_the_start_only_in_proportion(cluster):
+    # The loops are in the job's own session, because Linux may share the cores among sessions first.
+    script = """for loop in $(seq $1); do timeout 60 sh -c 'while :; do :; done' & loops+=" $!"; done
+        for start in 1 2 3 4 5; do time "$2" run -n 8 -- "$3" >/dev/null || break; done
+        kill $loops 2>/dev/null; true"""
+    host, launcher = cluster.host(), os.environ["COLLECTIX_TEST_COMMAND"]
+
+    def start_time(loops):
+        times = host.start("bash", "-c", script, "bash", loops, launcher, HELLO, TIMEFORMAT="%R").finish()
+        return statistics.median(map(float, times.split()))
+
+    alone, crowded = start_time(0), start_time(4 * len(os.sched_getaffinity(0)))
+    print(f"8 ranks start in {alone:.2f} s, and in {crowded:.2f} s beside four busy loops for each core")
+    # Their fair share of the cores is a fifth.
+    assert crowded < 4 * 5 * alone
