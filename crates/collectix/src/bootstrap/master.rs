@@ -32,7 +32,7 @@ pub(crate) struct Master {
     pub port: u16,
     pub prefix: Option<String>,
     pub job: Option<String>,
-    /// The launcher started all ranks on this machine, so loopback is tried if `host` does not answer.
+    /// The launcher started all ranks on this machine, so loopback is tried before `host`.
     pub may_be_local: bool,
     /// Set if `host` is Slurm's name for the first node of the step.
     pub slurm_node: Option<SlurmNode>,
@@ -133,15 +133,6 @@ impl Master {
 
     /// Connects to this job's store. A store of another job gives [`ErrorKind::ResourceBusy`].
     pub(super) fn connect(&self, search: &mut Search, timeout: Duration) -> io::Result<TcpStore> {
-        let connect = |addresses: &[SocketAddr]| {
-            let store = TcpStore::connect(addresses, timeout)?;
-            match self.job.as_ref().map_or(Ok(None), |_| job_of(&store))? {
-                Some(job) if Some(&job) != self.job.as_ref() => {
-                    Err(io::Error::new(ErrorKind::ResourceBusy, format!("the store there belongs to {job}")))
-                }
-                _ => Ok(store),
-            }
-        };
         let (bound, here) = (self.bound(), [net::from_within(self.bound())]);
         // No name is looked up for this machine, where that may be slow or fail.
         if self.is_served_by(search.rank)
@@ -149,30 +140,39 @@ impl Master {
             || bound.ip() != EVERYWHERE
             || interfaces::is_own_name(&self.host)
         {
-            return connect(&here);
+            return self.connect_at(&here, timeout);
         }
-        let error = match (self.host.as_str(), self.port).to_socket_addrs() {
-            Ok(addresses) => match connect(&Vec::from_iter(addresses)) {
-                Ok(store) => return Ok(store),
-                Err(error) => error,
-            },
-            Err(error) => match &self.slurm_node {
-                Some(node) => {
-                    let known = search.node_addresses.get_or_insert_with(|| self.ask_slurm(node));
-                    // The address may be a guess, so a store that names no job will not do.
-                    if let Ok(store) = connect(known)
-                        && job_of(&store)? == self.job
-                    {
-                        return Ok(store);
-                    }
-                    io::Error::other(format!(
-                        "{error}: if Slurm's node names do not resolve, set MASTER_ADDR"
-                    ))
-                }
-                None => error,
-            },
-        };
-        if self.may_be_local { connect(&here).map_err(|_| error) } else { Err(error) }
+        if self.may_be_local
+            && let Some(store) = self.guess(&here, timeout)
+        {
+            return Ok(store);
+        }
+        match ((self.host.as_str(), self.port).to_socket_addrs(), &self.slurm_node) {
+            (Err(error), Some(node)) => {
+                let addresses = search.node_addresses.get_or_insert_with(|| self.ask_slurm(node));
+                let why = format!("{error}: if Slurm's node names do not resolve, set MASTER_ADDR");
+                self.guess(addresses, timeout).ok_or_else(|| io::Error::other(why))
+            }
+            (addresses, _) => self.connect_at(&Vec::from_iter(addresses?), timeout),
+        }
+    }
+
+    /// A store or a rank whose job has no name may belong to any job.
+    fn connect_at(&self, addresses: &[SocketAddr], timeout: Duration) -> io::Result<TcpStore> {
+        let store = TcpStore::connect(addresses, timeout)?;
+        let Some(own) = &self.job else { return Ok(store) };
+        match job_of(&store)? {
+            Some(job) if job != *own => {
+                Err(io::Error::new(ErrorKind::ResourceBusy, format!("the store there belongs to {job}")))
+            }
+            _ => Ok(store),
+        }
+    }
+
+    /// Tries addresses that the user did not give, so the store there must name its job exactly as this rank does.
+    fn guess(&self, addresses: &[SocketAddr], timeout: Duration) -> Option<TcpStore> {
+        let store = TcpStore::connect(addresses, timeout).ok()?;
+        (job_of(&store).ok()? == self.job).then_some(store)
     }
 
     /// The address of a node whose name does not resolve. Failing that, a batch script runs `srun` on the first node.
