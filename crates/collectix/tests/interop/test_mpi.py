@@ -8,7 +8,10 @@ import pytest
 from conftest import HELLO, greeting
 
 AS_ROOT = ["--allow-run-as-root", "--oversubscribe"]
-OPEN_MPI = {"Open MPI 4": ["mpirun.openmpi", *AS_ROOT], "Open MPI 5": [os.environ["COLLECTIX_TEST_OPEN_MPI"], *AS_ROOT]}
+OPEN_MPI = {
+    "Open MPI 4": ["mpirun.openmpi", *AS_ROOT],
+    "Open MPI 5": [os.environ["COLLECTIX_TEST_OPEN_MPI"], *AS_ROOT],
+}
 MPICH = {"MPICH 4": ["mpiexec.mpich"], "MPICH 5": [os.environ["COLLECTIX_TEST_MPICH"]]}
 HYDRA = MPICH | {"Intel MPI": [os.environ["COLLECTIX_TEST_INTEL_MPI"]]}
 
@@ -44,9 +47,13 @@ def assert_crossed_jobs_do_not_mix(cluster, start):
 
 
 @under(OPEN_MPI | HYDRA)
-@pytest.mark.parametrize("master", [{}, {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500}], ids=["", "one port"])
+@pytest.mark.parametrize(
+    "master", [{}, {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500}], ids=["", "one port"]
+)
 def test_two_jobs_on_one_host(cluster, host, launcher, master):
-    assert_crossed_jobs_do_not_mix(cluster, lambda *program: host.start(*launcher, "-n", 2, *program, **master))
+    assert_crossed_jobs_do_not_mix(
+        cluster, lambda *program: host.start(*launcher, "-n", 2, *program, **master)
+    )
 
 
 @under(HYDRA)
@@ -58,9 +65,19 @@ def test_two_jobs_on_two_hosts(cluster, launcher):
         [ "$1" = 10.77.0.1 ] && namespace={hosts[0].namespace} || namespace={hosts[1].namespace}
         shift; exec nsenter --net=/run/netns/$namespace sh -c "$*" """)
     remote.chmod(0o755)
-    options = ["-launcher", "rsh", "-launcher-exec", remote, "-iface", "eth0", "-hosts", "10.77.0.1,10.77.0.2"]
+    options = [
+        "-launcher",
+        "rsh",
+        "-launcher-exec",
+        remote,
+        "-iface",
+        "eth0",
+        "-hosts",
+        "10.77.0.1,10.77.0.2",
+    ]
     assert_crossed_jobs_do_not_mix(
-        cluster, lambda *program: hosts[0].start(*launcher, *options, "-n", 2, *program, MASTER_ADDR="10.77.0.1")
+        cluster,
+        lambda *program: hosts[0].start(*launcher, *options, "-n", 2, *program, MASTER_ADDR="10.77.0.1"),
     )
 
 
@@ -90,5 +107,12 @@ def test_local_ranks_meet_though_the_master_address_is_another_host_s(cluster, l
 @under(OPEN_MPI)
 def test_each_rank_has_its_own_tmp(host, launcher):
     # The program is opened first, because it may lie under /tmp.
-    private = ["unshare", "--mount", "sh", "-ec", 'exec 9<"$0"; mount -t tmpfs none /tmp; exec /dev/fd/9', HELLO]
+    private = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        'exec 9<"$0"; mount -t tmpfs none /tmp; exec /dev/fd/9',
+        HELLO,
+    ]
     assert host.start(*launcher, "-n", 4, *private, TMPDIR="/tmp").finish().count(greeting(4)) == 4

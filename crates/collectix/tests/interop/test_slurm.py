@@ -90,7 +90,9 @@ def test_rank_0_is_not_on_the_first_node(slurm):
 
 def test_every_task_learns_which_rank_is_missing(slurm):
     all_but_2 = ["sh", "-c", '[ $SLURM_PROCID = 2 ] || exec "$0"', HELLO]
-    job = slurm.start("srun", "-n4", "-m", "arbitrary", "-w", "gpu1,gpu0,gpu1,gpu1", *all_but_2, COLLECTIX_TIMEOUT=3)
+    job = slurm.start(
+        "srun", "-n4", "-m", "arbitrary", "-w", "gpu1,gpu0,gpu1,gpu1", *all_but_2, COLLECTIX_TIMEOUT=3
+    )
     assert job.finish(1).count("rank 2 of 4 did not arrive") == 3
 
 
@@ -118,7 +120,9 @@ def test_an_mpi_launcher_in_a_batch_script(slurm, launcher):
     assert output.count(greeting(4)) == 4, output
 
 
-@pytest.mark.parametrize("step", [["-N1", "-n2"], ["-N2", "-n2", "--mpi=pmi2"]], ids=["one node", "two nodes"])
+@pytest.mark.parametrize(
+    "step", [["-N1", "-n2"], ["-N2", "-n2", "--mpi=pmi2"]], ids=["one node", "two nodes"]
+)
 def test_a_script_that_a_step_submits_is_a_group_of_one(slurm, step):
     by_task_1 = ["srun", *step, "sh", "-c", '[ $SLURM_PROCID = 0 ] || exec "$@"', "sh"]
     assert slurm.batch(["-N1", "-n1"], HELLO, through=by_task_1).endswith(greeting(1))

@@ -6,7 +6,6 @@ import sys
 import pytest
 from conftest import HELLO, assert_succeeds, await_joined, wait_for
 
-
 # PyTorch holds the store's host until every rank has connected, so rank 0 gets no further either.
 HOST_A_STORE = """
 import datetime, torch.distributed
