@@ -11,7 +11,8 @@ CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=node0(10.77.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge
+AuthInfo=socket={own}/munge
+DebugFlags=NO_CONF_HASH
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -44,10 +45,13 @@ class Slurm:
         self.hosts, self.folder = cluster.pair(), cluster.folder
         self.set_names("10.77.0.1 node0 gpu0\n10.77.0.2 node1 gpu1")
         subprocess.run(["mungekey", "--create", "--keyfile", self.folder / "munge.key"], check=True)
-        files = [f"--{name}-file={self.folder}/munge.{name}" for name in ["key", "pid", "seed", "log"]]
-        self.start("munged", "--foreground", "--force", f"--socket={self.folder}/munge", *files)
-        wait_for((self.folder / "munge").exists)
-        (self.folder / "slurm.conf").write_text(CONFIGURATION.format(folder=self.folder))
+        # Each host has its own munged, which takes a credential that it sees twice for a replay.
+        for host in self.hosts:
+            files = [f"--{name}-file={host.files}/munge.{name}" for name in ["pid", "seed", "log"]]
+            key, socket = f"--key-file={self.folder}/munge.key", f"--socket={host.files}/munge"
+            host.start("munged", "--foreground", "--force", key, socket, *files)
+            wait_for((host.files / "munge").exists)
+            (host.files / "slurm.conf").write_text(CONFIGURATION.format(folder=self.folder, own=host.files))
         self.start("slurmctld", "-D")
         wait_for(lambda: any(address.endswith(":6817") for address in self.hosts[0].listeners()))
         for number in (0, 1):
@@ -59,7 +63,7 @@ class Slurm:
             host.set_names(lines)
 
     def start(self, *command, on=0, **variables):
-        return self.hosts[on].start(*command, SLURM_CONF=self.folder / "slurm.conf", **variables)
+        return self.hosts[on].start(*command, SLURM_CONF=self.hosts[on].files / "slurm.conf", **variables)
 
     def run(self, *command, **variables):
         return self.start(*command, **variables).finish()
