@@ -11,7 +11,7 @@ use crate::p2p::P2p;
 use crate::recorder::Record;
 use crate::rma::{Rma, RmaOp};
 use crate::signature::Method;
-use crate::transfer::{Tracker, Transfer, TransferEvent};
+use crate::transfer::{Tracker, Transfer, TransferEvent, TransferId};
 
 /// One visit to a peer reads at most this many frames.
 const BURST_FRAMES: usize = 16;
@@ -67,15 +67,27 @@ impl<O: Operation> Dispatcher<O> {
     }
 
     /// Starts a one-sided call if there is an `op`, and otherwise a send or a receive.
-    pub fn start(&mut self, mut transfer: Transfer<O>, op: Option<RmaOp>) {
+    pub fn start(&mut self, mut transfer: Transfer<O>, op: Option<RmaOp>) -> TransferId {
         self.started += 1;
         transfer.serial = self.started;
+        let id = transfer.id();
         self.tracker.add_reader(transfer.peer());
         match op {
             Some(op) => self.rma.start(transfer, op),
             None if transfer.record.signature.method() == Some(Method::Send) => self.p2p.send(transfer),
             None => self.p2p.recv(transfer, &mut self.tracker),
         }
+        id
+    }
+
+    /// Cancels a wait for a signal. An unmatched receive is cancelled only if its group `is_closing`, or once it is.
+    pub fn abandon(&mut self, id: TransferId, is_closing: bool) {
+        self.rma.signal_waits.cancel(id.serial, &mut self.tracker);
+        self.p2p.abandon(id, is_closing, &mut self.tracker);
+    }
+
+    pub fn cancel_abandoned(&mut self, group: GroupId) {
+        self.p2p.cancel_abandoned(group, &mut self.tracker);
     }
 
     /// Reads every link from now on, because any member of this group may access this rank at any time.
@@ -114,7 +126,7 @@ impl<O: Operation> Dispatcher<O> {
         }
         let is_complete = self.unvisited.is_empty();
         if is_complete {
-            self.rma.check_signals(&mut self.tracker);
+            self.rma.signal_waits.check(&mut self.tracker);
         }
         is_complete
     }
@@ -169,6 +181,7 @@ impl<O: Operation> Dispatcher<O> {
 
     /// Notes which transfers have stalled by `now`, and describes them all. A device's error becomes an event.
     pub fn handle_tick(&mut self, now: Duration) -> Vec<TransferStatus> {
+        self.rma.signal_waits.check_all(&mut self.tracker);
         let mut advances = std::mem::take(&mut self.tracker.advances);
         self.transfers()
             .filter(|transfer| transfer.has_advanced())
@@ -197,11 +210,18 @@ impl<O: Operation> Dispatcher<O> {
         self.p2p.transfers().chain(self.rma.transfers()).map(describe).collect()
     }
 
+    /// Drops all that is kept for a group that has no transfers. This does not look at other groups' transfers.
+    pub fn forget(&mut self, group: GroupId) {
+        self.p2p.forget(group);
+        self.rma.stop_serving(group, &mut self.tracker);
+    }
+
     /// Drops all that is kept for a group, and returns its transfers.
     pub fn withdraw(&mut self, group: GroupId) -> Vec<Transfer<O>> {
+        self.forget(group);
         let mut withdrawn = Vec::new();
         self.p2p.withdraw(group, &mut withdrawn);
-        self.rma.withdraw(group, &mut withdrawn, &mut self.tracker);
+        self.rma.withdraw(group, &mut withdrawn);
         withdrawn.iter().for_each(|transfer| self.tracker.remove_reader(transfer.peer()));
         withdrawn
     }

@@ -27,6 +27,8 @@ pub enum Success {
     Freed(usize),
     /// A wait yields the index of a signal and its value.
     Signal(usize, u64),
+    /// A call that was abandoned before anything depended on it yields nothing.
+    Cancelled,
     /// An agreement yields a decision that includes this rank.
     Decided(Arc<Decision>),
 }

@@ -19,6 +19,15 @@ use crate::signature::Method;
 /// A transfer in device memory is staged in tiles of this size.
 const TILE_BYTES: usize = 1 << 20;
 
+/// Finds a pending transfer again. The order of the fields is that of the matching queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TransferId {
+    pub(crate) group: GroupId,
+    pub(crate) tag: u32,
+    pub(crate) peer: Option<usize>,
+    pub(crate) serial: u64,
+}
+
 /// A send, a receive, a one-sided access or a wait for a signal. Its buffer is contiguous.
 pub struct Transfer<O> {
     pub record: Record,
@@ -28,6 +37,8 @@ pub struct Transfer<O> {
     pub operation: O,
     /// A send has found its receive, or a receive its send.
     pub is_matched: bool,
+    /// Nobody wants its result.
+    pub is_abandoned: bool,
     pub is_staged: bool,
     /// The first tick after its last progress.
     pub stalled_since: Option<Duration>,
@@ -49,6 +60,7 @@ impl<O: Operation> Transfer<O> {
             is_staged: operation.staging().is_some(),
             operation,
             is_matched: false,
+            is_abandoned: false,
             stalled_since: None,
             awaits_device: false,
             device_error: None,
@@ -56,6 +68,12 @@ impl<O: Operation> Transfer<O> {
             done: 0,
             mark: 0,
         }
+    }
+
+    pub fn id(&self) -> TransferId {
+        // A signature has the tag in place of its root.
+        let Record { group, signature, .. } = self.record;
+        TransferId { group, tag: signature.root, peer: self.peer(), serial: self.serial }
     }
 
     /// The other end. A wait for a signal has none, nor has a receive from any rank until it is matched.
@@ -228,6 +246,16 @@ impl<O: Operation> Tracker<O> {
 
     pub fn finish(&mut self, transfer: Transfer<O>, success: Success) {
         self.advances.note(&transfer);
+        self.report(transfer, success);
+    }
+
+    /// Ends a transfer that has moved nothing, and whose result nobody wants.
+    pub fn cancel(&mut self, mut transfer: Transfer<O>) {
+        transfer.operation.cancel();
+        self.report(transfer, Success::Cancelled);
+    }
+
+    fn report(&mut self, transfer: Transfer<O>, success: Success) {
         self.remove_reader(transfer.peer());
         let Transfer { record, operation, .. } = transfer;
         self.events.push(TransferEvent::Finished(Finished { record, operation, result: Ok(success) }));

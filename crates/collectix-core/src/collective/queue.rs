@@ -116,6 +116,15 @@ impl<O: Operation> Queue<O> {
         peers
     }
 
+    /// What the last visit was blocked on, if nothing but a frame, a credit or room in a link can unblock the queue.
+    pub fn link_waits<L: Link + ?Sized>(&mut self, mux: &mut Mux<L>) -> Option<&[LinkWait]> {
+        let has_device = self.calls.front_mut()?.operation.staging().is_some() || self.offload.is_some();
+        let awaits_flush =
+            |wait: &LinkWait| wait.for_room && mux.channel(self.roster.id, wait.peer).has_unsent();
+        (!has_device && !self.waits.is_empty() && !self.waits.iter().any(awaits_flush))
+            .then_some(&self.waits[..])
+    }
+
     pub fn running_timeout(&mut self) -> Option<&mut Duration> {
         self.calls.front_mut().map(|call| &mut call.timeout)
     }

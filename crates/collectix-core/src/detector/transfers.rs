@@ -1,6 +1,7 @@
 //! Watches the pending sends, receives and one-sided calls.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -25,9 +26,10 @@ struct Senders {
 
 impl Detector {
     /// Whether this tick is to look at the transfers. Ticks come with every event, and there may be thousands of
-    /// transfers, so most ticks do not.
-    pub fn are_transfers_due(&mut self, timers: &mut Timers) -> bool {
-        let is_due = timers.has_passed(self.transfers_checked_at, SHORT_GRACE / 2);
+    /// transfers, so most ticks do not. The more there are, the rarer the look, which keeps its share of the time small.
+    pub fn are_transfers_due(&mut self, timers: &mut Timers, transfers: usize) -> bool {
+        let pause = Duration::from_micros(10 * transfers as u64).clamp(SHORT_GRACE / 2, GRACE);
+        let is_due = timers.has_passed(self.transfers_checked_at, pause);
         if is_due {
             self.transfers_checked_at = timers.now();
         }

@@ -58,6 +58,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn close(&mut self, id: GroupId) {
         if let Some(group) = self.groups.open.get_mut(&id) {
             group.is_closing = true;
+            self.dispatcher.cancel_abandoned(id);
+            self.apply_transfer_events();
             self.retire_if_done(id);
         }
     }
@@ -93,7 +95,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             self.fail(id, fault);
         } else if !self.groups.has_ended(id) {
             self.groups.retire(id, RetiredGroup { was_open: false, next_seq: 1, fault: Some(fault) });
-            self.dispatcher.withdraw(id);
+            self.dispatcher.forget(id);
         }
     }
 
@@ -131,7 +133,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Ends a group's collectives and transfers with its fault.
     fn fail_calls(&mut self, id: GroupId, fault: &Arc<Fault>) {
         let Some(group) = self.groups.open.get_mut(&id) else { return };
-        self.active.retain(|active| *active != id);
+        if !self.parked.remove(&mut self.mux, id) {
+            self.active.retain(|active| *active != id);
+        }
         // Only the running collective was waiting for anyone.
         let mut awaited = group.queue.awaited();
         let collectives = group.queue.abandon().into_iter();
@@ -177,7 +181,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             RetiredGroup { was_open: true, next_seq: group.queue.next_seq(), fault: group.fault },
         );
         self.detector.forget(id);
-        self.dispatcher.withdraw(id);
+        self.dispatcher.forget(id);
         self.mux.forget(id);
     }
 }

@@ -12,18 +12,23 @@
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod lifecycle;
+mod parking;
 mod progress;
 mod request;
+mod rota;
 mod snapshot;
 mod verdicts;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use self::lifecycle::{DrainingCall, PendingNotify};
+use self::parking::Parked;
 use self::progress::SweepState;
 pub use self::request::{Request, Submission};
+use self::rota::Rota;
 use crate::call::Origin;
 pub use crate::collective::Refusal;
 use crate::control::ControlMessage;
@@ -42,6 +47,7 @@ use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
 use crate::rma::{Exposed, RmaOp};
 use crate::transfer::Transfer;
+pub use crate::transfer::TransferId;
 
 /// What the engine asks of its driver.
 #[derive(Debug, PartialEq, Eq)]
@@ -66,8 +72,10 @@ pub struct Engine<L: ?Sized, O> {
     membership: Membership<O>,
     recorder: Recorder,
 
-    /// The groups that have collectives queued.
+    /// A group that has collectives queued is either active or parked.
     active: SmallVec<[GroupId; 1]>,
+    parked: Parked,
+    rota: Rota,
     /// How many transfers all groups have pending.
     transfers: usize,
     sweep: SweepState,
@@ -97,6 +105,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             membership: Membership::new(),
             recorder: Recorder::default(),
             active: SmallVec::new(),
+            parked: Parked::default(),
+            rota: Rota::default(),
             transfers: 0,
             sweep: SweepState::default(),
             spare_scratch: Vec::new(),
@@ -119,7 +129,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
     }
 
-    /// Starts a call. A collective that is refused takes no number, and its operation comes back at once.
+    /// Starts a call. A collective that is refused takes no number, and its operation comes back at once. A send,
+    /// a receive or a one-sided call yields an id for [`Self::abandon`].
     ///
     /// Only ticks carry an agreement on. A shrink aborts its group, and may be tried again only after it has failed.
     #[inline]
@@ -128,7 +139,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         &Submission { group: id, options, origin }: &Submission,
         request: &Request,
         operation: O,
-    ) -> Result<(), (O, Box<Refusal>)> {
+    ) -> Result<Option<TransferId>, (O, Box<Refusal>)> {
         let mut record = Record::new(id, request.signature(), origin, self.now_ns);
         if let Request::Message { peer, .. } | Request::Rma { peer, .. } = *request {
             record.peer = peer.map(|peer| peer as u32);
@@ -137,9 +148,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let is_agreement = matches!(request, Request::Agree(_) | Request::Shrink);
         if let Some(fault) = if is_agreement { &self.fatal } else { &group.fault } {
             self.finished.push(group.failure(record, operation, fault, Vec::new()));
-            return Ok(());
+            return Ok(None);
         }
-        let timeout = options.timeout;
+        let (timeout, mut transfer) = (options.timeout, None);
         match request {
             Request::Collective(call) => {
                 group.queue.push(&mut self.mux, call, options, record, operation)?;
@@ -151,7 +162,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 let op = if let Request::Rma { op, .. } = request { Some(RmaOp::clone(op)) } else { None };
                 group.transfers += 1;
                 self.transfers += 1;
-                self.dispatcher.start(Transfer::new(record, timeout, operation), op);
+                transfer = Some(self.dispatcher.start(Transfer::new(record, timeout, operation), op));
             }
             &Request::Agree(vote) => self.membership.start(
                 &group.queue.roster,
@@ -168,7 +179,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             }
         }
         self.sweep.has_new_call = true;
-        Ok(())
+        Ok(transfer)
     }
 
     /// Notes a collective that was refused before it came here, so that the next is not taken for it.
@@ -222,7 +233,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Whether no call is pending.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.has_only_collectives()
+        self.active.is_empty() && self.parked.is_empty() && self.has_only_collectives()
     }
 
     #[inline]
@@ -270,15 +281,18 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
     }
 
-    /// Has the next pass end a wait for a signal, which no peer depends on. Returns whether the operation that
-    /// `is_wanted` picks is such a wait.
-    pub fn cancel_signal_wait(&mut self, is_wanted: impl Fn(&O) -> bool) -> bool {
-        self.dispatcher.rma.cancel_signal_wait(is_wanted)
+    /// Notes that nobody wants a transfer's result. A wait for a signal ends at once, since no peer depends on it. A
+    /// receive that has no message yet ends when its group is closed, or it would keep this rank from leaving.
+    pub fn abandon(&mut self, id: TransferId) {
+        let is_closing = self.groups.open.get(&id.group).is_some_and(|group| group.is_closing);
+        self.dispatcher.abandon(id, is_closing);
+        self.apply_transfer_events();
     }
 
     /// Asks the peers that write this rank's signals directly to wake it. One more pass must follow before it sleeps.
-    pub fn announce_sleep(&self) {
-        self.dispatcher.rma.announce_sleep();
+    /// Returns for how long it may sleep, if there is a limit.
+    pub fn announce_sleep(&mut self) -> Option<Duration> {
+        self.dispatcher.rma.signal_waits.announce_sleep(self.now_ns)
     }
 
     /// Wakes a peer that has announced its sleep. Any control message does that.

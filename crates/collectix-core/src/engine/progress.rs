@@ -1,11 +1,12 @@
 //! Moves the pending calls: in passes of bounded work, or on the fast path.
 //!
-//! A *sweep* visits each group that has a collective queued, and then each peer that a transfer needs. A *pass* is
+//! A *sweep* visits each active group, and then each peer that a transfer needs. A *pass* is
 //! one call of [`Engine::poll_progress`]. Usually a pass is a whole sweep. When its budget runs out, the next pass
 //! resumes the sweep, so every call gets one visit before any gets two.
 
 use std::sync::Arc;
 
+use super::parking::FEW_GROUPS;
 use super::{Engine, Submission};
 use crate::call::Call;
 use crate::collective::{ExecError, ShortCall};
@@ -38,6 +39,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let is_resumed = std::mem::take(&mut self.sweep.is_split);
         if !is_resumed {
             self.mux.clear_waits();
+            if !self.parked.is_empty() {
+                self.active.extend(self.parked.poll(&mut self.mux));
+            }
             self.sweep.groups_left = self.active.len();
             self.dispatcher.restart_sweep();
         }
@@ -75,8 +79,17 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     fn advance_group(&mut self, index: usize) {
         let id = self.active[index];
         let Some(group) = self.groups.open.get_mut(&id) else { return };
+        let earlier_work = self.mux.work();
         match group.queue.advance(&mut self.mux, &mut self.spare_scratch, &mut self.finished) {
-            Ok(false) => return,
+            Ok(false) => {
+                if self.active.len() > FEW_GROUPS
+                    && self.mux.work() == earlier_work
+                    && let Some(waits) = group.queue.link_waits(&mut self.mux)
+                {
+                    self.parked.insert(&mut self.mux, self.active.swap_remove(index), waits);
+                }
+                return;
+            }
             Ok(true) if group.queue.calls().is_empty() => {
                 self.active.swap_remove(index);
                 if group.is_closing {

@@ -20,10 +20,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.timers.begin_tick(self.now_ns);
         self.mux.begin_pass();
         let lost = self.detector.lost_peers(&self.mux, &mut self.timers);
-        for id in self.active.clone() {
+        let busy = self.active.iter().copied().chain(self.parked.ids());
+        for id in self.rota.choose(busy, lost.len(), &mut self.timers) {
             self.check_collective(id, &lost);
         }
-        if !self.dispatcher.is_idle() && self.detector.are_transfers_due(&mut self.timers) {
+        if !self.dispatcher.is_idle() && self.detector.are_transfers_due(&mut self.timers, self.transfers) {
             self.check_transfers(lost);
         }
         if self.mux.is_over_budget() {
@@ -111,7 +112,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             mux: &self.mux,
             recorder: &self.recorder,
             finished: &self.finished,
-            is_busy: !self.active.is_empty() || self.transfers > 0,
+            is_busy: !self.active.is_empty() || !self.parked.is_empty() || self.transfers > 0,
             timers: &mut self.timers,
             verdicts: Vec::new(),
         };

@@ -5,6 +5,7 @@
 
 mod agreement;
 mod paxos;
+mod running;
 #[cfg(test)]
 mod tests;
 
@@ -12,10 +13,10 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use self::agreement::Agreement;
+use self::running::Running;
 use crate::control::{ControlMessage, Decision, PaxosMessage};
 use crate::detector::{Timers, Verdict, View};
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
@@ -32,12 +33,10 @@ const SHRINK: u64 = u64::MAX;
 const LOOKAHEAD: u64 = 1024;
 /// How many decisions are remembered.
 const DECISION_LIMIT: usize = 256;
-/// While at most this many agreements run, every tick steps them all. Otherwise it steps only those that are due.
-const FEW_AGREEMENTS: usize = 16;
-/// The most agreements that one tick steps.
-const STEPS_PER_TICK: usize = 256;
+/// How many of a group's `agree` calls run at a time. Each repeats its questions until it ends, so the rest queue.
+const WINDOW: usize = 64;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AgreementId {
     pub group: GroupId,
     pub number: u64,
@@ -66,8 +65,11 @@ struct Participation<O> {
 }
 
 struct GroupAgreements<O> {
-    /// How many `agree` calls this rank has made.
+    /// How many `agree` calls this rank has begun, and how many of those have not ended.
     made: u64,
+    in_flight: usize,
+    /// The calls that wait for room in the [`WINDOW`], each with its vote.
+    queued: VecDeque<(bool, AgreementCall<O>)>,
     /// The rank that the group's fault blames has voted since.
     is_blame_lifted: bool,
     by_number: FxHashMap<u64, Participation<O>>,
@@ -75,7 +77,13 @@ struct GroupAgreements<O> {
 
 impl<O> Default for GroupAgreements<O> {
     fn default() -> Self {
-        Self { made: 0, is_blame_lifted: false, by_number: FxHashMap::default() }
+        Self {
+            made: 0,
+            in_flight: 0,
+            queued: VecDeque::new(),
+            is_blame_lifted: false,
+            by_number: FxHashMap::default(),
+        }
     }
 }
 
@@ -84,8 +92,7 @@ pub struct Membership<O> {
     pub requires_majority: bool,
     /// Only for open groups that have had an agreement.
     groups: FxHashMap<GroupId, GroupAgreements<O>>,
-    /// The agreements that need ticks, and when each is next due.
-    running: IndexMap<AgreementId, Duration, FxBuildHasher>,
+    running: Running,
     /// Oldest first.
     decisions: VecDeque<(AgreementId, Arc<Decision>)>,
 }
@@ -95,7 +102,7 @@ impl<O> Membership<O> {
         Self {
             requires_majority: false,
             groups: FxHashMap::default(),
-            running: IndexMap::default(),
+            running: Running::default(),
             decisions: VecDeque::new(),
         }
     }
@@ -107,13 +114,19 @@ impl<O> Membership<O> {
 
     /// The records of a group's pending calls.
     pub fn calls(&self, group: GroupId) -> impl Iterator<Item = &Record> {
-        let all = self.groups.get(&group).into_iter().flat_map(|group| group.by_number.values());
-        all.filter_map(|participation| participation.call.as_ref().map(|(record, _)| record))
+        self.groups.get(&group).into_iter().flat_map(|group| {
+            let begun = group.by_number.values().filter_map(|participation| participation.call.as_ref());
+            begun.map(|(record, _)| record).chain(group.queued.iter().map(|(_, call)| &call.record))
+        })
     }
 
     /// Starts an `agree` call with this vote, or a `shrink` call with none. The next tick carries it on.
     pub fn start(&mut self, roster: &Roster, vote: Option<bool>, call: AgreementCall<O>) {
         let state = self.groups.entry(roster.id).or_default();
+        if let Some(vote) = vote.filter(|_| state.in_flight == WINDOW) {
+            return state.queued.push_back((vote, call));
+        }
+        state.in_flight += usize::from(vote.is_some());
         let number = if vote.is_some() { state.made } else { SHRINK };
         state.made += u64::from(vote.is_some());
         let participation = self.join(roster, number);
@@ -123,9 +136,11 @@ impl<O> Membership<O> {
 
     /// Stops a group's agreements, and returns this rank's calls.
     pub fn abort(&mut self, group: GroupId) -> Vec<(Record, O)> {
-        self.running.retain(|id, _| id.group != group);
-        let all = self.groups.get_mut(&group).into_iter().flat_map(|group| group.by_number.values_mut());
-        all.filter_map(|participation| participation.call.take()).collect()
+        self.running.remove_group(group);
+        let Some(state) = self.groups.get_mut(&group) else { return Vec::new() };
+        (state.made, state.in_flight) = (state.made + state.queued.len() as u64, 0);
+        let begun = state.by_number.values_mut().filter_map(|participation| participation.call.take());
+        begun.chain(state.queued.drain(..).map(|(_, call)| (call.record, call.operation))).collect()
     }
 
     /// Forgets a group that has ended. Returns its last decision, which the engine passes on to the members in case
@@ -154,7 +169,8 @@ impl<O> Membership<O> {
         let Some(from) = group.queue.roster.rank_of(peer).filter(|_| is_followed) else { return };
         // A member that has gone on to shrink will never make this `agree` call, so it votes against.
         let is_shrinking = state.by_number.get(&SHRINK).is_some_and(|shrink| shrink.call.is_some());
-        let votes_against = is_shrinking && id.number != SHRINK && id.number >= state.made;
+        let votes_against =
+            is_shrinking && id.number != SHRINK && id.number >= state.made + state.queued.len() as u64;
 
         let agreement = &mut self.join(&group.queue.roster, id.number).agreement;
         if let PaxosMessage::Hello { open_for, .. } = message {
@@ -197,13 +213,7 @@ impl<O> Membership<O> {
 
     /// The agreements that this tick is to step.
     pub fn due(&self, timers: &mut Timers) -> Vec<AgreementId> {
-        let are_few = self.running.len() <= FEW_AGREEMENTS;
-        let due = self.running.iter().filter(|&(_, &at)| are_few || timers.has_passed(at, Duration::ZERO));
-        let due: Vec<_> = due.map(|(&id, _)| id).take(STEPS_PER_TICK).collect();
-        if due.len() == STEPS_PER_TICK {
-            timers.tick_within(Duration::ZERO);
-        }
-        due
+        self.running.due(timers)
     }
 
     /// Carries an agreement on, and ends this rank's call once the agreement has stopped running.
@@ -212,7 +222,7 @@ impl<O> Membership<O> {
         let found =
             state.and_then(|state| Some((state.is_blame_lifted, state.by_number.get_mut(&id.number)?)));
         let (Some(group), Some((is_blame_lifted, participation))) = (group, found) else {
-            self.running.shift_remove(&id);
+            self.running.remove(id);
             return;
         };
         participation.mark_lost_members(view, group, self.requires_majority);
@@ -230,8 +240,18 @@ impl<O> Membership<O> {
             view.timers.tick_within(delay);
             self.running.insert(id, view.timers.now() + delay);
         } else {
-            self.running.shift_remove(&id);
+            self.running.remove(id);
             self.complete(view, group, id);
+            self.start_queued(&group.queue.roster, view.timers);
+        }
+    }
+
+    /// Starts the first of a group's queued calls, if the window has room.
+    fn start_queued(&mut self, roster: &Roster, timers: &mut Timers) {
+        let state = self.groups.get_mut(&roster.id).filter(|state| state.in_flight < WINDOW);
+        if let Some((vote, call)) = state.and_then(|state| state.queued.pop_front()) {
+            self.start(roster, Some(vote), call);
+            timers.tick_within(Duration::ZERO);
         }
     }
 
@@ -255,6 +275,7 @@ impl<O> Membership<O> {
         };
         if id.number != SHRINK {
             state.by_number.remove(&id.number);
+            state.in_flight -= 1;
         }
         if let Some(decision) = decision {
             if let Some(rank) = blamed_rank(group) {

@@ -197,8 +197,14 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         self.wait(false);
     }
 
+    /// Reads the link for channels that wait for it and are not being visited. The mux notes whose frames turn up.
+    pub fn read_for_others(&mut self) {
+        self.read_link(false);
+    }
+
+    /// How much payload the link would take now, whatever the channel's credit.
     #[inline]
-    fn room_in_link(&mut self, wanted: usize) -> Option<usize> {
+    pub fn room_in_link(&mut self, wanted: usize) -> Option<usize> {
         let link = self.state.link.as_mut().filter(|_| self.state.disconnect.is_none());
         let room = link.and_then(|link| link.room(wanted));
         if room.is_none() {
@@ -234,6 +240,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
             if wants_frame && owner == self.id {
                 return Some(arrival);
             }
+            self.activity.note_arrival(owner);
             // The frame's own channel gets one pass to take it without a copy.
             if !std::mem::replace(&mut self.state.is_obstructed, true) || self.is_over_budget() {
                 self.activity.has_progressed = true;
@@ -317,6 +324,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
             return self.protocol_error(Corrupt("a credit that was not asked for"));
         };
         self.state.credits_due = due;
+        self.activity.note_arrival(group);
         if let Some(channel) = self.state.channels.get_mut(group) {
             channel.credits_awaited = channel.credits_awaited.saturating_sub(1);
         }

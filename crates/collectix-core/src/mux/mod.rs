@@ -89,6 +89,8 @@ struct Activity {
     unflushed: SmallVec<[usize; 2]>,
     /// The channels that await or owe credits, each with its peer.
     unsettled: Vec<(GroupId, usize)>,
+    /// The channels whose frames or credits have turned up while another was reading, if that is being noted.
+    arrivals: Option<Vec<GroupId>>,
 }
 
 impl<L: Link + ?Sized> Mux<L> {
@@ -199,6 +201,22 @@ impl<L: Link + ?Sized> Mux<L> {
         if self.activity.has_progressed {
             self.activity.work += PASS_BUDGET / VISITS_PER_PASS;
         }
+    }
+
+    /// The work of this pass so far.
+    #[inline]
+    pub fn work(&self) -> usize {
+        self.activity.work
+    }
+
+    /// Starts or stops noting the channels for which something turns up while another reads.
+    pub fn note_arrivals(&mut self, is_on: bool) {
+        let noted = self.activity.arrivals.take();
+        self.activity.arrivals = is_on.then(|| noted.unwrap_or_default());
+    }
+
+    pub fn poll_arrivals(&mut self) -> impl Iterator<Item = GroupId> {
+        self.activity.arrivals.iter_mut().flat_map(|arrivals| arrivals.drain(..))
     }
 
     #[inline]
@@ -318,6 +336,12 @@ impl<L: Link + ?Sized> Mux<L> {
 }
 
 impl Activity {
+    fn note_arrival(&mut self, channel: GroupId) {
+        if let Some(arrivals) = self.arrivals.as_mut().filter(|arrivals| arrivals.last() != Some(&channel)) {
+            arrivals.push(channel);
+        }
+    }
+
     #[inline]
     fn add_work(&mut self, work: usize) {
         self.has_progressed = true;

@@ -9,12 +9,12 @@
 //! - What a rank holds of unmatched messages is bounded for each peer.
 
 mod peer;
-
-use std::collections::VecDeque;
+mod unmatched;
 
 use rustc_hash::FxHashMap;
 
 use self::peer::PeerQueues;
+use self::unmatched::{OfferId, Unmatched};
 use crate::fault::{CallReport, Fault};
 use crate::finished::Success;
 use crate::frame::{Corrupt, GroupId, Header};
@@ -22,33 +22,17 @@ use crate::link::{Arrival, Link};
 use crate::mux::Channel;
 use crate::operation::Operation;
 use crate::recorder::Record;
-use crate::transfer::{Tracker, Transfer};
-
-/// A group and a tag. A signature has the tag in place of its root.
-type MatchKey = (GroupId, u32);
-
-/// What waits under one key. A receive and an offer that match never wait together.
-struct MatchQueue<O> {
-    receives: VecDeque<Transfer<O>>,
-    /// Each with its sender and its number.
-    offers: VecDeque<(usize, u32)>,
-}
-
-impl<O> Default for MatchQueue<O> {
-    fn default() -> Self {
-        Self { receives: VecDeque::new(), offers: VecDeque::new() }
-    }
-}
+use crate::transfer::{Tracker, Transfer, TransferId};
 
 pub struct P2p<O> {
     me: usize,
     peers: FxHashMap<usize, PeerQueues<O>>,
-    unmatched: FxHashMap<MatchKey, MatchQueue<O>>,
+    unmatched: Unmatched<O>,
 }
 
 impl<O: Operation> P2p<O> {
     pub fn new(me: usize) -> Self {
-        Self { me, peers: FxHashMap::default(), unmatched: FxHashMap::default() }
+        Self { me, peers: FxHashMap::default(), unmatched: Unmatched::new() }
     }
 
     pub fn send(&mut self, send: Transfer<O>) {
@@ -56,13 +40,23 @@ impl<O: Operation> P2p<O> {
     }
 
     pub fn recv(&mut self, receive: Transfer<O>, tracker: &mut Tracker<O>) {
-        let (key, from) = ((receive.record.group, receive.record.signature.root), receive.peer());
-        let queue = self.unmatched.entry(key).or_default();
-        let found = queue.offers.iter().position(|&(peer, _)| from.is_none_or(|from| from == peer));
-        match found.and_then(|index| queue.offers.remove(index)) {
-            Some(offer) => self.pair(key, offer, receive, tracker),
-            None => queue.receives.push_back(receive),
+        if let Some((offer, receive)) = self.unmatched.add_receive(receive) {
+            self.pair(offer, receive, tracker);
         }
+    }
+
+    /// Notes that nobody wants a receive's result, and cancels it if `at_once`. One that has its message goes on.
+    pub fn abandon(&mut self, id: TransferId, at_once: bool, tracker: &mut Tracker<O>) {
+        match at_once {
+            true => self.unmatched.take_receive(id).into_iter().for_each(|receive| tracker.cancel(receive)),
+            false => self.unmatched.receive(id).into_iter().for_each(|receive| receive.is_abandoned = true),
+        }
+    }
+
+    /// Cancels a group's abandoned receives that have no message yet.
+    pub fn cancel_abandoned(&mut self, group: GroupId, tracker: &mut Tracker<O>) {
+        let abandoned = self.unmatched.take_receives(group, |receive| receive.is_abandoned);
+        abandoned.into_iter().for_each(|receive| tracker.cancel(receive));
     }
 
     /// Finds the receive for an offer, or leaves the offer for a receive to find. An offer that arrives in pieces
@@ -73,15 +67,11 @@ impl<O: Operation> P2p<O> {
         offer: &Header,
         tracker: &mut Tracker<O>,
     ) -> Result<(), Corrupt> {
-        if !self.peer(peer).insert_offer(offer)? {
-            return Ok(());
-        }
-        let key = (offer.group, offer.signature.root);
-        let queue = self.unmatched.entry(key).or_default();
-        let found = queue.receives.iter().position(|receive| receive.peer().is_none_or(|from| from == peer));
-        match found.and_then(|index| queue.receives.remove(index)) {
-            Some(receive) => self.pair(key, (peer, offer.seq), receive, tracker),
-            None => queue.offers.push_back((peer, offer.seq)),
+        let id = (peer, offer.seq);
+        if self.peer(peer).insert_offer(offer)?
+            && let Some(receive) = self.unmatched.add_offer(offer.group, offer.signature.root, id)
+        {
+            self.pair(id, receive, tracker);
         }
         Ok(())
     }
@@ -109,14 +99,19 @@ impl<O: Operation> P2p<O> {
     }
 
     pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer<O>> {
-        let unmatched = self.unmatched.values_mut().flat_map(|queue| &mut queue.receives);
-        unmatched.chain(self.peers.values_mut().flat_map(PeerQueues::transfers))
+        self.unmatched.receives().chain(self.peers.values_mut().flat_map(PeerQueues::transfers))
     }
 
-    /// Drops a group's offers, and moves its transfers to `withdrawn`.
+    /// Drops a group's unmatched offers.
+    pub fn forget(&mut self, group: GroupId) {
+        for (peer, id) in self.unmatched.take_offers(group) {
+            self.peer(peer).drop_offer(id);
+        }
+    }
+
+    /// Moves a group's transfers to `withdrawn`. Its unmatched offers must have been dropped.
     pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>) {
-        let queues = self.unmatched.extract_if(|&(owner, _), _| owner == group);
-        withdrawn.extend(queues.flat_map(|(_, queue)| queue.receives));
+        withdrawn.extend(self.unmatched.take_receives(group, |_| true));
         self.peers.values_mut().for_each(|queues| queues.withdraw(group, withdrawn));
     }
 
@@ -124,18 +119,7 @@ impl<O: Operation> P2p<O> {
         self.peers.entry(peer).or_insert_with(PeerQueues::new)
     }
 
-    /// Joins an offer and a receive, one of which has just left the queue of this key.
-    fn pair(
-        &mut self,
-        key: MatchKey,
-        (peer, id): (usize, u32),
-        mut receive: Transfer<O>,
-        tracker: &mut Tracker<O>,
-    ) {
-        if self.unmatched.get(&key).is_some_and(|queue| queue.receives.is_empty() && queue.offers.is_empty())
-        {
-            self.unmatched.remove(&key);
-        }
+    fn pair(&mut self, (peer, id): OfferId, mut receive: Transfer<O>, tracker: &mut Tracker<O>) {
         tracker.add_reader(Some(peer));
         tracker.remove_reader(receive.peer());
         receive.record.peer = Some(peer as u32);

@@ -188,6 +188,14 @@ impl<O: Operation> PeerQueues<O> {
         Ok(true)
     }
 
+    /// Drops an offer that has no receive.
+    pub fn drop_offer(&mut self, id: u32) {
+        if let Some(offer) = self.incoming.remove(&id) {
+            self.eager_held -= offer.eager.len();
+            self.unmatched -= 1;
+        }
+    }
+
     /// Joins a receive to an offer. If their types or counts differ, returns the sender's signature.
     pub fn pair(&mut self, id: u32, mut receive: Transfer<O>) -> Result<(), Signature> {
         let offer = self.incoming.get_mut(&id).expect("match queues name only offers that are held");
@@ -285,7 +293,6 @@ impl<O: Operation> PeerQueues<O> {
         }
         for (_, offer) in self.incoming.extract_if(|_, offer| offer.group == group) {
             self.eager_held -= offer.eager.len();
-            self.unmatched -= usize::from(offer.receive.is_none());
             withdrawn.extend(offer.receive);
         }
     }

@@ -9,16 +9,18 @@
 
 mod access;
 mod initiator;
+mod signals;
 mod staged;
 mod target;
 mod window;
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::access::{Access, Change, StridedSpan, Update};
 use self::initiator::Initiator;
+use self::signals::{SignalWait, SignalWaits};
 use self::target::{RmaTarget, Windows};
 pub use self::window::{Compare, Exposed, StagedAccess, StagedWindow, Window, find_signal};
 use crate::fault::Fault;
@@ -41,27 +43,19 @@ pub enum RmaOp {
     WaitUntil(Arc<dyn Window>, Arc<[usize]>, Compare),
 }
 
-struct SignalWait<O> {
-    transfer: Transfer<O>,
-    window: Arc<dyn Window>,
-    indices: Arc<[usize]>,
-    /// `None` once the wait has been cancelled.
-    compare: Option<Compare>,
-}
-
 pub(crate) struct Rma<O> {
     me: usize,
     peers: FxHashMap<usize, (Initiator<O>, RmaTarget)>,
     windows: Windows,
     /// The groups whose members may access this rank at any time.
-    served: Vec<GroupId>,
-    signal_waits: Vec<SignalWait<O>>,
+    served: FxHashSet<GroupId>,
+    pub signal_waits: SignalWaits<O>,
 }
 
 impl<O: Operation> Rma<O> {
     pub fn new(me: usize) -> Self {
-        let (peers, windows, served, signal_waits) = Default::default();
-        Self { me, peers, windows, served, signal_waits }
+        let (peers, windows, served) = Default::default();
+        Self { me, peers, windows, served, signal_waits: SignalWaits::new() }
     }
 
     pub fn start(&mut self, transfer: Transfer<O>, op: RmaOp) {
@@ -71,7 +65,7 @@ impl<O: Operation> Rma<O> {
                 self.peers.entry(target).or_default().0.push(access, transfer);
             }
             RmaOp::WaitUntil(window, indices, compare) => {
-                self.signal_waits.push(SignalWait { transfer, window, indices, compare: Some(compare) })
+                self.signal_waits.push(SignalWait { transfer, window, indices, compare })
             }
         }
     }
@@ -82,30 +76,14 @@ impl<O: Operation> Rma<O> {
     }
 
     pub fn serve(&mut self, group: GroupId, tracker: &mut Tracker<O>) {
-        if !self.served.contains(&group) {
-            self.served.push(group);
+        if self.served.insert(group) {
             tracker.add_reader(None);
         }
     }
 
-    pub fn announce_sleep(&self) {
-        self.signal_waits.iter().for_each(|wait| wait.window.announce_sleep());
-    }
-
-    pub fn cancel_signal_wait(&mut self, is_wanted: impl Fn(&O) -> bool) -> bool {
-        let wait = self.signal_waits.iter_mut().find(|wait| is_wanted(&wait.transfer.operation));
-        wait.map(|wait| wait.compare = None).is_some()
-    }
-
-    /// Finishes the waits whose signal has come, and those that were cancelled.
-    pub fn check_signals(&mut self, tracker: &mut Tracker<O>) {
-        for at in (0..self.signal_waits.len()).rev() {
-            let SignalWait { window, indices, compare, .. } = &self.signal_waits[at];
-            if let Some((index, value)) =
-                compare.map_or(Some((0, 0)), |compare| find_signal(&**window, indices, compare))
-            {
-                tracker.finish(self.signal_waits.swap_remove(at).transfer, Success::Signal(index, value));
-            }
+    pub fn stop_serving(&mut self, group: GroupId, tracker: &mut Tracker<O>) {
+        if self.served.remove(&group) {
+            tracker.remove_reader(None);
         }
     }
 
@@ -147,14 +125,12 @@ impl<O: Operation> Rma<O> {
 
     pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer<O>> {
         let accesses = self.peers.values_mut().flat_map(|(initiator, _)| initiator.transfers());
-        accesses.chain(self.signal_waits.iter_mut().map(|wait| &mut wait.transfer))
+        accesses.chain(self.signal_waits.transfers())
     }
 
-    /// Stops serving a group, and moves its transfers to `withdrawn`.
-    pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>, tracker: &mut Tracker<O>) {
+    /// Moves a group's transfers to `withdrawn`.
+    pub fn withdraw(&mut self, group: GroupId, withdrawn: &mut Vec<Transfer<O>>) {
         self.peers.values_mut().for_each(|(initiator, _)| initiator.withdraw(group, withdrawn));
-        let waits = self.signal_waits.extract_if(.., |wait| wait.transfer.record.group == group);
-        withdrawn.extend(waits.map(|wait| wait.transfer));
-        self.served.extract_if(.., |served| *served == group).for_each(|_| tracker.remove_reader(None));
+        self.signal_waits.withdraw(group, withdrawn);
     }
 }

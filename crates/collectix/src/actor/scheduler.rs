@@ -19,10 +19,15 @@ use crate::progress::{NextWake, Rank};
 use crate::runtime::threads::{PendingActor, scheduler_thread};
 use crate::transport::TransportEvent;
 
+/// A burst of control messages gets one turn for this many.
+const MESSAGES_PER_TURN: usize = 64;
+
 pub(crate) struct Scheduler {
     rank: Arc<Rank>,
     /// The sleep that will end in the next turn.
     next_turn: Option<SpawnHandle>,
+    /// How many control messages have come since the last turn.
+    messages: usize,
 }
 
 impl Scheduler {
@@ -35,16 +40,21 @@ impl Scheduler {
         let thread = scheduler_thread()?;
         let rank =
             Arc::new(Rank::new(me, Arc::new(ActorRuntime::new(me, pending.address.clone(), transport))));
-        let scheduler = Self { rank: Arc::clone(&rank), next_turn: None };
+        let scheduler = Self { rank: Arc::clone(&rank), next_turn: None, messages: 0 };
         pending.fill(&thread, || scheduler);
         Ok(rank)
     }
 
     fn take_turn(&mut self, context: &mut Context<Self>) {
+        self.messages = 0;
+        self.plan_turn(self.rank.take_turn(), context);
+    }
+
+    fn plan_turn(&mut self, next: NextWake, context: &mut Context<Self>) {
         if let Some(next_turn) = self.next_turn.take() {
             context.cancel_future(next_turn);
         }
-        let next_turn = match self.rank.take_turn() {
+        let next_turn = match next {
             NextWake::Ended => return context.stop(),
             NextWake::Idle => return,
             NextWake::Busy => tokio::task::yield_now().boxed_local(),
@@ -70,8 +80,16 @@ impl Handler<TransportEvent> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, event: TransportEvent, context: &mut Context<Self>) {
-        if self.rank.handle_event(event) {
+        let is_message = matches!(event, TransportEvent::Received { .. });
+        if !self.rank.handle_event(event) {
+            return;
+        }
+        self.messages += usize::from(is_message);
+        if !is_message || self.messages == MESSAGES_PER_TURN {
             self.take_turn(context);
+        } else if self.messages == 1 {
+            // The rest of the mailbox is read first.
+            self.plan_turn(NextWake::Busy, context);
         }
     }
 }

@@ -39,6 +39,7 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
+/// | | `COLLECTIX_STRICT`, to compare the source lines of collectives | `0` |
 /// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |
 /// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
 ///

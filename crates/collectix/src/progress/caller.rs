@@ -87,8 +87,12 @@ impl Caller<'_> {
             || request.signature().method().is_none_or(|method| method.reads_its_payload());
         let task = Task { ticket, buffers, device, moves_payload, span: self.span.take() };
         state.stalled_since = None;
-        if let Err((task, why)) = state.engine.handle_call(self.submission, request, task) {
-            state.slots.fill(ticket, (task.release(), Err(Error::invalid(request.signature(), why))));
+        match state.engine.handle_call(self.submission, request, task) {
+            Ok(None) => {}
+            Ok(Some(transfer)) => state.slots.set_transfer(ticket, transfer),
+            Err((task, why)) => {
+                state.slots.fill(ticket, (task.release(), Err(Error::invalid(request.signature(), why))));
+            }
         }
         if matches!(request, Request::Agree(_) | Request::Shrink) {
             // An agreement advances on timeouts, which only the Scheduler handles.
@@ -169,14 +173,15 @@ impl Rank {
         self.lock().slots.collect(ticket)
     }
 
-    /// Gives up a call's result. The call still runs, because the peers need it, unless it is a wait for a signal.
+    /// Gives up a call's result. The call still runs if the peers may need it.
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
-        if state.engine.cancel_signal_wait(|task| task.ticket == ticket) {
-            state.wake_scheduler();
-        }
+        let transfer = state.slots.pending_transfer(ticket);
         // Their destructors may come back for the lock.
         let (slot, _waker) = state.slots.abandon(ticket);
+        if let Some(transfer) = transfer {
+            state.update(|engine| engine.abandon(transfer));
+        }
         drop(state);
         if let Some(slot) = slot.filter(|slot| slot.is_heavy) {
             self.runtime.spawn_blocking(Box::new(|| drop(slot)));

@@ -3,7 +3,7 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix_core::engine::Success;
+use collectix_core::engine::{Success, TransferId};
 use slab::Slab;
 
 use super::OpBuffers;
@@ -24,6 +24,8 @@ pub(super) struct Slot {
     is_long: bool,
     /// For how much longer a future may drive the call.
     inline_time: Duration,
+    /// The engine's name for the call, if that is a send, a receive or a one-sided call.
+    transfer: Option<TransferId>,
 }
 
 enum Status {
@@ -64,7 +66,17 @@ impl Slots {
             is_long,
             is_heavy: is_long || is_on_device,
             inline_time,
+            transfer: None,
         })
+    }
+
+    #[inline]
+    pub fn set_transfer(&mut self, ticket: usize, id: TransferId) {
+        self.slots[ticket].transfer = Some(id);
+    }
+
+    pub fn pending_transfer(&self, ticket: usize) -> Option<TransferId> {
+        self.slots[ticket].transfer.filter(|_| !self.is_done(ticket))
     }
 
     #[inline]

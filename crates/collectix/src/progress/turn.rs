@@ -97,7 +97,7 @@ fn watch_links(state: &mut Guard, at_most: Duration) -> NextWake {
             links.push(ready);
         }
     }
-    state.engine.announce_sleep();
+    let at_most = state.engine.announce_sleep().map_or(at_most, |limit| limit.min(at_most));
     // What arrived just before the links were watched wakes nobody, so the engine looks once more.
     if state.pass() { NextWake::Busy } else { NextWake::Sleep { links, at_most } }
 }

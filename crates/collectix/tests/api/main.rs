@@ -11,6 +11,7 @@ mod coalesced;
 mod collectives;
 mod executors;
 mod huge;
+mod in_flight;
 mod joining;
 mod mail;
 mod mismatches;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use collectix::{ErrorKind, Group, ReduceOp};
+use collectix::{Compare, ErrorKind, Group, ReduceOp};
 
 use crate::check::{LARGE, SMALL, assert_blames, assert_healthy, assert_prompt, assert_within_a_second, sum};
 use crate::stage::{self, board};
@@ -53,6 +53,30 @@ fn a_call_that_needs_a_rank_that_left_names_it() {
         assert_blames(&sum(&group, SMALL, 0).unwrap_err(), ErrorKind::PeerLost, 0, "");
         assert_prompt("naming a rank that left");
     });
+}
+
+#[test]
+fn a_rank_that_drops_pending_waits_and_its_group_has_left() {
+    for drops_group_first in [false, true] {
+        stage::run_and_exit(3, |group| {
+            let signals = group.symmetric::<u64>("signals", 1).wait().unwrap();
+            board::meet("joined");
+            if group.rank() != 1 {
+                return assert_blames(&group.barrier().wait().unwrap_err(), ErrorKind::PeerLost, 1, "left");
+            }
+            let waits = (
+                group.recv([0_u8], 0, 0),
+                group.recv_any([0_u8], 1),
+                signals.wait_until(0, Compare::Equal(1)),
+            );
+            if drops_group_first {
+                drop((signals, group, waits));
+            } else {
+                drop((waits, signals, group));
+            }
+            process::exit(0);
+        });
+    }
 }
 
 /// Rank 1 has begun a collective, and rank 3 has not, when `close` is called. Its process lives on.

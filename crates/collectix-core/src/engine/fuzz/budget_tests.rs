@@ -13,6 +13,8 @@ use crate::algorithm::Collective;
 use crate::call::{Call, Options, Origin};
 use crate::control::ControlMessage;
 use crate::dtype::DType;
+use crate::engine::parking::FEW_GROUPS;
+use crate::engine::rota::GROUPS_PER_TURN;
 use crate::engine::{Engine, Request, Submission};
 use crate::fault::DisconnectReason;
 use crate::frame::{GroupId, Header, Kind};
@@ -89,26 +91,45 @@ fn many_groups_are_visited_in_several_passes_and_each_once_before_any_twice() {
 }
 
 #[test]
-fn many_stalled_groups_let_the_driver_sleep() {
+fn many_stalled_groups_are_not_visited_and_let_the_driver_sleep() {
     let (mut harness, groups) = pair(1000);
     groups.iter().for_each(|&group| broadcast(&mut harness, 0, group));
     let passes = (0..20).take_while(|_| harness.pass(0)).count();
     assert!((1..20).contains(&passes), "{passes} passes");
     assert!(!harness.pass(0));
-    assert_eq!(harness.engines[0].waits().len(), 1000);
+    // Each visit lists one wait, and so does the poll of the link for all the parked groups.
+    assert_eq!(harness.engines[0].waits().len(), FEW_GROUPS + 1);
 }
 
 #[test]
-fn a_tick_after_a_partial_pass_probes_for_every_stalled_group() {
+fn many_stalled_groups_take_turns_to_probe() {
     let (mut harness, groups) = pair(1000);
     groups.iter().for_each(|&group| broadcast(&mut harness, 0, group));
     while harness.pass(0) {}
-    harness.tick(0, Duration::ZERO);
-    broadcast(&mut harness, 0, GROUPS[0]);
-    harness.tick(0, Duration::from_millis(150));
-    assert!(harness.engines[0].sweep.is_split);
-    let is_probe = |message: &&ControlMessage| matches!(message, ControlMessage::Probe { .. });
-    assert_eq!(harness.directions[0][1].control.iter().filter(is_probe).count(), 1000);
+    let mut probed = BTreeSet::new();
+    for _ in 0..2 * groups.len().div_ceil(GROUPS_PER_TURN) {
+        harness.tick(0, Duration::from_millis(50));
+        // A tick that follows at once, as for an answer, sends nothing more.
+        harness.tick(0, Duration::ZERO);
+        let sent = std::mem::take(&mut harness.directions[0][1].control);
+        assert!(sent.len() <= GROUPS_PER_TURN);
+        probed.extend(sent.into_iter().filter_map(|message| match message {
+            ControlMessage::Probe { group, .. } => Some(group),
+            _ => None,
+        }));
+    }
+    assert_eq!(probed, BTreeSet::from_iter(groups));
+}
+
+#[test]
+fn a_death_fails_many_stalled_groups_at_once() {
+    let (mut harness, groups) = pair(1000);
+    harness.is_tampered = true;
+    groups.iter().for_each(|&group| broadcast(&mut harness, 0, group));
+    while harness.pass(0) {}
+    harness.engines[0].handle_disconnect(1, DisconnectReason::Died);
+    (0..2).for_each(|_| harness.tick(0, Duration::from_millis(50)));
+    assert!(harness.pending == 0 && harness.engines[0].is_idle());
 }
 
 #[test]
@@ -231,7 +252,7 @@ fn a_put_or_get_of_tiny_blocks_takes_several_passes() {
 #[test]
 fn many_agreements_in_flight_are_all_decided() {
     let (mut harness, _) = pair(0);
-    for number in 0..600 {
+    for number in 0..3000 {
         for rank in 0..2 {
             let buffers = CheckedBuffers { approved: number % 3 > 0, ..CheckedBuffers::default() };
             start(&mut harness, rank, GROUPS[0], Request::Agree(rank == 0 || number % 3 > 0), buffers);

@@ -4,6 +4,8 @@
 mod budget_tests;
 mod calls;
 mod harness;
+#[cfg(test)]
+mod parking_tests;
 mod pipe;
 mod tamper;
 #[cfg(test)]

@@ -1,0 +1,88 @@
+//! The receives and the offers that have yet to find each other. A receive and an offer that match never wait together.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::frame::GroupId;
+use crate::operation::Operation;
+use crate::transfer::{Transfer, TransferId};
+
+/// An offer's sender, and its number among that sender's.
+pub type OfferId = (usize, u32);
+
+/// Both maps are ordered by group, tag, sender and age, so finding the oldest match takes no scan.
+pub struct Unmatched<O> {
+    receives: BTreeMap<TransferId, Transfer<O>>,
+    /// Each offer is listed twice: under its sender, and under `None` for receives from any rank.
+    offers: BTreeMap<TransferId, OfferId>,
+    /// How many offers have been listed.
+    arrivals: u64,
+}
+
+impl<O: Operation> Unmatched<O> {
+    pub fn new() -> Self {
+        Self { receives: BTreeMap::new(), offers: BTreeMap::new(), arrivals: 0 }
+    }
+
+    /// Returns the receive with the oldest offer that it matches, or else keeps it.
+    pub fn add_receive(&mut self, receive: Transfer<O>) -> Option<(OfferId, Transfer<O>)> {
+        let Some((&listed, &offer)) = self.offers.range(of_any_age(receive.id())).next() else {
+            self.receives.insert(receive.id(), receive);
+            return None;
+        };
+        for peer in [Some(offer.0), None] {
+            self.offers.remove(&TransferId { peer, ..listed });
+        }
+        Some((offer, receive))
+    }
+
+    /// Returns the oldest receive that an offer matches, or else keeps the offer.
+    pub fn add_offer(&mut self, group: GroupId, tag: u32, offer: OfferId) -> Option<Transfer<O>> {
+        self.arrivals += 1;
+        let ids = [Some(offer.0), None].map(|peer| TransferId { group, tag, peer, serial: self.arrivals });
+        let oldest = ids.iter().filter_map(|&id| Some(*self.receives.range(of_any_age(id)).next()?.0));
+        let found = oldest.min_by_key(|id| id.serial);
+        if found.is_none() {
+            self.offers.extend(ids.map(|id| (id, offer)));
+        }
+        self.receives.remove(&found?)
+    }
+
+    pub fn receives(&mut self) -> impl Iterator<Item = &mut Transfer<O>> {
+        self.receives.values_mut()
+    }
+
+    pub fn receive(&mut self, id: TransferId) -> Option<&mut Transfer<O>> {
+        self.receives.get_mut(&id)
+    }
+
+    pub fn take_receive(&mut self, id: TransferId) -> Option<Transfer<O>> {
+        self.receives.remove(&id)
+    }
+
+    /// Removes those of a group's receives that are wanted.
+    pub fn take_receives(&mut self, group: GroupId, is_wanted: fn(&Transfer<O>) -> bool) -> Vec<Transfer<O>> {
+        let wanted = self.receives.range(of_group(group)).filter(|(_, receive)| is_wanted(receive));
+        let ids: Vec<TransferId> = wanted.map(|(&id, _)| id).collect();
+        ids.into_iter().filter_map(|id| self.take_receive(id)).collect()
+    }
+
+    /// Removes a group's offers.
+    pub fn take_offers(&mut self, group: GroupId) -> Vec<OfferId> {
+        let ids: Vec<TransferId> = self.offers.range(of_group(group)).map(|(&id, _)| id).collect();
+        ids.into_iter().filter_map(|id| self.offers.remove(&id).filter(|_| id.peer.is_some())).collect()
+    }
+}
+
+fn of_any_age(id: TransferId) -> RangeInclusive<TransferId> {
+    TransferId { serial: 0, ..id }..=TransferId { serial: u64::MAX, ..id }
+}
+
+fn of_group(group: GroupId) -> RangeInclusive<TransferId> {
+    TransferId { group, tag: 0, peer: None, serial: 0 }..=TransferId {
+        group,
+        tag: u32::MAX,
+        peer: Some(usize::MAX),
+        serial: u64::MAX,
+    }
+}
