@@ -5,6 +5,7 @@ mod doctor;
 mod inspect;
 mod run;
 mod sim;
+mod text;
 mod verify;
 mod workload;
 
@@ -58,6 +59,6 @@ fn conclude(outcome: Outcome) -> ExitCode {
 
 fn fail(why: &dyn Display, code: u8) -> ExitCode {
     // One write keeps the ranks' messages apart, and `eprintln!` would panic if stderr were closed.
-    let _ = io::stderr().write_all(format!("collectix: {why}\n").as_bytes());
+    let _ = io::stderr().write_all(text::printable(&format!("collectix: {why}\n")).as_bytes());
     ExitCode::from(code)
 }

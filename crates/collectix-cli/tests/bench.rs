@@ -160,3 +160,15 @@ fn accesses_to_symmetric_memory_are_timed_and_checked() {
     }
     assert!(String::from_utf8_lossy(&bench("put -n 1").stderr).contains("needs two ranks"));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_size_beyond_the_memory_is_refused() {
+    for call in ["all_reduce -n 2", "all_gather -n 2 --transport local", "send_recv -n 2", "put -n 2"] {
+        let script = format!("ulimit -v 8000000 && exec \"$0\" bench {call} --sizes 1000G");
+        let output =
+            Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_collectix")]).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && errors.contains("no memory for"), "{call}: {errors}");
+    }
+}

@@ -124,3 +124,25 @@ fn the_timeline_never_replaces_a_dump() {
     assert_eq!(inspect(&site, "--timeline dumps/rank-0.json dumps/rank-1.json").0, Some(1));
     assert_eq!(fs::read(site.join("dumps/rank-0.json")).unwrap(), dump(0).to_json());
 }
+
+#[test]
+fn escapes_in_a_dump_are_shown_and_not_obeyed() {
+    let site = crash_site("escapes");
+    let mut hostile = dump(0);
+    hostile.groups[0].fault.as_mut().unwrap().message = "\u{1b}[2Jall\rwell\u{9b}\u{202e}".into();
+    hostile.calls[40].origin = "\u{1b}]0;title\u{7}".into();
+    fs::write(site.join("dumps/rank-0.json"), hostile.to_json()).unwrap();
+    fs::write(
+        site.join("dumps/old.json"),
+        Dump { job: "\u{1b}c".into(), written_ns: 0, ..dump(0) }.to_json(),
+    )
+    .unwrap();
+    let (code, report, errors) = inspect(&site, "dumps");
+    assert_eq!(code, Some(0));
+    assert!(
+        report.contains(r"\u{1b}[2Jall\rwell\u{9b}\u{202e}") && report.contains(r"\u{1b}]0;title\u{7}"),
+        "{report}"
+    );
+    assert!(errors.contains(r"from job \u{1b}c"), "{errors}");
+    assert!((report + &errors).chars().all(|character| character == '\n' || !character.is_control()));
+}

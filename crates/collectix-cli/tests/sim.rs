@@ -91,3 +91,16 @@ fn mistakes_are_named() {
         assert!(!output.status.success() && message.contains(complaint), "{arguments}: {message}");
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn a_control_character_in_a_file_name_is_escaped_in_the_table_the_plot_and_errors() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("a\u{1}<&.toml"), "ranks_per_host = 2").unwrap();
+    let table = printed("barrier -n 2,4 --network a\u{1}<&.toml --plot plot.svg", &directory);
+    let plot = std::fs::read_to_string(directory.path().join("plot.svg")).unwrap();
+    let errors = String::from_utf8(sim("barrier -n 2 --network b\u{1b}c", &directory).stderr).unwrap();
+    for (text, shown) in [(table, r"a\u{1}<&.toml"), (plot, r"a\u{1}&lt;&amp;.toml"), (errors, r"b\u{1b}c")] {
+        assert!(text.contains(shown) && !text.contains(['\u{1}', '\u{1b}']), "{text}");
+    }
+}

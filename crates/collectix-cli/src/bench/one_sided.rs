@@ -1,12 +1,14 @@
 //! Accesses to symmetric memory, between the first rank and the last.
 
+use std::borrow::Cow;
+
 use clap::ValueEnum;
 use collectix::Compare::AtLeast;
 use collectix::{Group, Result, Symmetric};
 
 use super::measure::Timed;
 use crate::Outcome;
-use crate::workload::Api;
+use crate::workload::{Api, allocate};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Access {
@@ -26,8 +28,8 @@ pub struct Accesses {
     trips: u64,
 }
 
-fn content(rank: usize, bytes: usize) -> Vec<u8> {
-    (0..bytes).map(|index| ((index + rank) % 251 + 1) as u8).collect()
+fn content(rank: usize) -> impl Iterator<Item = u8> {
+    (rank..).map(|index| (index % 251 + 1) as u8)
 }
 
 impl Accesses {
@@ -36,7 +38,8 @@ impl Accesses {
             return Err("an access needs two ranks".into());
         }
         let (data, flag) = (group.symmetric("data", bytes).wait()?, group.symmetric("flag", 1).wait()?);
-        let own = content(group.rank(), bytes);
+        let mut own = allocate(group, bytes)?;
+        own.iter_mut().zip(content(group.rank())).for_each(|(byte, value)| *byte = value);
         data.blocking().put(&own, group.rank(), 0)?;
         Ok(Self { access, data, flag, own, trips: 0 })
     }
@@ -107,13 +110,13 @@ impl Timed for Accesses {
 
     fn check(&mut self, _: Api) -> Outcome {
         let (found, other) = match (self.access, self.role()) {
-            (Access::Get, Some((true, other))) => (self.own.clone(), other),
+            (Access::Get, Some((true, other))) => (Cow::Borrowed(&self.own), other),
             (Access::Put, Some((false, other))) | (Access::Signal, Some((_, other))) => {
-                (self.data.to_vec()?, other)
+                (Cow::Owned(self.data.to_vec()?), other)
             }
             _ => return Ok(()),
         };
-        if found == content(other, found.len()) {
+        if found.iter().copied().eq(content(other).take(found.len())) {
             Ok(())
         } else {
             Err(format!("wrong bytes from rank {other}").into())

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use crate::Outcome;
+use crate::text::printable;
 
 const NAME_WIDTH: usize = 23;
 
@@ -21,7 +22,7 @@ impl Report {
 
     pub fn fact(&mut self, name: &str, value: impl Display) -> io::Result<()> {
         let value = value.to_string().replace('\n', &format!("\n  {:NAME_WIDTH$} ", ""));
-        writeln!(io::stdout(), "  {name:NAME_WIDTH$} {value}")
+        writeln!(io::stdout(), "{}", printable(&format!("  {name:NAME_WIDTH$} {value}")))
     }
 
     /// A finding that fails the command if it is an error.

@@ -25,6 +25,7 @@ use collectix_core::dump::Dump;
 use self::group::Group;
 use self::report::Report;
 use crate::Outcome;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,9 +54,9 @@ impl<'a> Job<'a> {
 
 pub fn main(args: &Args) -> Outcome {
     let (dumps, skipped) = load::latest_job(&args.dumps);
-    write!(io::stderr(), "{skipped}")?;
+    io::stderr().write_all(printable(&skipped.to_string()).as_bytes())?;
     let job = Job::merge(&dumps).ok_or("found no flight record to inspect")?;
-    match io::stdout().write_all(Report(&job).to_string().as_bytes()) {
+    match io::stdout().write_all(printable(&Report(&job).to_string()).as_bytes()) {
         // Whoever pipes the report into `head` still wants the timeline.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
         written => written?,

@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use super::Args;
 use super::case::Figure;
+use crate::text::printable;
 use crate::workload::{size, spelling};
 
 pub fn title(args: &Args) -> String {
-    format!("{} on {}, simulated", spelling(&args.op), args.network)
+    format!("{} on {}, simulated", spelling(&args.op), printable(&args.network))
 }
 
 pub fn json(args: &Args, figure: &Figure) -> serde_json::Value {

@@ -5,9 +5,12 @@ pub mod size;
 mod trial;
 
 use clap::ValueEnum;
+use collectix::{Element, Group};
+use collectix_core::dtype::{NoMemory, try_zeroed};
 
 pub use self::operation::{Number, Operation};
 pub use self::trial::Trial;
+use crate::Outcome;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Api {
@@ -18,4 +21,16 @@ pub enum Api {
 /// How the command line spells a value.
 pub fn spelling(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// A buffer of zeros. Its length is the user's choice, so a lack of memory is an error and not an abort.
+pub fn allocate<T: Element>(group: &Group, len: usize) -> Outcome<Vec<T>> {
+    try_zeroed(len).map_err(|NoMemory(bytes)| {
+        format!(
+            "rank {} has no memory for a buffer of {}; give a smaller size",
+            group.rank(),
+            size::show(bytes)
+        )
+        .into()
+    })
 }

@@ -7,9 +7,8 @@ use collectix::untyped::Collective::*;
 use collectix::{BufferMut, Group, Result};
 use futures::executor::block_on;
 
-use super::Api;
-
 use super::operation::{Number, Operation, ROOT, neighbours};
+use super::{Api, allocate};
 use crate::Outcome;
 
 /// What a rank contributes at an index. It is never zero, and is exact in every type.
@@ -37,15 +36,10 @@ pub struct Trial<T: Number> {
 }
 
 impl<T: Number> Trial<T> {
-    pub fn new(
-        op: Operation,
-        group: Group,
-        device: Option<Device>,
-        count: usize,
-    ) -> Result<Self, DeviceError> {
+    pub fn new(op: Operation, group: Group, device: Option<Device>, count: usize) -> Outcome<Self> {
         let part = count / group.size();
         let (input, output) = op.lengths(count, group.size());
-        let (input, output) = (vec![T::default(); input], vec![T::default(); output]);
+        let (input, output) = (allocate(&group, input)?, allocate(&group, output)?);
         let mut trial = Self { op, group, input, output, part, device, on_device: None };
         trial.refill()?;
         Ok(trial)
