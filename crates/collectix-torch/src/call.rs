@@ -27,7 +27,8 @@ pub struct Progress {
 }
 
 impl Call {
-    /// A refusal is raised here, since the peers will not hear of the call and nobody may wait for it.
+    /// A refusal is raised here, since the peers will not hear of the call and nobody may wait for it. It is
+    /// marked, so that the Python half does not note it a second time.
     pub fn new(work: Work<Outcome>, legend: &Legend) -> PyResult<Self> {
         let progress = Progress {
             work: Mutex::new(Some(work)),
@@ -37,7 +38,11 @@ impl Call {
         };
         progress.wait(Duration::ZERO);
         match progress.result.get() {
-            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(translate(error, legend)),
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => {
+                let raised = translate(error, legend);
+                Python::attach(|py| raised.value(py).setattr("_is_noted", true))?;
+                Err(raised)
+            }
             _ => Ok(Self(Arc::new(progress))),
         }
     }

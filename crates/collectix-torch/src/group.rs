@@ -55,6 +55,16 @@ impl Group {
         self.0.abort();
     }
 
+    /// Notes a collective that the Python half has refused.
+    fn refuse(&self, why: &str, line: &Line) {
+        Untyped::new(self.0.clone(), DType::U8, line.0).refuse(why);
+    }
+
+    /// Fails the group for want of this many bytes, and raises the error.
+    fn fail_for_memory(&self, bytes: usize, line: &Line) -> PyResult<()> {
+        Err(translate(&Untyped::new(self.0.clone(), DType::U8, line.0).fail_for_memory(bytes), &self.1))
+    }
+
     /// With a stream, all the memory is on its device, and the call starts after what is queued there.
     fn start(
         &self,

@@ -15,6 +15,7 @@ from torch.distributed import DistBackendError
 from ._arithmetic import operator
 from ._member import Member, Part
 from ._native import Group, Operation
+from ._refusal import collective
 from ._roll_call import RollCall
 from ._work import Work
 
@@ -31,6 +32,7 @@ class Backend(c10d.Backend):
 
     # In place
 
+    @collective
     def allreduce(self, tensors: list[Tensor], opts: c10d.AllreduceOptions) -> Work:
         tensor = _only(tensors)
         if tensor.is_sparse:
@@ -40,18 +42,25 @@ class Backend(c10d.Backend):
 
     allreduce_sparse = allreduce
 
+    @collective
     def allreduce_coalesced(self, tensors: list[Tensor], opts: c10d.AllreduceCoalescedOptions) -> Work:
         parts: list[Part] = [
-            (Operation("all_reduce", coalesced=True, op=operator(opts.reduceOp, dtype)), [], _pick(tensors, alike))
+            (
+                Operation("all_reduce", coalesced=True, op=operator(opts.reduceOp, dtype)),
+                [],
+                _pick(tensors, alike),
+            )
             for dtype, alike in _by_dtype(tensors)
         ]
         return self._member.coalesced(parts, tensors, opts.timeout)
 
+    @collective
     def reduce(self, tensors: list[Tensor], opts: c10d.ReduceOptions) -> Work:
         root = self._peer(opts.rootRank)
         operation = Operation("reduce", op=operator(opts.reduceOp, _only(tensors).dtype), root=root)
         return self._member.collective(operation, [], tensors, opts.timeout)
 
+    @collective
     def broadcast(self, tensors: list[Tensor], opts: c10d.BroadcastOptions) -> Work:
         root = self._peer(opts.rootRank)
         operation = Operation("broadcast", root=root)
@@ -59,6 +68,7 @@ class Backend(c10d.Backend):
 
     # Gathering
 
+    @collective
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions
     ) -> Work:
@@ -67,9 +77,11 @@ class Backend(c10d.Backend):
             Operation("all_gather", lengths=_uneven(parts)), [_only(inputs)], parts, opts.timeout
         )
 
+    @collective
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
         return self._member.collective(Operation("all_gather"), [input], [output], opts.timeout)
 
+    @collective
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions
     ) -> Work:
@@ -81,6 +93,7 @@ class Backend(c10d.Backend):
         ]
         return self._member.coalesced(parts, _chain(outputs), opts.timeout)
 
+    @collective
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: c10d.AllgatherOptions
     ) -> Work:
@@ -91,11 +104,13 @@ class Backend(c10d.Backend):
         ]
         return self._member.coalesced(parts, outputs, opts.timeout)
 
+    @collective
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.GatherOptions) -> Work:
         root = self._peer(opts.rootRank)
         parts = self._equal_parts(outputs, _only(inputs)) if root == self._rank else []
         return self._member.collective(Operation("gather", root=root), [_only(inputs)], parts, opts.timeout)
 
+    @collective
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
         root = self._peer(opts.rootRank)
         outputs = [output] if root == self._rank else []
@@ -103,22 +118,28 @@ class Backend(c10d.Backend):
 
     # Scattering
 
+    @collective
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ScatterOptions) -> Work:
         root = self._peer(opts.rootRank)
         parts = self._equal_parts(inputs, _only(outputs)) if root == self._rank else []
         return self._member.collective(Operation("scatter", root=root), parts, [_only(outputs)], opts.timeout)
 
+    @collective
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
     ) -> Work:
         parts = self._one_per_rank(_only(inputs))
-        operation = Operation("reduce_scatter", op=operator(opts.reduceOp, _only(outputs).dtype), lengths=_uneven(parts))
+        operation = Operation(
+            "reduce_scatter", op=operator(opts.reduceOp, _only(outputs).dtype), lengths=_uneven(parts)
+        )
         return self._member.collective(operation, parts, outputs, opts.timeout)
 
+    @collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions) -> Work:
         operation = Operation("reduce_scatter", op=operator(opts.reduceOp, output.dtype))
         return self._member.collective(operation, [input], [output], opts.timeout)
 
+    @collective
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: c10d.ReduceScatterOptions
     ) -> Work:
@@ -135,10 +156,12 @@ class Backend(c10d.Backend):
 
     # All to all. Even parts take the uneven form too, since another rank's may not be even.
 
+    @collective
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: c10d.AllToAllOptions) -> Work:
         operation = Operation("all_to_all", lengths=_lengths(inputs), received=_lengths(outputs))
         return self._member.collective(operation, inputs, outputs, opts.timeout)
 
+    @collective
     def all_to_all_single(
         self,
         output: Tensor,
@@ -147,7 +170,11 @@ class Backend(c10d.Backend):
         input_splits: list[int],
         opts: c10d.AllToAllOptions,
     ) -> Work:
-        operation = Operation("all_to_all", lengths=self._split(input, input_splits), received=self._split(output, output_splits))
+        operation = Operation(
+            "all_to_all",
+            lengths=self._split(input, input_splits),
+            received=self._split(output, output_splits),
+        )
         return self._member.collective(operation, [input], [output], opts.timeout)
 
     # Point to point
@@ -163,6 +190,7 @@ class Backend(c10d.Backend):
 
     # Barriers
 
+    @collective
     def barrier(self, opts: c10d.BarrierOptions) -> Work:
         return self._member.barrier(opts.timeout)
 

@@ -36,6 +36,9 @@ class Member:
             raise DistBackendError("this process group has been destroyed")
         return self._group.with_timeout(timeout) if timeout > _UNSET else self._group
 
+    def is_open(self) -> bool:
+        return self._group is not None
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._group = self.group().with_timeout(timeout)
         self.timeout = timeout
