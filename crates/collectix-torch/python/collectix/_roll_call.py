@@ -31,11 +31,11 @@ class RollCall:
         """As rank 0."""
         group, others = self._group.with_timeout(self._timeout + _OVERTIME), range(1, len(self._members))
         deadline = time.monotonic() + self._timeout.total_seconds()
-        reports = {rank: _start(group, Operation.Recv(rank, _TAG), [], []) for rank in others}
+        reports = {rank: _start(group, Operation.recv(rank, _TAG), [], []) for rank in others}
         present = [rank for rank in others if _succeeds(reports[rank], deadline)]
         self._is_missing[sorted(set(others) - set(present))] = True
         for verdict in [
-            _start(group, Operation.Send(rank, _TAG), [self._is_missing], []) for rank in present
+            _start(group, Operation.send(rank, _TAG), [self._is_missing], []) for rank in present
         ]:
             _succeeds(verdict, deadline=None)
         if self._is_missing.any():
@@ -48,8 +48,8 @@ class RollCall:
     def answer(self, rank: int, group_timeout: timedelta) -> None:
         """As any other rank. Rank 0's time starts only when it comes, so this one waits longer."""
         group = self._group.with_timeout(max(self._timeout, group_timeout) + _OVERTIME)
-        verdict = _start(group, Operation.Recv(0, _TAG), [], [self._is_missing])
-        _start(group, Operation.Send(0, _TAG), [], [])
+        verdict = _start(group, Operation.recv(0, _TAG), [], [self._is_missing])
+        _start(group, Operation.send(0, _TAG), [], [])
         verdict.wait()
         try:
             verdict.check()
