@@ -8,7 +8,7 @@ use collectix::{Error, ErrorKind};
 use collectix_gpu_emulator::{Control, Effect, HipError};
 
 use crate::cluster::Link;
-use crate::{emulator, is_cuda, pattern, upload, wait_until};
+use crate::{device, emulator, is_cuda, pattern, upload, wait_until};
 
 const LEN: usize = 1_000_000;
 
@@ -172,4 +172,26 @@ fn a_hung_device_stops_neither_a_batch_from_failing_nor_the_scheduler() {
         ErrorKind::Timeout
     );
     control.release(&device);
+}
+
+#[test]
+fn the_next_step_after_a_refusal_on_one_rank_is_a_mismatch() {
+    let steps: [fn(&collectix::Group, Vec<DeviceBuffer<u32>>) -> collectix::Result<()>; 2] = [
+        |group, mut buffers| group.reduce_scatter(buffers.remove(0), Sum).wait().map(drop),
+        |group, buffers| group.all_reduce_replicas(buffers, Sum).wait().map(drop),
+    ];
+    for step in steps {
+        Link::Local.run(2, |group| {
+            let device = device();
+            let buffers = |len| vec![upload(&device, &vec![1; len]), upload(&device, &[1; 4])];
+            if group.rank() == 1 {
+                assert_eq!(step(&group, buffers(3)).unwrap_err().kind(), ErrorKind::InvalidArgument);
+            }
+            let error = step(&group, buffers(4)).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Mismatch && error.to_string().contains("was refused"),
+                "{error}"
+            );
+        });
+    }
 }
