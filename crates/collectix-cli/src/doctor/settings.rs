@@ -22,6 +22,8 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_PORTS", Some("any")),
     ("COLLECTIX_TRANSPORT", Some("auto")),
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
+    ("COLLECTIX_CHECKSUM", Some("between hosts")),
+    ("COLLECTIX_QUORUM", Some("survivors")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
     ("COLLECTIX_STRICT", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
