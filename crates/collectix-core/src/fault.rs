@@ -188,7 +188,7 @@ impl fmt::Display for Fault {
                 DisconnectReason::Died | DisconnectReason::DiedUnheard => {
                     write!(f, "rank {peer} died: its connection ended without a farewell")
                 }
-                DisconnectReason::Left => write!(f, "rank {peer} left without making this call"),
+                DisconnectReason::Left => write!(f, "rank {peer} left without making a call that needs it"),
                 DisconnectReason::Vanished => {
                     write!(f, "rank {peer} is gone: nothing listens at its address")
                 }

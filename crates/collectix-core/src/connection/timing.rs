@@ -6,9 +6,11 @@ use std::time::Duration;
 /// so that a rank which was itself stopped does not blame the connection.
 pub const SILENT_CHECKS: u32 = 2;
 
-/// The time between two checks for silence, for a rank whose calls have this timeout.
+/// The time between two checks for silence, for a rank whose calls have this timeout. A long timeout allows
+/// more patience, so that an overloaded peer is not given new connections to make as well.
 pub fn check_interval(timeout: Duration) -> Duration {
-    (timeout / 8).clamp(Duration::from_millis(250), Duration::from_secs(1))
+    let seconds = Duration::from_secs;
+    (timeout / 8).clamp(seconds(1) / 4, (timeout / 200).clamp(seconds(1), seconds(3)))
 }
 
 /// How long a rank that has ended waits for its peers to confirm its last frames.

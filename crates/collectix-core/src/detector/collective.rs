@@ -65,14 +65,20 @@ impl Detector {
             stall.probed_at = now;
             view.timers.tick_within(probe_pause(now - stall.since, timeout));
             awaited.iter().for_each(|&peer| self.reach.probe(view, peer, id, seq));
-            if !stall.silent.is_empty() {
+            if let Some(&suspect) = stall.silent.first() {
                 let roster = &group.queue.roster;
-                self.reach.ping_witnesses(view, (0..roster.size()).map(|rank| roster.peer(rank)));
+                self.reach.ping_witnesses(
+                    view,
+                    suspect,
+                    timeout,
+                    (0..roster.size()).map(|rank| roster.peer(rank)),
+                );
             }
         }
         let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
         let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow)?;
-        let is_hopeless = stalled.state.is_silence() && self.reach.has_lasting_shortage(group, view.now_ns);
+        let is_hopeless =
+            stalled.state != Stall::Device && self.reach.has_lasting_shortage(group, view.now_ns, timeout);
         let record = &group.queue.calls().front().filter(|_| has_expired || is_hopeless)?.record;
         Some(self.reach.explain(view, group, Expiry { record, stalled, after: timeout }))
     }
@@ -91,7 +97,12 @@ impl Detector {
             silent.chain(heard.map(|(_, &blame)| blame)).min_by_key(|blame| (blame.hops, blame.stalled.peer));
         // In the vendor's library, waiting for a stopped member looks the same as a hung device.
         let stopped = theirs.filter(|blame| group.queue.is_offloaded() && blame.stalled.state.is_silence());
-        let is_cut_off = !stall.silent.is_empty() && self.reach.hears_nobody(view.timers, 2 * GRACE);
+        let is_cut_off = !stall.silent.is_empty()
+            && group
+                .queue
+                .calls()
+                .front()
+                .is_some_and(|call| self.reach.hears_nobody(view.timers, call.timeout));
         let blame =
             is_cut_off.then(|| first_hand(view.me, Stall::HearsNobody)).or(stopped).or(own).or(theirs);
         let previous = std::mem::replace(&mut stall.blame, blame);

@@ -91,8 +91,8 @@ impl LostPeer {
 
 impl Detector {
     /// Notes that a peer is alive, which any control message shows.
-    pub fn mark_answered(&mut self, peer: usize, now: Duration) {
-        self.reach.mark_answered(peer, now);
+    pub fn mark_answered(&mut self, peer: usize) {
+        self.reach.mark_answered(peer);
     }
 
     /// Notes why the link to a peer has not opened yet.

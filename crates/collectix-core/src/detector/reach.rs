@@ -18,22 +18,24 @@ use crate::operation::Operation;
 use crate::recorder::Record;
 
 /// How many witnesses are pinged beside each round of probes.
-const WITNESSES: usize = 4;
+const WITNESSES: usize = 8;
 /// No more witnesses are tried once so many peers have left a question unanswered.
 const UNANSWERED_LIMIT: usize = 32;
 /// How many ranks' shortages are followed.
 const SHORTAGE_LIMIT: usize = 16;
-/// A rank reports its shortage once a second. One that has not been reported for this long is over.
-const SHORTAGE_EXPIRY: Duration = Duration::from_secs(3);
-/// After so many reports in a row, a shortage is not expected to pass. The calls that it holds up then fail.
-const LASTING_REPORTS: u32 = 10;
+/// A rank reports its shortage again and again. One that has not been reported for this long is over.
+const SHORTAGE_EXPIRY: Duration = Duration::from_secs(2);
+/// A shortage that has lasted so long, or for half a call's timeout, is not expected to pass.
+const LASTING_SHORTAGE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Reach {
     /// When the oldest unanswered probe or ping to each peer was sent.
     unanswered: FxHashMap<usize, Duration>,
-    /// When the last control message came, from any peer.
-    heard_at: Duration,
+    /// The peer that the last control message came from, which is the likeliest witness to answer.
+    last_heard: Option<usize>,
+    /// When witnesses were first pinged, if no peer at all has been heard since.
+    unheard_since: Option<Duration>,
     /// The latest error of the dials to each peer whose link has never opened.
     dial_failures: FxHashMap<usize, String>,
     shortages: FxHashMap<usize, KnownShortage>,
@@ -48,8 +50,9 @@ pub(super) struct Expiry<'a> {
 
 struct KnownShortage {
     latest: Shortage,
+    /// When it was first and last reported.
+    since_ns: u64,
     reported_ns: u64,
-    reports_in_a_row: u32,
 }
 
 impl KnownShortage {
@@ -60,40 +63,62 @@ impl KnownShortage {
 
 /// # Probes
 impl Reach {
-    pub fn mark_answered(&mut self, peer: usize, now: Duration) {
+    pub fn mark_answered(&mut self, peer: usize) {
         self.unanswered.remove(&peer);
-        self.heard_at = now;
+        (self.last_heard, self.unheard_since) = (Some(peer), None);
     }
 
     pub fn probe<L: ?Sized, O>(&mut self, view: &mut View<L, O>, peer: usize, group: GroupId, seq: u32) {
         self.ask(view, peer, ControlMessage::Probe { group, seq });
     }
 
-    /// Pings a few peers that owe no answer: those that have a link, and then some of `others`.
+    /// Pings a few peers that owe no answer, once `suspect` has been silent for an eighth of the timeout. Those that
+    /// have a link come first. `others` are dialled only if none of those answers either.
     pub fn ping_witnesses<L: Link + ?Sized, O>(
         &mut self,
         view: &mut View<L, O>,
+        suspect: usize,
+        timeout: Duration,
         others: impl Iterator<Item = usize>,
     ) {
+        if !self.is_unanswered_for(view.timers, suspect, timeout / 8) {
+            return;
+        }
         let (me, mux) = (view.me, view.mux);
-        self.unanswered.retain(|&peer, _| mux.peer(peer).is_none_or(|state| state.disconnect.is_none()));
-        let unlinked = others.filter(|&peer| peer != me && mux.peer(peer).is_none());
-        let witnesses =
-            mux.connected_peers(me).chain(unlinked).filter(|peer| !self.unanswered.contains_key(peer));
-        let count = WITNESSES.min(UNANSWERED_LIMIT.saturating_sub(self.unanswered.len()));
-        for peer in witnesses.take(count).collect::<Vec<_>>() {
-            self.ask(view, peer, ControlMessage::Ping);
+        let is_present =
+            |peer: usize| peer != me && mux.peer(peer).is_none_or(|state| state.disconnect.is_none());
+        self.unanswered.retain(|&peer, _| is_present(peer));
+        let may_dial = view.timers.has_lasted(&mut self.unheard_since, timeout / 16);
+        let candidates =
+            self.last_heard.into_iter().chain(mux.connected_peers(me)).chain(others.take_while(|_| may_dial));
+        let limit = UNANSWERED_LIMIT.min(self.unanswered.len() + WITNESSES);
+        for (index, peer) in candidates.filter(|&peer| is_present(peer)).enumerate() {
+            if index > 0 && self.unanswered.len() >= limit {
+                break;
+            }
+            if !self.unanswered.contains_key(&peer) {
+                self.ask(view, peer, ControlMessage::Ping);
+            }
         }
     }
 
     pub fn is_silent(&self, timers: &mut Timers, peer: usize, timeout: Duration) -> bool {
-        self.unanswered.get(&peer).is_some_and(|&at| timers.has_passed(at, silence(timeout)))
+        self.is_unanswered_for(timers, peer, silence(timeout))
     }
 
-    /// Whether several peers are silent, and no other has been heard meanwhile.
+    /// Whether several peers have been asked for a quarter of the timeout, and none at all has been heard meanwhile.
     pub fn hears_nobody(&self, timers: &mut Timers, timeout: Duration) -> bool {
-        timers.has_passed(self.heard_at, silence(timeout))
-            && self.unanswered.keys().filter(|&&peer| self.is_silent(timers, peer, timeout)).count() >= 2
+        self.unheard_since.is_some_and(|since| timers.has_passed(since, timeout / 4))
+            && self
+                .unanswered
+                .keys()
+                .filter(|&&peer| self.is_unanswered_for(timers, peer, timeout / 4))
+                .count()
+                >= 2
+    }
+
+    fn is_unanswered_for(&self, timers: &mut Timers, peer: usize, time: Duration) -> bool {
+        self.unanswered.get(&peer).is_some_and(|&at| timers.has_passed(at, time))
     }
 
     fn ask<L: ?Sized, O>(&mut self, view: &mut View<L, O>, peer: usize, question: ControlMessage) {
@@ -123,22 +148,28 @@ impl Reach {
             return;
         }
         truncate(&mut latest.what);
-        let earlier =
-            known.filter(|known| known.is_current(view.now_ns)).map_or(0, |known| known.reports_in_a_row);
+        let since_ns =
+            known.filter(|known| known.is_current(view.now_ns)).map_or(view.now_ns, |known| known.since_ns);
         for peer in view.mux.connected_peers(view.me).filter(|&peer| peer != latest.peer) {
             view.send(peer, ControlMessage::Shortage(Box::new(latest.clone())));
         }
-        let known =
-            KnownShortage { latest, reported_ns: view.now_ns, reports_in_a_row: earlier.saturating_add(1) };
+        let known = KnownShortage { latest, since_ns, reported_ns: view.now_ns };
         self.shortages.insert(known.latest.peer, known);
     }
 
-    /// Whether a member's shortage has lasted so long that a call need not wait out its timeout for a silent rank.
-    pub fn has_lasting_shortage<O: Operation>(&self, group: &OpenGroup<O>, now_ns: u64) -> bool {
-        self.shortage_in(group, now_ns).is_some_and(|known| known.reports_in_a_row >= LASTING_REPORTS)
+    /// Whether a member's shortage has lasted so long that a stalled call need not wait out its timeout.
+    pub fn has_lasting_shortage<O: Operation>(
+        &self,
+        group: &OpenGroup<O>,
+        now_ns: u64,
+        timeout: Duration,
+    ) -> bool {
+        let lasted = |known: &KnownShortage| Duration::from_nanos(known.reported_ns - known.since_ns);
+        self.shortage_in(group, now_ns)
+            .is_some_and(|known| lasted(known) >= LASTING_SHORTAGE.min(timeout / 2))
     }
 
-    /// The fault of a call that has expired. Silence is put down to its likeliest cause.
+    /// The fault of a call that has expired. The stall is put down to its likeliest cause.
     pub fn explain<L: Link + ?Sized, O: Operation>(
         &self,
         view: &mut View<L, O>,
@@ -149,10 +180,13 @@ impl Reach {
         let timeout = |stalled| Fault::Timeout { stalled, after, expired: Some(record.describe(me)) };
         let unreachable =
             |peer, why: &str| Fault::Lost { peer, how: DisconnectReason::Unreachable(why.to_owned()) };
-        if !stalled.state.is_silence() {
-            timeout(stalled)
-        } else if let Some(KnownShortage { latest, .. }) = self.shortage_in(group, view.now_ns) {
+        // A rank that seems absent may be waiting to hear from the one that cannot open sockets, as it does at start-up.
+        if let Some(KnownShortage { latest, .. }) = self.shortage_in(group, view.now_ns)
+            && stalled.state != Stall::Device
+        {
             unreachable(latest.peer, &latest.what)
+        } else if !stalled.state.is_silence() {
+            timeout(stalled)
         } else if self.hears_nobody(view.timers, after) {
             timeout(StalledRank { peer: me, state: Stall::HearsNobody })
         } else if let Some(why) = self.dial_failures.get(&stalled.peer)

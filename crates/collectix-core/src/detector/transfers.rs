@@ -68,9 +68,12 @@ impl Detector {
             };
             faults.extend(fault.map(|fault| (transfer.serial, transfer.group, fault)));
         }
-        if probes.iter().any(|&(peer, ..)| self.reach.is_silent(view.timers, peer, 2 * GRACE)) {
+        let is_suspect = |&(peer, ..): &(usize, _, _)| self.reach.is_silent(view.timers, peer, 2 * GRACE);
+        if let Some((suspect, ..)) = probes.iter().copied().find(is_suspect)
+            && let Some(timeout) = transfers.iter().map(|transfer| transfer.timeout).min()
+        {
             // A dial would fail if the member has left, and a receive from any rank would take that for a death.
-            self.reach.ping_witnesses(view, std::iter::empty());
+            self.reach.ping_witnesses(view, suspect, timeout, std::iter::empty());
         }
         for (peer, group, seq) in probes {
             self.transfers_probed_at = view.timers.now();
@@ -120,7 +123,7 @@ impl Detector {
         if let Some(fault) = lost.map(LostPeer::fault).or(left).filter(|_| transfer.needs_peer) {
             return Some(fault);
         }
-        let is_hopeless = self.reach.has_lasting_shortage(group, view.now_ns)
+        let is_hopeless = self.reach.has_lasting_shortage(group, view.now_ns, timeout)
             && self.reach.is_silent(timers, peer, timeout);
         let stalled = if !has_expired && !is_hopeless {
             return None;

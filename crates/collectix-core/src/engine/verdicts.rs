@@ -44,7 +44,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn handle_control(&mut self, peer: usize, message: ControlMessage) {
         self.mux.add_peer(peer);
         self.consult(|detector, membership, view| {
-            detector.mark_answered(peer, view.timers.now());
+            detector.mark_answered(peer);
             match message {
                 ControlMessage::Paxos { group, number, message } => {
                     membership.handle_message(view, peer, AgreementId { group, number }, message)
@@ -68,7 +68,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.detector.note_dial_failure(peer, why);
     }
 
-    /// Notes that this rank has run out of descriptors or memory. Call it once a second while that lasts.
+    /// Notes that this rank has run out of descriptors or memory. Call it several times a second while that lasts.
     pub fn handle_shortage(&mut self, what: String) {
         self.consult(|detector, _, view| detector.report_shortage(view, what));
     }

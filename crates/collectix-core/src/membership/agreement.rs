@@ -17,6 +17,9 @@ use crate::control::{Decision, PaxosMessage};
 /// Once a vote has closed, the members get as long to decide as it was open, within these bounds.
 pub const DECISION_TIME: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
 
+/// Once too few members are left for a quorum, a decision that was made before has this long to arrive.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum MemberStatus {
     #[default]
@@ -114,6 +117,19 @@ impl Agreement {
         ranks.iter().for_each(|&rank| self.lower_status(rank, status));
     }
 
+    /// Ends the round soon if the members that may still take part are no majority.
+    pub fn give_up_without_majority(&mut self, now: Duration) {
+        let is_present =
+            |rank: &usize| self.members.get(rank).is_none_or(|member| member.status < MemberStatus::Absent);
+        if self.members.values().any(|member| member.status >= MemberStatus::Absent)
+            && !is_quorum(&(0..self.size).filter(is_present).collect(), &[], self.size)
+            && let Some(round) = &mut self.round
+        {
+            round.gives_up = round.gives_up.min(now + LAST_CHANCE);
+            round.vote_closes = round.vote_closes.min(round.gives_up);
+        }
+    }
+
     /// The decision, once it is known here.
     pub fn decision(&self) -> Option<&Arc<Decision>> {
         self.decision.as_ref()
@@ -125,10 +141,12 @@ impl Agreement {
         self.decision.is_none() && (self.round.is_some() || self.open_for.is_some())
     }
 
-    /// The members that have been asked and have neither answered nor died.
+    /// The members that are not known to be dead, and that have not answered or can take no part.
     pub fn silent(&self) -> Vec<usize> {
-        let is_silent =
-            |member: &Member| member.status != MemberStatus::Dead && member.silent_since.is_some();
+        let is_silent = |member: &Member| {
+            member.status == MemberStatus::Absent
+                || member.status != MemberStatus::Dead && member.silent_since.is_some()
+        };
         self.members.iter().filter(|(_, member)| is_silent(member)).map(|(&rank, _)| rank).collect()
     }
 
@@ -182,6 +200,9 @@ impl Agreement {
             self.lead(&round, now);
         }
         if self.decision.is_some() || now >= round.gives_up {
+            // A member that has only just been asked is not to be named as silent.
+            let answering = self.members.values_mut().filter(|member| member.is_answering(&round, now));
+            answering.for_each(|member| member.silent_since = None);
             self.round = None;
         }
         self.round.map(|round| round.interval / 2)

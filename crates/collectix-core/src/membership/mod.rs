@@ -72,6 +72,8 @@ struct GroupAgreements<O> {
     queued: VecDeque<(bool, AgreementCall<O>)>,
     /// The rank that the group's fault blames has voted since.
     is_blame_lifted: bool,
+    /// The latest decision. The members that it left out are not waited for again.
+    latest: Option<Arc<Decision>>,
     by_number: FxHashMap<u64, Participation<O>>,
 }
 
@@ -82,6 +84,7 @@ impl<O> Default for GroupAgreements<O> {
             in_flight: 0,
             queued: VecDeque::new(),
             is_blame_lifted: false,
+            latest: None,
             by_number: FxHashMap::default(),
         }
     }
@@ -219,9 +222,10 @@ impl<O> Membership<O> {
     /// Carries an agreement on, and ends this rank's call once the agreement has stopped running.
     pub fn step<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, id: AgreementId) {
         let (group, state) = (view.groups.open.get(&id.group), self.groups.get_mut(&id.group));
-        let found =
-            state.and_then(|state| Some((state.is_blame_lifted, state.by_number.get_mut(&id.number)?)));
-        let (Some(group), Some((is_blame_lifted, participation))) = (group, found) else {
+        let found = state.and_then(|state| {
+            Some((state.is_blame_lifted, &state.latest, state.by_number.get_mut(&id.number)?))
+        });
+        let (Some(group), Some((is_blame_lifted, latest, participation))) = (group, found) else {
             self.running.remove(id);
             return;
         };
@@ -229,6 +233,10 @@ impl<O> Membership<O> {
         let agreement = &mut participation.agreement;
         if let Some(rank) = blamed_rank(group).filter(|_| !is_blame_lifted) {
             agreement.suspect(rank);
+        }
+        latest.iter().flat_map(|decision| &decision.missing).for_each(|&rank| agreement.suspect(rank));
+        if self.requires_majority {
+            agreement.give_up_without_majority(view.timers.now());
         }
         let again = agreement.step(view.timers.now());
         for (rank, message) in agreement.outbox() {
@@ -281,6 +289,7 @@ impl<O> Membership<O> {
             if let Some(rank) = blamed_rank(group) {
                 state.is_blame_lifted = !decision.missing.contains(&rank);
             }
+            state.latest = Some(Arc::clone(&decision));
             // A member that is merely stopped must find the decision when it wakes, even if all others have exited.
             let missing =
                 decision.missing.iter().filter(|&&rank| rank < roster.size() && rank != roster.rank);

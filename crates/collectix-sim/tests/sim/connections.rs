@@ -97,3 +97,37 @@ fn a_rank_that_ends_while_its_connection_is_broken_still_delivers_its_last_frame
     });
     assert_eq!(report.unwrap().results(), [Some(vec![7]), Some(vec![7])]);
 }
+
+#[test]
+fn each_side_of_a_partition_names_a_rank_of_the_other() {
+    for (size, side, timeout) in
+        [(5, &[3, 4][..], 5), (4, &[0, 3], 1), (8, &[0, 5, 6], 60), (24, &[1, 2, 3, 9], 600)]
+    {
+        let simulation = Simulation::new(size).timeout(timeout * SECOND).time_limit(3600 * SECOND);
+        let report = simulation.fault(Fault::partition(side.to_vec()).at(SECOND)).run(async |group| {
+            loop {
+                compute(SECOND / 10).await;
+                if let Err(error) = group.barrier().await {
+                    break error;
+                }
+            }
+        });
+        for (rank, error) in report.unwrap().survivors() {
+            assert_ne!(
+                side.contains(&rank),
+                side.contains(&error.ranks()[0]),
+                "rank {rank} of {size}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_shrink_does_not_wait_again_for_the_members_that_an_agreement_left_out() {
+    let report = Simulation::new(5).timeout(10 * SECOND).fault(Fault::partition([3, 4])).run(async |group| {
+        group.agree(true).await.ok()?;
+        let started = collectix_sim::now();
+        Some((group.shrink().await.ok()?.size(), collectix_sim::now() - started < SECOND))
+    });
+    assert_eq!(report.unwrap().results()[..3], [Some(Some((3, true))); 3]);
+}

@@ -17,6 +17,7 @@ use crate::bootstrap::settings::{JoinConfig, Settings, StoreChoice, Transport, c
 use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::environment::Environment;
+use crate::platform::limits;
 use crate::secret::Secret;
 use crate::store::Store;
 use crate::telemetry::DumpDir;
@@ -198,7 +199,7 @@ impl Builder {
             tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(cannot_join)?;
         let mut rendezvous = Rendezvous::start(&config, source, options.timeout)?;
         runtime.block_on(async {
-            let joined = join(&mut rendezvous, config, options, dump_dir).await;
+            let joined = join(&mut rendezvous, config, options, dump_dir).await.map_err(add_own_shortage);
             rendezvous.close_store().await;
             joined
         })
@@ -229,8 +230,17 @@ fn open_world(StartedRank { rank, topology }: &StartedRank, options: Options) ->
     Group::open(Arc::clone(rank), Roster::world(rank.id(), Arc::clone(topology)), options)
 }
 
+/// A rank that cannot open sockets sees only that its peers or its store do not answer.
+fn add_own_shortage(error: Error) -> Error {
+    match crate::net::shortage().filter(|what| !error.to_string().contains(what)) {
+        Some(what) => Error::new(error.kind(), format!("{error}\n  this rank is short of resources: {what}"))
+            .blaming(error.ranks().to_vec()),
+        None => error,
+    }
+}
+
 fn cannot_join(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::System, format!("cannot join: {error}"))
+    Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
 }
 
 #[cfg(test)]

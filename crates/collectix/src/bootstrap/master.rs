@@ -13,6 +13,7 @@ use super::scontrol;
 use crate::deadline::Deadline;
 use crate::net::{self, EVERYWHERE, LOOPBACK, PendingHandshakes, interfaces};
 use crate::platform::files;
+use crate::platform::limits;
 use crate::store::tcp::Server;
 use crate::store::url::Location;
 use crate::store::{Store, TcpStore};
@@ -109,7 +110,10 @@ impl Master {
                     return Err(refuse(port_is_taken(port)));
                 }
                 Err(error) => {
-                    return Err(refuse(format!("rank {rank} cannot listen on port {port}: {error}")));
+                    return Err(refuse(format!(
+                        "rank {rank} cannot listen on port {port}: {}",
+                        limits::describe(&error)
+                    )));
                 }
             }
             let holder = TcpStore::connect(net::from_within(self.bound()), PROBE_TIMEOUT);

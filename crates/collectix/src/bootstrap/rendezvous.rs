@@ -17,7 +17,7 @@ use super::store_source::StoreSource;
 use crate::deadline::Deadline;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::interfaces;
-use crate::platform::host;
+use crate::platform::{host, limits};
 use crate::store::tcp::Server;
 use crate::transport::directory::Directory;
 
@@ -42,7 +42,9 @@ impl Rendezvous {
     /// Serves the store, if that falls to this rank, and starts the store's thread.
     pub fn start(config: &JoinConfig, source: StoreSource, timeout: Duration) -> Result<Self> {
         let &JoinConfig { rank, size, transport, .. } = config;
-        let system = |error: std::io::Error| Error::new(ErrorKind::System, format!("cannot join: {error}"));
+        let system = |error: std::io::Error| {
+            Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
+        };
         let key = getrandom::u64().map_err(|error| system(error.into()))?;
         let deadline = Deadline::after(timeout);
         let server = source.master().map_or(Ok(None), |master| master.serve(rank, size, deadline))?;

@@ -1,6 +1,9 @@
 //! Rank 0's part in start-up. It alone decides, so every rank gives the same reason for a failure.
 
 use std::collections::VecDeque;
+use std::time::Duration;
+
+use collectix_core::fault::name_ranks;
 use std::io;
 
 use super::messages::{ClientMessage, EnvelopeHeader, RootMessage, StoreChannel, Unreadable};
@@ -23,6 +26,18 @@ pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> 
     }
     root.channel.clear(&root.log);
     outcome.and_then(|()| Ok(root.answer_all(&RootMessage::Formed)?))
+}
+
+/// The error for a rank that the directory has not reached. It may have stuck at any rank on its way down the tree.
+fn unreached(rank: usize, timeout: Duration) -> JoinError {
+    let mut way = Vec::from_iter(std::iter::successors(Some(rank), |rank| Some(rank.checked_sub(1)? / 2)));
+    way.reverse();
+    let why = format!(
+        "all ranks arrived, but no connection reached rank {rank} by way of {} within {timeout:?}: \
+         is a firewall between them?",
+        name_ranks(&way[..way.len() - 1])
+    );
+    JoinError::new(why, &way)
 }
 
 struct Root<'a> {
@@ -66,15 +81,7 @@ impl Root<'_> {
                     }
                     // Only this rank is told. The ranks that have connected learn more from their barrier.
                     Ok(ClientMessage::GaveUp(timeout)) if has_sent_directory => {
-                        let parent = from.saturating_sub(1) / 2;
-                        let why = format!(
-                            "all ranks arrived, but rank {parent} did not reach rank {from} within {timeout:?}: \
-                             is a firewall between them?"
-                        );
-                        self.channel.answer(
-                            &[request_id],
-                            &RootMessage::Failed(JoinError::new(why, &[parent, from])),
-                        )?;
+                        self.channel.answer(&[request_id], &RootMessage::Failed(unreached(from, timeout)))?;
                     }
                     Ok(message) => {
                         self.waiting.push(request_id);

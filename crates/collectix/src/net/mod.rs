@@ -90,13 +90,7 @@ pub(crate) async fn accept_or(
 /// What keeps this process from opening the descriptors of one more link, if anything does.
 pub(crate) fn shortage() -> Option<String> {
     let sockets: io::Result<Vec<_>> = (0..3).map(|_| Socket::new(Domain::IPV4, Type::STREAM, None)).collect();
-    let error = sockets.err()?;
-    Some(match limits::open_files() {
-        Some(limit) => {
-            format!("it cannot open a socket: {error}; its limit on open files (ulimit -n) is {limit}")
-        }
-        None => format!("it cannot open a socket: {error}"),
-    })
+    sockets.err().map(|error| format!("it cannot open a socket: {}", limits::describe(&error)))
 }
 
 /// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so

@@ -14,7 +14,7 @@ use collectix_core::critical::assert_may_block;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::error::{Error, ErrorKind};
-use crate::platform::fork;
+use crate::platform::{fork, limits};
 
 const MAX_SCHEDULER_THREADS: usize = 4;
 
@@ -88,7 +88,9 @@ pub(crate) fn start_thread(name: &str) -> Result<ArbiterHandle, Error> {
         })?;
         receiver.recv().map_err(io::Error::other)
     };
-    start().map_err(|error| Error::new(ErrorKind::System, format!("cannot start a thread: {error}")))
+    start().map_err(|error| {
+        Error::new(ErrorKind::System, format!("cannot start a thread: {}", limits::describe(&error)))
+    })
 }
 
 /// An actor's address before the actor exists, so that actors can be given each other's.

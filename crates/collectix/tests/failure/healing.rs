@@ -3,15 +3,18 @@
 use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use collectix::{ErrorKind, ReduceOp};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 
-use crate::check::{LARGE, Reconnections, SMALL, assert_blames, assert_healthy, sum};
-use crate::stage::{self, Job, Link, board};
+use crate::check::{
+    LARGE, Reconnections, SMALL, assert_blames, assert_healthy, assert_within_a_second, sum,
+    sum_until_failure,
+};
+use crate::stage::{self, Job, Link, board, fate};
 
 fn descriptors() -> Vec<i32> {
     let entries = fs::read_dir("/proc/self/fd").unwrap();
@@ -129,4 +132,42 @@ fn groups_that_are_busy_on_several_threads_keep_the_count_of_descriptors_steady(
         // A sleeping Scheduler holds one duplicate for each of the two links. A replacement would add two a link.
         assert!(most <= before + 6, "from {before} descriptors to {most}");
     });
+}
+
+#[test]
+fn under_a_majority_quorum_the_survivors_of_half_the_ranks_stop_and_name_the_dead() {
+    Job::new(4, Link::Shm).setting("COLLECTIX_QUORUM", "majority").run(|group| {
+        if group.rank() < 2 {
+            fate::die();
+        }
+        sum_until_failure(group, SMALL);
+        let started = Instant::now();
+        let error = group.shrink().wait().unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Excluded, &[0, 1][..]), "{error}");
+        assert_within_a_second(
+            "giving up, after a second's grace",
+            started.elapsed().saturating_sub(Duration::from_secs(1)),
+        );
+    });
+}
+
+#[test]
+fn a_rank_that_runs_out_of_descriptors_while_joining_is_named() {
+    for limit in [12, 16, 18, 20] {
+        let job = Job::new(8, Link::Tcp).timeout(Duration::from_secs(6));
+        job.run_joining(|builder| {
+            let usual = getrlimit(Resource::Nofile);
+            if board::me() == 1 {
+                setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..usual }).unwrap();
+            }
+            let exchange = |group: collectix::Group| {
+                group.all_to_all(vec![0_u8; 8 << 16]).wait().and(group.barrier().wait())
+            };
+            let error = builder.init().wait().and_then(exchange).unwrap_err().to_string();
+            setrlimit(Resource::Nofile, usual).unwrap();
+            let words = if board::me() == 1 { &format!("(ulimit -n) is {limit}") } else { "rank 1" };
+            assert!(error.contains(words), "under a limit of {limit}: {error}");
+            board::meet("failed");
+        });
+    }
 }

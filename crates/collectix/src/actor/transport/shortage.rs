@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::net;
 
-/// The engine expects a report this often while a shortage lasts.
-const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// A shortage is reported to the engine at most this often.
+const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 /// A shortage that lasts is logged this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 

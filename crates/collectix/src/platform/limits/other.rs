@@ -1,5 +1,5 @@
 //! Systems that set no limit on the open files of one process.
 
-pub(crate) fn open_files() -> Option<u64> {
-    None
+pub(crate) fn describe(error: &std::io::Error) -> String {
+    error.to_string()
 }

@@ -73,6 +73,11 @@ impl Job {
 
     /// Each rank starts `body` as soon as it has joined, and exits at its end.
     pub fn run_and_exit(self, body: impl FnOnce(Group)) {
+        self.run_joining(|builder| body(builder.init().wait().unwrap()));
+    }
+
+    /// Each rank joins by itself, in `body`.
+    pub fn run_joining(self, body: impl FnOnce(Builder)) {
         let job = JOBS.replace(JOBS.get() + 1);
         match env::var(JOB) {
             Ok(own) if own == job.to_string() => {
@@ -81,7 +86,7 @@ impl Job {
                     process::exit(1)
                 });
                 board::meet("started");
-                body(Builder::new().timeout(self.timeout).init().wait().unwrap());
+                body(Builder::new().timeout(self.timeout));
                 process::exit(0);
             }
             Ok(_) => {}
