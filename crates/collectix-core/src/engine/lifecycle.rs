@@ -96,6 +96,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         } else if !self.groups.has_ended(id) {
             self.groups.retire(id, RetiredGroup { was_open: false, next_seq: 1, fault: Some(fault) });
             self.dispatcher.forget(id);
+            self.mux.forget(id);
         }
     }
 

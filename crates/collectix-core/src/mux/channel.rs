@@ -273,9 +273,12 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         critical::charge(len);
         link.consume(len);
         let queue = &mut self.state.channels.get_or_open(owner).unexpected;
-        self.state.unexpected_bytes += frame.bytes() + if queue.is_empty() { CHANNEL_OVERHEAD } else { 0 };
+        if queue.is_empty() {
+            self.state.unexpected_bytes += CHANNEL_OVERHEAD;
+            self.activity.newly_unexpected.insert(owner);
+        }
+        self.state.unexpected_bytes += frame.bytes();
         queue.push_back(frame);
-        self.activity.may_have_unexpected = true;
         self.mark_used(len);
         true
     }

@@ -14,7 +14,7 @@ mod channel;
 mod state;
 
 use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 use smallvec::SmallVec;
 
 pub use self::channel::Channel;
@@ -82,9 +82,10 @@ struct Activity {
     /// Something happened in this pass that makes another pass worthwhile.
     has_progressed: bool,
     work: usize,
-    /// These two flags spare a tick from looking at every peer.
+    /// These two spare a tick from looking at every peer and channel.
     has_disconnects: bool,
-    may_have_unexpected: bool,
+    /// The channels that have begun to hold unexpected frames since the last tick.
+    newly_unexpected: FxHashSet<GroupId>,
     /// Indices of peers.
     unflushed: SmallVec<[usize; 2]>,
     /// The channels that await or owe credits, each with its peer.
@@ -316,6 +317,7 @@ impl<L: Link + ?Sized> Mux<L> {
 
     /// Drops all that is kept for a group.
     pub fn forget(&mut self, group: GroupId) {
+        self.activity.newly_unexpected.remove(&group);
         self.activity.unsettled.retain(|&(channel, _)| channel != group);
         for peer in self.peers.values_mut() {
             peer.unexpected_bytes -= peer.channels.remove(group).map_or(0, |state| state.unexpected_bytes());
@@ -324,14 +326,8 @@ impl<L: Link + ?Sized> Mux<L> {
 
     /// Drops the unexpected frames that have arrived for groups since they ended.
     pub fn forget_ended(&mut self, has_ended: impl Fn(GroupId) -> bool) {
-        if !self.activity.may_have_unexpected {
-            return;
-        }
-        let mut holding = self.peers.values().filter(|peer| peer.unexpected_bytes > 0).peekable();
-        self.activity.may_have_unexpected = holding.peek().is_some();
-        let channels = holding.flat_map(|peer| peer.channels.iter().map(|(id, _)| id));
-        let ended: Vec<GroupId> = channels.filter(|&id| id != SHARED && has_ended(id)).collect();
-        ended.into_iter().for_each(|group| self.forget(group));
+        let channels = std::mem::take(&mut self.activity.newly_unexpected).into_iter();
+        channels.filter(|&id| id != SHARED && has_ended(id)).for_each(|group| self.forget(group));
     }
 }
 
@@ -375,11 +371,12 @@ impl<L: ?Sized> PeerLink<L> {
         self.link.is_none() && self.disconnect.is_none()
     }
 
-    /// Checks that unexpected frames are counted in full, and exceed the limit by one frame at most.
+    /// Checks that unexpected frames are counted in full, and exceed the limit by one frame at most. Returns their size.
     #[cfg(any(test, fuzzing))]
-    pub fn audit(&self) {
+    pub fn audit(&self) -> usize {
         let held: usize = self.channels.iter().map(|(_, state)| state.unexpected_bytes()).sum();
         assert_eq!(self.unexpected_bytes, held);
         assert!(held <= UNEXPECTED_LIMIT + 2 * crate::frame::MAX_PAYLOAD);
+        held
     }
 }

@@ -85,6 +85,7 @@ impl ChannelTable {
         }
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn iter(&self) -> impl Iterator<Item = (GroupId, &ChannelState)> {
         let overflow = self.overflow.iter().flat_map(|table| table.iter());
         self.listed.iter().map(|(id, state)| (id, state)).chain(overflow).map(|(&id, state)| (id, state))

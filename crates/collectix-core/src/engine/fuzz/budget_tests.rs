@@ -16,7 +16,7 @@ use crate::dtype::DType;
 use crate::engine::parking::FEW_GROUPS;
 use crate::engine::rota::GROUPS_PER_TURN;
 use crate::engine::{Engine, Request, Submission};
-use crate::fault::DisconnectReason;
+use crate::fault::{DisconnectReason, Fault};
 use crate::frame::{GroupId, Header, Kind};
 use crate::layout::Layout;
 use crate::mux::{PASS_BUDGET, VISITS_PER_PASS};
@@ -261,4 +261,26 @@ fn many_agreements_in_flight_are_all_decided() {
     harness.tick(1, Duration::ZERO);
     assert!((1..600).contains(&harness.directions[1][0].control.len()));
     harness.finish();
+}
+
+#[test]
+fn frames_of_a_group_that_ends_before_or_after_they_come_are_dropped() {
+    for ends_first in [false, true] {
+        let (mut harness, _) = pair(0);
+        let (unopened, fault) = (GroupId { key: 9, epoch: 0 }, Arc::new(Fault::Aborted { peer: 1 }));
+        let held = |harness: &Harness| harness.engines[0].mux.peer(1).unwrap().audit();
+        broadcast(&mut harness, 0, GROUPS[0]);
+        if ends_first {
+            harness.engines[0].handle_failure(unopened, fault.clone());
+        }
+        inject(
+            &mut harness,
+            [Frame::new(Header::new(Kind::Data, unopened, 1, Signature::bare(Method::Barrier)), vec![])],
+        );
+        while harness.pass(0) {}
+        assert!(held(&harness) > 0);
+        harness.tick(0, Duration::ZERO);
+        harness.engines[0].handle_failure(unopened, fault);
+        assert_eq!(held(&harness), 0);
+    }
 }

@@ -155,7 +155,7 @@ impl Harness {
             }
         }
         for engine in &mut self.engines {
-            engine.mux.peers().for_each(|(_, peer)| peer.audit());
+            engine.mux.peers().for_each(|(_, peer)| _ = peer.audit());
             engine.dump("job", size, 0);
         }
     }
