@@ -2,7 +2,8 @@
 //!
 //! Two processes run each pattern with 1,000 and with 10,000 calls in flight, and check the results. A figure is the
 //! median of several rounds, of the slower rank's time and of both ranks' processor time. The exit status says whether
-//! ten times the calls took at most [`GROWTH_LIMIT`] times the processor time.
+//! ten times the calls took at most [`GROWTH_LIMIT`] times the processor time. A rank spins while it waits, so even
+//! that needs two idle cores.
 //!
 //! ```sh
 //! cargo run --release -p collectix-benches --bin in_flight -- --transport shm
@@ -120,19 +121,27 @@ fn signal_waits(world: &Group, count: usize) -> Result<()> {
     world.barrier().wait()
 }
 
-/// The medians of the elapsed time and of the processor time, in milliseconds.
-fn measure(world: &Group, pattern: Pattern, count: usize, rounds: u8) -> Result<[f64; 2]> {
-    let mut samples = [Vec::new(), Vec::new()];
-    for _ in 0..rounds {
-        world.barrier().wait()?;
-        let (started, used) = (Instant::now(), ProcessTime::now());
-        pattern(world, count)?;
-        let times = [(started.elapsed(), ReduceOp::Max), (used.elapsed(), ReduceOp::Sum)];
-        for (samples, (time, op)) in samples.iter_mut().zip(times) {
-            samples.extend(world.all_reduce([time.as_secs_f64() * 1e3], op).wait()?);
-        }
-    }
-    Ok(samples.map(|mut samples| *samples.select_nth_unstable_by(usize::from(rounds / 2), f64::total_cmp).1))
+/// The elapsed time and the processor time of one round, in milliseconds.
+fn time(world: &Group, pattern: Pattern, count: usize) -> Result<[f64; 2]> {
+    world.barrier().wait()?;
+    let (started, used) = (Instant::now(), ProcessTime::now());
+    pattern(world, count)?;
+    let [elapsed, used] = [started.elapsed(), used.elapsed()].map(|time| [time.as_secs_f64() * 1e3]);
+    Ok([
+        world.all_reduce(elapsed, ReduceOp::Max).wait()?[0],
+        world.all_reduce(used, ReduceOp::Sum).wait()?[0],
+    ])
+}
+
+/// The median times for each of [`COUNTS`]. The counts alternate, so that a change in the machine's load hits both.
+fn measure(world: &Group, pattern: Pattern, rounds: u8) -> Result<[[f64; 2]; 2]> {
+    let round = |_| Ok([time(world, pattern, COUNTS[0])?, time(world, pattern, COUNTS[1])?]);
+    let mut samples = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
+    let mut median = |count: usize, clock: usize| {
+        samples.sort_by(|a, b| a[count][clock].total_cmp(&b[count][clock]));
+        samples[samples.len() / 2][count][clock]
+    };
+    Ok([0, 1].map(|count| [0, 1].map(|clock| median(count, clock))))
 }
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
@@ -151,8 +160,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     ));
     let mut is_linear = true;
     for (name, pattern) in PATTERNS.into_iter().filter(|(name, _)| name.contains(&args.only)) {
-        let few = measure(&world, pattern, COUNTS[0], args.rounds)?;
-        let many = measure(&world, pattern, COUNTS[1], args.rounds)?;
+        let [few, many] = measure(&world, pattern, args.rounds)?;
         let cells = [0, 1].map(|at| format!("{:10.1}{:10.1}{:7.1}×", few[at], many[at], many[at] / few[at]));
         print(format!("{name:30}{}", cells.concat()));
         is_linear &= many[1] / few[1] <= GROWTH_LIMIT;
