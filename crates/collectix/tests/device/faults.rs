@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use collectix::ReduceOp::Sum;
 use collectix::device::{Device, DeviceBuffer};
-use collectix::{Error, ErrorKind};
+use collectix::{Error, ErrorKind, Group};
 use collectix_gpu_emulator::{Control, Effect, HipError};
 
 use crate::cluster::Link;
@@ -176,7 +176,8 @@ fn a_hung_device_stops_neither_a_batch_from_failing_nor_the_scheduler() {
 
 #[test]
 fn the_next_step_after_a_refusal_on_one_rank_is_a_mismatch() {
-    let steps: [fn(&collectix::Group, Vec<DeviceBuffer<u32>>) -> collectix::Result<()>; 2] = [
+    type Step = fn(&Group, Vec<DeviceBuffer<u32>>) -> Result<(), Error>;
+    let steps: [Step; 2] = [
         |group, mut buffers| group.reduce_scatter(buffers.remove(0), Sum).wait().map(drop),
         |group, buffers| group.all_reduce_replicas(buffers, Sum).wait().map(drop),
     ];
