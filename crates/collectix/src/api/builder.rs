@@ -52,7 +52,9 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder(Settings);
+pub struct Builder {
+    settings: Settings,
+}
 
 impl Builder {
     /// A builder with nothing set.
@@ -62,12 +64,12 @@ impl Builder {
 
     /// Makes this process rank `rank` of `size`.
     pub fn rank(self, rank: usize, size: usize) -> Self {
-        Self(Settings { rank: Some((rank, size)), ..self.0 })
+        Self { settings: Settings { rank: Some((rank, size)), ..self.settings } }
     }
 
     /// Sets the name or address, and the port, at which rank 0 listens while the ranks meet.
     pub fn master(self, host: impl Into<String>, port: u16) -> Self {
-        Self(Settings { store: Some(StoreChoice::Master(host.into(), port)), ..self.0 })
+        Self { settings: Settings { store: Some(StoreChoice::Master(host.into(), port)), ..self.settings } }
     }
 
     /// Meets at the store that a [URL](crate::store::open) names, instead of at a master.
@@ -75,7 +77,7 @@ impl Builder {
     /// Rank 0 serves an `env://` or `tcp://` store, unless the URL has the option `external` or torchrun's
     /// agent has that port.
     pub fn url(self, url: impl Into<String>) -> Self {
-        Self(Settings { store: Some(StoreChoice::Url(url.into())), ..self.0 })
+        Self { settings: Settings { store: Some(StoreChoice::Url(url.into())), ..self.settings } }
     }
 
     /// Meets at `store`, instead of at a master. It is dropped before [`init`](Self::init) succeeds.
@@ -83,23 +85,28 @@ impl Builder {
     /// The keys lie under `collectix/`. Any number of groups may form there one after another, and those
     /// that form at the same time each need a [`PrefixStore`](crate::store::PrefixStore).
     pub fn store(self, store: Arc<dyn Store>) -> Self {
-        Self(Settings { store: Some(StoreChoice::Source(StoreSource::Given(store))), ..self.0 })
+        Self {
+            settings: Settings {
+                store: Some(StoreChoice::Source(StoreSource::Given(store))),
+                ..self.settings
+            },
+        }
     }
 
     /// Meets the other holders of `id`, instead of at a master.
     pub fn id(self, id: UniqueId) -> Self {
-        Self(Settings { store: Some(StoreChoice::Source(StoreSource::Id(id))), ..self.0 })
+        Self { settings: Settings { store: Some(StoreChoice::Source(StoreSource::Id(id))), ..self.settings } }
     }
 
     /// Makes a [`UniqueId`], which listens as [`interface`](Self::interface), [`address`](Self::address)
     /// and [`ports`](Self::ports) say.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        UniqueId::open(&self.0.network(&Environment::capture())?)
+        UniqueId::open(&self.settings.network(&Environment::capture())?)
     }
 
     /// Admits only processes that have the same token. It is never sent, and should be long and random.
     pub fn token(self, token: impl AsRef<[u8]>) -> Self {
-        Self(Settings { token: Some(Secret::default().derive(token.as_ref())), ..self.0 })
+        Self { settings: Settings { token: Some(Secret::default().derive(token.as_ref())), ..self.settings } }
     }
 
     /// Puts every connection between ranks under mutual TLS. This needs the feature `tls`.
@@ -107,49 +114,51 @@ impl Builder {
     /// The folder holds `ca.crt`, `tls.crt` and `tls.key` in PEM. Any certificate that the authority has
     /// signed is admitted, whatever its names.
     pub fn tls(self, folder: impl Into<PathBuf>) -> Self {
-        Self(Settings { tls: Some(folder.into()), ..self.0 })
+        Self { settings: Settings { tls: Some(folder.into()), ..self.settings } }
     }
 
     /// Has a job of several machines listen on this network interface alone.
     pub fn interface(self, name: impl Into<String>) -> Self {
-        Self(Settings { interface: Some(name.into()), ..self.0 })
+        Self { settings: Settings { interface: Some(name.into()), ..self.settings } }
     }
 
     /// Sets the address at which other machines dial this one. Behind NAT it need not be its own.
     pub fn address(self, address: IpAddr) -> Self {
-        Self(Settings { address: Some(address), ..self.0 })
+        Self { settings: Settings { address: Some(address), ..self.settings } }
     }
 
     /// Listens only on these ports, of which each rank on a machine needs one.
     pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
-        Self(Settings { ports: Some(ports), ..self.0 })
+        Self { settings: Settings { ports: Some(ports), ..self.settings } }
     }
 
     /// Restricts how data travels between processes.
     pub fn transport(self, transport: Transport) -> Self {
-        Self(Settings { transport: Some(transport), ..self.0 })
+        Self { settings: Settings { transport: Some(transport), ..self.settings } }
     }
 
     /// Sets how long the ranks may take to meet, and how long a call may make no progress.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self(Settings { timeout: Some(timeout), ..self.0 })
+        Self { settings: Settings { timeout: Some(timeout), ..self.settings } }
     }
 
     /// Turns on [reproducible](Group::reproducible) reductions for the whole group.
     pub fn reproducible(self, reproducible: bool) -> Self {
-        Self(Settings { reproducible: Some(reproducible), ..self.0 })
+        Self { settings: Settings { reproducible: Some(reproducible), ..self.settings } }
     }
 
     /// Sets whether RCCL or NCCL may run collectives on device buffers. If one rank requires it, all must.
     pub fn vendor(self, vendor: Vendor) -> Self {
-        Self(Settings { vendor: Some(vendor), ..self.0 })
+        Self { settings: Settings { vendor: Some(vendor), ..self.settings } }
     }
 
     /// Sets where a rank writes its flight record when a group fails, or with `None` that it does not.
     /// By default, ranks in different processes use a new folder among the system's temporary files, and
     /// ranks in one process write nothing.
     pub fn dump_dir(self, dir: Option<PathBuf>) -> Self {
-        Self(Settings { dump_dir: Some(dir.map_or(DumpDir::Nowhere, DumpDir::At)), ..self.0 })
+        Self {
+            settings: Settings { dump_dir: Some(dir.map_or(DumpDir::Nowhere, DumpDir::At)), ..self.settings },
+        }
     }
 
     /// Joins the other ranks. See [`init`](crate::init).
@@ -175,24 +184,25 @@ impl Builder {
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         let environment = Environment::capture();
-        self.0.join_config(&environment)?;
-        self.0.options(&environment)?;
-        self.0.dump_dir(&environment, DumpDir::Nowhere).map(drop)
+        self.settings.join_config(&environment)?;
+        self.settings.options(&environment)?;
+        self.settings.dump_dir(&environment, DumpDir::Nowhere).map(drop)
     }
 
     fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
-        let options = self.0.options(environment)?;
-        let started = bootstrap::start_local_ranks(ranks, self.0.dump_dir(environment, DumpDir::Nowhere)?)?;
+        let options = self.settings.options(environment)?;
+        let started =
+            bootstrap::start_local_ranks(ranks, self.settings.dump_dir(environment, DumpDir::Nowhere)?)?;
         started.map(|started| Ok(open_world(&started?, options))).collect()
     }
 
     fn init_blocking(self, environment: &Environment) -> Result<Group> {
-        let Some((config, source)) = self.0.join_config(environment)? else {
+        let Some((config, source)) = self.settings.join_config(environment)? else {
             return Ok(self.open_local(1, environment)?.remove(0));
         };
         let (options, dump_dir) =
-            (self.0.options(environment)?, self.0.dump_dir(environment, DumpDir::Temporary)?);
+            (self.settings.options(environment)?, self.settings.dump_dir(environment, DumpDir::Temporary)?);
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =
