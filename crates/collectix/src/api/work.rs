@@ -39,7 +39,7 @@ use crate::runtime::budget::{self, Coop};
 /// # Sharing an executor
 ///
 /// Awaiting a `Work` does not starve other tasks. A call of 4 MiB or more runs on a background thread, which wakes the
-/// future when the call has ended. A shorter one runs in the future's own polls, which yield about every 30 µs.
+/// future when the call has ended. A shorter one runs in the future's own polls, which yield about every 20 µs.
 ///
 /// A loop of calls that are complete at once yields just as often. So, as with tokio's own futures, a single poll may
 /// return `Pending` although the call has ended. It never does after [`is_completed`](Self::is_completed) or

@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use super::clock;
 
-/// Tokio looks at its timers and sockets once in 61 polls, so this keeps them waiting for 2 ms at most.
-const SLICE_NS: u64 = 32_000;
+/// Tokio looks at its timers and sockets once in 61 polls, so this keeps them waiting for about 1.2 ms.
+const SLICE_NS: u64 = 20_000;
 /// A poll that overruns its slice is followed by one empty poll for each slice that it owes, up to this much. The limit
 /// also bounds the cost of mistaking a task's sleep for work.
 const MAX_DEBT_NS: u64 = 8 * SLICE_NS;
