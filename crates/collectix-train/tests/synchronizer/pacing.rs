@@ -51,18 +51,18 @@ fn polls_of_a_step(options: &Options, has_gradient: bool) -> [usize; 3] {
 
 #[test]
 fn every_pass_over_the_model_takes_many_polls() {
-    // Zeroing fresh memory counts as four passes. `new` zeroes the bucket and a buffer, reads the weights and writes
-    // them. `finish` leaves the scaling and the norm to the worker, so those take no polls.
+    // Zeroing fresh memory counts as eight passes. `new` reads the weights and writes them, and leaves its zeroing to
+    // the worker. `finish` leaves the scaling and the norm to the worker too, so those take no polls.
     let cases = [
-        (Options::new(), true, [10, 0, 0]),
+        (Options::new(), true, [2, 0, 0]),
         // It zeroes the missing gradient.
-        (Options::new(), false, [10, 1, 0]),
-        (Options::new().clip_norm(f64::INFINITY), true, [10, 0, 0]),
+        (Options::new(), false, [2, 1, 0]),
+        (Options::new().clip_norm(f64::INFINITY), true, [2, 0, 0]),
         // It zeroes and fills a second buffer.
-        (Options::new().wire(Wire::Bf16), true, [10, 5, 0]),
-        (Options::new().survive(true), true, [10, 5, 0]),
+        (Options::new().wire(Wire::Bf16), true, [2, 9, 0]),
+        (Options::new().survive(true), true, [2, 9, 0]),
         // It zeroes its part. `gather` zeroes a buffer, reads the weights and writes them.
-        (Options::new().sharded(true), true, [10, 4, 6]),
+        (Options::new().sharded(true), true, [2, 8, 10]),
     ];
     for (options, has_gradient, passes) in cases {
         let polls = polls_of_a_step(&options, has_gradient);
