@@ -18,6 +18,10 @@ use crate::error::Error;
 use crate::gpu::DeviceCall;
 use crate::telemetry;
 
+/// What a poll with no time to drive takes off its call's inline time. So even a future that never gets any time goes to
+/// sleep in the end.
+const SKIPPED_POLL: Duration = Duration::from_micros(10);
+
 /// A caller that holds its rank's lock in order to make one call.
 pub(crate) struct Caller<'a> {
     state: Guard<'a>,
@@ -135,7 +139,7 @@ impl Rank {
         };
         let outcome = match (inline_time, allowance) {
             (Duration::ZERO, _) => SpinOutcome::Stalled,
-            (_, Duration::ZERO) => SpinOutcome::OutOfTime(Duration::ZERO),
+            (_, Duration::ZERO) => SpinOutcome::OutOfTime(SKIPPED_POLL),
             _ => drive(&mut state, ticket, limits),
         };
         if state.slots.is_done(ticket) {

@@ -68,6 +68,8 @@ impl Budget {
 pub(crate) struct Coop {
     /// The epoch in which the future last yielded, until it is polled again.
     yielded_in: Option<u32>,
+    /// How many polls in a row the future has given up to repay the thread's debt.
+    empty_polls: u8,
 }
 
 impl Coop {
@@ -101,10 +103,14 @@ impl Coop {
         BUDGET.set(budget);
         let left = SLICE_NS.saturating_sub(budget.spent_ns);
         FREE_POLLS.set(if is_quick && left > 0 { POLLS_PER_READING - 1 } else { 0 });
-        if left == 0 && (refills || yielded_in.is_none()) {
+        // The futures that are polled beside this one can keep the debt at its limit, so repaying must end.
+        let must_repay = refills && u64::from(self.empty_polls) < MAX_DEBT_NS / SLICE_NS;
+        if left == 0 && (must_repay || yielded_in.is_none()) {
+            self.empty_polls += 1;
             self.yield_now(context);
             return Poll::Pending;
         }
+        self.empty_polls = 0;
         Poll::Ready(Duration::from_nanos(left))
     }
 
@@ -165,6 +171,16 @@ mod tests {
         assert_eq!(poll(&mut first), Poll::Ready(SLICE_NS));
         spend(SLICE_NS);
         assert_eq!(poll(&mut second), Poll::Ready(0));
+    }
+
+    #[test]
+    fn a_future_gets_its_turn_even_if_others_keep_the_thread_in_debt() {
+        let mut coop = Coop::default();
+        let polls = [(); 9].map(|()| {
+            spend(MAX_DEBT_NS);
+            poll(&mut coop)
+        });
+        assert_eq!((&polls[..8], polls[8]), (&[Poll::Pending; 8][..], Poll::Ready(0)));
     }
 
     #[test]
