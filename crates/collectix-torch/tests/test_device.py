@@ -24,7 +24,8 @@ def test_a_call_follows_the_work_on_its_stream(on_ranks, wrap):
 
         group = dist.group.WORLD._get_backend(torch.device("cpu"))._member.group()
         spans, on = [(None, memory.value, size.value)], wrap(0, stream.value)
-        call = group.start(Operation.AllReduce(Operator("SUM")), "u8", [], spans, on, Line(__file__, 0))
+        operation = Operation("all_reduce", op=Operator("SUM"))
+        call = group.start(operation, "u8", [], spans, on, Line(__file__, 0))
         call.wait()
         call.check()
         assert hip.hipMemcpy(c_void_p(result.data_ptr()), memory, size, TO_HOST) == 0
