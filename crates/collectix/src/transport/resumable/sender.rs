@@ -7,7 +7,7 @@ use super::record::{MAX_RECORD, RecordHeader};
 /// Short writes share a chunk up to this size. A longer write has a chunk of its own.
 const SHARED_CHUNK: usize = 32 << 10;
 /// How many emptied chunks are kept, so that steady traffic allocates nothing.
-const SPARE_CHUNKS: usize = 8;
+const SPARE_CHUNKS: usize = 5;
 
 pub(super) struct Sender {
     pub has_checksums: bool,
@@ -75,7 +75,11 @@ impl Sender {
         assert!(len <= MAX_RECORD, "a write of {len} bytes does not fit in a record");
         if self.chunks.back().is_none_or(|chunk| chunk.bytes.len() + len > SHARED_CHUNK) {
             self.seal(received);
-            self.chunks.push_back(Chunk { offset: self.end, bytes: self.spare.pop().unwrap_or_default() });
+            // A short write must not tie up a large buffer until it is acknowledged.
+            let suits = |spare: &Vec<u8>| (spare.capacity() > 2 * SHARED_CHUNK) == (len > 2 * SHARED_CHUNK);
+            let bytes =
+                self.spare.iter().rposition(suits).map(|index| self.spare.remove(index)).unwrap_or_default();
+            self.chunks.push_back(Chunk { offset: self.end, bytes });
         }
         let chunk = self.chunks.back_mut().expect("there is one with room");
         let header: &[u8] = if self.sealed == self.end { &[0; RecordHeader::SIZE] } else { &[] };
@@ -124,11 +128,12 @@ impl Sender {
         // A connection that is sending records again must not skip any, even if they have been acknowledged since.
         let needed_from = self.acknowledged.min(self.transmitted);
         while self.chunks.front().is_some_and(|chunk| chunk.end() <= needed_from) {
-            let emptied = self.chunks.pop_front().filter(|_| self.spare.len() < SPARE_CHUNKS);
-            self.spare.extend(emptied.map(|Chunk { mut bytes, .. }| {
-                bytes.clear();
-                bytes
-            }));
+            let mut bytes = self.chunks.pop_front().expect("it has just been seen").bytes;
+            bytes.clear();
+            if self.spare.len() == SPARE_CHUNKS {
+                self.spare.remove(0);
+            }
+            self.spare.push(bytes);
         }
     }
 
