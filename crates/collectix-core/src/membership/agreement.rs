@@ -60,6 +60,8 @@ pub struct Agreement {
     heard: BTreeSet<usize>,
     /// When this member, as the leader, first had a quorum within reach and no vote to wait for.
     ready_since: Option<Duration>,
+    /// When this member, as the leader, last had too few members answering for a quorum.
+    cut_off_at: Option<Duration>,
     acceptor: Acceptor,
     proposer: Proposer,
     decision: Option<Arc<Decision>>,
@@ -77,9 +79,23 @@ struct Round {
 impl Agreement {
     /// An agreement that only answers questions, until this member votes or is asked to lead.
     pub fn new(me: usize, size: usize) -> Self {
-        let (members, open_for, round, ready_since, acceptor, decision, outbox) = Default::default();
+        let (members, open_for, round, ready_since, cut_off_at, acceptor, decision, outbox) =
+            Default::default();
         let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
-        Self { me, size, members, open_for, round, heard, ready_since, acceptor, proposer, decision, outbox }
+        Self {
+            me,
+            size,
+            members,
+            open_for,
+            round,
+            heard,
+            ready_since,
+            cut_off_at,
+            acceptor,
+            proposer,
+            decision,
+            outbox,
+        }
     }
 
     /// Casts this member's vote, unless it has, and gives the others `timeout` to cast theirs.
@@ -231,19 +247,26 @@ impl Agreement {
     }
 
     fn lead(&mut self, round: &Round, now: Duration) {
-        let (mut is_complete, mut is_overtime_due) = (true, false);
+        let (mut is_complete, mut is_overtime_due, mut answering) = (true, false, 0);
         for rank in 0..self.size {
             let member @ Member { status, vote, was_busy, .. } = *self.member(rank);
             let is_awaited = vote.is_none() && status == MemberStatus::Awaited;
             is_complete &= !is_awaited;
-            is_overtime_due |= is_awaited && was_busy && member.is_answering(round, now);
+            is_overtime_due |= is_awaited && was_busy;
+            answering += usize::from(status >= MemberStatus::Absent || member.is_answering(round, now));
             if rank != self.me && vote.is_none() && status != MemberStatus::Dead {
                 self.say_hello(rank, round, now);
             }
         }
-        let overtime =
-            if is_overtime_due { (round.gives_up - round.vote_closes) / 2 } else { Duration::ZERO };
-        if !is_complete && now < round.vote_closes.saturating_add(overtime) {
+        if 2 * answering <= self.size {
+            self.cut_off_at = Some(now);
+        }
+        // A leader's connections are replaced one by one after it was cut off, so the votes get overtime then too.
+        let overtime = (round.gives_up - round.vote_closes) / 2;
+        let overtime_from = is_overtime_due.then_some(round.vote_closes).max(self.cut_off_at);
+        let closes =
+            overtime_from.map_or(Duration::ZERO, |from| from.min(round.vote_closes).saturating_add(overtime));
+        if !is_complete && now < round.vote_closes.max(closes) {
             return;
         }
 

@@ -9,6 +9,7 @@ mod running;
 #[cfg(test)]
 mod tests;
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,8 +25,9 @@ use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
 use crate::group::OpenGroup;
 use crate::link::Link;
-use crate::recorder::Record;
+use crate::recorder::{Record, Recorder};
 use crate::roster::Roster;
+use crate::signature::Method;
 
 /// The number of a group's one shrinking. Other agreements count from zero.
 const SHRINK: u64 = u64::MAX;
@@ -348,15 +350,16 @@ impl<O> Participation<O> {
         };
         // If this rank has been out of touch for a whole timeout, the others may have decided without it and
         // finished the job. A member with a sound link would have passed that decision on, but the others could not.
-        let last_success = view.recorder.entries().rfind(|entry| entry.failure.is_none());
-        let in_touch_ns = last_success.map_or(0, |entry| entry.record.made_ns);
-        let may_be_left_out = Duration::from_nanos(view.now_ns - in_touch_ns) >= self.timeout;
+        let may_be_left_out = LazyCell::new(|| {
+            Duration::from_nanos(view.now_ns - last_in_touch_ns(view.recorder, group.queue.roster.id))
+                >= self.timeout
+        });
         let mut vanished = BTreeSet::new();
         for (peer, how) in view.mux.disconnects().chain(reported) {
             let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
             match how {
                 _ if requires_majority => self.agreement.mark_absent(rank),
-                DisconnectReason::Vanished | DisconnectReason::DiedUnheard if may_be_left_out => {
+                DisconnectReason::Vanished | DisconnectReason::DiedUnheard if *may_be_left_out => {
                     _ = vanished.insert(rank)
                 }
                 _ if how.is_certain() => self.agreement.mark_dead(rank),
@@ -365,6 +368,26 @@ impl<O> Participation<O> {
         }
         self.agreement.mark_dead_unless_quorate(&vanished);
     }
+}
+
+/// The latest time at which the other members are known to have counted on this rank.
+///
+/// One successful collective does not show that. It may only have sent, or have read what the others sent before they
+/// gave this rank up. But if two calls that need every member have succeeded, the others had finished the first.
+fn last_in_touch_ns(recorder: &Recorder, group: GroupId) -> u64 {
+    use Method::{Agree, AllGather, AllReduce, AllToAll, Barrier, ReduceScatter, Shrink};
+    let mut has_later_call = false;
+    let shows_touch = |record: &&Record| match record.signature.method() {
+        Some(Shrink) => true,
+        _ if record.group != group => false,
+        Some(Agree) => true,
+        Some(AllGather | AllReduce | AllToAll | Barrier | ReduceScatter) => {
+            std::mem::replace(&mut has_later_call, true)
+        }
+        _ => false,
+    };
+    let successes = recorder.entries().rev().filter(|entry| entry.failure.is_none());
+    successes.map(|entry| &entry.record).find(shows_touch).map_or(0, |record| record.made_ns)
 }
 
 fn decision_of(decisions: &VecDeque<(AgreementId, Arc<Decision>)>, id: AgreementId) -> Option<Arc<Decision>> {

@@ -131,3 +131,25 @@ fn a_shrink_does_not_wait_again_for_the_members_that_an_agreement_left_out() {
     });
     assert_eq!(report.unwrap().results()[..3], [Some(Some((3, true))); 3]);
 }
+
+#[test]
+fn a_rank_that_wakes_after_the_others_have_finished_without_it_does_not_go_on_alone() {
+    let report = Simulation::new(3).timeout(4 * SECOND).run(async |group| {
+        group.barrier().await?;
+        if group.rank() == 0 {
+            collectix_sim::inject(Fault::flap(0).lasting(30 * SECOND)).await;
+            compute(29 * SECOND).await;
+        }
+        // Rank 0 only sends in this call, so it succeeds there.
+        let outcome = group.gather(vec![1_u8], 1).await;
+        if group.rank() == 0 {
+            compute(2 * SECOND).await;
+        }
+        group.agree(outcome.is_ok()).await?;
+        group.shrink().await.map(|group| group.size())
+    });
+    let report = report.unwrap();
+    let outcomes =
+        report.survivors().map(|(_, outcome)| outcome.as_ref().copied().map_err(|error| error.kind()));
+    assert_eq!(Vec::from_iter(outcomes), [Err(ErrorKind::Excluded), Ok(2), Ok(2)]);
+}
