@@ -248,13 +248,17 @@ impl Agreement {
 
     fn lead(&mut self, round: &Round, now: Duration) {
         let (mut is_complete, mut is_overtime_due, mut answering) = (true, false, 0);
+        // If an awaited member is silent, the leader itself may be the one that is cut off. Asking all will tell.
+        let is_awaited = |member: &Member| member.vote.is_none() && member.status == MemberStatus::Awaited;
+        let asks_all =
+            self.members.values().any(|member| is_awaited(member) && !member.is_answering(round, now));
         for rank in 0..self.size {
             let member @ Member { status, vote, was_busy, .. } = *self.member(rank);
-            let is_awaited = vote.is_none() && status == MemberStatus::Awaited;
+            let is_awaited = is_awaited(&member);
             is_complete &= !is_awaited;
             is_overtime_due |= is_awaited && was_busy;
             answering += usize::from(status >= MemberStatus::Absent || member.is_answering(round, now));
-            if rank != self.me && vote.is_none() && status != MemberStatus::Dead {
+            if rank != self.me && (asks_all || vote.is_none()) && status != MemberStatus::Dead {
                 self.say_hello(rank, round, now);
             }
         }
