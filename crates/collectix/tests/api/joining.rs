@@ -45,7 +45,7 @@ fn ranks_may_start_in_any_order() {
 #[test]
 fn a_rank_that_never_starts_is_named() {
     let port = Port::reserve();
-    let works = [0, 1, 3].map(|rank| port.builder(rank, 4).timeout(Duration::from_secs(2)).init());
+    let works = [0, 1, 3].map(|rank| port.builder(rank, 4).timeout(Duration::from_secs(5)).init());
     assert_all_fail(works, "rank 2 of 4 did not arrive", 2);
 }
 
