@@ -17,6 +17,8 @@ use crate::control::{Decision, PaxosMessage};
 /// Once a vote has closed, the members get as long to decide as it was open, within these bounds.
 pub const DECISION_TIME: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
 
+/// When a leader's network comes back, its connections are all replaced within this time of each other.
+const RECONNECTION: Duration = Duration::from_secs(1);
 /// Once too few members are left for a quorum, a decision that was made before has this long to arrive.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -42,6 +44,10 @@ struct Member {
 }
 
 impl Member {
+    fn is_awaited(&self) -> bool {
+        self.vote.is_none() && self.status == MemberStatus::Awaited
+    }
+
     fn is_answering(&self, round: &Round, now: Duration) -> bool {
         self.silent_since.is_none_or(|since| now - since < 2 * round.interval)
     }
@@ -249,12 +255,12 @@ impl Agreement {
     fn lead(&mut self, round: &Round, now: Duration) {
         let (mut is_complete, mut is_overtime_due, mut answering) = (true, false, 0);
         // If an awaited member is silent, the leader itself may be the one that is cut off. Asking all will tell.
-        let is_awaited = |member: &Member| member.vote.is_none() && member.status == MemberStatus::Awaited;
+
         let asks_all =
-            self.members.values().any(|member| is_awaited(member) && !member.is_answering(round, now));
+            self.members.values().any(|member| member.is_awaited() && !member.is_answering(round, now));
         for rank in 0..self.size {
             let member @ Member { status, vote, was_busy, .. } = *self.member(rank);
-            let is_awaited = is_awaited(&member);
+            let is_awaited = member.is_awaited();
             is_complete &= !is_awaited;
             is_overtime_due |= is_awaited && was_busy;
             answering += usize::from(status >= MemberStatus::Absent || member.is_answering(round, now));
@@ -302,9 +308,16 @@ impl Agreement {
     fn may_leave_out_the_rest(&mut self, dead: &[usize], round: &Round, now: Duration) -> bool {
         let is_settled = |member: &Member| member.vote.is_some() || member.status >= MemberStatus::Absent;
         let reached = self.heard.iter().filter(|rank| self.members[rank].is_answering(round, now));
-        self.members.values().all(is_settled)
-            || is_quorum(&reached.copied().collect(), dead, self.size)
-                && now - *self.ready_since.get_or_insert(now) >= round.interval
+        if self.members.values().all(is_settled) {
+            return true;
+        }
+        if !is_quorum(&reached.copied().collect(), dead, self.size) {
+            self.ready_since = None;
+            return false;
+        }
+        let is_reconnecting = self.cut_off_at.is_some() && self.members.values().any(Member::is_awaited);
+        now - *self.ready_since.get_or_insert(now)
+            >= if is_reconnecting { RECONNECTION } else { round.interval }
     }
 
     fn say_hello(&mut self, rank: usize, round: &Round, now: Duration) {
