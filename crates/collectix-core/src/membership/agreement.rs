@@ -255,7 +255,6 @@ impl Agreement {
     fn lead(&mut self, round: &Round, now: Duration) {
         let (mut is_complete, mut is_overtime_due, mut answering) = (true, false, 0);
         // If an awaited member is silent, the leader itself may be the one that is cut off. Asking all will tell.
-
         let asks_all =
             self.members.values().any(|member| member.is_awaited() && !member.is_answering(round, now));
         for rank in 0..self.size {

@@ -82,7 +82,7 @@ struct Activity {
     /// Something happened in this pass that makes another pass worthwhile.
     has_progressed: bool,
     work: usize,
-    /// These two spare a tick from looking at every peer and channel.
+    /// While this is false, a tick need not search the peers for disconnected ones.
     has_disconnects: bool,
     /// The channels that have begun to hold unexpected frames since the last tick.
     newly_unexpected: FxHashSet<GroupId>,

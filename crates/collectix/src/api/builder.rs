@@ -14,10 +14,9 @@ use super::Group;
 use super::composite::Completer;
 use super::work::Work;
 use crate::bootstrap::settings::{JoinConfig, Settings, StoreChoice, Transport, check_size};
-use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId};
-use crate::error::{Error, ErrorKind, Result};
+use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
+use crate::error::{Error, Result};
 use crate::platform::environment::Environment;
-use crate::platform::limits;
 use crate::secret::Secret;
 use crate::store::Store;
 use crate::telemetry::DumpDir;
@@ -41,6 +40,8 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
 /// | | `COLLECTIX_STRICT`, to compare the source lines of collectives | `0` |
+/// | | `COLLECTIX_CHECKSUM`, for frames sent over TCP | on between hosts |
+/// | | `COLLECTIX_QUORUM`, or who may go on after a failure | `survivors` |
 /// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |
 /// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
 ///
@@ -247,10 +248,6 @@ fn add_own_shortage(error: Error) -> Error {
             .blaming(error.ranks().to_vec()),
         None => error,
     }
-}
-
-fn cannot_join(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
 }
 
 #[cfg(test)]

@@ -34,7 +34,8 @@ pub(crate) use self::store_source::StoreSource;
 use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
 use crate::actor::transport::{Transport, TransportConfig, TransportInput};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::platform::limits;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
 use crate::telemetry::{DumpDir, FlightLog};
@@ -104,4 +105,9 @@ pub(crate) async fn start_rank(
     let policy = WaitPolicy::among_processes(directory.is_oversubscribed(me));
     rank.configure(policy, FlightLog::new(directory.job(), size, dump_dir));
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
+}
+
+/// The error of a rank to which the operating system refuses something that start-up needs.
+pub(crate) fn cannot_join(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
 }

@@ -10,14 +10,15 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::timeout_at;
 
+use super::cannot_join;
 use super::participant::{Identity, LINGER, Milestone, Participant};
 use super::registry::JoinError;
 use super::settings::{JoinConfig, Transport};
 use super::store_source::StoreSource;
 use crate::deadline::Deadline;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::net::interfaces;
-use crate::platform::{host, limits};
+use crate::platform::host;
 use crate::store::tcp::Server;
 use crate::transport::directory::Directory;
 
@@ -42,10 +43,7 @@ impl Rendezvous {
     /// Serves the store, if that falls to this rank, and starts the store's thread.
     pub fn start(config: &JoinConfig, source: StoreSource, timeout: Duration) -> Result<Self> {
         let &JoinConfig { rank, size, transport, .. } = config;
-        let system = |error: std::io::Error| {
-            Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
-        };
-        let key = getrandom::u64().map_err(|error| system(error.into()))?;
+        let key = getrandom::u64().map_err(|error| cannot_join(error.into()))?;
         let deadline = Deadline::after(timeout);
         let server = source.master().map_or(Ok(None), |master| master.serve(rank, size, deadline))?;
         let _id_server = if let StoreSource::Id(id) = &source { id._server.clone() } else { None };
@@ -72,7 +70,7 @@ impl Rendezvous {
             connected: connected.1,
         };
         let thread = std::thread::Builder::new().name("collectix-store".into());
-        thread.spawn(move || outcome.0.send(participant.meet())).map_err(system)?;
+        thread.spawn(move || outcome.0.send(participant.meet())).map_err(cannot_join)?;
         let limit = deadline.extended(2 * LINGER);
         let (milestones, connected, outcome) = (milestones.1, Some(connected.0), outcome.1);
         Ok(Self {

@@ -1,10 +1,10 @@
 //! Rank 0's part in start-up. It alone decides, so every rank gives the same reason for a failure.
 
 use std::collections::VecDeque;
+use std::io;
 use std::time::Duration;
 
 use collectix_core::fault::name_ranks;
-use std::io;
 
 use super::messages::{ClientMessage, EnvelopeHeader, RootMessage, StoreChannel, Unreadable};
 use super::participant::{LINGER, Participant, RendezvousError};

@@ -46,8 +46,8 @@ pub(crate) struct SessionTask<R> {
     report: R,
     /// How much the peer has said that it has sent on the data stream.
     peer_sent: Cell<u64>,
-    /// The peer is closing, and this says whether it has said goodbye.
-    closing: Cell<bool>,
+    has_said_goodbye: Cell<bool>,
+    /// Notified when the peer says that it is closing, with or without a goodbye.
     is_closing: Notify,
 }
 
@@ -58,8 +58,8 @@ impl<R: Fn(SessionEvent)> SessionTask<R> {
         scheduler: Recipient<TransportEvent>,
         report: R,
     ) -> Self {
-        let (peer_sent, closing, is_closing) = Default::default();
-        Self { session, check_interval, scheduler, report, peer_sent, closing, is_closing }
+        let (peer_sent, has_said_goodbye, is_closing) = Default::default();
+        Self { session, check_interval, scheduler, report, peer_sent, has_said_goodbye, is_closing }
     }
 
     /// Returns only when the session is over for good.
@@ -135,7 +135,7 @@ impl<R: Fn(SessionEvent)> SessionTask<R> {
             Packet::Closing { sent, is_goodbye } => {
                 self.expect_data(sent);
                 if is_goodbye {
-                    self.closing.set(true);
+                    self.has_said_goodbye.set(true);
                     (self.report)(SessionEvent::Goodbye);
                 }
                 self.is_closing.notify_one();
@@ -192,7 +192,7 @@ impl<R: Fn(SessionEvent)> SessionTask<R> {
                 .await;
                 pause = (2 * pause).min(self.check_interval);
             }
-            let is_goodbye = self.closing.get();
+            let is_goodbye = self.has_said_goodbye.get();
             self.session.send_packet(&Packet::Drained { is_goodbye });
             if is_goodbye {
                 return Ending::Goodbye;

@@ -119,9 +119,6 @@ impl Transport {
                     let outcome = self.peers.entry(peer).or_default().accept(incoming);
                     self.connections.handle_handshake(peer, attempt, outcome);
                 }
-                Action::Reject { rejection: Rejection::Closed, incoming, .. } if self.linger.has_left() => {
-                    incoming.reject(Rejection::Left);
-                }
                 Action::Reject { rejection, incoming, .. } => incoming.reject(rejection),
                 Action::SetTimer { peer, attempt, delay } => {
                     self.tasks.spawn(
