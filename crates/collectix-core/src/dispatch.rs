@@ -32,9 +32,10 @@ pub struct Dispatcher<O> {
 pub struct TransferStatus {
     pub record: Record,
     pub serial: u64,
-    pub group: GroupId,
     pub peer: Option<usize>,
     pub timeout: Duration,
+    /// Its timeout does not run yet.
+    pub is_patient: bool,
     pub stalled_since: Duration,
     pub is_matched: bool,
     pub is_signal_wait: bool,
@@ -188,7 +189,9 @@ impl<O: Operation> Dispatcher<O> {
             .for_each(|transfer| advances.note(transfer));
 
         let describe = |transfer: &mut Transfer<O>| {
-            if advances.explain_wait_of(transfer) {
+            let starts_timeout =
+                transfer.leniency.patience.take_if(|patience| patience.has_ended()).is_some();
+            if starts_timeout || advances.explain_wait_of(transfer) {
                 transfer.stalled_since = None;
             }
             if let Some(message) = transfer.device_error.take() {
@@ -197,9 +200,10 @@ impl<O: Operation> Dispatcher<O> {
             TransferStatus {
                 record: transfer.record,
                 serial: transfer.serial,
-                group: transfer.record.group,
+
                 peer: transfer.peer(),
                 timeout: transfer.timeout,
+                is_patient: transfer.leniency.patience.is_some(),
                 stalled_since: *transfer.stalled_since.get_or_insert(now),
                 is_matched: transfer.is_matched,
                 is_signal_wait: transfer.record.signature.method() == Some(Method::WaitUntil),

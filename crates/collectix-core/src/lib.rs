@@ -40,6 +40,7 @@ pub mod frame;
 pub mod fuzz;
 mod group;
 pub mod layout;
+pub mod leniency;
 pub mod link;
 mod membership;
 mod mux;

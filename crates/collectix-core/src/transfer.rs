@@ -10,6 +10,7 @@ use crate::dtype::{DType, sanitize_bools};
 use crate::fault::Fault;
 use crate::finished::{Finished, Success};
 use crate::frame::{GroupId, Header, Kind};
+use crate::leniency::Leniency;
 use crate::link::{Arrival, Link, copy_units, filler};
 use crate::mux::Channel;
 use crate::operation::{Operation, Staging, Tile, Tiles};
@@ -34,6 +35,7 @@ pub struct Transfer<O> {
     /// Its place among all the transfers of this rank, in the order in which they were called.
     pub serial: u64,
     pub timeout: Duration,
+    pub leniency: Leniency,
     pub operation: O,
     /// A send has found its receive, or a receive its send.
     pub is_matched: bool,
@@ -57,6 +59,7 @@ impl<O: Operation> Transfer<O> {
             record,
             serial: 0,
             timeout,
+            leniency: Leniency::default(),
             is_staged: operation.staging().is_some(),
             operation,
             is_matched: false,

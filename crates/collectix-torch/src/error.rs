@@ -4,12 +4,17 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use collectix::{Error, ErrorKind};
-use pyo3::PyErr;
+use pyo3::prelude::*;
 
 pyo3::import_exception!(torch.distributed, DistBackendError);
 
 pub fn backend_error(why: impl Display) -> PyErr {
     DistBackendError::new_err(why.to_string())
+}
+
+/// Marks a refusal that the library knows of, so that the Python half does not report it.
+pub fn reported(py: Python, error: PyErr) -> PyErr {
+    error.value(py).setattr("_is_reported", true).err().unwrap_or(error)
 }
 
 /// What is added to every error of a group.

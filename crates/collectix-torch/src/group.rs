@@ -1,32 +1,35 @@
-//! Joining, and starting calls.
+//! A rank's membership of one group: joining, starting calls on tensors, and leaving.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use collectix::untyped::{SourceLine, Table, Untyped};
-use collectix::{Builder, DType};
+use collectix::untyped::{Collective, Descriptor, Outcome, Patience, SourceLine, Table, Untyped};
+use collectix::{Builder, DType, Work};
+use parking_lot::Mutex;
+use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::call::Call;
-use crate::error::{Legend, backend_error, translate};
-use crate::memory::{Bytes, Span, Stream};
-use crate::operation::{Operation, Operator};
+use crate::backlog::Backlog;
+use crate::buffer::Bytes;
+use crate::call::{Call, Kind, Step};
+use crate::error::{Legend, backend_error, reported, translate};
+use crate::memory::{Memory, Tensors};
+use crate::options::{self, Options};
+use crate::origin::{Origin, origin};
+use crate::progress::Progress;
 use crate::store;
+use crate::tensor::{Tensor, element_type};
 
-/// A line of the user's program. It is never freed, so make one for each line and not for each call.
+/// The membership ends once this has left or is freed, and its calls have ended.
 #[pyclass(frozen, module = "collectix._native")]
-pub struct Line(&'static SourceLine);
-
-#[pymethods]
-impl Line {
-    #[new]
-    fn new(file: String, number: u32) -> Self {
-        Self(Box::leak(Box::new(SourceLine(file, number))))
-    }
+pub struct Group {
+    /// Taken on leaving.
+    group: Mutex<Option<collectix::Group>>,
+    legend: Legend,
+    backlog: Backlog,
+    collectives: AtomicU64,
 }
-
-/// A membership, which ends when this is freed and its calls have ended.
-#[pyclass(frozen, module = "collectix._native")]
-pub struct Group(collectix::Group, Legend);
 
 #[pymethods]
 impl Group {
@@ -39,74 +42,245 @@ impl Group {
         legend: &str,
     ) -> PyResult<Self> {
         let legend = Legend::from(legend);
-        Ok(Self(store::join(store, Builder::new().rank(rank, size).timeout(timeout), &legend)?, legend))
+        Ok(Self::new(store::join(store, Builder::new().rank(rank, size).timeout(timeout), &legend)?, &legend))
     }
 
-    fn subgroup(&self, ranks: Vec<usize>) -> PyResult<Self> {
-        let group = self.0.new_group(&ranks).wait().map_err(|error| translate(&error, &self.1))?;
-        Ok(Self(group, self.1.clone()))
+    fn subgroup(&self, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
+        let group = self.open()?.new_group(&ranks).wait().map_err(|error| translate(&error, &self.legend))?;
+        Ok(Self::new(group.with_timeout(timeout), &self.legend))
     }
 
-    fn with_timeout(&self, timeout: Duration) -> Self {
-        Self(self.0.with_timeout(timeout), self.1.clone())
+    /// A second handle on this group, for sends and receives with another timeout.
+    fn with_timeout(&self, timeout: Duration) -> PyResult<Self> {
+        Ok(Self::new(self.open()?.with_timeout(timeout), &self.legend))
     }
 
-    fn abort(&self) {
-        self.0.abort();
+    fn set_timeout(&self, timeout: Duration) {
+        if let Some(group) = &mut *self.group.lock() {
+            *group = group.with_timeout(timeout);
+        }
     }
 
-    /// Notes a collective that the Python half has refused.
-    fn refuse(&self, why: &str, line: &Line) {
-        Untyped::new(self.0.clone(), DType::U8, line.0).refuse(why);
+    /// How many collectives have been started.
+    #[getter]
+    fn collectives(&self) -> u64 {
+        self.collectives.load(Relaxed)
     }
 
-    /// Fails the group for want of this many bytes, and raises the error.
-    fn fail_for_memory(&self, bytes: usize, line: &Line) -> PyResult<()> {
-        Err(translate(&Untyped::new(self.0.clone(), DType::U8, line.0).fail_for_memory(bytes), &self.1))
-    }
-
-    /// With a stream, all the memory is on its device, and the call starts after what is queued there.
-    fn start(
-        &self,
-        operation: &Bound<Operation>,
-        dtype: &str,
-        inputs: Vec<Span>,
-        outputs: Vec<Span>,
-        stream: Option<&Stream>,
-        line: &Line,
+    /// Starts the collective of this name. One that works in place has only outputs.
+    ///
+    /// `lengths` are those of uneven parts, or of what an all-to-all sends.
+    #[pyo3(signature = (name, inputs, outputs, options, *, lengths = None, received = None, coalesced = false))]
+    #[expect(clippy::too_many_arguments, reason = "Python names the optional ones")]
+    fn collective<'py>(
+        this: &Bound<'py, Self>,
+        name: &str,
+        inputs: Vec<Tensor<'py>>,
+        outputs: Vec<Tensor<'py>>,
+        options: &Options<'py>,
+        lengths: Option<Vec<usize>>,
+        received: Option<Vec<usize>>,
+        coalesced: bool,
     ) -> PyResult<Call> {
-        let group = stream.map_or_else(|| self.0.clone(), |stream| self.0.after(&stream.0));
-        let calls = Untyped::new(group, parse(dtype)?, line.0);
-        let device = stream.map(|stream| stream.0.device());
-        let [inputs, outputs] =
-            [inputs, outputs].map(|spans| spans.into_iter().map(|span| Bytes::new(span, device)).collect());
-        let (py, operation) = (operation.py(), operation.get());
-        py.detach(|| Call::new(operation.start(&calls, inputs, outputs), &self.1))
+        let collective: Collective = name.parse().map_err(backend_error)?;
+        let descriptor = match (Descriptor::of(collective), &lengths, &received) {
+            (plain, Some(sent), Some(received)) => plain.pairwise(sent, received),
+            (plain, Some(lengths), None) => plain.uneven(lengths),
+            (plain, None, _) if coalesced => plain.coalesced(),
+            (plain, None, _) => plain,
+        };
+        let tensors = Tensors {
+            inputs: &inputs,
+            outputs: &outputs,
+            is_written: true,
+            is_reduced: collective.reduces(),
+        };
+        this.get().start_collective(collective, descriptor, tensors, options).or_else(|error| {
+            let (py, tensors) = (this.py(), Vec::from_iter(tensors.iter()));
+            py.import("collectix._refusal")?
+                .call_method1("report", (this, name, tensors, error.value(py)))?;
+            Err(error)
+        })
     }
 
-    /// `shape` has the sparse dimensions, and then the width of a row.
-    fn start_sparse(
+    /// Starts a sparse all-reduce. `shape` has the sparse dimensions, and then the width of a row.
+    fn all_reduce_sparse(
         &self,
-        op: &Bound<Operator>,
-        dtype: &str,
+        dtype: &Bound<PyAny>,
         shape: Vec<u64>,
         indices: &[u8],
         values: &[u8],
-        line: &Line,
+        options: &Options,
     ) -> PyResult<Call> {
-        let calls = Untyped::new(self.0.clone(), parse(dtype)?, line.0);
+        let (py, op) = (options.py(), options::operator(options)?);
+        let calls = Untyped::new(self.open_with(options)?, element_type(dtype, true)?, origin(py)?.line);
         let indices: Vec<u64> = indices.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
         let width = shape.last().map_or(0, |&width| width as usize);
-        let (py, op) = (op.py(), op.get().0);
-        py.detach(|| {
-            Call::new(
-                calls.all_reduce_sparse(Table { shape: &shape, width, indices: &indices, values }, op),
-                &self.1,
-            )
-        })
+        let table = Table { shape: &shape, width, indices: &indices, values };
+        let progress = py.detach(|| Progress::new(calls.all_reduce_sparse(table, op)));
+        let kind =
+            Kind::Collective { collective: Collective::AllReduce, bytes: values.len(), is_hidden: false };
+        let call = Call::new(py, progress, kind, &self.legend)?;
+        self.collectives.fetch_add(1, Relaxed);
+        self.backlog.note_running(&call, Vec::new());
+        Ok(call)
+    }
+
+    /// Adds a step to the collective that was just started. The step writes to these tensors.
+    fn then(&self, py: Python, call: &Call, step: Step, tensors: Vec<Tensor>) -> PyResult<()> {
+        call.extend(py, Vec::new(), vec![step]);
+        self.backlog.note_unsettled(call, &tensors)
+    }
+
+    /// Waits until these tensors hold the results of all collectives so far.
+    fn await_results(&self, py: Python, tensors: Vec<Tensor>) -> PyResult<()> {
+        self.backlog.await_results(py, &tensors)
+    }
+
+    /// Starts a send. Sends and receives are not queued behind the collectives.
+    fn send(&self, py: Python, tensors: Vec<Tensor>, peer: i64, tag: i64) -> PyResult<Call> {
+        let (group, patience) = (self.open()?, Patience::default());
+        let (peer, tag) = (rank_in(&group, peer)?, check_tag(tag)?);
+        let memory =
+            Memory::of(Tensors { inputs: &tensors, outputs: &[], is_written: false, is_reduced: false })?;
+        let (calls, kind) = (untyped(group, &memory, origin(py)?.line), Kind::Send(patience.clone()));
+        self.start(py, memory, kind, |inputs, _| calls.send(inputs, peer, tag, patience))
+    }
+
+    /// Starts a receive, from any rank if there is no `peer`.
+    fn recv(&self, py: Python, tensors: Vec<Tensor>, peer: Option<i64>, tag: i64) -> PyResult<Call> {
+        let (group, patience) = (self.open()?, Patience::default());
+        let (peer, tag) = (peer.map(|peer| rank_in(&group, peer)).transpose()?, check_tag(tag)?);
+        let memory =
+            Memory::of(Tensors { inputs: &[], outputs: &tensors, is_written: true, is_reduced: false })?;
+        let (calls, kind) = (untyped(group, &memory, origin(py)?.line), Kind::Recv(patience.clone()));
+        self.start(py, memory, kind, |_, outputs| calls.recv(outputs, peer, tag, patience))
+    }
+
+    /// Notes a collective that this package has refused.
+    fn refuse(&self, py: Python, why: &str) -> PyResult<()> {
+        if let Ok(group) = self.open() {
+            Untyped::new(group, DType::U8, origin(py)?.line).refuse(why);
+        }
+        Ok(())
+    }
+
+    /// Fails the group for want of this many bytes, and raises the error.
+    fn fail_for_memory(&self, py: Python, bytes: usize) -> PyResult<()> {
+        let error = Untyped::new(self.open()?, DType::U8, origin(py)?.line).fail_for_memory(bytes);
+        Err(reported(py, translate(&error, &self.legend)))
+    }
+
+    fn abort(&self) {
+        self.open().iter().for_each(collectix::Group::abort);
+    }
+
+    /// Makes no more calls. Collectives that nobody has waited for get `patience` to end, as other ranks may need them.
+    fn leave(&self, py: Python, patience: Duration) -> PyResult<()> {
+        let _group = self.group.lock().take();
+        let (last, unsettled) = (self.backlog.last_running(), self.backlog.unsettled());
+        self.backlog.clear();
+        if let Some(last) = last.filter(|last| !last.is_awaited()) {
+            last.block(py, Some(patience))?;
+        }
+        // Their errors are for their own works to raise.
+        unsettled.iter().filter(|call| call.has_ended(py)).for_each(|call| _ = call.settle(py));
+        Ok(())
     }
 }
 
-fn parse(dtype: &str) -> PyResult<DType> {
-    dtype.parse().map_err(backend_error)
+impl Group {
+    fn new(group: collectix::Group, legend: &Legend) -> Self {
+        Self {
+            group: Mutex::new(Some(group)),
+            legend: legend.clone(),
+            backlog: Backlog::default(),
+            collectives: AtomicU64::new(0),
+        }
+    }
+
+    fn open(&self) -> PyResult<collectix::Group> {
+        self.group.lock().clone().ok_or_else(|| backend_error("this process group has been destroyed"))
+    }
+
+    fn open_with(&self, options: &Options) -> PyResult<collectix::Group> {
+        let group = self.open()?;
+        Ok(match options::timeout(options)? {
+            Some(timeout) => group.with_timeout(timeout),
+            None => group,
+        })
+    }
+
+    fn start_collective(
+        &self,
+        collective: Collective,
+        mut descriptor: Descriptor,
+        mut tensors: Tensors,
+        options: &Options,
+    ) -> PyResult<Call> {
+        let (py, group) = (options.py(), self.open_with(options)?);
+        if collective.reduces() {
+            descriptor = descriptor.op(options::operator(options)?);
+        }
+        if collective.is_rooted() {
+            let root = rank_in(&group, options.getattr(intern!(py, "rootRank"))?.extract()?)?;
+            descriptor = descriptor.root(root);
+            tensors.is_written = collective != Collective::Broadcast || root != group.rank();
+        }
+        let Origin { line, is_wrapped } = origin(py)?;
+        let is_hidden = is_wrapped && options::is_synchronous(options)?;
+        let mut memory = self.backlog.stage(py, tensors)?;
+        let written = std::mem::take(&mut memory.written);
+        let kind = Kind::Collective { collective, bytes: memory.bytes, is_hidden };
+        let calls = untyped(group, &memory, line);
+        let call =
+            self.start(py, memory, kind, |inputs, outputs| calls.start(descriptor, inputs, outputs))?;
+
+        self.collectives.fetch_add(1, Relaxed);
+        if call.is_unsettled() {
+            self.backlog.note_unsettled(&call, tensors.outputs)?;
+        } else if collective == Collective::Barrier {
+            // As with Gloo, the results of all earlier collectives are in their tensors when a barrier ends.
+            call.extend(py, self.backlog.unsettled(), Vec::new());
+        }
+        if is_hidden {
+            // The caller is about to wait anyway, and a call that ends here needs no work of its own.
+            call.ends_soon(py);
+        }
+        self.backlog.note_running(&call, written);
+        Ok(call)
+    }
+
+    /// `begin` is given the inputs and the outputs.
+    fn start(
+        &self,
+        py: Python,
+        Memory { inputs, outputs, write_backs, .. }: Memory,
+        kind: Kind,
+        begin: impl FnOnce(Vec<Bytes>, Vec<Bytes>) -> Work<Outcome> + Send,
+    ) -> PyResult<Call> {
+        let progress = py.detach(|| Progress::new(begin(inputs, outputs)));
+        let call = Call::new(py, progress, kind, &self.legend)?;
+        call.extend(py, Vec::new(), write_backs);
+        Ok(call)
+    }
+}
+
+/// A call on a GPU starts after what is queued on the current stream.
+fn untyped(group: collectix::Group, memory: &Memory, line: &'static SourceLine) -> Untyped {
+    let group = match &memory.stream {
+        Some(stream) => group.after(stream),
+        None => group,
+    };
+    Untyped::new(group, memory.dtype, line)
+}
+
+fn rank_in(group: &collectix::Group, rank: i64) -> PyResult<usize> {
+    let size = group.size();
+    let known = usize::try_from(rank).ok().filter(|&rank| rank < size);
+    known.ok_or_else(|| backend_error(format_args!("there is no rank {rank} in a group of {size}")))
+}
+
+fn check_tag(tag: i64) -> PyResult<u32> {
+    tag.try_into().map_err(|_| backend_error(format_args!("the tag is {tag}, and must not be negative")))
 }

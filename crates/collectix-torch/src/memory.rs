@@ -1,77 +1,114 @@
-//! Memory and streams that PyTorch owns.
-#![allow(unsafe_code)]
+//! Presents a call's tensors as the library's buffers.
+//!
+//! The library needs each to be contiguous, and whatever it writes to overlap nothing else. A tensor that falls
+//! short is replaced by a copy, and only such a one.
 
-use std::ptr::with_exposed_provenance_mut;
-
-use collectix::device::{self, Device, DeviceBuffer};
-use collectix::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
+use collectix::DType;
+use collectix::device::Stream;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
+use crate::buffer::{self, Bytes};
+use crate::call::Step;
 use crate::error::backend_error;
+use crate::tensor::{self, Extent, Span, Tensor};
 
-/// One of PyTorch's streams, which also says on which GPU a call's memory is.
-#[pyclass(frozen, module = "collectix._native")]
-pub struct Stream(pub device::Stream);
-
-#[pymethods]
-impl Stream {
-    #[staticmethod]
-    fn hip(ordinal: usize, handle: usize) -> PyResult<Self> {
-        Ok(Self::of(&Device::hip(ordinal).map_err(backend_error)?, handle))
-    }
-
-    #[staticmethod]
-    fn cuda(ordinal: usize, handle: usize) -> PyResult<Self> {
-        Ok(Self::of(&Device::cuda(ordinal).map_err(backend_error)?, handle))
-    }
+/// The tensors of one call.
+#[derive(Clone, Copy)]
+pub struct Tensors<'a, 'py> {
+    pub inputs: &'a [Tensor<'py>],
+    pub outputs: &'a [Tensor<'py>],
+    /// False for the root of a broadcast, whose output is only read.
+    pub is_written: bool,
+    pub is_reduced: bool,
 }
 
-impl Stream {
-    fn of(device: &Device, handle: usize) -> Self {
-        // SAFETY: PyTorch never destroys a stream, and the owner of an external one must keep it for PyTorch too.
-        Self(unsafe { device::Stream::from_raw(device, with_exposed_provenance_mut(handle)) })
+pub struct Memory {
+    pub dtype: DType,
+    /// PyTorch's current stream, if the tensors are on a GPU.
+    pub stream: Option<Stream>,
+    pub inputs: Vec<Bytes>,
+    pub outputs: Vec<Bytes>,
+    /// The size of all the buffers.
+    pub bytes: usize,
+    /// The tensors' own bytes that the library writes, in ascending order.
+    pub written: Vec<Extent>,
+    pub has_copies: bool,
+    /// These bring the results from the copies to their tensors.
+    pub write_backs: Vec<Step>,
+}
+
+impl<'a, 'py> Tensors<'a, 'py> {
+    pub fn iter(&self) -> impl Iterator<Item = &'a Tensor<'py>> + use<'a, 'py> {
+        self.inputs.iter().chain(self.outputs)
     }
-}
 
-/// What keeps some bytes allocated, their address and their number.
-pub type Span = (Py<PyAny>, usize, usize);
-
-pub enum Bytes {
-    Host(ForeignBuffer<u8>),
-    Device(DeviceBuffer<u8>),
-}
-
-impl Bytes {
-    /// The owner may be dropped on any thread. PyO3 then releases it when Python next calls this module.
-    pub fn new((owner, address, len): Span, device: Option<&Device>) -> Self {
-        let start = with_exposed_provenance_mut(address);
-        // SAFETY: the Python half has checked that the bytes lie within their owner, and that nothing which the
-        // call writes overlaps another span. As with any backend, the program leaves them alone meanwhile.
-        unsafe {
-            match device {
-                None => Self::Host(ForeignBuffer::new(start, len, owner)),
-                Some(device) => Self::Device(DeviceBuffer::from_raw(device, start, len, owner)),
+    fn current_stream(&self) -> PyResult<Option<Stream>> {
+        static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        for tensor in self.iter() {
+            if !tensor::is_on_host(tensor)? {
+                let current_stream =
+                    CURRENT_STREAM.import(tensor.py(), "collectix._devices", "current_stream")?;
+                let stream = current_stream.call1((Vec::from_iter(self.iter()),))?;
+                return Ok(Some(stream.cast::<buffer::Stream>()?.get().0.clone()));
             }
         }
+        Ok(None)
     }
 }
 
-impl Buffer for Bytes {
-    type Element = u8;
-
-    fn elements(&self) -> Elements<'_, u8> {
-        match self {
-            Self::Host(buffer) => buffer.elements(),
-            Self::Device(buffer) => buffer.elements(),
+impl Memory {
+    pub fn of(tensors: Tensors) -> PyResult<Self> {
+        let mut memory = Self {
+            stream: tensors.current_stream()?,
+            dtype: tensor::common_type(tensors.iter(), tensors.is_reduced)?,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            bytes: 0,
+            written: Vec::new(),
+            has_copies: false,
+            write_backs: Vec::new(),
+        };
+        for output in tensors.outputs {
+            let buffer = memory.buffer(output, tensors.is_written)?;
+            memory.outputs.push(buffer);
         }
+        for input in tensors.inputs {
+            let buffer = memory.buffer(input, false)?;
+            memory.inputs.push(buffer);
+        }
+        Ok(memory)
     }
-}
 
-impl BufferMut for Bytes {
-    fn elements_mut(&mut self) -> ElementsMut<'_, u8> {
-        match self {
-            Self::Host(buffer) => buffer.elements_mut(),
-            Self::Device(buffer) => buffer.elements_mut(),
+    fn buffer(&mut self, tensor: &Tensor, is_written: bool) -> PyResult<Bytes> {
+        let span = match tensor::span(tensor, self.dtype)?.filter(|span| !self.overlaps_written(&span.extent))
+        {
+            Some(span) if is_written && !span.extent.is_empty() => {
+                let place = self.written.partition_point(|written| written.start < span.extent.start);
+                self.written.insert(place, span.extent.clone());
+                span
+            }
+            Some(span) => span,
+            None => self.copy(tensor, is_written)?,
+        };
+        self.bytes += span.extent.len();
+        Ok(Bytes::new(span, self.stream.as_ref().map(Stream::device)))
+    }
+
+    #[cold]
+    fn copy(&mut self, tensor: &Tensor, is_written: bool) -> PyResult<Span> {
+        let copies = tensor.py().import("collectix._copies")?;
+        let copy = copies.call_method1("contiguous_copy", (tensor,))?;
+        if is_written {
+            self.write_backs.push(copies.call_method1("write_back", (tensor, &copy))?.unbind());
         }
+        self.has_copies = true;
+        tensor::span(&copy, self.dtype)?
+            .ok_or_else(|| backend_error("this call takes tensors that have values in memory"))
+    }
+
+    fn overlaps_written(&self, extent: &Extent) -> bool {
+        let earlier = &self.written[..self.written.partition_point(|written| written.start < extent.end)];
+        !extent.is_empty() && earlier.last().is_some_and(|written| written.end > extent.start)
     }
 }

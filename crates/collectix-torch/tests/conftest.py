@@ -2,15 +2,26 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from datetime import timedelta
 
-os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off")
+os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off", GLOO_SOCKET_IFNAME="lo")
 
 import pytest
-import torch._dynamo  # noqa: F401 (optimisers import it on first use, which is slow)
+import torch._dynamo  # Optimisers import it on first use, which is slow.
 import torch.distributed as dist
 
 PATIENCE = 120
+
+
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < f"{version}.dev0", reason=f"it needs PyTorch {version}")
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", f"import sys, torch, torch.distributed as dist\n{script}"]
+    return subprocess.Popen([*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
 
 
 def fork(size, body, *, statuses=None):

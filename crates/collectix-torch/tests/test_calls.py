@@ -1,7 +1,6 @@
 """Values, types and layouts."""
 
 import functools
-import gc
 import itertools
 import threading
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from collectix._memory import Memory
+from collectix import _copies
 from torch.distributed import DistBackendError, ReduceOp
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -105,11 +104,62 @@ def test_queued_calls_see_each_other_s_results_in_any_layout(on_ranks):
         assert whole.tolist() == [0, 2, 4, 6]
 
 
-def test_a_contiguous_tensor_is_not_copied():
-    whole = torch.ones(6)
-    memory = Memory([whole[:2]], [whole[2:]], is_written=True)
-    spans = [(start - whole.data_ptr(), length) for _, start, length in memory.inputs + memory.outputs]
-    assert spans == [(0, 8), (8, 16)] and not memory.steps
+def test_only_a_tensor_that_needs_it_is_copied(on_ranks, monkeypatch):
+    copied = []
+    copy = _copies.contiguous_copy
+    monkeypatch.setattr(
+        _copies, "contiguous_copy", lambda tensor: copied.append(tensor.numel()) or copy(tensor)
+    )
+
+    @on_ranks(1)
+    def _(rank):
+        whole = torch.ones(6)
+        dist.all_gather_into_tensor(whole[3:], whole[:3])
+        assert not copied
+        dist.all_gather_into_tensor(whole[:3], whole[::2])
+        assert copied == [3]
+
+
+def test_a_rank_may_pass_several_tensors_as_with_gloo(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        def results(group):
+            def fresh():
+                return [torch.arange(6.0).view(2, 3).t() + 10 * rank + index for index in range(3)]
+
+            second_of_rank_1 = dist.BroadcastOptions()
+            second_of_rank_1.rootRank = second_of_rank_1.rootTensor = 1
+            summed, largest, copies, inputs = ([tensor.contiguous() for tensor in fresh()] for _ in range(4))
+            sparse = [tensor.to_sparse() for tensor in fresh()]
+            gathered = [[torch.empty(3, 2) for _ in range(6)] for _ in range(3)]
+            group.allreduce(summed).wait()
+            group.allreduce(largest, ReduceOp.MAX).wait()
+            group.allreduce(sparse).wait()
+            group.broadcast(copies, second_of_rank_1).wait()
+            group.allgather(gathered, inputs).wait()
+            return summed, largest, [tensor.to_dense() for tensor in sparse], copies, gathered
+
+        torch.testing.assert_close(results(dist.group.WORLD), results(dist.new_group(backend="gloo")))
+        with pytest.raises(DistBackendError, match="one shape"):
+            dist.group.WORLD.allreduce([torch.ones(1), torch.ones(2)])
+
+
+def test_the_short_forms_of_a_group_s_methods(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        group, limit = dist.group.WORLD, timedelta(seconds=20)
+        tensor, parts = torch.tensor([rank + 1]), [torch.tensor([0]), torch.tensor([0])]
+        group.allgather(parts, tensor).wait()
+        assert torch.cat(parts).tolist() == [1, 2]
+        group.reduce_scatter(tensor, parts, ReduceOp.SUM).wait()
+        group.allreduce(tensor, op=ReduceOp.PRODUCT, timeout=limit).wait()
+        assert tensor.item() == 8
+        group.scatter(tensor, parts if rank == 1 else [], 1).wait()
+        group.reduce(tensor, 1, ReduceOp.SUM).wait()
+        group.broadcast(tensor, 1).wait()
+        group.gather(parts if rank == 0 else [], tensor + rank, 0).wait()
+        group.barrier(limit).wait()
+        assert torch.cat(parts).tolist() == [[3, 4], [1, 2]][rank]
 
 
 def test_all_to_all_and_mixed_coalescing(on_ranks):
@@ -125,31 +175,6 @@ def test_all_to_all_and_mixed_coalescing(on_ranks):
         tensors = [torch.ones(2), torch.ones(3, dtype=torch.int32), torch.ones(1)]
         dist.group.WORLD.allreduce_coalesced(tensors).wait()
         assert [tensor.tolist() for tensor in tensors] == [[3] * 2, [3] * 3, [3]]
-
-
-def test_a_work_is_truthful_and_keeps_its_tensor(on_ranks):
-    @on_ranks(2)
-    def _(rank):
-        gate = dist.new_group([0, 1])
-        starts = [
-            lambda: dist.all_reduce(torch.ones(1 << 20), async_op=True),
-            lambda: (
-                dist.irecv(torch.zeros(5), tag=3) if rank == 0 else dist.isend(torch.full([5], 2.0), 0, tag=3)
-            ),
-            lambda: dist.isend(torch.full([5], 2.0), 1) if rank == 0 else dist.irecv(torch.zeros(5), 0),
-        ]
-        for start in starts:
-            if rank == 1:
-                dist.barrier(gate)
-            work = start()
-            future = work.get_future()
-            if rank == 0:
-                with pytest.raises(DistBackendError, match="timed out"):
-                    work.wait(timedelta(milliseconds=20))
-                assert not work.is_completed() and not future.done()
-                gc.collect()
-                dist.barrier(gate)
-            assert future.wait()[0].eq(2).all() and work.is_completed()
 
 
 def test_other_threads_run_during_a_wait(on_ranks):
@@ -175,7 +200,9 @@ def test_subgroups_leak_nothing(on_ranks):
                     dist.destroy_process_group(group)
             dist.barrier()
             time.sleep(0.2)
-            usage = [len(list(Path(f"/proc/self/{kind}").iterdir())) for kind in ["fd", "task"]]
+            files, threads = (len(list(Path(f"/proc/self/{kind}").iterdir())) for kind in ["fd", "task"])
+            # The watcher's threads belong to no group, and start when they are first needed.
+            usage = files, threads - threading.active_count()
             dist.barrier()
             return usage
 

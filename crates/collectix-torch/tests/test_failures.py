@@ -2,18 +2,19 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import fork
+from conftest import fork, python
 from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+
+# Older versions cannot carry an exception's type through a future.
+FUTURE_ERROR = DistBackendError if torch.__version__ >= "2.16" else RuntimeError
 
 
 def test_a_mismatch_shows_both_calls_and_their_lines(on_ranks):
@@ -33,14 +34,13 @@ def test_a_death_is_named_in_ddp_s_backward(on_ranks):
         if rank == 2:
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(DistBackendError, match="rank 2 died"):
+        with pytest.raises(FUTURE_ERROR, match="rank 2 died"):
             loss.backward()
         del model
 
 
 def test_a_group_under_another_backend_says_which_global_ranks_it_means(tmp_path):
     def main(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
         group = dist.new_group([1, 2], backend="collectix")
         if rank > 0:
@@ -96,11 +96,6 @@ def test_forked_loader_workers_do_no_harm(on_ranks):
             assert total.equal(2 * batch)
 
 
-def python(script, *arguments):
-    command = [sys.executable, "-c", f"import sys, torch, torch.distributed as dist\n{script}"]
-    return subprocess.Popen([*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
-
-
 def test_exit_with_pending_work_is_clean(tmp_path):
     script = """
 dist.init_process_group("collectix", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
@@ -116,4 +111,4 @@ def test_an_old_torch_is_refused_by_name():
 torch.__version__ = type(torch.__version__)("2.4.1")
 dist.init_process_group("collectix", store=dist.HashStore(), rank=0, world_size=1)
 """
-    assert "needs PyTorch 2.16 or later, and this is 2.4.1" in python(script).communicate(timeout=120)[1]
+    assert "needs PyTorch 2.9 or later, and this is 2.4.1" in python(script).communicate(timeout=120)[1]

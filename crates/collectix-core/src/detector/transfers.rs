@@ -48,8 +48,8 @@ impl Detector {
         let lost_by_peer: FxHashMap<usize, &LostPeer> = lost.iter().map(|lost| (lost.peer, lost)).collect();
         let (mut senders, mut faults, mut probes) = (FxHashMap::default(), Vec::new(), BTreeSet::new());
         for transfer in transfers {
-            let Some(group) = view.groups.open.get(&transfer.group) else { continue };
-            let probe = |peer| (peer, transfer.group, group.queue.next_seq());
+            let Some(group) = view.groups.open.get(&transfer.record.group) else { continue };
+            let probe = |peer| (peer, transfer.record.group, group.queue.next_seq());
             let fault = if let Some(peer) = transfer.peer {
                 let fault = self.check_with_peer(view, transfer, peer, lost_by_peer.get(&peer).copied());
                 if fault.is_none() && peer != view.me && self.is_probe_due(view.timers, transfer) {
@@ -58,7 +58,7 @@ impl Detector {
                 fault
             } else {
                 let senders =
-                    senders.entry(transfer.group).or_insert_with(|| self.senders(view, group, lost));
+                    senders.entry(transfer.record.group).or_insert_with(|| self.senders(view, group, lost));
                 if self.is_probe_due(view.timers, transfer)
                     && !std::mem::replace(&mut senders.are_probed, true)
                 {
@@ -66,7 +66,7 @@ impl Detector {
                 }
                 self.check_with_any(view, group, transfer, senders)
             };
-            faults.extend(fault.map(|fault| (transfer.serial, transfer.group, fault)));
+            faults.extend(fault.map(|fault| (transfer.serial, transfer.record.group, fault)));
         }
         let is_suspect = |&(peer, ..): &(usize, _, _)| self.reach.is_silent(view.timers, peer, 2 * GRACE);
         if let Some((suspect, ..)) = probes.iter().copied().find(is_suspect)
@@ -102,10 +102,10 @@ impl Detector {
         peer: usize,
         lost: Option<&LostPeer>,
     ) -> Option<Fault> {
-        let group = view.groups.open.get(&transfer.group)?;
+        let group = view.groups.open.get(&transfer.record.group)?;
         let watchdog = watchdog(&mut self.watchdogs, group);
         let (timers, timeout) = (&mut *view.timers, transfer.timeout);
-        let has_expired = timers.has_passed(transfer.stalled_since, timeout);
+        let has_expired = has_expired(timers, transfer);
         let heard = watchdog.transfer_answers.get(&peer).copied().filter(|blame| blame.hops > 0);
         let is_suspect = self.reach.is_silent(timers, peer, timeout.min(2 * GRACE));
         // A transfer may wait in the background and hold nothing up, so only silence is passed on to other ranks.
@@ -150,7 +150,7 @@ impl Detector {
         // A receive may still be matched by its own rank, so only a wait for a signal fails when all have left.
         let left = senders.all_left.filter(|_| transfer.is_signal_wait);
         let left = left.map(|peer| Fault::Lost { peer, how: DisconnectReason::Left });
-        let expired = view.timers.has_passed(transfer.stalled_since, after).then(|| {
+        let expired = has_expired(view.timers, transfer).then(|| {
             match senders.remaining.iter().find(|&&peer| self.reach.is_silent(view.timers, peer, after)) {
                 Some(&peer) => {
                     let stalled = StalledRank { peer, state: Stall::Silent };
@@ -190,4 +190,8 @@ impl Detector {
             are_probed: false,
         }
     }
+}
+
+fn has_expired(timers: &mut Timers, transfer: &TransferStatus) -> bool {
+    !transfer.is_patient && timers.has_passed(transfer.stalled_since, transfer.timeout)
 }

@@ -162,7 +162,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 let op = if let Request::Rma { op, .. } = request { Some(RmaOp::clone(op)) } else { None };
                 group.transfers += 1;
                 self.transfers += 1;
-                transfer = Some(self.dispatcher.start(Transfer::new(record, timeout, operation), op));
+                let mut pending = Transfer::new(record, timeout, operation);
+                if let Request::Message { leniency, .. } = request {
+                    pending.leniency = leniency.clone();
+                }
+                transfer = Some(self.dispatcher.start(pending, op));
             }
             &Request::Agree(vote) => self.membership.start(
                 &group.queue.roster,

@@ -2,6 +2,7 @@
 
 use crate::call::{Call, Options, Origin};
 use crate::frame::GroupId;
+use crate::leniency::Leniency;
 use crate::rma::RmaOp;
 use crate::signature::{Method, Signature};
 
@@ -15,6 +16,8 @@ pub enum Request {
         signature: Signature,
         /// The other end, which a receive may leave open.
         peer: Option<usize>,
+        /// How it departs from the usual rules.
+        leniency: Leniency,
     },
     /// A one-sided call.
     Rma {

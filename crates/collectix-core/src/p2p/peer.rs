@@ -196,16 +196,17 @@ impl<O: Operation> PeerQueues<O> {
         }
     }
 
-    /// Joins a receive to an offer. If their types or counts differ, returns the sender's signature.
+    /// Joins a receive to an offer. If it cannot take the message, returns the sender's signature.
     pub fn pair(&mut self, id: u32, mut receive: Transfer<O>) -> Result<(), Signature> {
         let offer = self.incoming.get_mut(&id).expect("match queues name only offers that are held");
         self.unmatched -= 1;
         (receive.is_matched, receive.stalled_since) = (true, None);
         let (theirs, ours) = (offer.signature, receive.record.signature);
         let receive = offer.receive.insert(receive);
-        if (theirs.dtype, theirs.count) != (ours.dtype, ours.count) || offer.eager.len() > receive.bytes {
+        if !receive.leniency.accepts(ours, theirs) || offer.eager.len() > theirs.bytes() {
             return Err(theirs);
         }
+        receive.bytes = theirs.bytes();
         self.to_accept.push_back(id);
         Ok(())
     }

@@ -9,18 +9,12 @@ from torch.distributed import DistBackendError
 from ._native import Stream
 
 
-def common_device(tensors: Sequence[Tensor]) -> torch.device:
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
+def current_stream(tensors: Sequence[Tensor]) -> Stream:
+    """Our handle on PyTorch's current stream, for a call whose tensors are not all on the host."""
+    device, *others = {tensor.device for tensor in tensors}
+    if others:
+        names = " and ".join(sorted(map(str, [device, *others])))
         raise DistBackendError(f"the tensors of one call must be on one device, and these are on {names}")
-    return devices.pop() if devices else torch.device("cpu")
-
-
-def current_stream(device: torch.device) -> Stream | None:
-    """Our handle on PyTorch's current stream of a GPU, and nothing for the host."""
-    if device.type == "cpu":
-        return None
     if device.type == "cuda":
         # A ROCm build of PyTorch calls its devices "cuda" too.
         wrap = Stream.hip if torch.version.hip else Stream.cuda

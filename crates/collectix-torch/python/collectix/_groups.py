@@ -1,32 +1,54 @@
 """Makes the backend of a new process group."""
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from ._backend import Backend
+from . import _PYTHON_BACKENDS, _torch_is_at_least
+from ._calls import Calls
 from ._native import Group
 
-
-def create(options: _DistributedBackendOptions) -> Backend:
-    rank, size, members = options.group_rank, options.group_size, options.global_ranks_in_group
-    if world := _world():
-        return world.subgroup(members, options.timeout)
-    members = members or list(range(size))
-    # A group that joins by itself numbers its ranks from zero.
-    legend = (
-        "" if members == list(range(size)) else f"\n  ranks 0 to {size - 1} here are global ranks {members}"
-    )
-    return Backend(
-        Group.join(options.store, rank, size, options.timeout, legend), rank, members, options.timeout
-    )
+if _torch_is_at_least(_PYTHON_BACKENDS):
+    from ._backend import attach
+else:
+    from ._legacy.process_group import attach  # type: ignore[assignment]
 
 
-def _world() -> Backend | None:
-    """Ours in the default group, if that exists and has one."""
+def create(options: _DistributedBackendOptions) -> object:
+    if not torch.cuda.device_count():
+        # `ShardedTensor` puts its tensors on any GPU type that the backend lists, even where there is no GPU.
+        dist.Backend.backend_capability["collectix"] = ["cpu"]
+    rank, members = options.group_rank, options.global_ranks_in_group
+    if members and (world := _world_sharing(options.store)):
+        group, members = world.subgroup(members, options.timeout)
+    else:
+        members = members or list(range(options.group_size))
+        group = Group.join(options.store, rank, len(members), options.timeout, _legend(members))
+    return attach(group, rank, members, options.timeout, options.store)
+
+
+def _world_sharing(store: dist.Store) -> Calls | None:
+    """Our backend in the default group, if there is one.
+
+    A group that meets through a store of its own may hold processes from outside the default group.
+    """
     world = dist.group.WORLD
-    if world is None:
+    if world is None or _innermost(store) is not _innermost(dist.distributed_c10d._get_default_store()):
         return None
     backends = (world._get_backend(device) for device in world._device_types)
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
     unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in backends)
-    return next((backend for backend in unwrapped if isinstance(backend, Backend)), None)
+    return next((backend for backend in unwrapped if isinstance(backend, Calls)), None)
+
+
+def _innermost(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def _legend(members: list[int]) -> str:
+    """What to add to the errors of a group that joins by itself, and so numbers its ranks from zero."""
+    if members == list(range(len(members))):
+        return ""
+    return f"\n  ranks 0 to {len(members) - 1} here are global ranks {members}"

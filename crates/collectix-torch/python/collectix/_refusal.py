@@ -2,49 +2,42 @@
 
 import functools
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from ._member import Member
-from ._origin import calling_line
-from ._work import Work
+from ._native import Group
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
 
 
-class _HasMember(Protocol):
-    _member: Member
+def report(group: Group, name: str, arguments: object, error: BaseException) -> None:
+    """Tells the library once, so that it does not take this rank's next call for the one that raised `error`.
 
-
-_B = TypeVar("_B", bound=_HasMember)
-_P = ParamSpec("_P")
-
-
-def collective(method: Callable[Concatenate[_B, _P], Work]) -> Callable[Concatenate[_B, _P], Work]:
-    """Marks a method that has a place in the group's order.
-
-    If it raises, the library is told, so that this rank's next call is not taken for it. A lack of memory
-    fails the group.
+    A lack of memory fails the group, and that failure is raised instead.
     """
+    if hasattr(error, "_is_reported"):
+        return
+    # On the CPU, PyTorch raises a plain RuntimeError for a lack of memory.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        group.fail_for_memory(_bytes(arguments))
+    group.refuse(f"{name}: {str(error) or type(error).__name__}")
+    error._is_reported = True  # type: ignore[attr-defined]
+
+
+def may_refuse(method: _Method) -> _Method:
+    """Marks a collective that can raise in its Python code. `Group.collective` reports its own errors."""
 
     @functools.wraps(method)
-    def guarded(backend: _B, /, *args: _P.args, **kwargs: _P.kwargs) -> Work:
+    def guarded(calls: Any, *args: object, **kwargs: object) -> object:
         try:
-            return method(backend, *args, **kwargs)
+            return method(calls, *args, **kwargs)
         except BaseException as error:
-            if _is_lack_of_memory(error):
-                backend._member.group().fail_for_memory(_bytes(args), calling_line())
-            elif backend._member.is_open() and not hasattr(error, "_is_noted"):
-                why = f"{method.__name__}: {str(error) or type(error).__name__}"
-                backend._member.group().refuse(why, calling_line())
+            report(calls._group, method.__name__.lstrip("_"), args, error)
             raise
 
-    return guarded
-
-
-def _is_lack_of_memory(error: BaseException) -> bool:
-    # On the CPU, PyTorch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    return cast(_Method, guarded)
 
 
 def _bytes(argument: object) -> int:

@@ -4,12 +4,9 @@ import time
 from datetime import timedelta
 
 import torch
-from torch import Tensor
 from torch.distributed import DistBackendError
 
-from ._memory import Memory
-from ._native import Call, Group, Operation
-from ._origin import calling_line
+from ._native import Call, Group
 
 # PyTorch's tags are signed, so no program can use this one.
 _TAG = 2**31
@@ -31,12 +28,10 @@ class RollCall:
         """As rank 0."""
         group, others = self._group.with_timeout(self._timeout + _OVERTIME), range(1, len(self._members))
         deadline = time.monotonic() + self._timeout.total_seconds()
-        reports = {rank: _start(group, Operation.recv(rank, _TAG), [], []) for rank in others}
+        reports = {rank: group.recv([], rank, _TAG) for rank in others}
         present = [rank for rank in others if _succeeds(reports[rank], deadline)]
         self._is_missing[sorted(set(others) - set(present))] = True
-        for verdict in [
-            _start(group, Operation.send(rank, _TAG), [self._is_missing], []) for rank in present
-        ]:
+        for verdict in [group.send([self._is_missing], rank, _TAG) for rank in present]:
             _succeeds(verdict, deadline=None)
         if self._is_missing.any():
             # A rank that comes late must not pass, nor be taken for the next roll call's.
@@ -48,11 +43,11 @@ class RollCall:
     def answer(self, rank: int, group_timeout: timedelta) -> None:
         """As any other rank. Rank 0's time starts only when it comes, so this one waits longer."""
         group = self._group.with_timeout(max(self._timeout, group_timeout) + _OVERTIME)
-        verdict = _start(group, Operation.recv(0, _TAG), [], [self._is_missing])
-        _start(group, Operation.send(0, _TAG), [], [])
+        verdict = group.recv([self._is_missing], 0, _TAG)
+        group.send([], 0, _TAG)
         verdict.wait()
         try:
-            verdict.check()
+            verdict.settle()
         except DistBackendError as error:
             why = str(error)
         else:
@@ -71,16 +66,12 @@ class RollCall:
 
 
 def _succeeds(call: Call, deadline: float | None) -> bool:
+    # A timeout of zero would mean none.
     has_ended = call.wait(
-        None if deadline is None else timedelta(seconds=max(deadline - time.monotonic(), 0))
+        None if deadline is None else timedelta(seconds=max(deadline - time.monotonic(), 1e-6))
     )
     try:
-        call.check()
+        call.settle()
     except DistBackendError as error:
         raise DistBackendError(f"monitoredBarrier failed: {error}") from None
     return has_ended
-
-
-def _start(group: Group, operation: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> Call:
-    memory = Memory(inputs, outputs, is_written=True)
-    return group.start(operation, "bool", memory.inputs, memory.outputs, None, calling_line())

@@ -8,27 +8,21 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from . import _arithmetic, _devices
-from ._memory import Step
+from . import _devices
 from ._native import Call, Group
-from ._origin import calling_line
 
 
-def all_reduce(group: Group, tensor: Tensor, op: _arithmetic.Op) -> tuple[Call, Step]:
-    """Starts the call. The step puts its result in the tensor."""
+def all_reduce(group: Group, tensor: Tensor, outputs: list[Tensor], opts: object) -> Call:
+    """Starts a call that puts its result in each of the outputs."""
     table, row = tensor.shape[: tensor.sparse_dim()], tensor.shape[tensor.sparse_dim() :]
     if math.prod(table) >= 2**63:
         raise DistBackendError(f"a sparse tensor of shape {list(tensor.shape)} has too many rows to number")
     rows = (tensor._indices().cpu() * _strides(table)).sum(0)
-    call = group.start_sparse(
-        _arithmetic.operator(op, tensor.dtype),
-        _arithmetic.carrier(tensor.dtype),
-        [*table, math.prod(row)],
-        _to_bytes(rows),
-        _to_bytes(tensor._values()),
-        calling_line(),
-    )
-    return call, partial(_store, tensor, call)
+    shape = [*table, math.prod(row)]
+    call = group.all_reduce_sparse(tensor.dtype, shape, _to_bytes(rows), _to_bytes(tensor._values()), opts)
+    for output in outputs:
+        group.then(call, partial(_store, output), [])
+    return call
 
 
 def _store(tensor: Tensor, call: Call) -> None:

@@ -1,7 +1,6 @@
 """Background threads that conclude the works which nobody waits for. The first starts on first use.
 
-One thread at a time leads: it takes a task, passes the lead on, and does the task. The next leader lets it
-finish first, unless that takes long, since a future's callback may be waiting for another future.
+One thread leads, and one more always stands by in case a future's callback blocks. `Watchlist` says which is which.
 """
 
 from __future__ import annotations
@@ -16,49 +15,57 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ._native import Inbox, count_interrupts
+from ._native import Watchlist, count_interrupts
 
 if TYPE_CHECKING:
     from ._work import Work
 
 _INTERRUPT_INTERVAL = timedelta(milliseconds=100)
-_CALLBACK_PATIENCE_S = 0.002
 _EXIT_PATIENCE_S = 5.0
 
 
 class _Watcher:
     def __init__(self) -> None:
-        self._inbox = Inbox()
+        self._list = Watchlist()
         self._keys = itertools.count()
-        # Each with the number of Ctrl-Cs that came before it.
-        self._pending: dict[int, tuple[Work, int]] = {}
-
-        self._lead = threading.Lock()
+        self._pending: dict[int, Work] = {}
+        # For each work that is urgent, the number of Ctrl-Cs that came before it.
+        self._earlier_interrupts: dict[int, int] = {}
         self._interrupts = 0
-        self._last_task: threading.Event | None = None
 
         self._staffing = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._free_threads = 0
         self._is_closed = False
 
-    def watch(self, work: Work) -> None:
+    def watch(self, work: Work, is_urgent: bool) -> None:
+        """A work that is not urgent may be concluded some milliseconds late, and seldom needs a thread woken."""
         with self._staffing:
             if not self._is_closed:
                 self._staff()
-                key = next(self._keys)
-                self._pending[key] = work, _count_interrupts()
-                self._inbox.watch(work.call, key)
+                if work.watch_key is None:
+                    work.watch_key = next(self._keys)
+                self._pending[work.watch_key] = work
+                if is_urgent:
+                    self._earlier_interrupts[work.watch_key] = _count_interrupts()
+                self._list.watch(work.call, work.watch_key, is_urgent)
                 return
-        work.call.wait()
-        work.conclude()
+        if is_urgent:
+            work.call.wait()
+            work.conclude()
+
+    def forget(self, work: Work) -> None:
+        if work.watch_key is not None:
+            self._pending.pop(work.watch_key, None)
+            self._earlier_interrupts.pop(work.watch_key, None)
+            self._list.forget(work.watch_key)
 
     def close(self) -> None:
         """A thread that is within PyTorch when the interpreter shuts down would abort the process."""
         with self._staffing:
             self._is_closed = True
-        self._inbox.rouse()
-        _disown_futures([work for work, _ in self._pending.copy().values()], "the process is exiting")
+        self._list.close()
+        self._disown_futures(list(self._earlier_interrupts), "the process is exiting")
         for thread in self._threads:
             thread.join(_EXIT_PATIENCE_S)
 
@@ -70,37 +77,36 @@ class _Watcher:
             self._free_threads += 1
 
     def _serve(self) -> None:
-        while self._take_turn():
-            pass
-
-    def _take_turn(self) -> bool:
-        with self._lead:
-            if self._last_task:
-                self._last_task.wait(_CALLBACK_PATIENCE_S)
-            task = self._next_task()
-            if task is None:
-                return False
-            self._last_task = done = threading.Event()
-            with self._staffing:
-                self._free_threads -= 1
-                self._staff()
-        task()
-        with self._staffing:
-            self._free_threads += 1
-        done.set()
-        return True
-
-    def _next_task(self) -> Callable[[], None] | None:
         while not self._is_closed:
-            # PyTorch's own wait for a future, as in DDP's backward pass, ends on a failure but on no signal.
-            if self._pending and (interrupts := _count_interrupts()) > self._interrupts:
-                self._interrupts = interrupts
-                works = [work for work, earlier in self._pending.copy().values() if earlier < interrupts]
-                return partial(_disown_futures, works, "the wait was interrupted by Ctrl-C; the call goes on")
-            key = self._inbox.next(_INTERRUPT_INTERVAL)
-            if key in self._pending:
-                return self._pending.pop(key)[0].conclude
-        return None
+            for task in self._next_tasks():
+                with self._staffing:
+                    self._free_threads -= 1
+                    self._staff()
+                self._list.step_away()
+                task()
+                with self._staffing:
+                    self._free_threads += 1
+                del task
+
+    def _next_tasks(self) -> list[Callable[[], None]]:
+        key = self._list.next(_INTERRUPT_INTERVAL)
+        tasks: list[Callable[[], None]] = []
+        # PyTorch's own wait for a future, as in DDP's backward pass, ends on a failure but on no signal.
+        if self._earlier_interrupts and (interrupts := _count_interrupts()) > self._interrupts:
+            self._interrupts = interrupts
+            keys = [key for key, earlier in self._earlier_interrupts.copy().items() if earlier < interrupts]
+            tasks.append(
+                partial(self._disown_futures, keys, "the wait was interrupted by Ctrl-C; the call goes on")
+            )
+        if key is not None and (work := self._pending.get(key)):
+            tasks.append(work.conclude)
+        return tasks
+
+    def _disown_futures(self, keys: list[int], why: str) -> None:
+        # Latest first, since an earlier one's callback may wait for a later one.
+        for key in reversed(keys):
+            if work := self._pending.get(key):
+                work.disown_future(why)
 
 
 def _count_interrupts() -> int:
@@ -108,14 +114,12 @@ def _count_interrupts() -> int:
     return count_interrupts(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
 
 
-def _disown_futures(works: list[Work], why: str) -> None:
-    # Latest first, since an earlier one's callback may wait for a later one.
-    for work in reversed(works):
-        work.disown_future(why)
+def watch(work: Work, is_urgent: bool) -> None:
+    _watcher.watch(work, is_urgent)
 
 
-def watch(work: Work) -> None:
-    _watcher.watch(work)
+def forget(work: Work) -> None:
+    _watcher.forget(work)
 
 
 def _replace_in_child() -> None:

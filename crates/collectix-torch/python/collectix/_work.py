@@ -1,63 +1,98 @@
 """The handle on a running call."""
 
-import threading
-import time
-from collections.abc import Sequence
-from datetime import timedelta
-from typing import TypeAlias
+from __future__ import annotations
 
-import torch
+import threading
+from datetime import timedelta
+from typing import Literal, TypeAlias
+
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import Future
+from torch._C import _distributed_c10d as c10d
+from torch._C._autograd import _profiler_enabled
+from torch._C._distributed_c10d import WorkResult
 from torch.distributed import DistBackendError
+from torch.profiler import record_function
 
-from . import _watcher
-from ._memory import Extent, Step, storage_extents
+from . import _futures, _watcher
+from ._futures import Promise
 from ._native import Call
 
-Future: TypeAlias = torch.futures.Future[list[Tensor]]
+# The work whose `is_completed` this thread called last, while `behind` is asking.
+_asked = threading.local()
+_init = dist.Work.__init__
 
-_NO_TIMEOUT = timedelta(0)
+Handle: TypeAlias = "dist.Work | None"
+
+# The groups that PyTorch's flight recorder watches. It does so from version 2.16 on, unless it is switched off.
+_RECORDED_GROUPS = getattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks", {})
+# A work that has succeeded. The flight recorder asks one that is written in C++ much more quickly than ours.
+_SUCCEEDED = c10d.FakeWork()
 
 
 class Work(dist.Work):
-    """Complete once the call has ended and its steps have run, on whichever thread first sees to them."""
+    """A work is *concluded* once its call has been settled and its futures are complete.
 
-    def __init__(self, call: Call, outputs: list[Tensor], steps: Sequence[Step]) -> None:
-        super().__init__()
+    Any thread that sees the call end concludes the work. The watcher sees to one that has futures or steps.
+    """
+
+    # Its number with the watcher, once it has been watched.
+    watch_key: int | None = None
+
+    def __init__(self, call: Call, outputs: list[Tensor]) -> None:
+        _init(self)
         self.call = call
         self._outputs = outputs
-        self._lock = threading.Lock()
-        # The lock guards the rest.
-        self._steps = steps
-        self._is_watched = False
-        self._future: Future | None = None
-        self._unclaimed: Future | None = None
+        self._promises: dict[Literal["tensors", "status"], Promise] = {}
+        if call.is_unsettled:
+            _watcher.watch(self, is_urgent=True)
 
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        if not self.call.wait(timeout if timeout > _NO_TIMEOUT else None):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.call.wait(timeout):
+            assert timeout is not None
             raise DistBackendError(
                 f"the wait timed out after {timeout.total_seconds():g} s; the call goes on"
             )
-        self.conclude()
-        self.settle()
+        if self.watch_key is not None:
+            self.conclude()
+        self.call.settle()
         return True
 
     def is_completed(self) -> bool:
-        if not self.call.wait(_NO_TIMEOUT):
+        if hasattr(_asked, "work"):
+            _asked.work = self
             return False
-        self.conclude()
-        return True
+        has_ended = self.call.has_ended()
+        if has_ended:
+            self.conclude()
+        return has_ended
 
-    def get_future(self) -> Future:
-        with self._lock:
-            if self._future is None:
-                gpus = {tensor.device for tensor in self._outputs if tensor.device.type != "cpu"}
-                self._future = self._unclaimed = torch.futures.Future(devices=list(gpus))
-            future = self._future
-        if not self.is_completed():
-            self.watch()
-        return future
+    def is_success(self) -> bool:
+        """Whether the call has ended, and ended well."""
+        return self.is_completed() and self._error() is None
+
+    def exception(self) -> Exception | None:
+        return self._error() if self.is_completed() else None
+
+    def get_future(self) -> Future[list[Tensor]]:
+        """Ends with the output tensors, or fails as the call does."""
+        self.call.start_timeout()
+        if self.call.ends_soon() and not self._promises.get("tensors") and self._error() is None:
+            future = _futures.completed(self._outputs, self._outputs)
+        else:
+            future = self._promise("tensors", Promise(self._outputs))
+        return (
+            _futures.as_tensor_list(future, self._outputs)
+            if _futures.is_for_fp16_hook(self._outputs)
+            else future
+        )
+
+    def get_future_result(self) -> Future[int]:
+        """Ends with the number of a `WorkResult`. PyTorch's flight recorder asks for this of every call."""
+        if self.call.has_succeeded:
+            return _futures.SUCCESS
+        return self._promise("status", Promise([]))
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -70,61 +105,65 @@ class Work(dist.Work):
             raise DistBackendError("only a receive has a source rank")
         return sender
 
+    _source_rank = source_rank
+
     def synchronize(self) -> None:
         self.wait()
 
     def block_current_stream(self) -> None:
         self.wait()
 
-    def watch(self) -> None:
-        """Has the work conclude even if nobody looks at it again."""
-        with self._lock:
-            was_watched, self._is_watched = self._is_watched, True
-        if not was_watched:
-            _watcher.watch(self)
-
-    def unwritten(self) -> list[Extent]:
-        """The memory that its steps may yet write."""
-        return storage_extents(self._outputs) if self._steps else []
-
-    def settle(self) -> None:
-        """Raises the error of a call that has ended, or brings its results to their tensors."""
-        self.call.check()
-        if self._steps:
-            with self._lock:
-                for step in self._steps:
-                    step()
-                self._steps = ()
-
     def conclude(self) -> None:
-        """Settles a call that has ended, and completes its future, whose callbacks run here."""
-        try:
-            self.settle()
-        except Exception as error:
-            # The traceback would tie the future and this work in a cycle that Python cannot see.
-            self._fulfil(error.with_traceback(None))
-        else:
-            self._fulfil(None)
+        """Settles a call that has ended, and completes its futures, whose callbacks run here."""
+        error = self._error()
+        if promise := self._promises.get("status"):
+            failure = WorkResult.TIMEOUT if self.call.has_timed_out else WorkResult.COMM_ERROR
+            promise.keep((WorkResult.SUCCESS if error is None else failure).value, None)
+        if promise := self._promises.get("tensors"):
+            promise.keep(self._outputs, error)
+        _watcher.forget(self)
 
     def disown_future(self, why: str) -> None:
-        """Fails the future alone. The call goes on, and may be asked for another."""
-        with self._lock:
-            future, self._unclaimed = self._unclaimed, None
-            if future is not None:
-                self._future = None
-        if future is not None:
-            future.set_exception(DistBackendError(why))  # type: ignore[arg-type]
+        """Fails the future of the tensors alone. The call goes on, and may be asked for another."""
+        promise = self._promises.get("tensors")
+        if promise and not promise.future.done():
+            self._promises.pop("tensors", None)
+            promise.keep(None, DistBackendError(why))
 
-    def _fulfil(self, error: Exception | None) -> None:
-        with self._lock:
-            future, is_ours, self._unclaimed = self._future, self._unclaimed is not None, None
-        if future is None:
-            return
-        if not is_ours:
-            # Its claimant marks it as done before it runs any callback.
-            while not future.done():
-                time.sleep(0)
-        elif error is None:
-            future.set_result(self._outputs)
-        else:
-            future.set_exception(error)  # type: ignore[arg-type]
+    def _promise(self, kind: Literal["tensors", "status"], fresh: Promise) -> Future:  # type: ignore[type-arg]
+        promise = self._promises.setdefault(kind, fresh)
+        # The watch comes first, so that a thread which waits from now on knows to conclude the work.
+        _watcher.watch(self, is_urgent=kind == "tensors")
+        self.is_completed()
+        return promise.future
+
+    def _error(self) -> Exception | None:
+        try:
+            self.call.settle()
+        except Exception as error:
+            # The traceback would tie a future and this work in a cycle that Python cannot see.
+            return error.with_traceback(None)
+        return None
+
+
+def work_for(call: Call, outputs: list[Tensor]) -> Handle:
+    """What to give PyTorch for a call that has just been started."""
+    if _profiler_enabled():
+        work = Work(call, outputs)
+        # The span lasts until the call has ended, as Gloo's does, so it shows the wait for a late rank.
+        with record_function(f"collectix:{call.name}") as span:
+            span._call_end_callbacks_on_future(work.get_future_result())  # type: ignore[arg-type]
+        return work
+    if call.is_spent:
+        return _SUCCEEDED if _RECORDED_GROUPS else None
+    return Work(call, outputs)
+
+
+def behind(wrapper: dist.Work) -> Work | None:
+    """Our work inside one of PyTorch's wrappers, which can be reached only through a method that it forwards."""
+    _asked.work = None
+    try:
+        dist.Work.is_completed(wrapper)
+        return _asked.work  # type: ignore[no-any-return]
+    finally:
+        del _asked.work

@@ -149,7 +149,11 @@ impl Group {
         let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
         let signature = Signature { root: tag, ..message };
-        Ok(Request::Message { signature, peer: rank.map(|rank| self.member.roster.peer(rank)) })
+        Ok(Request::Message {
+            signature,
+            peer: rank.map(|rank| self.member.roster.peer(rank)),
+            leniency: Default::default(),
+        })
     }
 
     /// The rank of the peer that a receive matched.

@@ -9,6 +9,8 @@ use collectix_core::call::Origin;
 pub use collectix_core::call::SourceLine;
 use collectix_core::dtype::NoMemory;
 use collectix_core::engine::Request;
+use collectix_core::leniency::Leniency;
+pub use collectix_core::leniency::Patience;
 use collectix_core::signature::{Method, Signature};
 
 use super::Group;
@@ -90,27 +92,32 @@ impl Untyped {
         self.group.on_no_memory()(NoMemory(bytes))
     }
 
-    /// Starts a send.
+    /// Starts a send, whose timeout runs once `patience` has ended.
     pub fn send<B: BufferMut<Element = u8> + 'static>(
         &self,
         buffers: Vec<B>,
         to: usize,
         tag: u32,
+        patience: Patience,
     ) -> Work<Outcome> {
-        let request = self.message(Method::Send, &buffers, Some(to), tag);
+        let request = self.message(Method::Send, &buffers, Some(to), tag, patience);
         self.group.start(request, Pair::joined(buffers, Vec::<B>::new(), [1, 1]), |_, result| {
             result.map(|_| Outcome::Done)
         })
     }
 
-    /// Starts a receive, from any rank if `from` is `None`.
+    /// Starts a receive, from any rank if `from` is `None`. Its timeout runs once `patience` has ended.
+    ///
+    /// A shorter message fills only the front of the buffers, and either end may be `u8` where the other is not.
     pub fn recv<B: BufferMut<Element = u8> + 'static>(
         &self,
         buffers: Vec<B>,
         from: Option<usize>,
         tag: u32,
+        patience: Patience,
     ) -> Work<Outcome> {
-        let (request, group) = (self.message(Method::Recv, &buffers, from, tag), self.group.clone());
+        let (request, group) =
+            (self.message(Method::Recv, &buffers, from, tag, patience), self.group.clone());
         self.group.start(request, Pair::joined(Vec::<B>::new(), buffers, [1, 1]), move |_, result| {
             group.sender(result?).map(Outcome::Sender)
         })
@@ -135,8 +142,14 @@ impl Untyped {
         buffers: &[B],
         rank: Option<usize>,
         tag: u32,
+        patience: Patience,
     ) -> Result<Request> {
-        self.group.address(Signature::new(method, self.dtype, self.lengths(buffers)?.sum()), rank, tag)
+        let signature = Signature::new(method, self.dtype, self.lengths(buffers)?.sum());
+        let mut request = self.group.address(signature, rank, tag)?;
+        if let Request::Message { leniency, .. } = &mut request {
+            *leniency = Leniency { patience: Some(patience), takes_what_fits: true };
+        }
+        Ok(request)
     }
 
     fn lengths<B: Buffer>(&self, buffers: &[B]) -> Result<impl Lengths> {

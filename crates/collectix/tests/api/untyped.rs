@@ -1,8 +1,9 @@
 //! The calls that bindings make, beside typed calls on the other rank.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use collectix::untyped::{Collective, Descriptor, Outcome, SourceLine, Table, Untyped};
+use collectix::untyped::{Collective, Descriptor, Outcome, Patience, SourceLine, Table, Untyped};
 use collectix::{DType, ErrorKind, Group, ReduceOp};
 
 static LINE: LazyLock<SourceLine> = LazyLock::new(|| SourceLine("train.py".to_owned(), 88));
@@ -29,7 +30,7 @@ fn a_list_of_buffers_is_taken_end_to_end() {
 #[test]
 fn a_receive_from_anyone_names_its_sender() {
     let (untyped, typed) = pair();
-    let work = untyped.recv(vec![bytes(&[0])], None, 3);
+    let work = untyped.recv(vec![bytes(&[0])], None, 3, Patience::default());
     typed.send(vec![7], 0, 3).wait().unwrap();
     assert_eq!(work.wait().unwrap(), Outcome::Sender(1));
 }
@@ -56,4 +57,33 @@ fn a_mismatch_shows_the_foreign_line() {
 fn part_of_an_element_is_refused() {
     let work = pair().0.start(Descriptor::of(Collective::Broadcast), Vec::new(), vec![vec![0_u8; 5]]);
     assert_eq!(work.wait().unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn a_receive_takes_a_shorter_message_or_plain_bytes_and_nothing_else() {
+    let receive = |untyped: &Untyped| untyped.recv(vec![bytes(&[0, 0])], Some(1), 0, Patience::default());
+    let (untyped, typed) = pair();
+    let sends = (typed.send(vec![7], 0, 0), typed.send(vec![7_u8; 8], 0, 0));
+    for _ in 0..2 {
+        assert_eq!(receive(&untyped).wait().unwrap(), Outcome::Sender(1));
+    }
+    assert!(sends.0.wait().is_ok() && sends.1.wait().is_ok());
+
+    let _too_long = typed.send(vec![7, 8, 9], 0, 0);
+    assert_eq!(receive(&untyped).wait().unwrap_err().kind(), ErrorKind::Mismatch);
+    let (untyped, typed) = pair();
+    let _of_another_type = typed.send(vec![7.0_f32], 0, 0);
+    assert_eq!(receive(&untyped).wait().unwrap_err().kind(), ErrorKind::Mismatch);
+}
+
+#[test]
+fn a_timeout_runs_only_once_the_patience_has_ended() {
+    let (groups, timeout) = (collectix::local(2).unwrap(), Duration::from_millis(200));
+    let (untyped, patience) =
+        (Untyped::new(groups[0].with_timeout(timeout), DType::I32, &LINE), Patience::default());
+    let work = untyped.recv(vec![bytes(&[0])], Some(1), 0, patience.clone());
+    assert!(!work.wait_timeout(5 * timeout));
+    patience.end();
+    let error = work.wait().unwrap_err();
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]));
 }

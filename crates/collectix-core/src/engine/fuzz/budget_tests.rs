@@ -141,7 +141,7 @@ fn many_peers_are_visited_in_several_passes() {
     let submission = Submission { group: GroupId::WORLD, options: &options, origin: Origin::caller() };
     for peer in 1..=1000 {
         engine.handle_link(peer, Box::new(End { outgoing: Default::default(), ..link.clone() }));
-        let send = Request::Message { signature, peer: Some(peer) };
+        let send = Request::Message { signature, peer: Some(peer), leniency: Default::default() };
         assert!(engine.handle_call(&submission, &send, CheckedBuffers::default()).is_ok());
     }
     let mut offered = 0;

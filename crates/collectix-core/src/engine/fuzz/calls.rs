@@ -10,6 +10,7 @@ use crate::dtype::{DType, f16};
 use crate::engine::Request;
 use crate::frame::GroupId;
 use crate::layout::Layout;
+use crate::leniency::Leniency;
 use crate::operation::{Buffers, Operation};
 use crate::reduce::ReduceOp;
 use crate::signature::{Method, Signature};
@@ -111,6 +112,7 @@ pub(super) fn invent(
             let message = |method, peer| Request::Message {
                 signature: Signature { root: tag, ..Signature::new(method, dtype, len) },
                 peer,
+                leniency: Leniency { takes_what_fits: number % 2 == 0, patience: None },
             };
             vec![
                 part(from, message(Method::Send, Some(to)), of(from, 0..len), None, Vec::new()),

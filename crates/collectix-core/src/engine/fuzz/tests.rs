@@ -72,7 +72,7 @@ fn traffic_of_another_channel_keeps_no_call_alive() {
         options: &crate::call::Options::new(9 * TIMEOUT),
         origin,
     };
-    let request = Request::Message { signature: receive, peer: Some(1) };
+    let request = Request::Message { signature: receive, peer: Some(1), leniency: Default::default() };
     assert!(harness.engines[0].handle_call(&submission, &request, CheckedBuffers::default()).is_ok());
     assert!(fails_under_flood(&mut harness, bare(Kind::Accept)));
 }
@@ -93,7 +93,11 @@ fn empty_content_keeps_no_receive_alive() {
         &mut harness,
         0,
         0,
-        Request::Message { signature: Signature::new(Method::Recv, DType::U8, 8), peer: Some(1) },
+        Request::Message {
+            signature: Signature::new(Method::Recv, DType::U8, 8),
+            peer: Some(1),
+            leniency: Default::default(),
+        },
     );
     inject(&mut harness, [bare(Kind::Offer)]);
     assert!(fails_under_flood(&mut harness, bare(Kind::Content)));

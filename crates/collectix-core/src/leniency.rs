@@ -1,0 +1,46 @@
+//! The ways in which a send or a receive may depart from the usual rules. PyTorch's programs rely on both.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::dtype::DType;
+use crate::signature::Signature;
+
+/// By default, a message's timeout runs from its call, and both ends must have the same type and length.
+#[derive(Clone, Debug, Default)]
+pub struct Leniency {
+    /// Holds the timeout back. A peer's death still fails the call at once.
+    pub patience: Option<Patience>,
+    /// A receive may be longer than its message, and either end may be plain bytes where the other has a type.
+    pub takes_what_fits: bool,
+}
+
+impl Leniency {
+    /// Whether a receive may take a message.
+    pub(crate) fn accepts(&self, receive: Signature, send: Signature) -> bool {
+        if !self.takes_what_fits {
+            return (send.dtype, send.count) == (receive.dtype, receive.count);
+        }
+        let types_agree =
+            send.dtype == receive.dtype || [send.dtype, receive.dtype].contains(&(DType::U8 as u8));
+        types_agree && send.bytes() <= receive.bytes()
+    }
+}
+
+/// Keeps a transfer from expiring until its caller begins to wait for it. Clones share their state.
+#[derive(Clone, Debug, Default)]
+pub struct Patience {
+    has_ended: Arc<AtomicBool>,
+}
+
+impl Patience {
+    /// Lets the timeout run, from the engine's next tick.
+    pub fn end(&self) {
+        self.has_ended.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
+    }
+}

@@ -1,0 +1,70 @@
+//! One of the library's works, which any number of threads may wait for or poll. It knows nothing of Python.
+
+use std::sync::OnceLock;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use collectix::Work;
+use collectix::untyped::Outcome;
+use futures::FutureExt;
+use parking_lot::Mutex;
+
+pub struct Progress {
+    /// Locked by the one thread that drives it, and taken when it has ended.
+    work: Mutex<Option<Work<Outcome>>>,
+    result: OnceLock<collectix::Result<Outcome>>,
+    /// A work has room for one waker, which a waiting thread displaces. So each wakes this as it leaves.
+    watcher: OnceLock<Waker>,
+}
+
+impl Progress {
+    pub fn new(work: Work<Outcome>) -> Self {
+        let (work, result) = match work.is_completed() {
+            true => (None, OnceLock::from(work.wait())),
+            false => (Some(work), OnceLock::new()),
+        };
+        Self { work: Mutex::new(work), result, watcher: OnceLock::new() }
+    }
+
+    /// The result, if some thread has seen the work end.
+    pub fn result(&self) -> Option<&collectix::Result<Outcome>> {
+        self.result.get()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.result().is_some()
+    }
+
+    /// Returns whether the work has ended.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        if let Some(mut work) = self.work.try_lock_for(timeout) {
+            let has_ended = |work: &mut Work<_>| match timeout {
+                Duration::ZERO => work.is_completed(),
+                _ => work.wait_timeout(timeout),
+            };
+            if let Some(ended) = work.take_if(has_ended) {
+                self.result.get_or_init(|| ended.wait());
+            }
+            drop(work);
+            self.watcher.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+        self.has_ended()
+    }
+
+    /// Has `watcher` woken now, and whenever it should [`poll`](Self::poll) again.
+    pub fn watch(&self, watcher: Waker) {
+        self.watcher.get_or_init(|| watcher).wake_by_ref();
+    }
+
+    /// Drives the work for its watcher, unless another thread does, and returns whether it has ended.
+    pub fn poll(&self) -> bool {
+        if let (Some(watcher), Some(mut work)) = (self.watcher.get(), self.work.try_lock())
+            && let Some(running) = &mut *work
+            && let Poll::Ready(result) = running.poll_unpin(&mut Context::from_waker(watcher))
+        {
+            self.result.get_or_init(|| result);
+            *work = None;
+        }
+        self.has_ended()
+    }
+}
