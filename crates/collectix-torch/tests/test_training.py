@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import needs_torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -72,6 +73,8 @@ def test_ddp_s_hooks_give_gloo_s_weights(on_ranks, hook):
         torch.testing.assert_close(ours, gloo_s, rtol=0, atol=0)
 
 
+# The schedules of 2.9 send eight bytes to a receive of four, on any backend.
+@needs_torch("2.10")
 def test_a_pipeline_gives_the_gradients_of_one_process(on_ranks):
     @on_ranks(2)
     def _(rank):
