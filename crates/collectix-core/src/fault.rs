@@ -87,8 +87,10 @@ pub enum DisconnectReason {
     Unreachable(String),
     /// It broke the protocol by sending this.
     Corrupt(String),
-    /// It died, and its connection had broken, so its last messages may be lost.
-    DiedUnheard,
+    /// It has given the group up, because it reaches too few members to decide anything.
+    NoQuorum,
+    /// It has given the group up, because the other members have decided without it.
+    LeftOut,
 }
 
 /// The rank at the end of a chain of waits.
@@ -132,7 +134,7 @@ impl DisconnectReason {
 
     /// Whether the rank had a link, and has ended without a goodbye.
     pub fn is_death(&self) -> bool {
-        matches!(self, Self::Died | Self::DiedUnheard)
+        *self == Self::Died
     }
 }
 
@@ -185,13 +187,17 @@ impl fmt::Display for Fault {
                 other.write_beside(one, f)
             }
             Self::Lost { peer, how } => match how {
-                DisconnectReason::Died | DisconnectReason::DiedUnheard => {
+                DisconnectReason::Died => {
                     write!(f, "rank {peer} died: its connection ended without a farewell")
                 }
                 DisconnectReason::Left => write!(f, "rank {peer} left without making a call that needs it"),
                 DisconnectReason::Vanished => {
                     write!(f, "rank {peer} is gone: nothing listens at its address")
                 }
+                DisconnectReason::NoQuorum => {
+                    write!(f, "rank {peer} has stopped: it reaches too few members to go on")
+                }
+                DisconnectReason::LeftOut => write!(f, "rank {peer} has stopped: an agreement left it out"),
                 DisconnectReason::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
                 DisconnectReason::Corrupt(what) => {
                     write!(f, "rank {peer} broke the protocol: it sent {what}")

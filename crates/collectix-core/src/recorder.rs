@@ -2,6 +2,7 @@
 //! and is written out when a group fails.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use crate::call::Origin;
 use crate::fault::Failure;
@@ -24,12 +25,14 @@ pub struct Record {
     /// The world rank at the other end of a send or receive, once that is known.
     pub peer: Option<u32>,
     pub(crate) made_ns: u64,
+    /// The timeout with which the call was made.
+    pub(crate) timeout: Duration,
 }
 
 impl Record {
     #[inline]
     pub(crate) fn new(group: GroupId, signature: Signature, origin: Origin, made_ns: u64) -> Self {
-        Self { group, seq: None, signature, origin, peer: None, made_ns }
+        Self { group, seq: None, signature, origin, peer: None, made_ns, timeout: Duration::MAX }
     }
 
     /// As a timeout names the call of world rank `me`: `recv(4 × u8, tag 7) from rank 2, by rank 0 at src/main.rs:9`.

@@ -46,6 +46,7 @@ pub(crate) enum FaultKind {
     Break([usize; 2], BreakKind),
     Flap(usize),
     OneWayLoss(usize),
+    CloseConnections(usize),
 }
 
 /// How an open connection breaks.
@@ -54,6 +55,7 @@ pub enum BreakKind {
     Reset,
     Silence,
     Damage,
+    Close,
 }
 
 impl Fault {
@@ -101,6 +103,12 @@ impl Fault {
     #[doc(hidden)]
     pub fn forget_flow(one: usize, other: usize) -> Self {
         Self::new(FaultKind::Break([one, other], BreakKind::Silence))
+    }
+
+    /// Closes a rank's open connections in good order, as a proxy would. Its peers' ends go silent.
+    #[doc(hidden)]
+    pub fn close_connections(rank: usize) -> Self {
+        Self::new(FaultKind::CloseConnections(rank))
     }
 
     /// Damages a record on its way between two ranks, if their connection is open.
@@ -167,6 +175,7 @@ impl FaultKind {
             | Self::Straggler(rank, _)
             | Self::Flap(rank)
             | Self::OneWayLoss(rank)
+            | Self::CloseConnections(rank)
             | Self::ResetHandshakes(rank) => std::slice::from_ref(rank),
             Self::SlowLink(ranks, _) | Self::Break(ranks, _) => ranks,
             Self::Partition(ranks) => ranks,
@@ -183,6 +192,7 @@ impl fmt::Display for FaultKind {
             Self::SlowLink([one, other], _) => write!(f, "slow link between rank {one} and rank {other}"),
             Self::ResetHandshakes(rank) => write!(f, "reset of the handshakes of rank {rank}"),
             Self::Break(ranks, _) => write!(f, "break of the connection of {}", name_ranks(ranks)),
+            Self::CloseConnections(rank) => write!(f, "closing of the connections of rank {rank}"),
             Self::Flap(rank) => write!(f, "flap of the port of rank {rank}"),
             Self::OneWayLoss(rank) => write!(f, "loss of what is sent to rank {rank}"),
             Self::Partition(ranks) if ranks.is_empty() => f.write_str("partition"),

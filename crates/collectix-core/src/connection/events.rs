@@ -51,9 +51,9 @@ pub enum Ending {
     Declined(String),
     /// What is described here arrived undamaged from the peer, and breaks the protocol.
     Corrupt(String),
-    /// The other end closed the control connection, and all that it had sent there has been read.
+    /// The connection was closed in order, by the peer or by anything between the two.
     Finished,
-    /// The connection was reset, or closed in any other way.
+    /// The connection was reset, or ended in any other way.
     HungUp,
     /// Nothing came back in time.
     Silent,

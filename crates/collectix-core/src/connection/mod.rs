@@ -16,7 +16,8 @@
 //! Invariants:
 //!
 //! - A broken connection is not a dead rank. It is dialled again, and the driver resumes it without a loss. The only
-//!   evidence of a death is a dial that the peer's host refuses.
+//!   evidence of a death is a dial that the peer's host refuses. Even after an orderly close, which any proxy can
+//!   forge, the peer's last messages may be lost.
 //! - A dial that fails for a passing reason is repeated without end. The deadlines belong to the calls that wait.
 //! - Either rank may dial. When both do, the lower rank's dial is accepted and the higher rank's is rejected,
 //!   so the two ranks never open different links.
@@ -73,9 +74,6 @@ struct Connection {
     opened_as: Option<Role>,
     /// How many handshakes in a row have failed.
     failures: u8,
-    /// The peer closed the control connection in order, and the network has not been seen to fail since. So every
-    /// message that the peer sent has arrived.
-    has_all_messages: bool,
 }
 
 impl Connection {
@@ -196,7 +194,6 @@ impl<I, L> Connections<I, L> {
         if !connection.has_link() {
             return;
         }
-        connection.has_all_messages |= ending == Ending::Finished;
         if ending.is_final() {
             self.close(peer, ending);
         } else if connection.state == State::Open {
@@ -223,7 +220,6 @@ impl<I, L> Connections<I, L> {
         // The two ranks wait for different times, so that their dials do not cross again and again.
         let delay = if is_higher { delay * 3 / 2 } else { delay };
         (connection.state, connection.failures) = (State::Backoff, connection.failures.saturating_add(1));
-        connection.has_all_messages &= !matches!(ending, Ending::Silent | Ending::Failed(_));
         let Connection { attempt, opened_as, .. } = *connection;
         self.actions.push_back(Action::SetTimer { peer, attempt, delay });
         if let (Ending::Failed(why), None) = (ending, opened_as) {
@@ -235,8 +231,7 @@ impl<I, L> Connections<I, L> {
         let (me, connection) = (self.me, self.connection(peer));
         let reason = match ending {
             Ending::Goodbye | Ending::Rejected(Rejection::Left) => DisconnectReason::Left,
-            Ending::Refused if connection.has_all_messages => DisconnectReason::Died,
-            Ending::Refused if connection.opened_as.is_some() => DisconnectReason::DiedUnheard,
+            Ending::Refused if connection.opened_as.is_some() => DisconnectReason::Died,
             Ending::Refused => DisconnectReason::Vanished,
             Ending::Corrupt(what) => DisconnectReason::Corrupt(what),
             Ending::Declined(why) => DisconnectReason::Unreachable(why),

@@ -99,16 +99,16 @@ fn a_broken_connection_is_resumed_and_the_engine_hears_nothing_of_it() {
 
 #[test]
 fn only_a_refused_dial_makes_a_peer_dead() {
-    for (ending, first_dial, reason) in [
-        (Ending::Finished, Ending::HungUp, DisconnectReason::Died),
-        (Ending::Finished, Ending::Silent, DisconnectReason::DiedUnheard),
-        (Ending::HungUp, Ending::HungUp, DisconnectReason::DiedUnheard),
+    for (ending, first_dial) in [
+        (Ending::Finished, Ending::HungUp),
+        (Ending::Finished, Ending::Silent),
+        (Ending::HungUp, Ending::HungUp),
     ] {
         let mut machine = open();
         let attempt = break_with(&mut machine, ending);
         let (attempt, _) = fail_and_redial(&mut machine, attempt, first_dial);
         machine.handle_handshake(1, attempt, Err(Ending::Refused));
-        assert_eq!(actions(&mut machine), [Action::Disconnect { peer: 1, reason }]);
+        assert_eq!(actions(&mut machine), [Action::Disconnect { peer: 1, reason: DisconnectReason::Died }]);
     }
 }
 

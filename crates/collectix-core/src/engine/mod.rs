@@ -124,6 +124,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn handle_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
         let elapsed_ns = now_ns.saturating_sub(self.now_ns);
         self.now_ns += elapsed_ns;
+        self.membership.last_loss_ns.get_or_insert(self.now_ns);
         if !self.waits().is_empty() && elapsed_ns > 0 && !self.is_idle() {
             self.mux.add_wait_time(elapsed_ns, on_wait);
         }
@@ -141,6 +142,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         operation: O,
     ) -> Result<Option<TransferId>, (O, Box<Refusal>)> {
         let mut record = Record::new(id, request.signature(), origin, self.now_ns);
+        record.timeout = options.timeout;
         if let Request::Message { peer, .. } | Request::Rma { peer, .. } = *request {
             record.peer = peer.map(|peer| peer as u32);
         }
@@ -168,17 +170,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 }
                 transfer = Some(self.dispatcher.start(pending, op));
             }
-            &Request::Agree(vote) => self.membership.start(
-                &group.queue.roster,
-                Some(vote),
-                AgreementCall { record, timeout, operation },
-            ),
+            &Request::Agree(vote) => {
+                self.membership.start(&group.queue.roster, Some(vote), AgreementCall { record, operation })
+            }
             Request::Shrink => {
-                self.membership.start(
-                    &group.queue.roster,
-                    None,
-                    AgreementCall { record, timeout, operation },
-                );
+                self.membership.start(&group.queue.roster, None, AgreementCall { record, operation });
                 self.fail(id, Arc::new(Fault::Aborted { peer: self.me }));
             }
         }

@@ -158,7 +158,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let call = ShortCall { call, options, buffers };
         let (seq, signature) =
             group.queue.try_fast_path(&mut self.mux, &mut self.spare_scratch, call, keep_waiting)?;
-        Some(Record { seq: Some(seq), ..Record::new(id, signature, origin, self.now_ns) })
+        Some(Record {
+            seq: Some(seq),
+            timeout: options.timeout,
+            ..Record::new(id, signature, origin, self.now_ns)
+        })
     }
 
     /// Records a call as ending now, and returns how many nanoseconds it took.

@@ -60,6 +60,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         if how.is_death() {
             self.consult(|detector, _, view| detector.handle_death(view, peer));
         }
+        self.membership.last_loss_ns = None;
         self.mux.disconnect(peer, how)
     }
 

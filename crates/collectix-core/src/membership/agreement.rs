@@ -132,13 +132,6 @@ impl Agreement {
         self.lower_status(rank, MemberStatus::Dead);
     }
 
-    /// Notes that these members' processes have ended. If they formed a quorum, they may first have gone on without
-    /// this member. Then they count only as absent, so that this member cannot go on alone as well.
-    pub fn mark_dead_unless_quorate(&mut self, ranks: &BTreeSet<usize>) {
-        let status = if is_quorum(ranks, &[], self.size) { MemberStatus::Absent } else { MemberStatus::Dead };
-        ranks.iter().for_each(|&rank| self.lower_status(rank, status));
-    }
-
     /// Ends the round soon if the members that may still take part are no majority.
     pub fn give_up_without_majority(&mut self, now: Duration) {
         let is_present =

@@ -8,8 +8,8 @@ mod paxos;
 mod running;
 #[cfg(test)]
 mod tests;
+mod touch;
 
-use std::cell::LazyCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,9 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::agreement::Agreement;
+use self::paxos::is_quorum;
 use self::running::Running;
+use self::touch::was_out_of_touch;
 use crate::control::{ControlMessage, Decision, PaxosMessage};
 use crate::detector::{Timers, Verdict, View};
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
@@ -25,9 +27,9 @@ use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
 use crate::group::OpenGroup;
 use crate::link::Link;
-use crate::recorder::{Record, Recorder};
+use crate::operation::Operation;
+use crate::recorder::Record;
 use crate::roster::Roster;
-use crate::signature::Method;
 
 /// The number of a group's one shrinking. Other agreements count from zero.
 const SHRINK: u64 = u64::MAX;
@@ -53,8 +55,6 @@ impl AgreementId {
 /// This rank's own `agree` or `shrink` call.
 pub struct AgreementCall<O> {
     pub record: Record,
-    /// How long to wait for the other members to make the call.
-    pub timeout: Duration,
     pub operation: O,
 }
 
@@ -62,8 +62,6 @@ pub struct AgreementCall<O> {
 struct Participation<O> {
     agreement: Agreement,
     call: Option<(Record, O)>,
-    /// The call's timeout, or zero before the call.
-    timeout: Duration,
 }
 
 struct GroupAgreements<O> {
@@ -74,6 +72,8 @@ struct GroupAgreements<O> {
     queued: VecDeque<(bool, AgreementCall<O>)>,
     /// The rank that the group's fault blames has voted since.
     is_blame_lifted: bool,
+    /// A decision has left this rank out, whether or not this rank has made that call.
+    was_left_out: bool,
     /// The latest decision. The members that it left out are not waited for again.
     latest: Option<Arc<Decision>>,
     by_number: FxHashMap<u64, Participation<O>>,
@@ -86,6 +86,7 @@ impl<O> Default for GroupAgreements<O> {
             in_flight: 0,
             queued: VecDeque::new(),
             is_blame_lifted: false,
+            was_left_out: false,
             latest: None,
             by_number: FxHashMap::default(),
         }
@@ -95,6 +96,8 @@ impl<O> Default for GroupAgreements<O> {
 pub struct Membership<O> {
     /// No member is ever taken for dead, so every decision needs a majority.
     pub requires_majority: bool,
+    /// When a peer was last seen to have gone. It is unset from then until the clock is next read.
+    pub last_loss_ns: Option<u64>,
     /// Only for open groups that have had an agreement.
     groups: FxHashMap<GroupId, GroupAgreements<O>>,
     running: Running,
@@ -106,6 +109,7 @@ impl<O> Membership<O> {
     pub fn new() -> Self {
         Self {
             requires_majority: false,
+            last_loss_ns: None,
             groups: FxHashMap::default(),
             running: Running::default(),
             decisions: VecDeque::new(),
@@ -135,8 +139,8 @@ impl<O> Membership<O> {
         let number = if vote.is_some() { state.made } else { SHRINK };
         state.made += u64::from(vote.is_some());
         let participation = self.join(roster, number);
-        participation.agreement.vote(vote.unwrap_or(true), call.timeout);
-        (participation.call, participation.timeout) = (Some((call.record, call.operation)), call.timeout);
+        participation.agreement.vote(vote.unwrap_or(true), call.record.timeout);
+        participation.call = Some((call.record, call.operation));
     }
 
     /// Stops a group's agreements, and returns this rank's calls.
@@ -172,6 +176,9 @@ impl<O> Membership<O> {
         }
         let is_followed = id.number == SHRINK || id.number < state.made + LOOKAHEAD;
         let Some(from) = group.queue.roster.rank_of(peer).filter(|_| is_followed) else { return };
+        if let PaxosMessage::Decided(decision) = &message {
+            state.was_left_out |= decision.missing.contains(&group.queue.roster.rank);
+        }
         // A member that has gone on to shrink will never make this `agree` call, so it votes against.
         let is_shrinking = state.by_number.get(&SHRINK).is_some_and(|shrink| shrink.call.is_some());
         let votes_against =
@@ -222,24 +229,35 @@ impl<O> Membership<O> {
     }
 
     /// Carries an agreement on, and ends this rank's call once the agreement has stopped running.
-    pub fn step<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, id: AgreementId) {
+    pub fn step<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, id: AgreementId)
+    where
+        O: Operation,
+    {
         let (group, state) = (view.groups.open.get(&id.group), self.groups.get_mut(&id.group));
-        let found = state.and_then(|state| {
-            Some((state.is_blame_lifted, &state.latest, state.by_number.get_mut(&id.number)?))
-        });
-        let (Some(group), Some((is_blame_lifted, latest, participation))) = (group, found) else {
-            self.running.remove(id);
-            return;
+        let (Some(group), Some(GroupAgreements { is_blame_lifted, was_left_out, latest, by_number, .. })) =
+            (group, state)
+        else {
+            return self.running.remove(id);
         };
-        participation.mark_lost_members(view, group, self.requires_majority);
-        let agreement = &mut participation.agreement;
-        if let Some(rank) = blamed_rank(group).filter(|_| !is_blame_lifted) {
+        let Some(Participation { agreement, call }) = by_number.get_mut(&id.number) else {
+            return self.running.remove(id);
+        };
+        let ended = mark_lost_members(agreement, view, group);
+        let call = call.as_ref().map(|(record, _)| record);
+        // Members that formed a quorum may have gone on without this rank before they ended. Then they stay merely
+        // absent, so that this rank cannot go on as well.
+        let are_dead = !self.requires_majority
+            && !(is_quorum(&ended, &[], group.queue.roster.size())
+                && (*was_left_out || was_out_of_touch(view, group, call, self.last_loss_ns)));
+        if are_dead {
+            ended.iter().for_each(|&rank| agreement.mark_dead(rank));
+        } else if self.requires_majority || call.is_some() {
+            agreement.give_up_without_majority(view.timers.now());
+        }
+        if let Some(rank) = blamed_rank(group).filter(|_| !*is_blame_lifted) {
             agreement.suspect(rank);
         }
         latest.iter().flat_map(|decision| &decision.missing).for_each(|&rank| agreement.suspect(rank));
-        if self.requires_majority {
-            agreement.give_up_without_majority(view.timers.now());
-        }
         let again = agreement.step(view.timers.now());
         for (rank, message) in agreement.outbox() {
             let peer = group.queue.roster.peer(rank);
@@ -268,11 +286,12 @@ impl<O> Membership<O> {
     /// Ends this rank's call, if it has made one, with the decision or for want of one.
     fn complete<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, group: &OpenGroup<O>, id: AgreementId) {
         let Some(state) = self.groups.get_mut(&id.group) else { return };
-        let Some(Participation { agreement, call, timeout }) = state.by_number.get_mut(&id.number) else {
+        let Some(Participation { agreement, call }) = state.by_number.get_mut(&id.number) else {
             return;
         };
         let Some((record, operation)) = call.take() else { return };
-        let (roster, timeout, decision) = (&group.queue.roster, *timeout, agreement.decision().cloned());
+        let (roster, timeout, decision) =
+            (&group.queue.roster, record.timeout, agreement.decision().cloned());
         let outcome = match &decision {
             None => {
                 let silent = agreement.silent().into_iter().map(|rank| roster.peer(rank)).collect();
@@ -291,6 +310,7 @@ impl<O> Membership<O> {
             if let Some(rank) = blamed_rank(group) {
                 state.is_blame_lifted = !decision.missing.contains(&rank);
             }
+            state.was_left_out |= decision.missing.contains(&roster.rank);
             state.latest = Some(Arc::clone(&decision));
             // A member that is merely stopped must find the decision when it wakes, even if all others have exited.
             let missing =
@@ -306,10 +326,17 @@ impl<O> Membership<O> {
                 missing_member(view, roster, &decision, timeout),
                 Finished { record, operation, result: Ok(Success::Decided(decision)) },
             ),
-            Err(fault) => (
-                Some(Fault::Aborted { peer: view.me }),
-                group.failure(record, operation, &fault.into(), Vec::new()),
-            ),
+            Err(fault) => {
+                // The other members are not excluded themselves, so they get another kind of error.
+                let how = match fault {
+                    Fault::LeftOut { .. } => DisconnectReason::LeftOut,
+                    _ => DisconnectReason::NoQuorum,
+                };
+                (
+                    Some(Fault::Lost { peer: view.me, how }),
+                    group.failure(record, operation, &fault.into(), Vec::new()),
+                )
+            }
         };
         view.verdicts.push(Verdict::Finish(finished));
         fault.into_iter().for_each(|fault| view.fail(id.group, fault));
@@ -324,7 +351,7 @@ impl<O> Membership<O> {
             if let Some(decision) = decision_of(&self.decisions, id) {
                 agreement.handle_message(roster.rank, PaxosMessage::Decided(decision));
             }
-            Participation { agreement, call: None, timeout: Duration::ZERO }
+            Participation { agreement, call: None }
         })
     }
 
@@ -336,58 +363,23 @@ impl<O> Membership<O> {
     }
 }
 
-impl<O> Participation<O> {
-    /// Tells the agreement of the members that have gone.
-    fn mark_lost_members<L: Link + ?Sized>(
-        &mut self,
-        view: &View<L, O>,
-        group: &OpenGroup<O>,
-        requires_majority: bool,
-    ) {
-        let reported = match group.fault.as_deref() {
-            Some(Fault::Lost { peer, how }) if how.is_death() => Some((*peer, how)),
-            _ => None,
-        };
-        // If this rank has been out of touch for a whole timeout, the others may have decided without it and
-        // finished the job. A member with a sound link would have passed that decision on, but the others could not.
-        let may_be_left_out = LazyCell::new(|| {
-            Duration::from_nanos(view.now_ns - last_in_touch_ns(view.recorder, group.queue.roster.id))
-                >= self.timeout
-        });
-        let mut vanished = BTreeSet::new();
-        for (peer, how) in view.mux.disconnects().chain(reported) {
-            let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
-            match how {
-                _ if requires_majority => self.agreement.mark_absent(rank),
-                DisconnectReason::Vanished | DisconnectReason::DiedUnheard if *may_be_left_out => {
-                    _ = vanished.insert(rank)
-                }
-                _ if how.is_certain() => self.agreement.mark_dead(rank),
-                _ => self.agreement.mark_absent(rank),
-            }
-        }
-        self.agreement.mark_dead_unless_quorate(&vanished);
-    }
-}
-
-/// The latest time at which the other members are known to have counted on this rank.
-///
-/// One successful collective does not show that. It may only have sent, or have read what the others sent before they
-/// gave this rank up. But if two calls that need every member have succeeded, the others had finished the first.
-fn last_in_touch_ns(recorder: &Recorder, group: GroupId) -> u64 {
-    use Method::{Agree, AllGather, AllReduce, AllToAll, Barrier, ReduceScatter, Shrink};
-    let mut has_later_call = false;
-    let shows_touch = |record: &&Record| match record.signature.method() {
-        Some(Shrink) => true,
-        _ if record.group != group => false,
-        Some(Agree) => true,
-        Some(AllGather | AllReduce | AllToAll | Barrier | ReduceScatter) => {
-            std::mem::replace(&mut has_later_call, true)
-        }
-        _ => false,
+/// Stops an agreement waiting for the members that have gone. Returns those whose processes are known to have ended.
+fn mark_lost_members<L: Link + ?Sized, O>(
+    agreement: &mut Agreement,
+    view: &View<L, O>,
+    group: &OpenGroup<O>,
+) -> BTreeSet<usize> {
+    let reported = match group.fault.as_deref() {
+        Some(Fault::Lost { peer, how }) if how.is_death() => Some((*peer, how)),
+        _ => None,
     };
-    let successes = recorder.entries().rev().filter(|entry| entry.failure.is_none());
-    successes.map(|entry| &entry.record).find(shows_touch).map_or(0, |record| record.made_ns)
+    let mut ended = BTreeSet::new();
+    for (peer, how) in view.mux.disconnects().chain(reported) {
+        let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
+        agreement.mark_absent(rank);
+        ended.extend(how.is_certain().then_some(rank));
+    }
+    ended
 }
 
 fn decision_of(decisions: &VecDeque<(AgreementId, Arc<Decision>)>, id: AgreementId) -> Option<Arc<Decision>> {

@@ -12,12 +12,12 @@ use crate::fault::BreakKind;
 use crate::time::Time;
 
 impl World {
-    /// Breaks the connection between two ranks, if it is open. The second rank is the one that a damaged byte reaches.
+    /// Breaks the connection between two ranks, if it is open. A damaged byte or a close reaches the second rank.
     pub(super) fn break_connection(&mut self, ranks: [usize; 2], kind: BreakKind) {
         let Some([to_second, to_first]) = self.open_pipes(ranks) else { return };
         let stats = &mut self.connection_stats;
         *match kind {
-            BreakKind::Reset => &mut stats.reset,
+            BreakKind::Reset | BreakKind::Close => &mut stats.reset,
             BreakKind::Silence => &mut stats.silent,
             BreakKind::Damage => &mut stats.damaged,
         } += 1;
@@ -54,6 +54,7 @@ impl World {
             BreakKind::Reset => Ending::HungUp,
             BreakKind::Silence => Ending::Silent,
             BreakKind::Damage => Ending::Damaged,
+            BreakKind::Close => Ending::Finished,
         };
         self.nodes[rank].connections.handle_ending(peer, ending);
         self.run_actions(rank)

@@ -94,6 +94,11 @@ impl World {
         match kind {
             FaultKind::Crash(rank) => self.crash(rank),
             FaultKind::Break(ranks, kind) => self.break_connection(ranks, kind),
+            FaultKind::CloseConnections(rank) => {
+                for (peer, _) in self.nodes[rank].outgoing.clone() {
+                    self.break_connection([peer as usize, rank], BreakKind::Close);
+                }
+            }
             FaultKind::Flap(rank) | FaultKind::OneWayLoss(rank) if duration > self.silence_time => {
                 for (peer, _) in self.nodes[rank].outgoing.clone() {
                     self.break_connection([rank, peer as usize], BreakKind::Silence);

@@ -57,7 +57,11 @@ async fn train(mut group: Group, scenario: &Scenario, history: &mut History) -> 
         }
 
         reach_point().await;
-        if group.agree(has_succeeded).await? {
+        if scenario.shrinks_aside {
+            group.new_group(&[group.rank()]).await?.shrink().await?;
+        }
+        let voters = group.with_timeout(scenario.vote_timeout);
+        if voters.agree(has_succeeded).await? {
             assert!(has_succeeded, "a step was agreed against this rank's vote");
             history.decisions.push(Decision::Commit);
             done += 1;
@@ -65,7 +69,7 @@ async fn train(mut group: Group, scenario: &Scenario, history: &mut History) -> 
         }
         history.decisions.push(Decision::Retry);
         reach_point().await;
-        group = group.shrink().await?;
+        group = voters.shrink().await?.with_timeout(scenario.timeout);
         history
             .decisions
             .push(Decision::Members((0..group.size()).flat_map(|rank| group.world_rank(rank)).collect()));

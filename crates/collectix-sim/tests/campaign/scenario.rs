@@ -13,11 +13,15 @@ pub struct Scenario {
     seed: u64,
     pub ranks: usize,
     network: String,
-    timeout: Duration,
+    pub timeout: Duration,
     pub steps: Vec<Step>,
     pub faults: Vec<PlannedFault>,
     /// Whether a rank whose step has failed aborts the group before it votes.
     pub aborts: bool,
+    /// Whether a rank shrinks a group of its own before it votes, which needs no other rank.
+    pub shrinks_aside: bool,
+    /// The timeout of `agree` and `shrink`.
+    pub vote_timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -78,7 +82,13 @@ impl Scenario {
         let steps: Vec<Step> = (0..rng.usize(2..=6)).map(|_| Step::draw(rng)).collect();
         let faults = (0..pick(rng, &[0, 1, 1, 2, 2, 3, 4]))
             .map(|_| PlannedFault::draw(rng, ranks, steps.len(), timeout));
-        Self { seed, ranks, network, timeout, faults: faults.collect(), steps, aborts: rng.bool() }
+        let mut faults: Vec<PlannedFault> = faults.collect();
+        let (aborts, shrinks_aside) = (rng.bool(), rng.u8(..4) == 0);
+        let vote_timeout = timeout * pick(rng, &[1, 1, 1, 4]);
+        if rng.u8(..8) == 0 {
+            faults.extend(PlannedFault::draw_closing(rng, ranks, steps.len(), timeout));
+        }
+        Self { seed, ranks, network, timeout, faults, steps, aborts, shrinks_aside, vote_timeout }
     }
 
     pub fn worst_severity(&self) -> Severity {
@@ -150,6 +160,26 @@ impl PlannedFault {
         let trigger_rank = if rng.bool() { victim } else { rng.usize(..ranks) };
         Self { fault, severity, victims, trigger: (trigger_rank, rng.usize(..2 * steps + 1)) }
     }
+
+    /// A proxy closes a rank's connections. Half of the time that rank is stopped, and finds out much later.
+    fn draw_closing(rng: &mut Rng, ranks: usize, steps: usize, timeout: Duration) -> Vec<Self> {
+        let (victim, moment) = (rng.usize(..ranks), Duration::from_micros(spread(rng, 1, 500_000)));
+        let trigger = (victim, rng.usize(..2 * steps));
+        let plan = |fault: Fault, severity| Self {
+            fault: fault.at(moment),
+            severity,
+            victims: vec![victim],
+            trigger,
+        };
+        let mut faults = vec![plan(Fault::close_connections(victim), Severity::Delay)];
+        if rng.bool() {
+            faults.push(plan(
+                Fault::pause(victim).lasting(timeout.mul_f64(6.0 * rng.f64())),
+                Severity::Silence,
+            ));
+        }
+        faults
+    }
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -164,10 +194,10 @@ fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
 
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ranks, timeout, aborts, .. } = self;
+        let Self { ranks, timeout, aborts, shrinks_aside, vote_timeout, .. } = self;
         writeln!(
             f,
-            "  {ranks} ranks, timeout {timeout:?}, aborts {aborts}, {}",
+            "  {ranks} ranks, timeouts {timeout:?} and {vote_timeout:?}, aborts {aborts}, aside {shrinks_aside}, {}",
             self.network.replace('\n', ", ")
         )?;
         self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;

@@ -29,6 +29,10 @@ fn broken_promise(scenario: &Scenario, report: &Report<History>) -> Option<Strin
         2 * (0..scenario.ranks).filter(|&rank| !is_victim(rank)).count() > scenario.ranks;
     let possible: &[_] = match scenario.worst_severity() {
         Severity::Delay => &[],
+        // Delays may have kept the survivors out of touch for a whole timeout before the majority died.
+        Severity::Crash if !has_sound_majority && report.elapsed() >= scenario.timeout => {
+            &[PeerLost, Aborted, Excluded]
+        }
         Severity::Crash => &[PeerLost, Aborted],
         Severity::Silence => &[PeerLost, Aborted, Timeout, Excluded],
     };

@@ -219,8 +219,7 @@ impl<R: Fn(SessionEvent)> SessionTask<R> {
         let mut not_before = Instant::now();
         loop {
             stream.has_failed.notified().await;
-            // An orderly end is evidence that the state machine needs before its next dial is refused.
-            if Instant::now() < not_before && *stream.lock().failure() != Some(Ending::Finished) {
+            if Instant::now() < not_before {
                 sleep_until(not_before).await;
             }
             let failure = stream.lock().failure().take();

@@ -168,7 +168,7 @@ impl LockedStream<'_> {
     pub fn flush(&mut self) -> bool {
         let State { sender, receiver, socket, held, .. } = &mut *self.state;
         sender.seal(receiver.received());
-        let Some(socket) = socket.as_mut().filter(|socket| socket.send_error.is_none()) else { return false };
+        let Some(socket) = socket.as_mut().filter(|socket| !socket.cannot_send) else { return false };
         match transmit(sender, socket) {
             Ok(()) => {
                 *held = 0;
@@ -176,7 +176,7 @@ impl LockedStream<'_> {
             }
             Err(error) if is_transient(&error) => {}
             Err(error) => {
-                socket.send_error = Some(error.kind());
+                socket.cannot_send = true;
                 self.fail(&error);
             }
         }
@@ -276,7 +276,7 @@ impl LockedStream<'_> {
     pub fn watch(&mut self, for_room: bool) -> Option<BoxFuture<'static, ()>> {
         let State { socket, receiver, .. } = &mut *self.state;
         let works = |socket: &&mut Socket| {
-            if for_room { socket.send_error.is_none() } else { !socket.cannot_receive }
+            if for_room { !socket.cannot_send } else { !socket.cannot_receive }
         };
         Some(socket.as_mut().filter(works)?.ready(for_room, receiver.missing()))
     }
@@ -293,13 +293,8 @@ impl LockedStream<'_> {
 
     #[cold]
     fn fail(&mut self, error: &io::Error) {
-        // Once a write has met a reset, a read sees only an orderly end. A write after a true orderly end gets
-        // `BrokenPipe`.
-        let send_error = self.state.socket.as_ref().and_then(|socket| socket.send_error);
-        let is_orderly = self.stream.reader == Reader::Transport
-            && matches!(send_error, None | Some(ErrorKind::BrokenPipe));
         let ending = match error.kind() {
-            ErrorKind::UnexpectedEof if is_orderly => Ending::Finished,
+            ErrorKind::UnexpectedEof => Ending::Finished,
             ErrorKind::InvalidData => Ending::Damaged,
             _ if is_hangup(error) => Ending::HungUp,
             _ => Ending::Failed(error.to_string()),

@@ -1,6 +1,6 @@
 //! One TCP connection under a resumable stream, which may be under TLS. No method blocks.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -30,7 +30,7 @@ pub(super) struct Socket {
     /// How many bytes must arrive to make the socket readable.
     low_water: usize,
     /// Each direction stops at its first error.
-    pub send_error: Option<ErrorKind>,
+    pub cannot_send: bool,
     pub cannot_receive: bool,
 }
 
@@ -58,7 +58,7 @@ impl Socket {
             backlog,
             backlog_sent: 0,
             low_water: 1,
-            send_error: None,
+            cannot_send: false,
             cannot_receive: false,
         })
     }
