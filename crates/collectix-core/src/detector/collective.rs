@@ -30,7 +30,20 @@ pub struct StalledCall {
     pub askers: FxHashMap<usize, u32>,
 }
 
+impl StalledCall {
+    fn new(progress: u64, now: Duration) -> Box<Self> {
+        Box::new(Self { progress, since: now, probed_at: now, ..Self::default() })
+    }
+}
+
 impl Detector {
+    /// Notes that a group's running collective is pending. Returns whether it has not moved for its whole timeout.
+    pub fn is_overdue<O: Operation>(&mut self, group: &OpenGroup<O>, now: Duration) -> bool {
+        let Some(call) = group.queue.calls().front() else { return false };
+        let stall = &mut watchdog(&mut self.watchdogs, group).stall;
+        now - stall.get_or_insert_with(|| StalledCall::new(group.queue.progress(), now)).since >= call.timeout
+    }
+
     /// Probes the peers that a group's running collective waits for. Returns what the group must fail with, if
     /// anything.
     pub fn check_collective<L: Link + ?Sized, O: Operation>(
@@ -53,8 +66,7 @@ impl Detector {
         }
 
         let (awaited, progress) = (group.queue.awaited(), group.queue.progress());
-        let new = || Box::new(StalledCall { progress, since: now, probed_at: now, ..StalledCall::default() });
-        let stall = watchdog.stall.get_or_insert_with(new);
+        let stall = watchdog.stall.get_or_insert_with(|| StalledCall::new(progress, now));
         stall.answers.retain(|peer, _| awaited.binary_search(peer).is_ok());
         // With no answer to go by, suspect sooner, because a rank that waits for this one may have less time.
         let limit = if stall.answers.is_empty() { timeout.min(2 * GRACE) } else { timeout };

@@ -21,7 +21,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.mux.begin_pass();
         let lost = self.detector.lost_peers(&self.mux, &mut self.timers);
         let busy = self.active.iter().copied().chain(self.parked.ids());
-        for id in self.rota.choose(busy, lost.len(), &mut self.timers) {
+        let now = self.timers.now();
+        let glance = |id| self.groups.open.get(&id).is_some_and(|group| self.detector.is_overdue(group, now));
+        for id in self.rota.choose(busy, lost.len(), &mut self.timers, glance) {
             self.check_collective(id, &lost);
         }
         if !self.dispatcher.is_idle() && self.detector.are_transfers_due(&mut self.timers, self.transfers) {

@@ -89,3 +89,25 @@ fn a_later_call_names_the_collective_that_expired() {
     });
     assert_eq!(report.unwrap().results(), [Some(true); 2]);
 }
+
+#[test]
+fn each_of_ten_thousand_stalled_groups_times_out_on_time() {
+    let report = Simulation::new(2).timeout(5 * SECOND).run(async |world| {
+        let mut groups = Vec::new();
+        for _ in 0..10_000 {
+            groups.push(world.new_group(&[0, 1]).await.unwrap());
+        }
+        if world.rank() == 1 {
+            compute(20 * SECOND).await;
+            return now();
+        }
+        for work in Vec::from_iter(groups.iter().map(Group::barrier)) {
+            let error = work.await.unwrap_err().to_string();
+            assert!(error.contains("rank 1 is alive but has not made the call"), "{error}");
+            assert!(now() >= 5 * SECOND);
+        }
+        now()
+    });
+    let last = report.unwrap().results()[0].unwrap();
+    assert!(last < 5500 * MILLISECOND, "{last:?}");
+}
