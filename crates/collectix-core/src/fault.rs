@@ -70,7 +70,7 @@ pub struct CallReport {
 pub struct RefusedCall {
     /// Names one of them, as a clause.
     pub text: String,
-    /// How many of them were certainly steps of the program, rather than attempts that it has corrected.
+    /// How many steps of its program the rank has skipped with them. Zero if it may have corrected them all.
     pub steps: u32,
 }
 
@@ -288,9 +288,9 @@ impl CallReport {
             (None, Some(_)) => f.write_str(" made no call")?,
             (None, None) => f.write_str(" called something else")?,
         }
-        // Skipped steps and strict mode change the digest too, and then the arguments may well be equal.
+        // Skipped steps and strict mode set calls apart too, and then the arguments may well be equal.
         let is_explained =
-            [self, other].iter().any(|call| call.refused.as_ref().is_some_and(|it| it.steps > 1))
+            [self, other].iter().any(|call| call.refused.as_ref().is_some_and(|it| it.steps > 0))
                 || self.is_strict != other.is_strict
                 || self.is_strict && self.origin != other.origin;
         let signatures = self.signature.zip(other.signature).filter(|_| !is_explained);

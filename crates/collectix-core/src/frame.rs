@@ -88,9 +88,10 @@ impl Header {
     pub const REFUSED: u8 = 4;
     /// The sender can offload this call to the vendor's library, and so can every rank that it has heard from.
     pub const CAN_OFFLOAD: u8 = 8;
-    /// The sender had a call refused, and has gone on to its program's next step.
+    /// The sender had a call refused, and has gone on to its program's next step. The top 16 bits of the signature's
+    /// count say how many were refused.
     pub const SKIPS: u8 = 16;
-    /// The sender had a call refused, and this call may be the correction or the next step.
+    /// The sender had a call refused, and this call may be the correction or the next step. The count is as above.
     pub const MAY_SKIP: u8 = 32;
 
     /// A header with no payload or flags.

@@ -209,7 +209,7 @@ impl Executor {
         let header = || {
             let header = cx.program.header(id, cx.seq, send, slice);
             let offload = if self.some_cannot_offload { 0 } else { Header::CAN_OFFLOAD };
-            Header { flags: header.flags | offload | cx.skip.flags(), ..header }
+            cx.skip.write(Header { flags: header.flags | offload, ..header })
         };
         data.send(&mut channel, slice, limit, header)
     }
@@ -242,13 +242,10 @@ impl Executor {
         let mut channel = cx.mux.channel(cx.roster.id, peer);
         let Some(arrival) = channel.peek() else { return Ok(None) };
         let expected = program.signature_for(write.target());
-        let is_same_call = arrival.header.seq == cx.seq && arrival.header.signature == expected;
-        let Some(skip) = cx.skip.merge(Skip::of(&arrival.header)).filter(|_| is_same_call) else {
-            return Err(Box::new(ExecError::Mismatch(ForeignFrame {
-                peer,
-                header: arrival.header,
-                expected,
-            })));
+        let (skip, header) = Skip::read(arrival.header);
+        let is_same_call = header.seq == cx.seq && header.signature == expected;
+        let Some(skip) = cx.skip.merge(skip).filter(|_| is_same_call) else {
+            return Err(Box::new(ExecError::Mismatch(ForeignFrame { peer, header, expected })));
         };
         *cx.skip = skip;
         let lacking = program.layout.rounds.len(round, &write.target().chunks) - offset;

@@ -88,7 +88,7 @@ impl<L: Link + ?Sized> InlineRun<'_, L> {
                     let header = &arrival.header;
                     if header.seq != seq
                         || header.signature != program.signature
-                        || Skip::of(header) != Skip::No
+                        || Skip::read(*header).0 != Skip::No
                     {
                         return None;
                     }

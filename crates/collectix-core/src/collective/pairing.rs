@@ -8,44 +8,56 @@
 //! | the line that was refused | the loop's next step | `Sure` |
 //! | another line | a correction, or the next step | `Maybe` |
 //!
-//! Every frame carries its sender's [`Skip`]. If all ranks refused the call, they all skip a step and still agree.
+//! Every frame carries its sender's [`Skip`], which counts the refusals since its last call. If all ranks have refused
+//! equally many, they agree whichever lines they go on from.
 //! In strict mode every refusal skips a step, and the signature also covers the source line.
 
 use std::collections::VecDeque;
 
+use super::precedes;
 use crate::call::{Call, Origin};
 use crate::fault::{CallReport, RefusedCall};
 use crate::frame::Header;
 
-/// For how many calls the refusal before them is remembered, to name it in a mismatch.
+/// The refusal before a call is remembered while that call is pending, and while it is among this many.
 const NOTE_LIMIT: usize = 64;
 
-/// Whether a call stands for a later step of the program than its number says.
+/// A frame that has a skip flag keeps the number of steps above this bit of its signature's count.
+const STEPS_SHIFT: u32 = 48;
+
+/// How many steps of the program lie between a call and the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Skip {
     No,
-    /// Pairs with either of the others.
-    Maybe,
-    Sure,
+    /// Any number up to this, or none.
+    Maybe(u16),
+    Sure(u16),
 }
 
 impl Skip {
+    /// A frame's skip, and its header with the signature as it was before [`Self::write`].
     #[inline]
-    pub fn of(header: &Header) -> Self {
-        match header.flags & (Header::SKIPS | Header::MAY_SKIP) {
-            0 => Self::No,
-            Header::MAY_SKIP => Self::Maybe,
-            _ => Self::Sure,
-        }
+    pub fn read(mut header: Header) -> (Self, Header) {
+        let steps = (header.signature.count >> STEPS_SHIFT) as u16;
+        let skip = match header.flags & (Header::SKIPS | Header::MAY_SKIP) {
+            0 => return (Self::No, header),
+            Header::MAY_SKIP => Self::Maybe(steps),
+            _ => Self::Sure(steps),
+        };
+        header.signature.count &= (1 << STEPS_SHIFT) - 1;
+        (skip, header)
     }
 
     #[inline]
-    pub fn flags(self) -> u8 {
-        match self {
-            Self::No => 0,
-            Self::Maybe => Header::MAY_SKIP,
-            Self::Sure => Header::SKIPS,
-        }
+    pub fn write(self, mut header: Header) -> Header {
+        let (flag, steps) = match self {
+            Self::No => return header,
+            Self::Maybe(steps) => (Header::MAY_SKIP, steps),
+            Self::Sure(steps) => (Header::SKIPS, steps),
+        };
+        header.flags |= flag;
+        header.signature.count |= u64::from(steps) << STEPS_SHIFT;
+        header
     }
 
     /// What holds for two calls together, unless they are of different steps. A rank sends the result from then on,
@@ -53,7 +65,11 @@ impl Skip {
     #[inline]
     pub fn merge(self, other: Self) -> Option<Self> {
         match (self, other) {
-            (Self::Maybe, known) | (known, Self::Maybe) => Some(known),
+            (Self::No, Self::No | Self::Maybe(_)) | (Self::Maybe(_), Self::No) => Some(Self::No),
+            (Self::Maybe(one), Self::Maybe(other)) => Some(Self::Maybe(one.min(other))),
+            (Self::Maybe(most), Self::Sure(steps)) | (Self::Sure(steps), Self::Maybe(most)) => {
+                (steps <= most).then_some(Self::Sure(steps))
+            }
             _ => (self == other).then_some(self),
         }
     }
@@ -99,19 +115,19 @@ impl Pairing {
             let name = path.rsplit(['/', '\\']).next().unwrap_or(path);
             call = call.agreeing_on(name.bytes().map(u64::from).chain([line.into()]));
         }
-        match steps {
-            None => (call, Skip::No),
-            Some(0) => (call, Skip::Maybe),
-            Some(1) => (call, Skip::Sure),
-            // A flag cannot count, so the signature does.
-            Some(steps) => (call.agreeing_on(std::iter::once(steps.into())), Skip::Sure),
+        match (steps, u16::try_from(self.refusals())) {
+            (None, _) => (call, Skip::No),
+            (Some(0), most) => (call, Skip::Maybe(most.unwrap_or(u16::MAX))),
+            (Some(_), Ok(steps)) => (call, Skip::Sure(steps)),
+            // A frame cannot count so far, so the digest does.
+            (Some(steps), Err(_)) => (call.agreeing_on(std::iter::once(steps.into())), Skip::Sure(u16::MAX)),
         }
     }
 
-    /// Notes that the next call has been queued under this number.
-    pub fn accept(&mut self, seq: u32, origin: Origin) {
+    /// Notes that the next call has been queued under this number, while the call numbered `running` runs.
+    pub fn accept(&mut self, seq: u32, origin: Origin, running: u32) {
         let Some(refused) = self.last_refusal(Some(origin)) else { return };
-        if self.notes.len() == NOTE_LIMIT {
+        while self.notes.len() >= NOTE_LIMIT && precedes(self.notes[0].0, running) {
             self.notes.pop_front();
         }
         self.notes.push_back((seq, refused));
@@ -129,11 +145,15 @@ impl Pairing {
         let is_skipped = |line: &&RefusedLine| {
             self.is_strict || next.is_some_and(|next| next.line() == line.origin.line())
         };
-        let skipped = || self.refused.iter().filter(is_skipped);
-        let RefusedLine { origin, first_error, .. } = skipped().next().or(self.refused.last())?;
+        let skipped = self.refused.iter().find(is_skipped);
+        let RefusedLine { origin, first_error, .. } = skipped.or(self.refused.last())?;
         Some(RefusedCall {
             text: format!("its call at {origin} was refused: {first_error}"),
-            steps: skipped().fold(0, |steps, line| line.count.saturating_add(steps)),
+            steps: skipped.map_or(0, |_| self.refusals()),
         })
+    }
+
+    fn refusals(&self) -> u32 {
+        self.refused.iter().fold(0, |steps, line| line.count.saturating_add(steps))
     }
 }

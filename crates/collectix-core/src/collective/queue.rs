@@ -165,8 +165,8 @@ impl<O: Operation> Queue<O> {
         origin: Origin,
     ) -> Result<(Arc<Program>, Skip), Box<Refusal>> {
         let (call, skip) = self.pairing().mark(call, origin);
-        let (program, seq) = (self.plan(mux, &call, options)?, self.next_seq());
-        self.pairing().accept(seq, origin);
+        let (program, seq, running) = (self.plan(mux, &call, options)?, self.next_seq(), self.seq);
+        self.pairing().accept(seq, origin, running);
         Ok((program, skip))
     }
 

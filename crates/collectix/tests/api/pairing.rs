@@ -134,3 +134,35 @@ fn a_corrected_call_relays_nothing_to_a_rank_that_has_skipped_the_step() {
     assert_eq!(finish([chain(0, 0), corrected]), [[0], [0]]);
     assert_error(&chain(2, 0).wait().unwrap_err(), ErrorKind::Mismatch, &["the root is rank 9"]);
 }
+
+#[test]
+fn after_many_refusals_on_all_ranks_each_may_go_on_from_any_line() {
+    on_every_link(3, |group| {
+        let step = |is_bad| group.reduce_scatter(ones(is_bad), Sum).wait();
+        let other_step = |is_bad| group.reduce_scatter(ones(is_bad), Sum).wait();
+        for refusals in [2, 3, 1000] {
+            (1..refusals).for_each(|_| drop(step(true).unwrap_err()));
+            let result = match group.rank() {
+                0 => step(true).or_else(|_| step(false)),
+                1 => step(true).or_else(|_| other_step(false)),
+                _ => other_step(true).or_else(|_| other_step(false)),
+            };
+            assert_eq!(result.unwrap(), [3, 3]);
+        }
+    });
+}
+
+#[test]
+fn a_correction_cannot_stand_for_more_steps_than_were_refused() {
+    for (refusals, root) in [(1, 0), (1, 1), (70_000, 0), (70_000, 1)] {
+        let groups = Link::Local.groups(2);
+        let step = |rank: usize, root| groups[rank].broadcast([rank], root);
+        (0..refusals)
+            .flat_map(|_| [0, 1])
+            .chain([0])
+            .for_each(|rank| drop(step(rank, 9).wait().unwrap_err()));
+        let works = [step(0, root), groups[1].broadcast([1], root)];
+        let received = works.into_iter().nth(1 - root).unwrap().wait();
+        assert_error(&received.unwrap_err(), ErrorKind::Mismatch, &["the root is rank 9"]);
+    }
+}
