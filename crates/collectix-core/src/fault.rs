@@ -284,6 +284,9 @@ impl CallReport {
     fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\n  rank {}{}", self.peer, if self.is_strict { ", in strict mode," } else { "" })?;
         match (self.signature, &self.refused) {
+            (Some(signature), _) if signature.is_placeholder() => {
+                write!(f, " skipped a refused {signature}")?
+            }
             (Some(signature), _) => write!(f, " called {signature}")?,
             (None, Some(_)) => f.write_str(" made no call")?,
             (None, None) => f.write_str(" called something else")?,

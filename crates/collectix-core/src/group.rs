@@ -10,6 +10,7 @@ use crate::fault::{Failure, Fault};
 use crate::finished::Finished;
 use crate::frame::GroupId;
 use crate::recorder::Record;
+use crate::refused::RefusedTransfers;
 
 /// How many ended groups a rank remembers, to answer peers that still wait in one.
 const RETIRED_LIMIT: usize = 1024;
@@ -20,6 +21,8 @@ pub struct OpenGroup<O> {
     pub fault: Option<Arc<Fault>>,
     /// How many sends, receives and one-sided calls are pending.
     pub transfers: usize,
+    /// Present once a send or a receive has been refused.
+    pub refused: Option<Box<RefusedTransfers>>,
     /// The user has dropped the group, and it ends with its last call.
     pub is_closing: bool,
 }

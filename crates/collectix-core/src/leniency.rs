@@ -19,7 +19,7 @@ pub struct Leniency {
 impl Leniency {
     /// Whether a receive may take a message.
     pub(crate) fn accepts(&self, receive: Signature, send: Signature) -> bool {
-        if !self.takes_what_fits {
+        if !self.takes_what_fits || send.is_placeholder() {
             return (send.dtype, send.count) == (receive.dtype, receive.count);
         }
         let types_agree =

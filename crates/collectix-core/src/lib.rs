@@ -50,6 +50,7 @@ mod p2p;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;
+mod refused;
 pub mod rma;
 pub mod roster;
 pub mod signature;

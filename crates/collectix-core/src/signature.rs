@@ -142,7 +142,7 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// The code of an absent operator or algorithm.
+    /// The code of an absent type, operator or algorithm.
     pub const NONE: u8 = u8::MAX;
     /// In place of an algorithm, the vote on whether the vendor's library runs the call.
     pub const VOTE: u8 = u8::MAX - 1;
@@ -166,6 +166,16 @@ impl Signature {
     /// A call with no arguments.
     pub fn bare(method: Method) -> Self {
         Self::new(method, DType::U8, 0)
+    }
+
+    /// An empty send or receive that takes the place of a refused one. It matches only another placeholder.
+    pub fn placeholder(method: Method, tag: u32) -> Self {
+        Self { dtype: Self::NONE, root: tag, ..Self::bare(method) }
+    }
+
+    /// Whether this is a [placeholder](Self::placeholder).
+    pub fn is_placeholder(&self) -> bool {
+        self.dtype == Self::NONE && matches!(self.method(), Some(Method::Send | Method::Recv))
     }
 
     /// The method, unless the bytes came from a stranger.
@@ -200,6 +210,9 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(method) = self.method().filter(|_| self.is_placeholder()) {
+            return write!(f, "{method}(tag {})", { self.root });
+        }
         let (Some(method), Some(dtype)) = (self.method(), DType::from_code(self.dtype)) else {
             return f.write_str("something unknown to this version");
         };

@@ -36,9 +36,10 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Makes a group ready for calls. Frames that peers have already sent for it are kept.
     pub fn open(&mut self, roster: Arc<Roster>) {
         let (id, queue) = (roster.id, Queue::new(roster));
-        self.groups
-            .open
-            .insert(id, OpenGroup { queue, fault: self.fatal.clone(), transfers: 0, is_closing: false });
+        self.groups.open.insert(
+            id,
+            OpenGroup { queue, fault: self.fatal.clone(), transfers: 0, refused: None, is_closing: false },
+        );
         if let Some(fault) = self.groups.retired.shift_remove(&id).and_then(|retired| retired.fault) {
             self.fail(id, fault);
         }
@@ -101,8 +102,17 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     }
 
     /// Fails an open group, here and on every member that can be told. The first fault stands.
-    pub(super) fn fail(&mut self, id: GroupId, fault: Arc<Fault>) {
+    pub(super) fn fail(&mut self, id: GroupId, mut fault: Arc<Fault>) {
         let Some(group) = self.groups.open.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
+        if let Some(refused) = &group.refused
+            && let Fault::Mismatch { seq: None, calls } = Arc::make_mut(&mut fault)
+        {
+            let [sender, receiver] = &mut **calls;
+            let (from, to) = (sender.peer, receiver.peer);
+            let ends = [(sender, to), (receiver, from)].into_iter();
+            ends.filter(|(call, _)| call.peer == self.me)
+                .for_each(|(call, peer)| refused.annotate(call, peer));
+        }
         group.fault = Some(Arc::clone(&fault));
         self.transfers -= std::mem::take(&mut group.transfers);
         let roster = Arc::clone(&group.queue.roster);

@@ -45,6 +45,7 @@ pub use crate::mux::LinkWait;
 use crate::mux::Mux;
 use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
+pub use crate::refused::Envelope;
 use crate::rma::{Exposed, RmaOp};
 use crate::transfer::Transfer;
 pub use crate::transfer::TransferId;
@@ -168,7 +169,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 if let Request::Message { leniency, .. } = request {
                     pending.leniency = leniency.clone();
                 }
-                transfer = Some(self.dispatcher.start(pending, op));
+                let id = self.dispatcher.start(pending, op);
+                // The receive behind a placeholder needs it, so it cannot be abandoned.
+                transfer = (!record.signature.is_placeholder()).then_some(id);
             }
             &Request::Agree(vote) => {
                 self.membership.start(&group.queue.roster, Some(vote), AgreementCall { record, operation })
@@ -187,6 +190,25 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         if let Some(group) = self.groups.open.get_mut(&id) {
             group.queue.refuse(origin, error);
         }
+    }
+
+    /// Notes the sends and receives of a call that was refused, so that those of the next step are not taken for them.
+    pub fn handle_refused_transfers(
+        &mut self,
+        id: GroupId,
+        origin: Origin,
+        envelopes: &[Envelope],
+        error: &str,
+    ) {
+        if let Some(group) = self.groups.open.get_mut(&id) {
+            group.refused.get_or_insert_default().refuse(envelopes, origin, error);
+        }
+    }
+
+    /// The placeholders that must be started before these sends and receives, for the steps that were refused.
+    pub fn poll_placeholders(&mut self, submission: &Submission, envelopes: &[Envelope]) -> Vec<Envelope> {
+        let refused = self.groups.open.get_mut(&submission.group).and_then(|group| group.refused.as_mut());
+        refused.map_or_else(Vec::new, |it| it.follow(envelopes, submission.origin, submission.options.strict))
     }
 
     /// Takes a link that has opened, whichever side dialled. Returns whether a pass may now achieve more.

@@ -1,8 +1,10 @@
 //! Sends and receives between two ranks.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use collectix_core::engine::Success;
+use collectix_core::engine::{Envelope, Success};
 use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, Signature};
 
@@ -16,6 +18,9 @@ use crate::progress::OwnedBuffers;
 use crate::progress::lend_all;
 use crate::{Buffer, BufferMut, Element, Work};
 use collectix_core::engine::Request;
+
+/// Whether this process has ever had a send or a receive refused. Until then, none looks for placeholders.
+static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
 
 /// One send or receive of a [batch](Group::batch).
 #[derive(Debug)]
@@ -135,6 +140,7 @@ impl Group {
         result
     }
 
+    #[track_caller]
     pub(super) fn message<B: Buffer>(
         &self,
         method: Method,
@@ -145,7 +151,54 @@ impl Group {
         self.address(Signature::new(method, B::Element::DTYPE, len(buffer)), rank, tag)
     }
 
+    /// The request for a lone send or receive, which must be started next.
+    #[track_caller]
     pub(super) fn address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
+        let is_send = message.method() == Some(Method::Send);
+        self.admit_transfers(self.check_address(message, rank, tag), || {
+            vec![self.envelope(is_send, rank, tag)]
+        })
+    }
+
+    /// Passes on the outcome of checking a call's sends and receives. It notes a refusal, and otherwise starts the
+    /// placeholders for the steps that were refused before. Every such check must come through here, once.
+    #[track_caller]
+    pub(super) fn admit_transfers<T>(
+        &self,
+        checked: Result<T>,
+        envelopes: impl FnOnce() -> Vec<Envelope>,
+    ) -> Result<T> {
+        if checked.is_ok() && !HAS_REFUSED.load(Relaxed) {
+            return checked;
+        }
+        HAS_REFUSED.store(true, Relaxed);
+        let (submission, envelopes, mut placeholders) = (self.submission(), envelopes(), Vec::new());
+        self.member.rank.with_engine(|engine| match &checked {
+            Ok(_) => placeholders = engine.poll_placeholders(&submission, &envelopes),
+            Err(error) => engine.handle_refused_transfers(
+                submission.group,
+                submission.origin,
+                &envelopes,
+                &error.to_string(),
+            ),
+        });
+        for envelope in placeholders {
+            // If it fails, so does the group, and with it the transfer behind it.
+            let request = Request::Message {
+                signature: envelope.placeholder(),
+                peer: envelope.peer,
+                leniency: Default::default(),
+            };
+            drop(self.start(Ok(request), Pair(NOTHING, NOTHING), |_, _| Ok(())));
+        }
+        checked
+    }
+
+    pub(super) fn envelope(&self, is_send: bool, rank: Option<usize>, tag: u32) -> Envelope {
+        Envelope { is_send, tag, peer: rank.and_then(|rank| self.world_rank(rank)) }
+    }
+
+    fn check_address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
         let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
         let signature = Signature { root: tag, ..message };
@@ -165,12 +218,22 @@ impl Group {
         })
     }
 
+    #[track_caller]
     fn messages<S: Buffer, R: Buffer>(&self, transfers: &[Transfer<S, R>]) -> Result<Vec<Request>> {
-        let request = |transfer: &Transfer<S, R>| match *transfer {
-            Transfer::Send { ref buffer, to, tag } => self.message(Method::Send, buffer, Some(to), tag),
-            Transfer::Recv { ref buffer, from, tag } => self.message(Method::Recv, buffer, Some(from), tag),
-        };
-        transfers.iter().map(request).collect()
+        let messages = transfers.iter().map(|transfer| match *transfer {
+            Transfer::Send { ref buffer, to, tag } => {
+                (Signature::new(Method::Send, S::Element::DTYPE, len(buffer)), to, tag)
+            }
+            Transfer::Recv { ref buffer, from, tag } => {
+                (Signature::new(Method::Recv, R::Element::DTYPE, len(buffer)), from, tag)
+            }
+        });
+        let checked =
+            messages.clone().map(|(message, rank, tag)| self.check_address(message, Some(rank), tag));
+        let envelopes = messages.map(|(message, rank, tag)| {
+            self.envelope(message.method() == Some(Method::Send), Some(rank), tag)
+        });
+        self.admit_transfers(checked.collect(), || envelopes.collect())
     }
 }
 

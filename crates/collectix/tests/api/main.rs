@@ -20,6 +20,7 @@ mod no_memory;
 mod numerics;
 mod pairing;
 mod refusals;
+mod refused_transfers;
 mod reproducible;
 #[cfg(target_os = "linux")]
 mod resources;

@@ -67,3 +67,34 @@ fn calls_that_agree_run_as_usual() {
         }
     });
 }
+
+#[test]
+fn many_calls_in_flight_may_each_follow_a_refusal_on_all_ranks() {
+    strictly(|group| {
+        let step = |_| {
+            group.reduce_scatter([1; 3], Sum).wait().unwrap_err();
+            // Rank 0 makes all its calls meanwhile, and probes.
+            static PAUSE: std::sync::Once = std::sync::Once::new();
+            PAUSE.call_once(|| {
+                std::thread::sleep(std::time::Duration::from_millis(500) * group.rank() as u32)
+            });
+            group.reduce_scatter([1; 4], Sum)
+        };
+        Vec::from_iter((0..200).map(step))
+            .into_iter()
+            .for_each(|work| assert_eq!(work.wait().unwrap(), [2, 2]));
+    });
+}
+
+#[test]
+fn a_corrected_send_is_a_mismatch() {
+    strictly(|group| {
+        let work = if group.rank() == 0 {
+            group.send([5], 9, 0).wait().unwrap_err();
+            group.send([5], 1, 0)
+        } else {
+            group.recv([0], 0, 0)
+        };
+        assert_error(&work.wait().unwrap_err(), ErrorKind::Mismatch, &["refused"]);
+    });
+}
