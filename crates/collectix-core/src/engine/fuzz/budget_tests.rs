@@ -188,8 +188,11 @@ fn the_backlog_of_a_dead_peer_is_read_in_several_ticks_that_follow_at_once() {
 #[test]
 fn eager_sends_are_offered_in_several_passes() {
     let (mut harness, _) = pair(0);
-    let message =
-        |method, peer| Request::Message { signature: Signature::new(method, DType::U8, 16 << 10), peer };
+    let message = |method, peer| Request::Message {
+        signature: Signature::new(method, DType::U8, 16 << 10),
+        peer,
+        leniency: Default::default(),
+    };
     for byte in 0..64 {
         let content = vec![byte; 16 << 10];
         let send = CheckedBuffers { input: content.clone(), ..CheckedBuffers::default() };
