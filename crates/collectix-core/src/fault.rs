@@ -70,7 +70,7 @@ pub struct CallReport {
 pub struct RefusedCall {
     /// Names one of them, as a clause.
     pub text: String,
-    /// How many of them were certainly steps of the program, rather than attempts that it has corrected.
+    /// How many steps of its program the rank has skipped with them. Zero if it may have corrected them all.
     pub steps: u32,
 }
 
@@ -87,8 +87,10 @@ pub enum DisconnectReason {
     Unreachable(String),
     /// It broke the protocol by sending this.
     Corrupt(String),
-    /// It died, and its connection had broken, so its last messages may be lost.
-    DiedUnheard,
+    /// It has given the group up, because it reaches too few members to decide anything.
+    NoQuorum,
+    /// It has given the group up, because the other members have decided without it.
+    LeftOut,
 }
 
 /// The rank at the end of a chain of waits.
@@ -132,7 +134,7 @@ impl DisconnectReason {
 
     /// Whether the rank had a link, and has ended without a goodbye.
     pub fn is_death(&self) -> bool {
-        matches!(self, Self::Died | Self::DiedUnheard)
+        *self == Self::Died
     }
 }
 
@@ -185,13 +187,17 @@ impl fmt::Display for Fault {
                 other.write_beside(one, f)
             }
             Self::Lost { peer, how } => match how {
-                DisconnectReason::Died | DisconnectReason::DiedUnheard => {
+                DisconnectReason::Died => {
                     write!(f, "rank {peer} died: its connection ended without a farewell")
                 }
                 DisconnectReason::Left => write!(f, "rank {peer} left without making a call that needs it"),
                 DisconnectReason::Vanished => {
                     write!(f, "rank {peer} is gone: nothing listens at its address")
                 }
+                DisconnectReason::NoQuorum => {
+                    write!(f, "rank {peer} has stopped: it reaches too few members to go on")
+                }
+                DisconnectReason::LeftOut => write!(f, "rank {peer} has stopped: an agreement left it out"),
                 DisconnectReason::Unreachable(why) => write!(f, "rank {peer} cannot be reached: {why}"),
                 DisconnectReason::Corrupt(what) => {
                     write!(f, "rank {peer} broke the protocol: it sent {what}")
@@ -278,13 +284,16 @@ impl CallReport {
     fn write_beside(&self, other: &Self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\n  rank {}{}", self.peer, if self.is_strict { ", in strict mode," } else { "" })?;
         match (self.signature, &self.refused) {
+            (Some(signature), _) if signature.is_placeholder() => {
+                write!(f, " skipped a refused {signature}")?
+            }
             (Some(signature), _) => write!(f, " called {signature}")?,
             (None, Some(_)) => f.write_str(" made no call")?,
             (None, None) => f.write_str(" called something else")?,
         }
-        // Skipped steps and strict mode change the digest too, and then the arguments may well be equal.
+        // Skipped steps and strict mode set calls apart too, and then the arguments may well be equal.
         let is_explained =
-            [self, other].iter().any(|call| call.refused.as_ref().is_some_and(|it| it.steps > 1))
+            [self, other].iter().any(|call| call.refused.as_ref().is_some_and(|it| it.steps > 0))
                 || self.is_strict != other.is_strict
                 || self.is_strict && self.origin != other.origin;
         let signatures = self.signature.zip(other.signature).filter(|_| !is_explained);

@@ -45,6 +45,7 @@ pub use crate::mux::LinkWait;
 use crate::mux::Mux;
 use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
+pub use crate::refused::Envelope;
 use crate::rma::{Exposed, RmaOp};
 use crate::transfer::Transfer;
 pub use crate::transfer::TransferId;
@@ -124,6 +125,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn handle_time(&mut self, now_ns: u64, on_wait: impl FnMut(usize, u64)) {
         let elapsed_ns = now_ns.saturating_sub(self.now_ns);
         self.now_ns += elapsed_ns;
+        self.membership.last_loss_ns.get_or_insert(self.now_ns);
         if !self.waits().is_empty() && elapsed_ns > 0 && !self.is_idle() {
             self.mux.add_wait_time(elapsed_ns, on_wait);
         }
@@ -141,6 +143,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         operation: O,
     ) -> Result<Option<TransferId>, (O, Box<Refusal>)> {
         let mut record = Record::new(id, request.signature(), origin, self.now_ns);
+        record.timeout = options.timeout;
         if let Request::Message { peer, .. } | Request::Rma { peer, .. } = *request {
             record.peer = peer.map(|peer| peer as u32);
         }
@@ -166,19 +169,15 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 if let Request::Message { leniency, .. } = request {
                     pending.leniency = leniency.clone();
                 }
-                transfer = Some(self.dispatcher.start(pending, op));
+                let id = self.dispatcher.start(pending, op);
+                // The receive behind a placeholder needs it, so it cannot be abandoned.
+                transfer = (!record.signature.is_placeholder()).then_some(id);
             }
-            &Request::Agree(vote) => self.membership.start(
-                &group.queue.roster,
-                Some(vote),
-                AgreementCall { record, timeout, operation },
-            ),
+            &Request::Agree(vote) => {
+                self.membership.start(&group.queue.roster, Some(vote), AgreementCall { record, operation })
+            }
             Request::Shrink => {
-                self.membership.start(
-                    &group.queue.roster,
-                    None,
-                    AgreementCall { record, timeout, operation },
-                );
+                self.membership.start(&group.queue.roster, None, AgreementCall { record, operation });
                 self.fail(id, Arc::new(Fault::Aborted { peer: self.me }));
             }
         }
@@ -191,6 +190,25 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         if let Some(group) = self.groups.open.get_mut(&id) {
             group.queue.refuse(origin, error);
         }
+    }
+
+    /// Notes the sends and receives of a call that was refused, so that those of the next step are not taken for them.
+    pub fn handle_refused_transfers(
+        &mut self,
+        id: GroupId,
+        origin: Origin,
+        envelopes: &[Envelope],
+        error: &str,
+    ) {
+        if let Some(group) = self.groups.open.get_mut(&id) {
+            group.refused.get_or_insert_default().refuse(envelopes, origin, error);
+        }
+    }
+
+    /// The placeholders that must be started before these sends and receives, for the steps that were refused.
+    pub fn poll_placeholders(&mut self, submission: &Submission, envelopes: &[Envelope]) -> Vec<Envelope> {
+        let refused = self.groups.open.get_mut(&submission.group).and_then(|group| group.refused.as_mut());
+        refused.map_or_else(Vec::new, |it| it.follow(envelopes, submission.origin, submission.options.strict))
     }
 
     /// Takes a link that has opened, whichever side dialled. Returns whether a pass may now achieve more.
