@@ -139,22 +139,23 @@ impl Group {
 
     /// Starts a send. Sends and receives are not queued behind the collectives.
     fn send(&self, py: Python, tensors: Vec<Tensor>, peer: i64, tag: i64) -> PyResult<Call> {
-        let (group, patience) = (self.open()?, Patience::default());
-        let (peer, tag) = (rank_in(&group, peer)?, check_tag(tag)?);
-        let memory =
-            Memory::of(Tensors { inputs: &tensors, outputs: &[], is_written: false, is_reduced: false })?;
-        let (calls, kind) = (untyped(group, &memory, origin(py)?.line), Kind::Send(patience.clone()));
-        self.start(py, memory, kind, |inputs, _| calls.send(inputs, peer, tag, patience))
+        let (peer, tag, patience) = (rank_in(&self.open()?, peer)?, check_tag(tag)?, Patience::default());
+        let tensors = Tensors { inputs: &tensors, outputs: &[], is_written: false, is_reduced: false };
+        let (calls, memory) = self.stage_transfer(py, tensors, Some(peer), tag)?;
+        self.start(py, memory, Kind::Send(patience.clone()), |inputs, _| {
+            calls.send(inputs, peer, tag, patience)
+        })
     }
 
     /// Starts a receive, from any rank if there is no `peer`.
     fn recv(&self, py: Python, tensors: Vec<Tensor>, peer: Option<i64>, tag: i64) -> PyResult<Call> {
-        let (group, patience) = (self.open()?, Patience::default());
-        let (peer, tag) = (peer.map(|peer| rank_in(&group, peer)).transpose()?, check_tag(tag)?);
-        let memory =
-            Memory::of(Tensors { inputs: &[], outputs: &tensors, is_written: true, is_reduced: false })?;
-        let (calls, kind) = (untyped(group, &memory, origin(py)?.line), Kind::Recv(patience.clone()));
-        self.start(py, memory, kind, |_, outputs| calls.recv(outputs, peer, tag, patience))
+        let peer = peer.map(|peer| rank_in(&self.open()?, peer)).transpose()?;
+        let (tag, patience) = (check_tag(tag)?, Patience::default());
+        let tensors = Tensors { inputs: &[], outputs: &tensors, is_written: true, is_reduced: false };
+        let (calls, memory) = self.stage_transfer(py, tensors, peer, tag)?;
+        self.start(py, memory, Kind::Recv(patience.clone()), |_, outputs| {
+            calls.recv(outputs, peer, tag, patience)
+        })
     }
 
     /// Notes a collective that this package has refused.
@@ -249,6 +250,22 @@ impl Group {
         }
         self.backlog.note_running(&call, written);
         Ok(call)
+    }
+
+    /// The library hears of tensors that are refused, so that it does not take the next message for this one.
+    fn stage_transfer(
+        &self,
+        py: Python,
+        tensors: Tensors,
+        peer: Option<usize>,
+        tag: u32,
+    ) -> PyResult<(Untyped, Memory)> {
+        let (group, line) = (self.open()?, origin(py)?.line);
+        let memory = Memory::of(tensors).inspect_err(|error| {
+            let is_send = !tensors.is_written;
+            Untyped::new(group.clone(), DType::U8, line).refuse_transfer(is_send, peer, tag, error.value(py));
+        })?;
+        Ok((untyped(group, &memory, line), memory))
     }
 
     /// `begin` is given the inputs and the outputs.

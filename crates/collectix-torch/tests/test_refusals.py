@@ -75,3 +75,16 @@ def test_a_copy_that_cannot_be_allocated_fails_the_group(on_ranks):
         for tensor in [strided, torch.ones(1)]:
             with pytest.raises(DistBackendError, match=f"rank 1 has no memory for {128 << 20} bytes"):
                 dist.all_reduce(tensor)
+
+
+def test_the_next_step_after_a_refused_receive_is_a_mismatch(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        def exchange(tensor):
+            return dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, 0)
+
+        if rank == 1:
+            with pytest.raises(DistBackendError, match="an expanded tensor"):
+                exchange(torch.ones(1).expand(4))
+        with pytest.raises(DistBackendError, match="refused"):
+            exchange(torch.ones(4))

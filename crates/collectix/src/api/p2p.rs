@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use collectix_core::engine::{Envelope, Success};
+use collectix_core::leniency::{Leniency, Patience};
 use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, Signature};
 
@@ -154,10 +155,13 @@ impl Group {
     /// The request for a lone send or receive, which must be started next.
     #[track_caller]
     pub(super) fn address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
-        let is_send = message.method() == Some(Method::Send);
-        self.admit_transfers(self.check_address(message, rank, tag), || {
-            vec![self.envelope(is_send, rank, tag)]
-        })
+        let (is_send, checked) =
+            (message.method() == Some(Method::Send), self.check_address(message, rank, tag));
+        // A rank that does not exist may be the program's way of saying "no neighbour", which skips no step.
+        if checked.is_err() && !self.options.strict {
+            return checked;
+        }
+        self.admit_transfers(checked, || vec![self.envelope(is_send, rank, tag)])
     }
 
     /// Passes on the outcome of checking a call's sends and receives. It notes a refusal, and otherwise starts the
@@ -183,12 +187,10 @@ impl Group {
             ),
         });
         for envelope in placeholders {
-            // If it fails, so does the group, and with it the transfer behind it.
-            let request = Request::Message {
-                signature: envelope.placeholder(),
-                peer: envelope.peer,
-                leniency: Default::default(),
-            };
+            // If it fails, so does the group, and with it the transfer behind it. Only that one has a timeout.
+            let leniency = Leniency { patience: Some(Patience::default()), ..Leniency::default() };
+            let request =
+                Request::Message { signature: envelope.placeholder(), peer: envelope.peer, leniency };
             drop(self.start(Ok(request), Pair(NOTHING, NOTHING), |_, _| Ok(())));
         }
         checked

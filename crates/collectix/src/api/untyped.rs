@@ -4,6 +4,8 @@
 //!
 //! Each call matches the typed method of the same name on another rank.
 
+use std::fmt::Display;
+
 pub use collectix_core::algorithm::Collective;
 use collectix_core::call::Origin;
 pub use collectix_core::call::SourceLine;
@@ -87,6 +89,12 @@ impl Untyped {
         self.group.note_refusal(&why);
     }
 
+    /// As [`refuse`](Self::refuse), for a send or a receive.
+    pub fn refuse_transfer(&self, is_send: bool, rank: Option<usize>, tag: u32, why: &dyn Display) {
+        let refusal = Err::<(), _>(Error::invalid(if is_send { Method::Send } else { Method::Recv }, why));
+        _ = self.group.admit_transfers(refusal, || vec![self.group.envelope(is_send, rank, tag)]);
+    }
+
     /// Fails the group, because the binding has no memory for a collective's copy of this many bytes.
     pub fn fail_for_memory(&self, bytes: usize) -> Error {
         self.group.on_no_memory()(NoMemory(bytes))
@@ -144,7 +152,10 @@ impl Untyped {
         tag: u32,
         patience: Patience,
     ) -> Result<Request> {
-        let signature = Signature::new(method, self.dtype, self.lengths(buffers)?.sum());
+        let lengths = self
+            .lengths(buffers)
+            .inspect_err(|error| self.refuse_transfer(method == Method::Send, rank, tag, error))?;
+        let signature = Signature::new(method, self.dtype, lengths.sum());
         let mut request = self.group.address(signature, rank, tag)?;
         if let Request::Message { leniency, .. } = &mut request {
             *leniency = Leniency { patience: Some(patience), takes_what_fits: true };

@@ -43,8 +43,8 @@ fn the_next_step_after_a_refused_send_or_receive_is_a_mismatch_that_names_it() {
     for refuser in 0..2 {
         with_every_link(2, |groups| {
             let step = |rank: usize, peer| match rank {
-                0 => groups[0].send([1], peer, 7),
-                _ => groups[1].recv([0], peer, 7),
+                0 => groups[0].batch([Transfer::Send { buffer: [1], to: peer, tag: 7 }]),
+                _ => groups[1].batch([Transfer::Recv { buffer: [0], from: peer, tag: 7 }]),
             };
             let refusal = step(refuser, NO_RANK).wait().unwrap_err();
             let errors = [step(0, 1), step(1, 0)].map(|work| work.wait().unwrap_err());
@@ -57,9 +57,10 @@ fn the_next_step_after_a_refused_send_or_receive_is_a_mismatch_that_names_it() {
 }
 
 #[test]
-fn a_blocking_send_is_tracked_by_its_callers_line() {
+fn a_blocking_batch_is_tracked_by_its_callers_line() {
     on_every_link(2, |group| {
-        let step = |to| group.blocking().send(&[1], to, 0);
+        let step =
+            |to| group.blocking().batch([Transfer::<_, &mut [i32]>::Send { buffer: &[1][..], to, tag: 0 }]);
         if group.rank() == 0 {
             step(NO_RANK).unwrap_err();
             group.blocking().send(&[1], 1, 0).unwrap();
@@ -112,20 +113,32 @@ fn a_corrected_batch_from_another_line_pairs_in_every_step() {
 #[test]
 fn a_refusal_does_not_touch_other_tags() {
     with_every_link(2, |groups| {
-        let send = |to, tag| groups[0].send([tag], to, tag);
+        let send = |to, tag| groups[0].batch([Transfer::Send { buffer: [tag], to, tag }]);
         send(NO_RANK, 1).wait().unwrap_err();
-        assert_eq!(finish([send(1, 2), groups[1].recv([0], 0, 2)]), [[2], [2]]);
+        let _sent = send(1, 2);
+        assert_eq!(groups[1].recv([0_u32], 0, 2).wait().unwrap(), [2]);
     });
 }
 
 #[test]
 fn a_receive_that_takes_whatever_fits_does_not_take_a_skipped_send() {
     with_every_link(2, |groups| {
-        let send = |to| groups[0].send([1_u8], to, 0);
+        let send = |to| groups[0].batch([Transfer::Send { buffer: [1_u8], to, tag: 0 }]);
         send(NO_RANK).wait().unwrap_err();
         let line = Box::leak(Box::new(SourceLine(file!().to_owned(), 1)));
         let receiver = Untyped::new(groups[1].clone(), DType::U8, line);
         let (_sent, received) = (send(1), receiver.recv(vec![[0_u8]], Some(0), 0, Patience::default()));
         assert_error(&received.wait().unwrap_err(), ErrorKind::Mismatch, &["skipped a refused send"]);
+    });
+}
+
+#[test]
+fn a_lone_transfer_with_no_such_rank_may_stand_for_a_missing_neighbour() {
+    with_every_link(2, |groups| {
+        let (send, recv) = (|to| groups[0].send([5], to, 0), |from| groups[1].recv([0], from, 0));
+        for _ in 0..2 {
+            assert_eq!(send(NO_RANK).wait().unwrap_err().kind(), ErrorKind::InvalidArgument);
+            assert_eq!(finish([send(1), recv(0)]), [[5], [5]]);
+        }
     });
 }
