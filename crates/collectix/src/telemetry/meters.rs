@@ -67,3 +67,21 @@ impl CallMeters {
         }
     }
 }
+
+/// The counters of the payload bytes that one link carries.
+pub(crate) struct LinkMeters {
+    pub sent: Counter,
+    pub received: Counter,
+}
+
+impl LinkMeters {
+    /// Logs that a link of this kind has opened, and looks up its counters.
+    pub fn open(kind: &'static str, rank: usize, peer: usize) -> Self {
+        tracing::debug!(target: "collectix", rank, peer, link = kind, "link opened");
+        let count = |direction| {
+            let (rank, peer) = (rank.to_string(), peer.to_string());
+            counter!("collectix_link_bytes_total", "rank" => rank, "peer" => peer, "link" => kind, "direction" => direction)
+        };
+        Self { sent: count("sent"), received: count("received") }
+    }
+}

@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span};
 
 pub(crate) use self::flight::{DumpDir, FlightLog};
-pub(crate) use self::meters::Meters;
+pub(crate) use self::meters::{LinkMeters, Meters};
 
 /// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.
 #[inline(always)]

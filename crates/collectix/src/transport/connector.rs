@@ -16,11 +16,11 @@ use std::sync::Arc;
 use super::control::Session;
 use super::directory::Route;
 use super::handshake::ChosenLink;
-use super::metered::Metered;
 use super::resumable::ResumableStream;
 use super::shm::ShmConnector;
 use super::tcp::TcpConnector;
 use super::{ControlChannel, Link};
+use crate::telemetry::LinkMeters;
 
 /// Every type of link between processes, the preferred first.
 pub(super) const CONNECTORS: &[&dyn Connector] = &[&ShmConnector, &TcpConnector];
@@ -49,17 +49,16 @@ pub(super) trait Connector: Sync {
 pub(super) struct LinkSetup {
     /// The offer or the answer. It is for the same connector at the other end.
     pub message: Vec<u8>,
-    pub link: Box<dyn PendingLink>,
+    pub link: PendingLink,
 }
 
-pub(super) trait PendingLink: Send {
-    /// Finishes this end, once both ranks have agreed on the type.
-    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link>;
-}
+/// Finishes one end of a link, once both ranks have agreed on the type.
+pub(super) type PendingLink = Box<dyn FnOnce(LinkContext) -> Box<dyn Link> + Send>;
 
 /// What the handshake provides for connecting a link.
 pub(super) struct LinkContext {
-    pub label: LinkLabel,
+    /// Where the link counts the payload bytes that it sends and receives.
+    pub meters: LinkMeters,
     #[expect(dead_code, reason = "shared memory and TCP send an empty answer")]
     pub peer_message: Vec<u8>,
     /// For a link that wakes its peer by the doorbell.
@@ -70,39 +69,13 @@ pub(super) struct LinkContext {
 
 impl ChosenLink {
     /// Makes the session and the link, which have no connections yet. `checksums` is the user's choice, if any.
-    pub fn connect(
-        self,
-        checksums: Option<bool>,
-        label: impl FnOnce(&'static str) -> LinkLabel,
-    ) -> (Arc<Session>, Box<dyn Link>) {
+    pub fn connect(self, checksums: Option<bool>, rank: usize, peer: usize) -> (Arc<Session>, Box<dyn Link>) {
         let Self { connector, pending, peer_message, is_remote, .. } = self;
         let data =
             connector.needs_data_stream().then(|| ResumableStream::for_data(checksums.unwrap_or(is_remote)));
         let session = Session::new(data);
         let (control, data_stream) = (Arc::clone(&session) as _, session.data.clone());
-        (
-            session,
-            pending.connect(LinkContext {
-                label: label(connector.name()),
-                peer_message,
-                control,
-                data_stream,
-            }),
-        )
-    }
-}
-
-/// How metrics and logs name a link.
-#[derive(Clone, Copy)]
-pub(crate) struct LinkLabel {
-    pub kind: &'static str,
-    pub rank: usize,
-    pub peer: usize,
-}
-
-impl LinkLabel {
-    /// Boxes a link, and has its bytes counted under this label.
-    pub fn attach(self, link: impl Link + 'static) -> Box<dyn Link> {
-        Box::new(Metered::new(link, self))
+        let meters = LinkMeters::open(connector.name(), rank, peer);
+        (session, pending(LinkContext { meters, peer_message, control, data_stream }))
     }
 }

@@ -62,7 +62,7 @@ pub(crate) struct Established {
 /// This rank's end of the link that the two ranks have agreed on.
 pub(crate) struct ChosenLink {
     pub(super) connector: &'static dyn Connector,
-    pub(super) pending: Box<dyn PendingLink>,
+    pub(super) pending: PendingLink,
     pub(super) peer_message: Vec<u8>,
     /// The acceptor keeps its answer, because the dialler asks again if the answer is lost.
     pub answer: Option<LinkMessage>,

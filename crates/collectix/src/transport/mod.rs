@@ -14,7 +14,6 @@ pub(crate) mod dialler;
 pub(crate) mod directory;
 pub(crate) mod handshake;
 pub(crate) mod local;
-mod metered;
 pub(crate) mod resumable;
 pub(crate) mod session_task;
 pub(crate) mod shm;

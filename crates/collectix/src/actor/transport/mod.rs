@@ -31,7 +31,6 @@ use super::TransportRequest;
 use crate::net::{self, PendingHandshakes};
 use crate::platform::exit::{ExitDelay, ExitHook};
 use crate::transport::auth::{AuthenticatedStream, JobCredentials};
-use crate::transport::connector::LinkLabel;
 use crate::transport::control::Packet;
 use crate::transport::dialler::Dialler;
 use crate::transport::directory::{Directory, Route};
@@ -210,7 +209,7 @@ impl Transport {
     fn open(&mut self, peer: usize, established: Established) {
         let TransportConfig { me, checksums, timeout, ref scheduler, .. } = self.config;
         let state = self.peers.entry(peer).or_default();
-        let (session, link) = state.open(established, checksums, |kind| LinkLabel { kind, rank: me, peer });
+        let (session, link) = state.open(established, checksums, me, peer);
         scheduler.do_send(TransportEvent::Connected { peer, link, control: Arc::clone(&session) as _ });
 
         let (interval, this) = (check_interval(timeout), self.tasks.address().clone());

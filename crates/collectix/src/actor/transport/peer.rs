@@ -9,7 +9,6 @@ use metrics::counter;
 
 use super::tasks::OwnedTask;
 use crate::transport::Link;
-use crate::transport::connector::LinkLabel;
 use crate::transport::control::Session;
 use crate::transport::dialler::Dialler;
 use crate::transport::handshake::{Established, Incoming, LinkMessage};
@@ -64,11 +63,12 @@ impl Peer {
         &mut self,
         Established { control, data, link }: Established,
         checksums: Option<bool>,
-        label: impl FnOnce(&'static str) -> LinkLabel,
+        rank: usize,
+        peer: usize,
     ) -> (Arc<Session>, Box<dyn Link>) {
         let mut chosen = link.expect("the first handshake chooses a link");
         self.answer = chosen.answer.take();
-        let (session, link) = chosen.connect(checksums, label);
+        let (session, link) = chosen.connect(checksums, rank, peer);
         self.session = Some(Arc::clone(&session));
         self.attach(Established { control, data, link: None });
         (session, link)

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use actix::{Message, Recipient};
 use collectix_core::control::ControlMessage;
 
-use super::connector::LinkLabel;
-use super::shm::{Region, RingLayout, RingLink, Side};
+use super::shm::{Region, Ring, RingLayout, RingLink, Side};
 use super::{ControlChannel, TransportEvent};
+use crate::telemetry::LinkMeters;
 
 /// What one rank's control channel sends to the transport that serves all the ranks of the process.
 #[derive(Message)]
@@ -34,24 +34,23 @@ pub(crate) fn pair(
     let region = Region::private(layout.bytes());
     [(0, Side::Dialler), (1, Side::Acceptor)].map(|(end, side)| {
         let (rank, (peer, scheduler)) = (ranks[end].0, ranks[1 - end].clone());
-        let control: Arc<dyn ControlChannel> =
-            Arc::new(LocalChannel { rank, peer, scheduler, transport: transport.clone() });
-        let link = RingLink::new(region.clone(), layout, side, Arc::clone(&control));
-        TransportEvent::Connected {
-            peer,
-            link: LinkLabel { kind: "local", rank, peer }.attach(link),
-            control,
-        }
+        let control = LocalChannel { rank, peer, scheduler, transport: Some(transport.clone()) };
+        connect(Ring::new(region.clone(), layout, side), control)
     })
 }
 
 /// Returns the event that connects a rank to itself, for the messages that it sends to itself.
 pub(crate) fn loopback(rank: usize, scheduler: Recipient<TransportEvent>) -> TransportEvent {
     let layout = RingLayout::among(usize::MAX / 4);
-    let control: Arc<dyn ControlChannel> = Arc::new(LoopbackChannel { rank, scheduler });
-    let link = RingLink::new(Region::private(layout.bytes()), layout, Side::Both, Arc::clone(&control));
-    let link = LinkLabel { kind: "local", rank, peer: rank }.attach(link);
-    TransportEvent::Connected { peer: rank, link, control }
+    let ring = Ring::new(Region::private(layout.bytes()), layout, Side::Both);
+    connect(ring, LocalChannel { rank, peer: rank, scheduler, transport: None })
+}
+
+fn connect(ring: Ring<Region>, control: LocalChannel) -> TransportEvent {
+    let (peer, meters) = (control.peer, LinkMeters::open("local", control.rank, control.peer));
+    let control = Arc::new(control);
+    let link = Box::new(RingLink { ring, control: Arc::clone(&control) as _, meters });
+    TransportEvent::Connected { peer, link, control }
 }
 
 struct LocalChannel {
@@ -59,12 +58,17 @@ struct LocalChannel {
     peer: usize,
     /// The peer's Scheduler. The doorbell goes straight to it.
     scheduler: Recipient<TransportEvent>,
-    transport: Recipient<LocalPacket>,
+    /// Absent in a rank's channel to itself.
+    transport: Option<Recipient<LocalPacket>>,
 }
 
 impl ControlChannel for LocalChannel {
     fn send(&self, message: ControlMessage) {
-        self.transport.do_send(LocalPacket { from: self.rank, to: self.peer, message: Some(message) });
+        let (from, to) = (self.rank, self.peer);
+        match &self.transport {
+            Some(transport) => transport.do_send(LocalPacket { from, to, message: Some(message) }),
+            None => self.scheduler.do_send(TransportEvent::Received { peer: from, message }),
+        }
     }
 
     fn ring_doorbell(&self) {
@@ -77,23 +81,8 @@ impl ControlChannel for LocalChannel {
 
 impl Drop for LocalChannel {
     fn drop(&mut self) {
-        self.transport.do_send(LocalPacket { from: self.rank, to: self.peer, message: None });
+        if let Some(transport) = &self.transport {
+            transport.do_send(LocalPacket { from: self.rank, to: self.peer, message: None });
+        }
     }
-}
-
-struct LoopbackChannel {
-    rank: usize,
-    scheduler: Recipient<TransportEvent>,
-}
-
-impl ControlChannel for LoopbackChannel {
-    fn send(&self, message: ControlMessage) {
-        self.scheduler.do_send(TransportEvent::Received { peer: self.rank, message });
-    }
-
-    fn ring_doorbell(&self) {
-        self.scheduler.do_send(TransportEvent::Wake);
-    }
-
-    fn say_goodbye(&self) {}
 }

@@ -6,19 +6,15 @@ use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
 use super::region::Region;
-use super::ring::{Ring, RingLayout, Side};
+use super::ring::Ring;
+use crate::telemetry::LinkMeters;
 use crate::transport::{ControlChannel, Link, Wake};
 
 pub(crate) struct RingLink {
-    ring: Ring<Region>,
-    control: Arc<dyn ControlChannel>,
-}
-
-impl RingLink {
-    /// One end of the link that lives in `region`, which was zeroed when it was made.
-    pub fn new(region: Region, layout: RingLayout, side: Side, control: Arc<dyn ControlChannel>) -> Self {
-        Self { ring: Ring::new(region, layout, side), control }
-    }
+    pub ring: Ring<Region>,
+    /// Wakes the peer, by the doorbell.
+    pub control: Arc<dyn ControlChannel>,
+    pub meters: LinkMeters,
 }
 
 impl collectix_core::link::Link for RingLink {
@@ -28,6 +24,7 @@ impl collectix_core::link::Link for RingLink {
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
         self.ring.send(header, payload);
+        self.meters.sent.increment(payload.len() as u64);
     }
 
     fn flush(&mut self) -> usize {
@@ -51,6 +48,7 @@ impl collectix_core::link::Link for RingLink {
 
     fn consume(&mut self, bytes: usize) {
         self.ring.consume(bytes);
+        self.meters.received.increment(bytes as u64);
     }
 
     fn is_settled(&mut self) -> bool {

@@ -20,12 +20,12 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::link::RingLink;
 pub(super) use self::region::Region;
-pub(crate) use self::ring::{RingLayout, Side};
+pub(crate) use self::ring::{Ring, RingLayout, Side};
 use super::Link;
-use super::connector::{Connector, LinkContext, LinkSetup, PendingLink};
+use super::connector::{Connector, LinkContext, LinkSetup};
 use super::directory::Route;
 use crate::codec;
-use crate::platform::host::{self, Mapping, MemoryName, NamedMemory};
+use crate::platform::host::{self, Mapping, MemoryName};
 
 pub(super) struct ShmConnector;
 
@@ -50,30 +50,21 @@ impl Connector for ShmConnector {
         let layout = RingLayout::among(ranks_on_host);
         let memory = host::create_memory(layout.bytes())?;
         let message = codec::encode(&ShmOffer { memory: memory.name(), ranks_on_host: ranks_on_host as u32 });
-        Ok(LinkSetup { message, link: Box::new(PendingRing::Created(memory, layout)) })
+        // The dialler's end keeps the memory's name valid until the acceptor has answered.
+        let link = Box::new(move |context| connect(memory.into_map(), layout, Side::Dialler, context));
+        Ok(LinkSetup { message, link })
     }
 
     fn accept(&self, mut offer: &[u8]) -> io::Result<LinkSetup> {
         let ShmOffer { memory, ranks_on_host } = codec::decode(&mut offer)?;
         let layout = RingLayout::among(ranks_on_host.clamp(1, 1 << 30) as usize);
         let mapping = host::open_memory(&memory, layout.bytes())?;
-        Ok(LinkSetup { message: Vec::new(), link: Box::new(PendingRing::Opened(mapping, layout)) })
+        let link = Box::new(move |context| connect(mapping, layout, Side::Acceptor, context));
+        Ok(LinkSetup { message: Vec::new(), link })
     }
 }
 
-enum PendingRing {
-    /// The dialler's end, which keeps the memory's name valid until the acceptor has answered.
-    Created(NamedMemory, RingLayout),
-    Opened(Mapping, RingLayout),
-}
-
-impl PendingLink for PendingRing {
-    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link> {
-        let (mapping, layout, side) = match *self {
-            Self::Created(memory, layout) => (memory.into_map(), layout, Side::Dialler),
-            Self::Opened(mapping, layout) => (mapping, layout, Side::Acceptor),
-        };
-        let link = RingLink::new(Region::mapped(mapping), layout, side, context.control);
-        context.label.attach(link)
-    }
+fn connect(mapping: Mapping, layout: RingLayout, side: Side, context: LinkContext) -> Box<dyn Link> {
+    let LinkContext { control, meters, .. } = context;
+    Box::new(RingLink { ring: Ring::new(Region::mapped(mapping), layout, side), control, meters })
 }

@@ -13,7 +13,7 @@ use crate::platform::host::Mapping;
 pub(super) const ALIGNMENT: usize = 128;
 
 /// What the ring's protocol needs of memory. The model checker supplies its own.
-pub(super) trait RingMemory {
+pub(crate) trait RingMemory {
     fn len(&self) -> usize;
     fn load(&self, at: usize, order: Ordering) -> u32;
     fn store(&self, at: usize, value: u32, order: Ordering);

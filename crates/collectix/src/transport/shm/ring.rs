@@ -99,7 +99,7 @@ struct Head {
     payload: Range<usize>,
 }
 
-pub(super) struct Ring<M> {
+pub(crate) struct Ring<M> {
     memory: M,
     layout: RingLayout,
     outgoing: usize,

@@ -11,6 +11,7 @@ use collectix_core::signature::{Method, Signature};
 
 use super::TcpLink;
 use crate::fuzz::{RUNTIME, socket_pair};
+use crate::telemetry::LinkMeters;
 use crate::transport::resumable::fuzz::Encoder;
 use crate::transport::resumable::{Connection, ResumableStream};
 use crate::transport::stream::MaybeTlsStream;
@@ -30,7 +31,10 @@ impl Relay {
         let (socket, far) = RUNTIME.with(|runtime| runtime.block_on(async { socket_pair() }));
         let stream = Arc::new(ResumableStream::for_data(has_checksums));
         stream.attach(connection(far));
-        (Self { encoder: Encoder::new(has_checksums), wire: VecDeque::new(), socket }, TcpLink::new(stream))
+        (
+            Self { encoder: Encoder::new(has_checksums), wire: VecDeque::new(), socket },
+            TcpLink::new(stream, LinkMeters::open("tcp", 0, 1)),
+        )
     }
 
     /// Makes a record.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use collectix_core::frame::{Corrupt, GRAIN, Header};
 use collectix_core::link::{Arrival, copy_units};
 
+use crate::telemetry::LinkMeters;
 use crate::transport::resumable::{MAX_RECORD, ResumableStream, WINDOW};
 use crate::transport::{Link, Wake};
 
@@ -20,6 +21,7 @@ const _: () = assert!(Header::SIZE + SEGMENT <= MAX_RECORD);
 
 pub(crate) struct TcpLink {
     stream: Arc<ResumableStream>,
+    meters: LinkMeters,
     /// Received bytes lie at `start..end`.
     inbox: Vec<u8>,
     start: usize,
@@ -30,8 +32,8 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(stream: Arc<ResumableStream>) -> Self {
-        Self { stream, inbox: vec![0; SMALL], start: 0, end: 0, head: None, quiet_since: None }
+    pub fn new(stream: Arc<ResumableStream>, meters: LinkMeters) -> Self {
+        Self { stream, meters, inbox: vec![0; SMALL], start: 0, end: 0, head: None, quiet_since: None }
     }
 
     /// Reads until the inbox holds `wanted` bytes, if they have arrived, and up to `ahead` more.
@@ -52,6 +54,7 @@ impl TcpLink {
     }
 
     fn advance_head(&mut self, bytes: usize) {
+        self.meters.received.increment(bytes as u64);
         if let Some(head) = &mut self.head {
             head.remaining -= bytes;
             if head.remaining == 0 {
@@ -71,6 +74,7 @@ impl collectix_core::link::Link for TcpLink {
     fn send(&mut self, header: &Header, payload: &[u8]) {
         let mut stream = self.stream.lock();
         stream.write([header.as_bytes(), payload]);
+        self.meters.sent.increment(payload.len() as u64);
         if payload.len() >= SMALL {
             stream.flush();
         }
@@ -182,7 +186,8 @@ mod tests {
     fn a_link_takes_no_more_than_a_window_until_that_is_acknowledged() {
         let streams = [(); 2].map(|()| Arc::new(ResumableStream::for_data(true)));
         attach_pair(&streams);
-        let [mut sender, mut receiver] = streams.clone().map(TcpLink::new);
+        let [mut sender, mut receiver] =
+            streams.clone().map(|stream| TcpLink::new(stream, LinkMeters::open("tcp", 0, 1)));
         let (payload, mut sent) = (vec![0; SEGMENT], 0);
         while sender.room(SEGMENT).is_some() || sender.flush() > 0 {
             if sender.room(SEGMENT).is_some() {

@@ -7,11 +7,9 @@ mod link;
 use std::io;
 
 use self::link::TcpLink;
-use super::Link;
-use super::connector::{Connector, LinkContext, LinkSetup, PendingLink};
+use super::connector::{Connector, LinkContext, LinkSetup};
 use super::directory::Route;
 
-/// It has nothing to set up, so it is its own [`PendingLink`].
 pub(super) struct TcpConnector;
 
 impl Connector for TcpConnector {
@@ -28,16 +26,18 @@ impl Connector for TcpConnector {
     }
 
     fn offer(&self, _: &Route) -> io::Result<LinkSetup> {
-        Ok(LinkSetup { message: Vec::new(), link: Box::new(Self) })
+        Ok(setup())
     }
 
     fn accept(&self, _: &[u8]) -> io::Result<LinkSetup> {
-        Ok(LinkSetup { message: Vec::new(), link: Box::new(Self) })
+        Ok(setup())
     }
 }
 
-impl PendingLink for TcpConnector {
-    fn connect(self: Box<Self>, context: LinkContext) -> Box<dyn Link> {
-        context.label.attach(TcpLink::new(context.data_stream.expect("the connector has asked for one")))
-    }
+/// Neither end has anything to set up, or to tell the other.
+fn setup() -> LinkSetup {
+    let link = Box::new(|LinkContext { data_stream, meters, .. }| {
+        Box::new(TcpLink::new(data_stream.expect("the connector has asked for one"), meters)) as _
+    });
+    LinkSetup { message: Vec::new(), link }
 }
