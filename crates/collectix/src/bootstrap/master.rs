@@ -13,7 +13,6 @@ use super::scontrol;
 use crate::deadline::Deadline;
 use crate::net::{self, EVERYWHERE, LOOPBACK, PendingHandshakes, interfaces};
 use crate::platform::files;
-use crate::platform::limits;
 use crate::store::tcp::Server;
 use crate::store::url::Location;
 use crate::store::{Store, TcpStore};
@@ -112,7 +111,7 @@ impl Master {
                 Err(error) => {
                     return Err(refuse(format!(
                         "rank {rank} cannot listen on port {port}: {}",
-                        limits::describe(&error)
+                        files::describe(&error)
                     )));
                 }
             }

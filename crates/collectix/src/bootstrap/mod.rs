@@ -35,7 +35,7 @@ use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
 use crate::actor::transport::{Transport, TransportConfig, TransportInput};
 use crate::error::{Error, ErrorKind, Result};
-use crate::platform::limits;
+use crate::platform::files;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
 use crate::telemetry::{DumpDir, FlightLog};
@@ -109,5 +109,5 @@ pub(crate) async fn start_rank(
 
 /// The error of a rank to which the operating system refuses something that start-up needs.
 pub(crate) fn cannot_join(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::System, format!("cannot join: {}", limits::describe(&error)))
+    Error::new(ErrorKind::System, format!("cannot join: {}", files::describe(&error)))
 }

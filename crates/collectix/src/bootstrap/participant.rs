@@ -11,7 +11,7 @@ use super::registry::{Claim, JoinError};
 use super::store_source::{StoreRoute, StoreSource};
 use crate::deadline::Deadline;
 use crate::net::{Network, Reach, interfaces};
-use crate::platform::limits;
+use crate::platform::files;
 use crate::runtime::threads::cores;
 use crate::secret::{Nonce, Secret};
 use crate::transport::directory::{Directory, PeerInfo};
@@ -131,7 +131,7 @@ impl Participant {
                     cores: cores(),
                 })
             }
-            Err(error) => ClientMessage::CannotListen(limits::describe(&error)),
+            Err(error) => ClientMessage::CannotListen(files::describe(&error)),
         }
     }
 

@@ -16,7 +16,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
 pub(crate) use self::pending::PendingHandshakes;
-use crate::platform::{fork, host, limits};
+use crate::platform::{files, fork, host};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Every address of this machine, in both families.
@@ -90,7 +90,7 @@ pub(crate) async fn accept_or(
 /// What keeps this process from opening the descriptors of one more link, if anything does.
 pub(crate) fn shortage() -> Option<String> {
     let sockets: io::Result<Vec<_>> = (0..3).map(|_| Socket::new(Domain::IPV4, Type::STREAM, None)).collect();
-    sockets.err().map(|error| format!("it cannot open a socket: {}", limits::describe(&error)))
+    sockets.err().map(|error| format!("it cannot open a socket: {}", files::describe(&error)))
 }
 
 /// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so

@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::fork;
 
-static DELAYS: Mutex<Vec<Delay>> = Mutex::new(Vec::new());
+static DELAYS: Mutex<Slab<Delay>> = Mutex::new(Slab::new());
 /// Each hook is kept with the generation of the process that added it.
 static HOOKS: Mutex<Slab<(usize, Hook)>> = Mutex::new(Slab::new());
 
@@ -18,7 +18,6 @@ const HOOK_LIMIT: Duration = Duration::from_millis(500);
 
 type Hook = Box<dyn Fn() + Send>;
 
-#[derive(Clone, Copy, PartialEq)]
 struct Delay {
     until: Instant,
     /// A forked child inherits the list, but not the threads that would end the delays.
@@ -26,23 +25,18 @@ struct Delay {
 }
 
 /// While this exists, and for a limited time, the C library's `exit` waits.
-pub(crate) struct ExitDelay(Delay);
+pub(crate) struct ExitDelay(usize);
 
 impl ExitDelay {
     pub fn new(limit: Duration) -> Self {
         install_handler();
-        let delay = Delay { until: Instant::now() + limit, generation: fork::generation() };
-        DELAYS.lock().push(delay);
-        Self(delay)
+        Self(DELAYS.lock().insert(Delay { until: Instant::now() + limit, generation: fork::generation() }))
     }
 }
 
 impl Drop for ExitDelay {
     fn drop(&mut self) {
-        let mut delays = DELAYS.lock();
-        if let Some(index) = delays.iter().position(|&delay| delay == self.0) {
-            delays.swap_remove(index);
-        }
+        DELAYS.lock().remove(self.0);
     }
 }
 
@@ -78,7 +72,8 @@ fn own_hooks(hooks: &Slab<(usize, Hook)>) -> impl Iterator<Item = &Hook> {
 
 extern "C" fn wait_for_delays() {
     const POLL_INTERVAL: Duration = Duration::from_millis(1);
-    let holds = |delay: &Delay| delay.generation == fork::generation() && Instant::now() < delay.until;
+    let holds =
+        |(_, delay): (usize, &Delay)| delay.generation == fork::generation() && Instant::now() < delay.until;
     // In a forked child, a lock may be held by a thread that is not there.
     if HOOKS.try_lock_for(100 * POLL_INTERVAL).is_some_and(|hooks| own_hooks(&hooks).next().is_some()) {
         // The exiting thread's thread-local values have been destroyed, and waking a task needs some.

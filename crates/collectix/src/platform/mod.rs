@@ -13,7 +13,4 @@ pub(crate) mod fork;
 #[cfg_attr(windows, path = "host/windows.rs")]
 #[cfg_attr(not(any(target_os = "linux", windows)), path = "host/other.rs")]
 pub(crate) mod host;
-#[cfg_attr(unix, path = "limits/unix.rs")]
-#[cfg_attr(not(unix), path = "limits/other.rs")]
-pub(crate) mod limits;
 pub(crate) mod process;

@@ -14,7 +14,7 @@ use collectix_core::critical::assert_may_block;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::error::{Error, ErrorKind};
-use crate::platform::{fork, limits};
+use crate::platform::{files, fork};
 
 const MAX_SCHEDULER_THREADS: usize = 4;
 
@@ -89,7 +89,7 @@ pub(crate) fn start_thread(name: &str) -> Result<ArbiterHandle, Error> {
         receiver.recv().map_err(io::Error::other)
     };
     start().map_err(|error| {
-        Error::new(ErrorKind::System, format!("cannot start a thread: {}", limits::describe(&error)))
+        Error::new(ErrorKind::System, format!("cannot start a thread: {}", files::describe(&error)))
     })
 }
 

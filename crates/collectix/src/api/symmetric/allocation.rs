@@ -55,7 +55,7 @@ pub(super) struct Allocation {
     call: Call,
     extent: usize,
     /// Keeps this rank's memory open to the others.
-    _name: Option<host::NamedMemory>,
+    _handle: Option<host::MemoryHandle>,
     /// Why this rank has no memory, if a reason is known.
     failure_reason: Option<String>,
     /// The input and the output of the exchange that is running.
@@ -100,17 +100,15 @@ impl Group {
     ) -> Allocation {
         let extent = Segment::extent(bytes).ok();
         let share = |extent| {
-            let memory = host::create_memory(extent).ok()?;
-            Some((Segment::mapped(host::open_memory(&memory.name(), extent).ok()?), memory))
+            let (_, name, handle) = host::create_memory(extent).ok()?;
+            let segment = Segment::mapped(host::open_memory(&name, extent).ok()?);
+            Some((segment, MemoryOffer::Shared(name), Some(handle)))
         };
         // A rank that has no memory still takes part, so that every rank gets the error.
         let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a header is small"));
-        let (segment, offer, _name) = match extent.filter(|_| !self.neighbours().is_empty()).and_then(share) {
-            Some((segment, memory)) => (segment, MemoryOffer::Shared(memory.name()), Some(memory)),
-            None => {
-                (Segment::private(room), extent.map_or(MemoryOffer::NoMemory, |_| MemoryOffer::Private), None)
-            }
-        };
+        let offer = if extent.is_some() { MemoryOffer::Private } else { MemoryOffer::NoMemory };
+        let shared = extent.filter(|_| !self.neighbours().is_empty()).and_then(share);
+        let (segment, offer, _handle) = shared.unwrap_or_else(|| (Segment::private(room), offer, None));
 
         let (member, segment) = (&self.member, Arc::new(segment));
         let number = member.rma.lock().next_window();
@@ -139,7 +137,7 @@ impl Group {
             shared,
             call,
             extent: room,
-            _name,
+            _handle,
             failure_reason: None,
             all: vec![0; own.len() * self.size()],
             own,

@@ -27,6 +27,14 @@ pub(crate) fn allow_descriptors(wanted: u64) -> Result<(), u64> {
     if raised == wanted { Ok(()) } else { Err(raised) }
 }
 
+/// An error's text, with the limit on descriptors if that caused it.
+pub(crate) fn describe(error: &io::Error) -> String {
+    match getrlimit(Resource::Nofile).current.filter(|_| error.raw_os_error() == Some(libc::EMFILE)) {
+        Some(limit) => format!("{error}; its limit on open files (ulimit -n) is {limit}"),
+        None => error.to_string(),
+    }
+}
+
 /// The file that a URL names by what follows `file://`.
 pub(crate) fn path_in_url(rest: &str) -> Result<PathBuf, &'static str> {
     let path = rest.strip_prefix("localhost").unwrap_or(rest);

@@ -19,6 +19,10 @@ pub(crate) fn allow_descriptors(_wanted: u64) -> Result<(), u64> {
     Ok(())
 }
 
+pub(crate) fn describe(error: &io::Error) -> String {
+    error.to_string()
+}
+
 /// The file that a URL names by what follows `file://`. Slashes may lean either way.
 pub(crate) fn path_in_url(rest: &str) -> Result<PathBuf, &'static str> {
     let rest = rest.replace('/', "\\");

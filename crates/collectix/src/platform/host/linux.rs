@@ -71,32 +71,19 @@ pub(crate) struct MemoryName {
     nonce: u64,
 }
 
-/// Shared memory that a peer can open for as long as this lives.
-pub(crate) struct NamedMemory {
-    file: File,
-    nonce: u64,
-    map: Mapping,
-}
-
-impl NamedMemory {
-    pub fn name(&self) -> MemoryName {
-        MemoryName { process: std::process::id(), descriptor: self.file.as_raw_fd(), nonce: self.nonce }
-    }
-
-    pub fn into_map(self) -> Mapping {
-        self.map
-    }
-}
+/// Keeps shared memory open to a peer for as long as it lives.
+pub(crate) type MemoryHandle = File;
 
 /// Makes `len` zeroed bytes.
-pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
+pub(crate) fn create_memory(len: usize) -> io::Result<(Mapping, MemoryName, MemoryHandle)> {
     let nonce = getrandom::u64()?;
     let file =
         File::from(rustix::fs::memfd_create(label(nonce), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     file.set_len(len as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(NamedMemory { map: map(&file, len)?, file, nonce })
+    let name = MemoryName { process: std::process::id(), descriptor: file.as_raw_fd(), nonce };
+    Ok((map(&file, len)?, name, file))
 }
 
 pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {

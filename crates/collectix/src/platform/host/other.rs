@@ -30,19 +30,9 @@ pub(crate) fn network_domain() -> Option<u64> {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct MemoryName;
 
-pub(crate) enum NamedMemory {}
+pub(crate) type MemoryHandle = std::fs::File;
 
-impl NamedMemory {
-    pub fn name(&self) -> MemoryName {
-        match *self {}
-    }
-
-    pub fn into_map(self) -> Mapping {
-        match self {}
-    }
-}
-
-pub(crate) fn create_memory(_len: usize) -> io::Result<NamedMemory> {
+pub(crate) fn create_memory(_len: usize) -> io::Result<(Mapping, MemoryName, MemoryHandle)> {
     Err(io::ErrorKind::Unsupported.into())
 }
 

@@ -67,22 +67,8 @@ impl MemoryName {
     }
 }
 
-/// Shared memory that a peer can open for as long as this lives.
-pub(crate) struct NamedMemory {
-    _handle: OwnedHandle,
-    name: MemoryName,
-    map: Mapping,
-}
-
-impl NamedMemory {
-    pub fn name(&self) -> MemoryName {
-        self.name
-    }
-
-    pub fn into_map(self) -> Mapping {
-        self.map
-    }
-}
+/// Keeps shared memory open to a peer for as long as it lives.
+pub(crate) type MemoryHandle = OwnedHandle;
 
 pub(crate) struct Mapping {
     view: MEMORY_MAPPED_VIEW_ADDRESS,
@@ -119,7 +105,7 @@ impl Drop for Mapping {
 }
 
 /// Makes `len` zeroed bytes.
-pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
+pub(crate) fn create_memory(len: usize) -> io::Result<(Mapping, MemoryName, MemoryHandle)> {
     let name = MemoryName { process: std::process::id(), nonce: getrandom::u64()? };
     let (high, low, wide) = ((len as u64 >> 32) as u32, len as u32, name.wide());
     // SAFETY: the name ends in a zero, and the result is a new handle or null.
@@ -136,7 +122,7 @@ pub(crate) fn create_memory(len: usize) -> io::Result<NamedMemory> {
     if io::Error::last_os_error().raw_os_error() == Some(ERROR_ALREADY_EXISTS as i32) {
         return Err(io::ErrorKind::AlreadyExists.into());
     }
-    Ok(NamedMemory { map: Mapping::new(&handle, len)?, _handle: handle, name })
+    Ok((Mapping::new(&handle, len)?, name, handle))
 }
 
 pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {

@@ -48,10 +48,13 @@ impl Connector for ShmConnector {
     fn offer(&self, route: &Route) -> io::Result<LinkSetup> {
         let ranks_on_host = route.directory.ranks_sharing_memory_with(route.from);
         let layout = RingLayout::among(ranks_on_host);
-        let memory = host::create_memory(layout.bytes())?;
-        let message = codec::encode(&ShmOffer { memory: memory.name(), ranks_on_host: ranks_on_host as u32 });
-        // The dialler's end keeps the memory's name valid until the acceptor has answered.
-        let link = Box::new(move |context| connect(memory.into_map(), layout, Side::Dialler, context));
+        let (mapping, memory, handle) = host::create_memory(layout.bytes())?;
+        let message = codec::encode(&ShmOffer { memory, ranks_on_host: ranks_on_host as u32 });
+        let link = Box::new(move |context| {
+            // The memory's name had to stay valid until the acceptor had answered.
+            drop(handle);
+            connect(mapping, layout, Side::Dialler, context)
+        });
         Ok(LinkSetup { message, link })
     }
 
