@@ -185,8 +185,8 @@ impl Builder {
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         let environment = Environment::capture();
-        self.settings.join_config(&environment)?;
         self.settings.options(&environment)?;
+        self.settings.join_config(&environment)?;
         self.settings.dump_dir(&environment, DumpDir::Nowhere).map(drop)
     }
 
@@ -199,11 +199,11 @@ impl Builder {
     }
 
     fn init_blocking(self, environment: &Environment) -> Result<Group> {
+        let options = self.settings.options(environment)?;
         let Some((config, source)) = self.settings.join_config(environment)? else {
             return Ok(self.open_local(1, environment)?.remove(0));
         };
-        let (options, dump_dir) =
-            (self.settings.options(environment)?, self.settings.dump_dir(environment, DumpDir::Temporary)?);
+        let dump_dir = self.settings.dump_dir(environment, DumpDir::Temporary)?;
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =

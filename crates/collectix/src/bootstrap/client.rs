@@ -44,7 +44,7 @@ fn find_root(participant: &mut Participant) -> Result<(StoreChannel, RootMessage
     loop {
         let (mut channel, mut absent) = (participant.open_channel()?, Vec::new());
         let outcome = greet(participant, &channel, &mut absent);
-        let (source, ranks, size) = (&participant.source, name_ranks(&absent), participant.size);
+        let (source, ranks, size) = (&participant.source, name_ranks(&absent), participant.config.size);
         let why = match outcome {
             Ok(Some(reply)) => return read(&mut channel, &reply).map(|answer| (channel, answer)),
             Ok(None) => {
@@ -71,7 +71,7 @@ fn greet(
     channel: &StoreChannel,
     absent: &mut Vec<usize>,
 ) -> std::io::Result<Option<Envelope>> {
-    let &Participant { size, timeout, deadline, .. } = participant;
+    let (size, timeout, deadline) = (participant.config.size, participant.timeout, participant.deadline);
     let interval = LOOK_INTERVAL.min(timeout / 8).max(LOOK_INTERVAL_PER_RANK * size as u32);
     let request_id = secret::nonce()?;
     channel.send(request_id, &ClientMessage::Hello)?;

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::registry::JoinError;
@@ -36,6 +37,8 @@ pub(crate) struct Master {
     pub may_be_local: bool,
     /// Set if `host` is Slurm's name for the first node of the step.
     pub slurm_node: Option<SlurmNode>,
+    /// Where Slurm's controller says that node is. It is asked only once.
+    pub node_addresses: OnceLock<Vec<SocketAddr>>,
 }
 
 /// Where a task of a Slurm step runs.
@@ -135,10 +138,10 @@ impl Master {
     }
 
     /// Connects to this job's store. A store of another job gives [`ErrorKind::ResourceBusy`].
-    pub(super) fn connect(&self, search: &mut Search, timeout: Duration) -> io::Result<TcpStore> {
+    pub(super) fn connect(&self, rank: usize, timeout: Duration) -> io::Result<TcpStore> {
         let (bound, here) = (self.bound(), [net::from_within(self.bound())]);
         // No name is looked up for this machine, where that may be slow or fail.
-        if self.is_served_by(search.rank)
+        if self.is_served_by(rank)
             || self.is_on_first_node()
             || bound.ip() != EVERYWHERE
             || interfaces::is_own_name(&self.host)
@@ -152,7 +155,7 @@ impl Master {
         }
         match ((self.host.as_str(), self.port).to_socket_addrs(), &self.slurm_node) {
             (Err(error), Some(node)) => {
-                let addresses = search.node_addresses.get_or_insert_with(|| self.ask_slurm(node));
+                let addresses = self.node_addresses.get_or_init(|| self.ask_slurm(node));
                 let why = format!("{error}: if Slurm's node names do not resolve, set MASTER_ADDR");
                 self.guess(addresses, timeout).ok_or_else(|| io::Error::other(why))
             }
@@ -184,19 +187,6 @@ impl Master {
             Some(addresses) => addresses.collect(),
             None => Vec::from_iter(node.srun_address.map(|ip| (ip, self.port).into())),
         }
-    }
-}
-
-/// What a rank remembers between its attempts to connect.
-pub(super) struct Search {
-    rank: usize,
-    /// Slurm's controller is asked only once.
-    node_addresses: Option<Vec<SocketAddr>>,
-}
-
-impl Search {
-    pub fn by(rank: usize) -> Self {
-        Self { rank, node_addresses: None }
     }
 }
 

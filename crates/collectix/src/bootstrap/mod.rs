@@ -74,7 +74,8 @@ pub(crate) async fn start_rank(
     config: JoinConfig,
     dump_dir: DumpDir,
 ) -> Result<StartedRank> {
-    let JoinConfig { rank: me, size, transport: link, credentials, recovery, .. } = config;
+    let JoinConfig { rank: me, size, transport: link, credentials, checksums, requires_majority, .. } =
+        config;
     let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
 
@@ -86,13 +87,13 @@ pub(crate) async fn start_rank(
         key: rendezvous.key,
         credentials,
         required_link: link.required_link(),
-        checksums: recovery.checksums,
-        timeout: recovery.timeout,
+        checksums,
+        timeout: rendezvous.timeout,
         scheduler: scheduler.address.clone().recipient(),
     };
     let address = transport.address.clone();
     let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-    if recovery.requires_majority {
+    if requires_majority {
         rank.with_engine(|engine| engine.require_majority());
     }
     let own_address = address.clone();

@@ -8,12 +8,13 @@ use flume::RecvTimeoutError;
 
 use super::messages::{ClientMessage, Placement, StoreChannel};
 use super::registry::{Claim, JoinError};
+use super::settings::{JoinConfig, Transport};
 use super::store_source::{StoreRoute, StoreSource};
 use crate::deadline::Deadline;
-use crate::net::{Network, Reach, interfaces};
+use crate::net::{Reach, interfaces};
 use crate::platform::files;
 use crate::runtime::threads::cores;
-use crate::secret::{Nonce, Secret};
+use crate::secret::Nonce;
 use crate::transport::directory::{Directory, PeerInfo};
 
 /// How long a rank stays to pass an error on, or to receive one.
@@ -46,23 +47,13 @@ impl From<io::Error> for RendezvousError {
     }
 }
 
-/// What a rank knows about itself before it reaches the store.
-pub(super) struct Identity {
+pub(super) struct Participant {
+    pub config: JoinConfig,
+    /// This process's key in the directory.
     pub key: u64,
-    pub job: Option<String>,
     pub memory_domain: Option<u64>,
     pub core_domain: Option<u64>,
-    pub must_share: bool,
-    pub uses_tls: bool,
-}
-
-pub(super) struct Participant {
-    pub rank: usize,
-    pub size: usize,
-    pub identity: Identity,
     pub source: StoreSource,
-    pub secret: Secret,
-    pub network: Network,
     pub timeout: Duration,
     pub deadline: Deadline,
     /// Known once a TCP store has been reached.
@@ -75,13 +66,13 @@ impl Participant {
     /// Takes part in the meeting, and returns once the store has been dropped.
     pub fn meet(mut self) -> Result<(), JoinError> {
         let outcome =
-            if self.rank == 0 { super::root::run(&mut self) } else { super::client::run(&mut self) };
+            if self.config.rank == 0 { super::root::run(&mut self) } else { super::client::run(&mut self) };
         outcome.map_err(|error| match error {
             RendezvousError::Failed(error) => error,
             RendezvousError::Replaced => {
                 JoinError::new("two processes claim rank 0, and the other came later", &[0])
             }
-            RendezvousError::Store(error) if self.rank > 0 && self.source.master().is_some() => {
+            RendezvousError::Store(error) if self.config.rank > 0 && self.source.master().is_some() => {
                 JoinError::new(
                     format!("lost rank 0, or its group formed without this process: {error}"),
                     &[0],
@@ -92,17 +83,23 @@ impl Participant {
     }
 
     pub fn open_channel(&mut self) -> Result<StoreChannel, JoinError> {
-        let (store, path) = self.source.reach(self.rank, self.deadline, self.timeout)?;
+        let (store, path) = self.source.reach(self.config.rank, self.deadline, self.timeout)?;
         self.path = path;
-        Ok(StoreChannel { store, secret: self.secret.clone(), rank: self.rank, run_id: Nonce::default() })
+        let secret = self.config.credentials.secret.clone();
+        Ok(StoreChannel { store, secret, rank: self.config.rank, run_id: Nonce::default() })
     }
 
     pub fn claim(&self) -> Claim {
-        let Identity { memory_domain, must_share, uses_tls, .. } = self.identity;
-        let who = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
-        let (machine, store) = (interfaces::machine(), self.path.map(|path| path.store));
-        let job = self.identity.job.clone();
-        Claim { size: self.size, job, who, machine, store, memory_domain, must_share, uses_tls }
+        Claim {
+            size: self.config.size,
+            job: self.config.job.clone(),
+            who: format!("process {} on {}", std::process::id(), gethostname::gethostname().display()),
+            machine: interfaces::machine(),
+            store: self.path.map(|path| path.store),
+            memory_domain: self.memory_domain,
+            must_share: self.config.transport == Transport::Shm,
+            uses_tls: self.config.credentials.tls.is_some(),
+        }
     }
 
     /// Opens this rank's port, and returns the message that tells the root how that went.
@@ -116,13 +113,13 @@ impl Participant {
             }
             (Placement::Spread { .. }, path) => Reach::Cluster { proven: path.map(|path| path.own) },
         };
-        match self.network.listen(reach) {
+        match self.config.network.listen(reach) {
             Ok((_, endpoint)) if endpoint.addresses.is_empty() => ClientMessage::CannotListen(
                 "its host has no address but loopback: set COLLECTIX_ADDRESS".into(),
             ),
             Ok((listener, endpoint)) => {
                 let _ = self.milestones.send(Milestone::Listening(listener));
-                let Identity { key, memory_domain, core_domain, .. } = self.identity;
+                let Self { key, memory_domain, core_domain, .. } = *self;
                 ClientMessage::PeerInfo(PeerInfo {
                     endpoint,
                     key,

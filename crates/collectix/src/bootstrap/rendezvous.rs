@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout_at;
 
 use super::cannot_join;
-use super::participant::{Identity, LINGER, Milestone, Participant};
+use super::participant::{LINGER, Milestone, Participant};
 use super::registry::JoinError;
 use super::settings::{JoinConfig, Transport};
 use super::store_source::StoreSource;
@@ -25,7 +25,8 @@ use crate::transport::directory::Directory;
 pub(crate) struct Rendezvous {
     /// This process's key in the directory.
     pub key: u64,
-    timeout: Duration,
+    /// The timeout of the meeting, and of the rank's calls.
+    pub timeout: Duration,
     /// The store's thread has ended by then, unless the store hangs.
     limit: Deadline,
     milestones: flume::Receiver<Milestone>,
@@ -49,20 +50,11 @@ impl Rendezvous {
         let _id_server = if let StoreSource::Id(id) = &source { id._server.clone() } else { None };
         let (milestones, connected, outcome) = (flume::unbounded(), flume::unbounded(), flume::unbounded());
         let participant = Participant {
-            rank,
-            size,
-            identity: Identity {
-                key,
-                job: config.job.clone(),
-                memory_domain: host::memory_domain(interfaces::machine())
-                    .filter(|_| transport != Transport::Tcp),
-                core_domain: host::core_domain(),
-                must_share: transport == Transport::Shm,
-                uses_tls: config.credentials.tls.is_some(),
-            },
+            config: config.clone(),
+            key,
+            memory_domain: host::memory_domain(interfaces::machine()).filter(|_| transport != Transport::Tcp),
+            core_domain: host::core_domain(),
             source,
-            secret: config.credentials.secret.clone(),
-            network: config.network.clone(),
             timeout,
             deadline,
             path: None,

@@ -142,7 +142,7 @@ impl Root<'_> {
     /// Tells the clients of the failure. It lingers, because the store may end with this process while some ranks
     /// are about to arrive.
     fn announce_failure(&mut self, error: &JoinError) -> Result<(), RendezvousError> {
-        let (mut uninformed, mut uncollected) = (self.participant.size - 1, Vec::new());
+        let (mut uninformed, mut uncollected) = (self.participant.config.size - 1, Vec::new());
         for pause in Deadline::after(LINGER).pauses() {
             let members =
                 self.unread.drain(..).filter(|(_, message)| !matches!(message, Err(Unreadable::Token)));

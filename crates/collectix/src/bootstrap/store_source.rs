@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::UniqueId;
-use super::master::{Master, Search, port_is_taken};
+use super::master::{Master, port_is_taken};
 use super::participant::LINGER;
 use super::registry::JoinError;
 use crate::deadline::Deadline;
@@ -50,10 +50,9 @@ impl StoreSource {
         timeout: Duration,
     ) -> Result<(Arc<dyn Store>, Option<StoreRoute>), JoinError> {
         let (mut pauses, mut connect_timeout) = (deadline.pauses(), FIRST_CONNECT_TIMEOUT);
-        let mut search = Search::by(rank);
         loop {
             let answer_timeout = deadline.extended(LINGER).left();
-            let error = match self.open(&mut search, connect_timeout.min(timeout), answer_timeout) {
+            let error = match self.open(rank, connect_timeout.min(timeout), answer_timeout) {
                 Ok(opened) => return Ok(opened),
                 Err(error) => error,
             };
@@ -112,14 +111,14 @@ impl StoreSource {
     /// A server has `connect_timeout` to accept, and then `timeout` for each answer.
     fn open(
         &self,
-        search: &mut Search,
+        rank: usize,
         connect_timeout: Duration,
         timeout: Duration,
     ) -> io::Result<(Arc<dyn Store>, Option<StoreRoute>)> {
         let (store, prefix) = match self {
             Self::Given(store) => return Ok((Arc::clone(store), None)),
             Self::Id(id) => (TcpStore::connect(&id.routes()[..], connect_timeout)?, None),
-            Self::Master(master) => (master.connect(search, connect_timeout)?, master.prefix.as_deref()),
+            Self::Master(master) => (master.connect(rank, connect_timeout)?, master.prefix.as_deref()),
             Self::Agent(Url { location, prefix, .. }) | Self::Named(Url { location, prefix, .. }) => {
                 let Location::Tcp { host, port } = location else {
                     return Ok((url::under(prefix.as_deref(), location.open(timeout)?), None));

@@ -38,7 +38,9 @@ fn two_jobs_with_one_port_take_turns() {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let start = |job: usize, rank| {
         let (host, name) = ("127.0.0.1".into(), Some(format!("Slurm step {job}.0")));
-        let master = Master { host, port, prefix: None, job: name, may_be_local: false, slurm_node: None };
+        let (prefix, slurm_node, node_addresses) = Default::default();
+        let master =
+            Master { host, port, prefix, job: name, may_be_local: false, slurm_node, node_addresses };
         let started = arrive(job, rank, StoreSource::Master(master));
         thread::sleep(MOMENT);
         started

@@ -5,18 +5,18 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use super::launcher::{Launcher, first_set, hint};
-use super::{Recovery, Settings, Transport, check_size};
+use super::{Settings, Transport, check_size};
 use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
 use crate::net::tls::TlsConfig;
 use crate::net::{Network, interfaces};
-use crate::platform::environment::{Environment, invalid, parse};
+use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::secret::Secret;
 use crate::store::url;
 use crate::transport::auth::JobCredentials;
 
 /// What a rank needs to connect to the others.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct JoinConfig {
     pub rank: usize,
     pub size: usize,
@@ -25,7 +25,10 @@ pub(crate) struct JoinConfig {
     pub transport: Transport,
     pub credentials: JobCredentials,
     pub network: Network,
-    pub recovery: Recovery,
+    /// Whether frames over TCP have checksums, if the user has said.
+    pub checksums: Option<bool>,
+    /// Whether survivors need a majority even if all the others seem to be dead.
+    pub requires_majority: bool,
 }
 
 impl Settings {
@@ -34,7 +37,8 @@ impl Settings {
         let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
         let network = self.network(environment)?;
         let tls = self.tls_config(environment)?;
-        let recovery = self.recovery(environment)?;
+        let checksums = environment.or(None, "COLLECTIX_CHECKSUM", "0 or 1", switch)?;
+        let majority = environment.or(None, "COLLECTIX_QUORUM", "survivors or majority", is_majority)?;
         let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
         let source = self.store_source(environment, size, &launcher, &network)?;
         let token =
@@ -51,7 +55,8 @@ impl Settings {
                 transport: transport.unwrap_or_default(),
                 credentials: JobCredentials { secret, tls },
                 network,
-                recovery,
+                checksums,
+                requires_majority: majority == Some(true),
             },
             source,
         )))
@@ -138,6 +143,14 @@ impl Settings {
 pub(crate) fn has_rank() -> bool {
     let environment = Environment::capture();
     environment.text("RANK").is_some() || Launcher::detect(&environment).rank.is_some()
+}
+
+fn is_majority(quorum: &str) -> Option<bool> {
+    match &*quorum.to_ascii_lowercase() {
+        "survivors" => Some(false),
+        "majority" => Some(true),
+        _ => None,
+    }
 }
 
 fn port_range(text: &str) -> Option<RangeInclusive<u16>> {

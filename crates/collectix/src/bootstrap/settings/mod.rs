@@ -2,7 +2,6 @@
 
 mod join;
 mod launcher;
-mod recovery;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -17,7 +16,6 @@ use collectix_core::call::{Options, Vendor};
 use collectix_core::name::{self, UnknownName};
 
 pub(crate) use self::join::{JoinConfig, has_rank};
-pub(crate) use self::recovery::Recovery;
 pub(crate) use self::store::StoreChoice;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};

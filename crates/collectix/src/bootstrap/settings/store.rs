@@ -98,6 +98,7 @@ impl Settings {
                     job,
                     may_be_local: is_one_machine,
                     slurm_node,
+                    node_addresses: Default::default(),
                 })
             }
             url => StoreSource::Named(url),
