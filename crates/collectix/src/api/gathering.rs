@@ -17,7 +17,6 @@ use super::descriptor::Descriptor;
 use super::memory::{Sink, Source};
 use crate::Work;
 use crate::error::{Error, ErrorKind, Result};
-use crate::progress::OwnedBuffers;
 use crate::runtime::Runtime;
 use crate::runtime::job::Job;
 use crate::runtime::worker::{LARGE_BYTES, dispose};
@@ -193,12 +192,6 @@ impl Buffers for Gathering {
             Stage::Bytes => (self.own.read_from(input_at), self.all.write_from(output_at)),
             _ => (self.own_length.read_from(input_at), self.lengths.write_from(output_at)),
         }
-    }
-}
-
-impl OwnedBuffers for Gathering {
-    fn stages(&mut self) -> Option<&mut dyn Stages> {
-        Some(self)
     }
 }
 

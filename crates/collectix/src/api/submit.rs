@@ -8,7 +8,7 @@ use collectix_core::operation::{Buffers, Stages, Step};
 
 use super::Group;
 use super::descriptor::{Descriptor, Lengths};
-use super::memory::{NOTHING, Pair};
+use super::memory::{NOTHING, Pair, Sink, Source};
 use crate::buffer::len;
 use crate::error::Result;
 use crate::gpu::{DeviceCall, Extents, GroupCall};
@@ -136,39 +136,26 @@ impl Group {
             Err(error) => return Work::ready(Err(error.returning(input))),
         };
         let allocate = move || try_zeroed(output_len);
-        let conclude = |Pair(input, output), result| Ok((hand_back(input, result)?, output));
         if len(&input).max(output_len) < LONG_CALL_BYTES / size_of::<I::Element>()
             && let Ok(output) = allocate()
         {
-            return self.start(Ok(call), Pair(input, output), move |buffers, result| {
-                conclude(buffers, result).map(|(input, output): (I, _)| {
-                    input.elements().device().is_some().then(|| dispose(input));
-                    output
-                })
+            return self.start(Ok(call), Pair(input, output), |Pair(input, output), result| {
+                hand_back(input, result).map(free).map(|()| output)
             });
         }
         // Zeroing the output and freeing the input take milliseconds, so the worker does both. If it finds no
         // memory, the group fails when the call's turn comes.
         let rank = &self.member.rank;
-        let buffers = Allocating {
-            buffers: Pair(input, Vec::new()),
-            output: Some(Job::spawn(rank.runtime(), allocate)),
+        let output = LateOutput { elements: Vec::new(), job: Some(Job::spawn(rank.runtime(), allocate)) };
+        let buffers = Allocating { input, output };
+        let work = self.start(Ok(call.with_stages()), buffers, |Allocating { input, output }, result| {
+            Ok((hand_back(input, result)?, output.elements))
+        });
+        let finish = |(input, output)| {
+            free(input);
+            Ok(output)
         };
-        self.start(Ok(call.with_stages()), buffers, move |allocating, result| {
-            conclude(allocating.buffers, result)
-        })
-        .finishing_with(
-            rank,
-            |_| true,
-            |(input, output): (I, _)| {
-                if input.elements().device().is_some() {
-                    dispose(input)
-                } else {
-                    drop(input)
-                }
-                Ok(output)
-            },
-        )
+        work.finishing_with(rank, |_| true, finish)
     }
 
     /// Starts a collective on lists of buffers. `pick` chooses what the caller gets back of the two lists.
@@ -221,37 +208,50 @@ pub(super) fn lengths<B: Buffer>(buffers: &[B]) -> impl Lengths {
     buffers.iter().map(len)
 }
 
+/// Drops a buffer, on the worker if it is on a device.
+fn free(buffer: impl Buffer + 'static) {
+    if buffer.elements().device().is_some() {
+        dispose(buffer);
+    }
+}
+
 /// The buffers of a call that begins once the worker has allocated its output.
 struct Allocating<I: Buffer> {
-    buffers: Pair<I, Vec<I::Element>>,
-    /// Taken when the output is in place.
-    output: Option<Job<Result<Vec<I::Element>, NoMemory>>>,
+    input: I,
+    output: LateOutput<I::Element>,
+}
+
+struct LateOutput<T: Element> {
+    elements: Vec<T>,
+    /// Taken when the elements are in place.
+    job: Option<Job<Result<Vec<T>, NoMemory>>>,
 }
 
 impl<I: Buffer> Buffers for Allocating<I> {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        self.buffers.view(input_at, output_at)
+        let input = input_at.map_or(&[][..], |at| self.input.read_from(at));
+        (input, output_at.map_or(&mut [], |at| self.output.elements.write_from(at)))
     }
 }
 
 impl<I: Buffer + 'static> OwnedBuffers for Allocating<I> {
     fn extents(&mut self) -> Extents {
-        self.buffers.extents()
+        Extents { input: self.input.readable_extents(), ..Extents::default() }
     }
 
     fn stages(&mut self) -> Option<&mut dyn Stages> {
-        Some(self)
+        Some(&mut self.output)
     }
 }
 
-impl<I: Buffer> Stages for Allocating<I> {
+impl<T: Element> Stages for LateOutput<T> {
     fn step(&mut self) -> Step {
-        let Some(job) = &mut self.output else { return Step::Done };
+        let Some(job) = &mut self.job else { return Step::Done };
         match job.try_take() {
             None => Step::Waiting { on_device: false },
             Some(Err(lack)) => Step::NoMemory(lack),
-            Some(Ok(output)) => {
-                (self.buffers.1, self.output) = (output, None);
+            Some(Ok(elements)) => {
+                (self.elements, self.job) = (elements, None);
                 Step::Begin
             }
         }

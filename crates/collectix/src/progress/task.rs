@@ -28,6 +28,12 @@ pub(crate) trait OwnedBuffers: Buffers + Any + Send {
     }
 }
 
+impl<S: Buffers + Stages + Any + Send> OwnedBuffers for S {
+    fn stages(&mut self) -> Option<&mut dyn Stages> {
+        Some(self)
+    }
+}
+
 pub(crate) enum OpBuffers {
     Owned(Box<dyn OwnedBuffers>),
     Borrowed(Borrowed),

@@ -19,7 +19,6 @@ use super::{Segment, Shared, Symmetric};
 use crate::api::Group;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::host::{self, MemoryName};
-use crate::progress::OwnedBuffers;
 use crate::runtime::job::Job;
 use crate::{DType, Element, Work, codec};
 
@@ -259,12 +258,6 @@ impl Allocation {
             false if has_lost_reach => HAS_LOST_REACH,
             false => HAS_MAPPED_SOME,
         }
-    }
-}
-
-impl OwnedBuffers for Allocation {
-    fn stages(&mut self) -> Option<&mut dyn Stages> {
-        Some(self)
     }
 }
 

@@ -19,7 +19,6 @@ use collectix_core::signature::Method;
 use super::{Segment, Shared, Symmetric};
 use crate::api::descriptor::Descriptor;
 use crate::error::{Error, Result};
-use crate::progress::OwnedBuffers;
 use crate::runtime::job::Job;
 use crate::runtime::worker::{LARGE_BYTES, dispose};
 use crate::{DType, Element, ReduceOp, Work};
@@ -256,11 +255,5 @@ impl Stage {
 impl Buffers for SymmetricCall {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         (&self.input[input_at.unwrap_or(0)..], &mut self.output[output_at.unwrap_or(0)..])
-    }
-}
-
-impl OwnedBuffers for SymmetricCall {
-    fn stages(&mut self) -> Option<&mut dyn Stages> {
-        Some(self)
     }
 }

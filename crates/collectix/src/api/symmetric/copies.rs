@@ -19,7 +19,6 @@ use super::{Segment, Symmetric};
 use crate::api::Group;
 use crate::device::{Device, DeviceBuffer};
 use crate::gpu::{DeviceCall, Extent, Extents, GpuContext, Stride};
-use crate::progress::OwnedBuffers;
 use crate::runtime::Runtime;
 use crate::runtime::job::Job;
 use crate::runtime::worker::dispose_when;
@@ -165,12 +164,6 @@ impl DeviceAllocation {
 impl Buffers for DeviceAllocation {
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
         self.host.view(input_at, output_at)
-    }
-}
-
-impl OwnedBuffers for DeviceAllocation {
-    fn stages(&mut self) -> Option<&mut dyn Stages> {
-        Some(self)
     }
 }
 
