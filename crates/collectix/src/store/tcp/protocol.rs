@@ -26,30 +26,12 @@ pub(super) const MAX_KEYS: usize = 128 << 10;
 /// Bounds a whole query or reply, and so what one connection can make its peer buffer.
 pub(super) const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-mod verb {
-    pub const SET: u8 = 1;
-    pub const COMPARE_SET: u8 = 2;
-    pub const GET: u8 = 3;
-    pub const ADD: u8 = 4;
-    pub const CHECK: u8 = 5;
-    pub const WAIT: u8 = 6;
-    pub const COUNT_KEYS: u8 = 7;
-    pub const DELETE: u8 = 8;
-    pub const APPEND: u8 = 9;
-    pub const MULTI_GET: u8 = 10;
-    pub const MULTI_SET: u8 = 11;
-    pub const CANCEL_WAIT: u8 = 12;
-    pub const PING: u8 = 13;
-    pub const QUEUE_PUSH: u8 = 14;
-    pub const QUEUE_POP: u8 = 15;
-    pub const QUEUE_LEN: u8 = 16;
-    pub const LIST_KEYS: u8 = 17;
-    pub const BARRIER: u8 = 18;
-}
-
-#[derive(Debug, PartialEq)]
+/// The variants are in the order of PyTorch's verbs, and [`Verb`] has their numbers.
+#[derive(Debug, PartialEq, strum::EnumDiscriminants)]
+#[strum_discriminants(name(Verb), derive(strum::FromRepr))]
+#[repr(u8)]
 pub(in crate::store) enum Query<'a> {
-    Set { key: &'a [u8], value: &'a [u8] },
+    Set { key: &'a [u8], value: &'a [u8] } = 1,
     CompareSet { key: &'a [u8], expected: &'a [u8], desired: &'a [u8] },
     Get { key: &'a [u8] },
     Add { key: &'a [u8], delta: i64 },
@@ -90,45 +72,35 @@ impl<'a> Query<'a> {
     /// Reads the query at the start of `bytes`, and says how long it was.
     pub(in crate::store) fn decode(bytes: &'a [u8]) -> Result<(Self, usize), Error> {
         let mut input = Reader { bytes, position: 0 };
-        let query = match u8::from_le_bytes(input.array()?) {
-            verb::SET => Self::Set { key: input.key()?, value: input.value()? },
-            verb::COMPARE_SET => {
+        let [verb] = input.array()?;
+        let query = match Verb::from_repr(verb).ok_or(Error::UnknownVerb(verb))? {
+            Verb::Set => Self::Set { key: input.key()?, value: input.value()? },
+            Verb::CompareSet => {
                 Self::CompareSet { key: input.key()?, expected: input.value()?, desired: input.value()? }
             }
-            verb::GET => Self::Get { key: input.key()? },
-            verb::ADD => Self::Add { key: input.key()?, delta: i64::from_le_bytes(input.array()?) },
-            verb::CHECK => Self::Check { keys: input.list(Reader::key)? },
-            verb::WAIT => Self::Wait { keys: input.list(Reader::key)? },
-            verb::COUNT_KEYS => Self::CountKeys,
-            verb::DELETE => Self::Delete { key: input.key()? },
-            verb::APPEND => Self::Append { key: input.key()?, value: input.value()? },
-            verb::MULTI_GET => Self::MultiGet { keys: input.list(Reader::key)? },
-            verb::MULTI_SET => Self::MultiSet { entries: input.list(Reader::entry)? },
-            verb::CANCEL_WAIT => Self::CancelWait,
-            verb::PING => Self::Ping { nonce: u32::from_le_bytes(input.array()?) },
-            verb::QUEUE_PUSH => Self::QueuePush { key: input.key()?, value: input.value()? },
-            verb::QUEUE_POP => Self::QueuePop { key: input.key()? },
-            verb::QUEUE_LEN => Self::QueueLen { key: input.key()? },
-            verb::LIST_KEYS => Self::ListKeys,
-            verb::BARRIER => Self::Barrier { key: input.key()?, size: i64::from_le_bytes(input.array()?) },
-            other => return Err(Error::UnknownVerb(other)),
+            Verb::Get => Self::Get { key: input.key()? },
+            Verb::Add => Self::Add { key: input.key()?, delta: i64::from_le_bytes(input.array()?) },
+            Verb::Check => Self::Check { keys: input.list(Reader::key)? },
+            Verb::Wait => Self::Wait { keys: input.list(Reader::key)? },
+            Verb::CountKeys => Self::CountKeys,
+            Verb::Delete => Self::Delete { key: input.key()? },
+            Verb::Append => Self::Append { key: input.key()?, value: input.value()? },
+            Verb::MultiGet => Self::MultiGet { keys: input.list(Reader::key)? },
+            Verb::MultiSet => Self::MultiSet { entries: input.list(Reader::entry)? },
+            Verb::CancelWait => Self::CancelWait,
+            Verb::Ping => Self::Ping { nonce: u32::from_le_bytes(input.array()?) },
+            Verb::QueuePush => Self::QueuePush { key: input.key()?, value: input.value()? },
+            Verb::QueuePop => Self::QueuePop { key: input.key()? },
+            Verb::QueueLen => Self::QueueLen { key: input.key()? },
+            Verb::ListKeys => Self::ListKeys,
+            Verb::Barrier => Self::Barrier { key: input.key()?, size: i64::from_le_bytes(input.array()?) },
         };
         Ok((query, input.position))
     }
 
     pub(super) fn may_grow_the_table(&self) -> bool {
-        use Query::*;
-        matches!(
-            self,
-            Set { .. }
-                | MultiSet { .. }
-                | CompareSet { .. }
-                | Append { .. }
-                | Add { .. }
-                | Wait { .. }
-                | QueuePush { .. }
-                | Barrier { .. }
-        )
+        use Verb::*;
+        [Set, MultiSet, CompareSet, Append, Add, Wait, QueuePush, Barrier].contains(&self.into())
     }
 
     /// [`encode`](Self::encode), for a query that the store's user made.
@@ -138,28 +110,21 @@ impl<'a> Query<'a> {
 
     /// Fails for a query that a server would hang up on.
     pub(super) fn encode(&self) -> Result<Vec<u8>, Error> {
-        let verb = |verb| Writer(vec![verb]);
+        use Query::*;
+        let out = Writer(vec![Verb::from(self) as u8]);
         let Writer(bytes) = match self {
-            Self::Set { key, value } => verb(verb::SET).string(key).string(value),
-            Self::CompareSet { key, expected, desired } => {
-                verb(verb::COMPARE_SET).string(key).string(expected).string(desired)
+            CountKeys | CancelWait | ListKeys => out,
+            Get { key } | Delete { key } | QueuePop { key } | QueueLen { key } => out.string(key),
+            Set { key, value } | Append { key, value } | QueuePush { key, value } => {
+                out.string(key).string(value)
             }
-            Self::Get { key } => verb(verb::GET).string(key),
-            Self::Add { key, delta } => verb(verb::ADD).string(key).raw(&delta.to_le_bytes()),
-            Self::Check { keys } => verb(verb::CHECK).keys(keys),
-            Self::Wait { keys } => verb(verb::WAIT).keys(keys),
-            Self::CountKeys => verb(verb::COUNT_KEYS),
-            Self::Delete { key } => verb(verb::DELETE).string(key),
-            Self::Append { key, value } => verb(verb::APPEND).string(key).string(value),
-            Self::MultiGet { keys } => verb(verb::MULTI_GET).keys(keys),
-            Self::MultiSet { entries } => verb(verb::MULTI_SET).entries(entries),
-            Self::CancelWait => verb(verb::CANCEL_WAIT),
-            Self::Ping { nonce } => verb(verb::PING).raw(&nonce.to_le_bytes()),
-            Self::QueuePush { key, value } => verb(verb::QUEUE_PUSH).string(key).string(value),
-            Self::QueuePop { key } => verb(verb::QUEUE_POP).string(key),
-            Self::QueueLen { key } => verb(verb::QUEUE_LEN).string(key),
-            Self::ListKeys => verb(verb::LIST_KEYS),
-            Self::Barrier { key, size } => verb(verb::BARRIER).string(key).raw(&size.to_le_bytes()),
+            CompareSet { key, expected, desired } => out.string(key).string(expected).string(desired),
+            Add { key, delta: number } | Barrier { key, size: number } => {
+                out.string(key).raw(&number.to_le_bytes())
+            }
+            Check { keys } | Wait { keys } | MultiGet { keys } => out.keys(keys),
+            MultiSet { entries } => out.entries(entries),
+            Ping { nonce } => out.raw(&nonce.to_le_bytes()),
         };
         // The decoder is the one place that applies the limits.
         Query::decode(&bytes)?;
