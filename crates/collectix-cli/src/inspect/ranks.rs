@@ -1,17 +1,20 @@
 //! Sets of ranks, held as runs so that a world of any size costs nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
+
+use rangemap::RangeInclusiveSet;
 
 use super::format::LIMIT;
 
-/// The first and last rank of each run, in order.
+/// The runs of consecutive ranks, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ranks(Vec<(usize, usize)>);
+pub struct Ranks(RangeInclusiveSet<usize>);
 
 impl Ranks {
     pub fn all(world_size: usize) -> Self {
-        Self(world_size.checked_sub(1).map(|last| (0, last)).into_iter().collect())
+        Self(world_size.checked_sub(1).map(|last| 0..=last).into_iter().collect())
     }
 
     /// The ranks that share each key, ordered by their lowest rank.
@@ -27,20 +30,13 @@ impl Ranks {
 
     /// These ranks, less the keys of `others`.
     pub fn without<T>(&self, others: &BTreeMap<usize, T>) -> Self {
-        let mut runs = Vec::new();
-        for &(first, last) in &self.0 {
-            let mut next = Some(first);
-            for (&hole, _) in others.range(first..=last) {
-                runs.extend(next.filter(|&next| next < hole).map(|next| (next, hole - 1)));
-                next = hole.checked_add(1);
-            }
-            runs.extend(next.filter(|&next| next <= last).map(|next| (next, last)));
-        }
+        let mut runs = self.0.clone();
+        others.keys().for_each(|&rank| runs.remove(rank..=rank));
         Self(runs)
     }
 
     pub fn contains(&self, rank: usize) -> bool {
-        self.0.get(self.0.partition_point(|&(_, last)| last < rank)).is_some_and(|&(first, _)| first <= rank)
+        self.0.contains(&rank)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,24 +44,17 @@ impl Ranks {
     }
 
     pub fn len(&self) -> usize {
-        count(&self.0)
+        count(self.0.iter())
     }
 }
 
-fn count(runs: &[(usize, usize)]) -> usize {
-    runs.iter().map(|(first, last)| last - first + 1).sum()
+fn count<'a>(runs: impl Iterator<Item = &'a RangeInclusive<usize>>) -> usize {
+    runs.map(|run| run.end() - run.start() + 1).sum()
 }
 
 impl FromIterator<usize> for Ranks {
     fn from_iter<I: IntoIterator<Item = usize>>(ranks: I) -> Self {
-        let mut runs = Vec::<(usize, usize)>::new();
-        for rank in BTreeSet::from_iter(ranks) {
-            match runs.last_mut() {
-                Some((_, last)) if *last + 1 == rank => *last = rank,
-                _ => runs.push((rank, rank)),
-            }
-        }
-        Self(runs)
+        Self(ranks.into_iter().map(|rank| rank..=rank).collect())
     }
 }
 
@@ -76,13 +65,13 @@ impl fmt::Display for Ranks {
             1 => "rank",
             _ => "ranks",
         })?;
-        let (shown, rest) = self.0.split_at(self.0.len().min(LIMIT));
-        for (index, (first, last)) in shown.iter().enumerate() {
-            write!(f, "{} {first}", if index == 0 { "" } else { "," })?;
-            if first != last {
-                write!(f, "-{last}")?;
+        for (index, run) in self.0.iter().take(LIMIT).enumerate() {
+            write!(f, "{} {}", if index == 0 { "" } else { "," }, run.start())?;
+            if run.start() != run.end() {
+                write!(f, "-{}", run.end())?;
             }
         }
-        if rest.is_empty() { Ok(()) } else { write!(f, " and {} more", count(rest)) }
+        let more = count(self.0.iter().skip(LIMIT));
+        if more == 0 { Ok(()) } else { write!(f, " and {more} more") }
     }
 }

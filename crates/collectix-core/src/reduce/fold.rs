@@ -1,6 +1,7 @@
 //! The built-in operators, each over operands and a target of one type.
 
 use bytemuck::Pod;
+use num_traits::{WrappingAdd, WrappingMul};
 
 use super::float::{Float, Native};
 use super::simd::{binary, unary};
@@ -30,8 +31,9 @@ folds! {
     bit_or = |a, b| -> u8 { a | b }
     bit_xor = |a, b| -> u8 { a ^ b }
 
-    wrapping_sum<T: Wrapping> = |a, b| -> T { a.add(b) }
-    wrapping_product<T: Wrapping> = |a, b| -> T { a.mul(b) }
+    // Wrapping arithmetic has the same bits for either sign, so unsigned types serve both.
+    wrapping_sum<T: WrappingAdd> = |a, b| -> T { a.wrapping_add(&b) }
+    wrapping_product<T: WrappingMul> = |a, b| -> T { a.wrapping_mul(&b) }
     min<T: Ord> = |a, b| -> T { a.min(b) }
     max<T: Ord> = |a, b| -> T { a.max(b) }
 
@@ -66,27 +68,3 @@ pub fn divide<T: Native>(target: &mut [u8], source: Option<&[u8]>, divisor: f64)
 pub fn truth(target: &mut [u8], source: Option<&[u8]>) {
     unary(target, source, |byte: u8| u8::from(byte != 0));
 }
-
-/// Arithmetic modulo the type's size. It has the same bits for either sign, so unsigned types serve both.
-pub trait Wrapping {
-    fn add(self, other: Self) -> Self;
-    fn mul(self, other: Self) -> Self;
-}
-
-macro_rules! wrapping {
-    ($($integer:ty),*) => {$(
-        impl Wrapping for $integer {
-            #[inline]
-            fn add(self, other: Self) -> Self {
-                self.wrapping_add(other)
-            }
-
-            #[inline]
-            fn mul(self, other: Self) -> Self {
-                self.wrapping_mul(other)
-            }
-        }
-    )*};
-}
-
-wrapping!(u8, u16, u32, u64, u128);

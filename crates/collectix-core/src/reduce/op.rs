@@ -1,7 +1,5 @@
 //! The operators that a caller chooses from.
 
-use std::fmt;
-
 use super::CustomOp;
 use crate::dtype::Element;
 
@@ -99,7 +97,19 @@ impl ReduceOp {
 /// A [`ReduceOp`] without its factor or function: the part that ranks compare.
 // The discriminants travel in frames, so new operators go at the end.
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
 #[expect(missing_docs, reason = "each variant is the `ReduceOp` of its name")]
 pub enum OpKind {
     Sum,
@@ -115,10 +125,7 @@ pub enum OpKind {
 }
 
 impl OpKind {
-    pub(super) const ALL: &[Self] = {
-        use OpKind::*;
-        &[Sum, Avg, Product, Min, Max, BitAnd, BitOr, BitXor, PreMulSum, Custom]
-    };
+    pub(super) const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// The operator of this kind, unless that takes a parameter.
     #[inline]
@@ -131,22 +138,5 @@ impl OpKind {
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
-    }
-}
-
-impl fmt::Display for OpKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sum => "sum",
-            Self::Avg => "avg",
-            Self::Product => "product",
-            Self::Min => "min",
-            Self::Max => "max",
-            Self::BitAnd => "bit_and",
-            Self::BitOr => "bit_or",
-            Self::BitXor => "bit_xor",
-            Self::PreMulSum => "pre_mul_sum",
-            Self::Custom => "custom",
-        })
     }
 }

@@ -1,9 +1,10 @@
 //! Which kernel serves each pair of type and operator, and why some pairs have none.
 
 use bytemuck::Pod;
+use num_traits::{WrappingAdd, WrappingMul};
 
 use super::float::{Float, Native};
-use super::fold::{self, Fold, Scale, Wrapping};
+use super::fold::{self, Fold, Scale};
 use super::mean::{Halves, Mean};
 use super::narrow::Narrow;
 use super::widened::Widening;
@@ -125,9 +126,9 @@ const fn boolean(op: OpKind) -> Result<Kernel, Reason> {
 const fn integer<T, Unsigned, Sum, SumLane>(op: OpKind) -> Result<Kernel, Reason>
 where
     T: Mean<Sum> + Ord,
-    Unsigned: Pod + Wrapping,
+    Unsigned: Pod + WrappingAdd + WrappingMul,
     Sum: Pod,
-    SumLane: Pod + Wrapping,
+    SumLane: Pod + WrappingAdd,
 {
     Ok(match op {
         OpKind::Sum => Kernel::Direct(fold::wrapping_sum::<Unsigned>),

@@ -1,7 +1,5 @@
 //! What can be wrong with a plan, and where.
 
-use std::fmt;
-
 use thiserror::Error;
 
 /// Why a set of schedules does not carry out its collective.
@@ -17,27 +15,20 @@ pub struct Flaw {
 }
 
 /// A point in one rank's schedule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Position {
     /// The schedule as a whole.
+    #[strum(to_string = "schedule")]
     Schedule,
     /// The send of this index.
+    #[strum(to_string = "send {0}")]
     Send(usize),
     /// The write of this index.
+    #[strum(to_string = "write {0}")]
     Write(usize),
     /// This chunk of the output, once all steps have run.
+    #[strum(to_string = "result chunk {0}")]
     Result(usize),
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Schedule => write!(f, "schedule"),
-            Self::Send(index) => write!(f, "send {index}"),
-            Self::Write(index) => write!(f, "write {index}"),
-            Self::Result(chunk) => write!(f, "result chunk {chunk}"),
-        }
-    }
 }
 
 /// A broken rule.

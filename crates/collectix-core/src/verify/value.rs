@@ -1,6 +1,7 @@
 //! The symbols that stand in for data.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use super::flaw::{Violation, require};
 
@@ -50,9 +51,8 @@ pub enum Node {
 /// Every expression met so far, each stored once.
 #[derive(Default)]
 pub struct Forest {
-    /// Each tree's top node and number of leaves.
-    nodes: Vec<(Node, u32)>,
-    numbers: FxHashMap<Node, Expression>,
+    /// Each tree's top node and number of leaves, at the index of its expression.
+    nodes: IndexMap<Node, u32, FxBuildHasher>,
 }
 
 impl Forest {
@@ -65,17 +65,14 @@ impl Forest {
     }
 
     pub fn node(&self, tree: Expression) -> Node {
-        self.nodes[tree.0 as usize].0
+        self.nodes.keys()[tree.0 as usize]
     }
 
     pub fn leaves(&self, tree: Expression) -> u32 {
-        self.nodes[tree.0 as usize].1
+        self.nodes[tree.0 as usize]
     }
 
     fn intern(&mut self, node: Node, leaves: u32) -> Expression {
-        *self.numbers.entry(node).or_insert_with(|| {
-            self.nodes.push((node, leaves));
-            Expression(self.nodes.len() as u32 - 1)
-        })
+        Expression(self.nodes.insert_full(node, leaves).0 as u32)
     }
 }
