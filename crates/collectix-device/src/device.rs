@@ -51,7 +51,7 @@ impl Vendor {
 impl Device {
     /// The AMD GPU that HIP numbers `ordinal`. The first call loads the runtime.
     pub fn hip(ordinal: usize) -> Result<Self, Unavailable> {
-        Vendor::Hip.device_among(ordinal, hip::runtime()?.devices()).map_err(|reason| reason.of(hip::NAME))
+        Vendor::Hip.device_among(ordinal, hip::runtime()?.devices).map_err(|reason| reason.of(hip::NAME))
     }
 
     /// The NVIDIA GPU that CUDA numbers `ordinal`. The first call loads the driver.

@@ -14,7 +14,7 @@ use std::time::Duration;
 use clap::builder::PossibleValuesParser;
 use collectix::Algorithm;
 use collectix::driver::MAX_RANKS;
-use collectix_core::algorithm::{Collective, Problem};
+use collectix_core::algorithm::Problem;
 use collectix_core::topology::Topology;
 use collectix_sim::Network;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
@@ -126,12 +126,12 @@ fn cases(args: &Args) -> Outcome<Vec<Case>> {
 
 fn algorithms(args: &Args) -> Outcome<Vec<Option<Algorithm>>> {
     let op = spelling(&args.op);
-    let collective = Collective::ALL.iter().find(|collective| collective.to_string() == op);
-    let topology = Topology::one_host(2);
-    let offered: Vec<Algorithm> = collective
-        .into_iter()
-        .flat_map(|&collective| Problem::new(collective, &topology).algorithms())
-        .collect();
+    let offered: Vec<Algorithm> = match args.op {
+        Operation::Collective(collective) => {
+            Problem::new(collective, &Topology::one_host(2)).algorithms().collect()
+        }
+        Operation::SendRecv => Vec::new(),
+    };
     let mut chosen = Vec::new();
     for name in args.algorithm.iter().map(|name| name.to_lowercase()) {
         match offered.iter().find(|algorithm| algorithm.to_string() == name) {

@@ -13,8 +13,8 @@ use crate::{DeviceInfo, Version};
 
 /// A library that has found at least one device.
 pub(crate) struct Hip {
-    library: HipLibrary,
-    devices: usize,
+    pub library: HipLibrary,
+    pub devices: usize,
 }
 
 /// Calls a function of the table, and names it if it fails.
@@ -41,14 +41,6 @@ impl Hip {
             }
             _ => Err(Reason::NoDevice { library: hip.library.path }),
         }
-    }
-
-    pub fn library(&self) -> &HipLibrary {
-        &self.library
-    }
-
-    pub fn devices(&self) -> usize {
-        self.devices
     }
 
     pub fn version(&self) -> DriverResult<Version> {

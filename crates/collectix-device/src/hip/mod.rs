@@ -51,9 +51,9 @@ pub fn is_available() -> bool {
 /// Describes the runtime and its devices, or says why there are none.
 pub fn probe() -> Result<RuntimeInfo, Unavailable> {
     let hip = runtime()?;
-    let library = hip.library().path.clone();
+    let library = hip.library.path.clone();
     let describe = || {
-        let devices = (0..hip.devices()).map(|ordinal| hip.describe(ordinal)).collect::<Result<_, _>>()?;
+        let devices = (0..hip.devices).map(|ordinal| hip.describe(ordinal)).collect::<Result<_, _>>()?;
         Ok(RuntimeInfo { library: library.clone(), version: hip.version()?, devices })
     };
     describe().map_err(|failure| Reason::Broken { library, failure }.of(NAME))
@@ -64,7 +64,7 @@ pub fn probe() -> Result<RuntimeInfo, Unavailable> {
 #[doc(hidden)]
 pub fn use_library(path: impl AsRef<Path>) -> Result<(), Unavailable> {
     let wanted = HipLibrary::resolve(Opened::at(path.as_ref())).map_err(|reason| reason.of(NAME))?;
-    let used = runtime_or(|| Ok(wanted.clone()))?.library();
+    let used = &runtime_or(|| Ok(wanted.clone()))?.library;
     if !used.is(&wanted) {
         return Err(Reason::Taken { wanted: wanted.path, library: used.path.clone() }.of(NAME));
     }

@@ -67,21 +67,8 @@ pub(crate) fn from_within(bound: SocketAddr) -> SocketAddr {
     if bound.ip().is_unspecified() { (LOOPBACK, bound.port()).into() } else { bound }
 }
 
-/// Hands a listener to the current runtime.
-pub(crate) fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
-    tokio::net::TcpListener::from_std(listener)
-}
-
-/// The next connection, which is closed in a forked child.
-pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream {
-    accept_or(listener, || {}).await
-}
-
-/// As [`accept`], and calls `on_error` after each attempt that fails.
-pub(crate) async fn accept_or(
-    listener: &tokio::net::TcpListener,
-    on_error: impl Fn(),
-) -> tokio::net::TcpStream {
+/// The next connection, which is closed in a forked child. It calls `on_error` after each attempt that fails.
+pub(crate) async fn accept(listener: &tokio::net::TcpListener, on_error: impl Fn()) -> tokio::net::TcpStream {
     let (stream, _) = retry_accept(|| async { listener.accept().await.inspect_err(|_| on_error()) }).await;
     fork::withhold(&stream);
     stream

@@ -283,10 +283,10 @@ impl Actor for Transport {
 
     fn started(&mut self, context: &mut Context<Self>) {
         let (Some(listener), this) = (self.listener.take(), context.address()) else { return };
-        let Ok(listener) = net::adopt(listener) else { return context.stop() };
+        let Ok(listener) = tokio::net::TcpListener::from_std(listener) else { return context.stop() };
         self.tasks.spawn(async move {
             loop {
-                let socket = net::accept_or(&listener, || this.do_send(TransportInput::CannotAccept)).await;
+                let socket = net::accept(&listener, || this.do_send(TransportInput::CannotAccept)).await;
                 this.do_send(TransportInput::Incoming(socket));
                 // Otherwise a flood would be accepted faster than `PendingHandshakes` can bound it.
                 tokio::task::yield_now().await;

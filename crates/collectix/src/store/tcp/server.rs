@@ -35,7 +35,7 @@ impl Server {
     ) -> io::Result<Server> {
         let ((stop, stopped), (has_closed, closed)) = (oneshot::channel(), oneshot::channel());
         transport_thread().map_err(io::Error::other)?.spawn(async move {
-            if let Ok(listener) = net::adopt(listener) {
+            if let Ok(listener) = TcpListener::from_std(listener) {
                 listen(listener, max_clients, table, stopped).await;
             }
             drop(has_closed);
@@ -67,7 +67,7 @@ async fn listen(listener: TcpListener, max_clients: usize, table: Table, mut sto
                     sessions.spawn(Session::new(admitted, Arc::clone(&table)).run(stream));
                 }
             }
-            stream = net::accept(&listener) => {
+            stream = net::accept(&listener, || {}) => {
                 unidentified.admit(greetings.spawn(read_greeting(stream, GREETING_TIMEOUT)));
             }
         }
