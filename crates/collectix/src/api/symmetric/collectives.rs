@@ -29,9 +29,8 @@ const BLOCK: usize = 2048;
 struct SymmetricCall {
     shared: Arc<Shared>,
     dtype: DType,
-    stage: Stage,
-    /// The stages after this one, last first.
-    later: Vec<Stage>,
+    /// The stages that remain, last first.
+    stages: Vec<Stage>,
     /// The private copy, and for an all-gather this rank's part of it.
     output: Vec<u8>,
     input: Vec<u8>,
@@ -42,15 +41,12 @@ enum Stage {
     /// Waits for this rank's earlier puts, and then runs the first barrier.
     Enter(Job<()>),
     Reduce(Reducer, Range<usize>),
-    CopyFrom {
-        rank: usize,
-        bytes: Range<usize>,
-    },
+    /// Copies from the copy of the given rank.
+    CopyFrom(usize, Range<usize>),
     ReadOutput(Range<usize>),
     ReadInput(Range<usize>),
     Run(Call),
     WriteBack(Range<usize>),
-    Done,
 }
 
 /// # Collectives
@@ -80,7 +76,7 @@ impl<T: Element + Pod> Symmetric<T> {
     pub fn broadcast(&self, root: usize) -> Work<()> {
         let usual =
             Descriptor::of(Broadcast).root(root).call(self.group(), T::DTYPE, Layout::Flat(self.len()));
-        let copy = (root != self.group().rank()).then(|| Stage::CopyFrom { rank: root, bytes: self.whole() });
+        let copy = (root != self.group().rank()).then(|| Stage::CopyFrom(root, self.whole()));
         self.start_collective(Method::SymmetricBroadcast, None, usual, Some(Vec::from_iter(copy)))
     }
 
@@ -95,7 +91,7 @@ impl<T: Element + Pod> Symmetric<T> {
         let copies = self
             .shared
             .is_all_mapped
-            .then(|| others.map(|rank| Stage::CopyFrom { rank, bytes: self.part(rank) }).collect());
+            .then(|| others.map(|rank| Stage::CopyFrom(rank, self.part(rank))).collect());
         self.start_collective(Method::SymmetricAllGather, None, usual, copies)
     }
 
@@ -116,7 +112,7 @@ impl<T: Element + Pod> Symmetric<T> {
         let agreed = [self.shared.number, usual.signature().root.into(), usual.signature().digest.into()];
         let first =
             barrier().named(method).describing(T::DTYPE, op, self.len()).agreeing_on(agreed.into_iter());
-        let mut later = direct.filter(|_| self.shared.is_all_mapped).unwrap_or_else(|| {
+        let mut stages = direct.filter(|_| self.shared.is_all_mapped).unwrap_or_else(|| {
             let input = if method == Method::SymmetricAllGather { self.part(group.rank()) } else { 0..0 };
             vec![
                 Stage::ReadOutput(self.whole()),
@@ -125,8 +121,8 @@ impl<T: Element + Pod> Symmetric<T> {
                 Stage::WriteBack(self.whole()),
             ]
         });
-        later.push(Stage::Run(barrier()));
-        later.reverse();
+        stages.push(Stage::Run(barrier()));
+        stages.reverse();
 
         let earlier_puts = if member.copy_queue.is_empty() {
             Job::ready(())
@@ -135,9 +131,9 @@ impl<T: Element + Pod> Symmetric<T> {
             member.copy_queue.push(&**member.rank.runtime(), marker);
             job
         };
-        let (shared, stage) = (Arc::clone(&self.shared), Stage::Enter(earlier_puts));
-        let call =
-            SymmetricCall { shared, dtype: T::DTYPE, stage, later, output: Vec::new(), input: Vec::new() };
+        stages.push(Stage::Enter(earlier_puts));
+        let shared = Arc::clone(&self.shared);
+        let call = SymmetricCall { shared, dtype: T::DTYPE, stages, output: Vec::new(), input: Vec::new() };
         group.start(Ok(first), call, |SymmetricCall { output, input, .. }, result| {
             if output.len() >= LARGE_BYTES {
                 dispose((output, input));
@@ -208,47 +204,34 @@ fn reduce(shared: &Shared, reducer: &Reducer, unit: usize, bytes: &mut Range<usi
 
 impl Stages for SymmetricCall {
     fn step(&mut self) -> Step {
+        let Some(stage) = self.stages.last_mut() else { return Step::Done };
         let own = self.shared.own();
-        let step = match &mut self.stage {
+        let (step, bytes_left) = match stage {
             Stage::Enter(earlier_puts) => match earlier_puts.try_take() {
-                Some(()) => Step::Begin,
+                Some(()) => (Step::Begin, 0),
                 None => return Step::Waiting { on_device: false },
             },
             Stage::Reduce(reducer, bytes) => {
-                Step::Worked(reduce(&self.shared, reducer, self.dtype.size(), bytes))
+                (Step::Worked(reduce(&self.shared, reducer, self.dtype.size(), bytes)), bytes.len())
             }
-            Stage::CopyFrom { rank, bytes } => {
+            Stage::CopyFrom(rank, bytes) => {
                 let piece = take(bytes, Step::MAX_BYTES);
                 own.copy_from(self.shared.mapped(*rank), piece.clone());
-                Step::Worked(piece.len())
+                (Step::Worked(piece.len()), bytes.len())
             }
-            Stage::ReadOutput(bytes) => read_into(&mut self.output, own, bytes),
-            Stage::ReadInput(bytes) => read_into(&mut self.input, own, bytes),
-            Stage::Run(call) => Step::Run(call.clone()),
+            Stage::ReadOutput(bytes) => (read_into(&mut self.output, own, bytes), bytes.len()),
+            Stage::ReadInput(bytes) => (read_into(&mut self.input, own, bytes), bytes.len()),
+            Stage::Run(call) => (Step::Run(call.clone()), 0),
             Stage::WriteBack(bytes) => {
                 let piece = take(bytes, Step::MAX_BYTES);
                 own.write(piece.start, &self.output[piece.clone()]);
-                Step::Worked(piece.len())
+                (Step::Worked(piece.len()), bytes.len())
             }
-            Stage::Done => return Step::Done,
         };
-        if self.stage.bytes_left() == 0 {
-            self.stage = self.later.pop().unwrap_or(Stage::Done);
+        if bytes_left == 0 {
+            self.stages.pop();
         }
         step
-    }
-}
-
-impl Stage {
-    fn bytes_left(&self) -> usize {
-        match self {
-            Self::Reduce(_, bytes)
-            | Self::CopyFrom { bytes, .. }
-            | Self::ReadOutput(bytes)
-            | Self::ReadInput(bytes)
-            | Self::WriteBack(bytes) => bytes.len(),
-            Self::Enter(_) | Self::Run(_) | Self::Done => 0,
-        }
     }
 }
 
