@@ -11,7 +11,6 @@ use collectix_core::frame::GroupId;
 use collectix_core::roster::Roster;
 
 use super::Group;
-use super::composite::Completer;
 use super::work::Work;
 use crate::bootstrap::settings::{JoinConfig, Settings, StoreChoice, Transport, check_size};
 use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
@@ -167,10 +166,10 @@ impl Builder {
     /// This only copies the environment and starts a thread, which does everything that may block. So even an
     /// error in the settings is reported by the `Work`.
     pub fn init(self) -> Work<Group> {
-        let (environment, (completer, work)) = (Environment::capture(), Completer::new());
+        let (environment, (sender, work)) = (Environment::capture(), Work::oneshot());
         // The worker will not do: a rank takes its network namespace and its cores from the caller's thread.
         let thread = std::thread::Builder::new().name("collectix-init".into());
-        match thread.spawn(move || completer.complete(self.init_blocking(&environment))) {
+        match thread.spawn(move || _ = sender.send(Ok(self.init_blocking(&environment)))) {
             Ok(_) => work,
             Err(error) => Work::ready(Err(cannot_join(error))),
         }

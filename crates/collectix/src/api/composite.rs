@@ -62,29 +62,21 @@ impl<T: Send, A: Send, R> Composite<R> for Join<T, A, R> {
 /// What another thread sends to complete a work. A panic is passed on to whoever takes the result.
 type Completion<T> = std::thread::Result<Result<T>>;
 
-/// Completes a [`Work`] from another thread. If it is dropped first, the work fails.
-pub(crate) struct Completer<T>(oneshot::Sender<Completion<T>>);
-
-impl<T: Send + 'static> Completer<T> {
-    pub fn new() -> (Self, Work<T>) {
+impl<T: Send + 'static> Work<T> {
+    /// A work that ends with what is sent for it. If the sender is dropped first, the work fails.
+    pub(super) fn oneshot() -> (oneshot::Sender<Completion<T>>, Self) {
         let (sender, receiver) = oneshot::channel();
-        (
-            Self(sender),
-            Work::composite(Oneshot {
-                receiver: RefCell::new(receiver),
-                received: RefCell::new(None),
-                generation: fork::generation(),
-            }),
-        )
+        let (receiver, generation) = (RefCell::new(receiver), fork::generation());
+        (sender, Self::composite(Oneshot { receiver, received: RefCell::new(None), generation }))
     }
 
-    pub fn complete(self, result: Result<T>) {
-        self.run(|| result);
-    }
-
-    /// Completes the work with what `job` returns. If nobody wants the result any more, it is dropped here.
-    pub fn run(self, job: impl FnOnce() -> Result<T>) {
-        let _ = self.0.send(catch_unwind(AssertUnwindSafe(job)));
+    /// A work that ends with what `job` returns, and the function that runs the job on another thread. If nobody
+    /// wants the result any more, it is dropped there.
+    pub(super) fn of_job(
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> (Self, Box<dyn FnOnce() + Send>) {
+        let (sender, work) = Self::oneshot();
+        (work, Box::new(|| _ = sender.send(catch_unwind(AssertUnwindSafe(job)))))
     }
 }
 
@@ -156,8 +148,8 @@ pub(super) fn on_worker<T: Send + 'static>(
     rank: &Rank,
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Work<T> {
-    let (completer, work) = Completer::new();
-    rank.runtime().spawn_blocking(Box::new(|| completer.run(job)));
+    let (work, run) = Work::of_job(job);
+    rank.runtime().spawn_blocking(run);
     work
 }
 

@@ -4,7 +4,7 @@ mod blocking;
 mod builder;
 mod coalesced;
 mod collectives;
-pub(crate) mod composite;
+mod composite;
 mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

@@ -316,7 +316,9 @@ impl Shared {
         access: impl FnOnce(&Self) -> R + Send + 'static,
     ) -> Work<R> {
         let (member, shared) = (&self.group.member, Arc::clone(self));
-        member.copy_queue.start(&**member.rank.runtime(), move || Ok(access(&shared)))
+        let (work, run) = Work::of_job(move || Ok(access(&shared)));
+        member.copy_queue.push(&**member.rank.runtime(), run);
+        work
     }
 
     #[inline]

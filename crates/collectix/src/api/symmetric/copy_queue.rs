@@ -10,9 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use parking_lot::Mutex;
 
-use crate::api::composite::Completer;
 use crate::runtime::Runtime;
-use crate::{Result, Work};
 
 type Access = Box<dyn FnOnce() + Send>;
 
@@ -29,18 +27,7 @@ impl CopyQueue {
         self.len.load(Acquire) == 0
     }
 
-    /// Has the worker make an access after all those before it.
-    pub fn start<R: Send + 'static>(
-        self: &Arc<Self>,
-        runtime: &dyn Runtime,
-        access: impl FnOnce() -> Result<R> + Send + 'static,
-    ) -> Work<R> {
-        let (completer, work) = Completer::new();
-        self.push(runtime, Box::new(|| completer.run(access)));
-        work
-    }
-
-    /// The same for an access that reports its end by itself, and never panics.
+    /// Has the worker make an access after all those before it. The access reports its own end, and never panics.
     pub fn push(self: &Arc<Self>, runtime: &dyn Runtime, access: Access) {
         self.waiting.lock().push_back(access);
         if self.len.fetch_add(1, AcqRel) == 0 {
