@@ -16,7 +16,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
 pub(crate) use self::pending::PendingHandshakes;
-use crate::platform::{fork, host, limits};
+use crate::platform::{files, fork, host};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Every address of this machine, in both families.
@@ -67,21 +67,8 @@ pub(crate) fn from_within(bound: SocketAddr) -> SocketAddr {
     if bound.ip().is_unspecified() { (LOOPBACK, bound.port()).into() } else { bound }
 }
 
-/// Hands a listener to the current runtime.
-pub(crate) fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
-    tokio::net::TcpListener::from_std(listener)
-}
-
-/// The next connection, which is closed in a forked child.
-pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream {
-    accept_or(listener, || {}).await
-}
-
-/// As [`accept`], and calls `on_error` after each attempt that fails.
-pub(crate) async fn accept_or(
-    listener: &tokio::net::TcpListener,
-    on_error: impl Fn(),
-) -> tokio::net::TcpStream {
+/// The next connection, which is closed in a forked child. It calls `on_error` after each attempt that fails.
+pub(crate) async fn accept(listener: &tokio::net::TcpListener, on_error: impl Fn()) -> tokio::net::TcpStream {
     let (stream, _) = retry_accept(|| async { listener.accept().await.inspect_err(|_| on_error()) }).await;
     fork::withhold(&stream);
     stream
@@ -90,7 +77,7 @@ pub(crate) async fn accept_or(
 /// What keeps this process from opening the descriptors of one more link, if anything does.
 pub(crate) fn shortage() -> Option<String> {
     let sockets: io::Result<Vec<_>> = (0..3).map(|_| Socket::new(Domain::IPV4, Type::STREAM, None)).collect();
-    sockets.err().map(|error| format!("it cannot open a socket: {}", limits::describe(&error)))
+    sockets.err().map(|error| format!("it cannot open a socket: {}", files::describe(&error)))
 }
 
 /// Retries `accept` until it succeeds. A listener that is out of descriptors stays ready, so
