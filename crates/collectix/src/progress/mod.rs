@@ -115,7 +115,10 @@ impl Rank {
                 self.lock().update_now(|engine| engine.handle_control(peer, message))
             }
             TransportEvent::Disconnected { peer, reason } => {
-                self.lock().update(|engine| _ = engine.handle_disconnect(peer, reason))
+                let mut state = self.lock();
+                state.update(|engine| _ = engine.handle_disconnect(peer, reason));
+                // The engine dates the loss at the next reading, which an idle rank would make only in its next call.
+                state.read_clock();
             }
             TransportEvent::DialFailed { peer, why } => {
                 self.lock().engine.handle_dial_failure(peer, why);
