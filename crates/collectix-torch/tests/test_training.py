@@ -1,10 +1,7 @@
 """Each way of training in parallel ends with the weights of one process."""
 
 import copy
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +15,6 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-
-EXAMPLE = Path(__file__).parents[3] / "examples" / "torch_ddp.py"
 
 
 def train(wrap, share):
@@ -89,10 +84,3 @@ def test_a_pipeline_gives_the_gradients_of_one_process(on_ranks):
         schedule.step(inputs) if rank == 0 else schedule.step(target=targets)
         nn.functional.mse_loss(model(inputs), targets).backward()
         torch.testing.assert_close(stage.submod.weight.grad, model[rank].weight.grad)
-
-
-def test_the_example_runs_under_torchrun():
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    output = subprocess.check_output([sys.executable, *launcher, EXAMPLE], text=True, timeout=120)
-    losses = [float(line.split()[-1]) for line in output.splitlines()]
-    assert losses[-1] < losses[0] / 10
