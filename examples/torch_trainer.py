@@ -16,7 +16,7 @@ TOKENS = 32
 
 
 def main(backend: str = "collectix") -> None:
-    # This is the one line. It comes before `TrainingArguments`, which would otherwise make a group of its own.
+    # This is the one line. It comes before `TrainingArguments`, which would make a group of its own.
     dist.init_process_group(backend)
 
     set_seed(0)

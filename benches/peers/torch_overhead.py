@@ -1,7 +1,7 @@
-"""Times a 16-byte `dist.all_reduce` on 2 ranks, beside PyTorch's `fake` backend, which exchanges nothing, and Gloo.
+"""Times a 16-byte `dist.all_reduce` on 2 ranks, beside Gloo and PyTorch's `fake` backend.
 
 usage: torch_overhead.py [--most RATIO]     (run with a Python that has PyTorch and the backend)
-Fails if collectix takes more than RATIO times as long as `fake`.
+Fails if collectix takes more than RATIO times as long as `fake`, which exchanges nothing.
 """
 
 import argparse

@@ -25,6 +25,10 @@ def python(script, *arguments):
 
 
 def fork(size, body, *, statuses=None):
+    assert exit_statuses(size, body) == (statuses or [0] * size)
+
+
+def exit_statuses(size, body):
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=body, args=[rank]) for rank in range(size)]
     try:
@@ -32,7 +36,7 @@ def fork(size, body, *, statuses=None):
             rank.start()
         for rank in ranks:
             rank.join(PATIENCE)
-        assert [rank.exitcode for rank in ranks] == (statuses or [0] * size)
+        return [rank.exitcode for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

@@ -15,7 +15,7 @@ BYTES = 1 << 22
 
 
 class EmulatedTensor:
-    """Bytes on the emulated device, which a stream is about to fill. In all else it is a tensor on the host."""
+    """Bytes on the emulated device, which a stream is about to fill. In all else it is a host tensor."""
 
     is_cpu = False
 

@@ -25,7 +25,7 @@ def is_ours(group):
 
 
 def test_a_group_with_a_store_of_its_own_may_hold_an_outside_process(tmp_path):
-    """As a trainer sends its weights to an inference server. Processes 0 and 1 are one job, and 2 is another."""
+    """As a trainer sends its weights to a server. Processes 0 and 1 are one job, and 2 is another."""
 
     def main(process):
         job, rank, size = [("trainer", 0, 2), ("trainer", 1, 2), ("server", 0, 1)][process]

@@ -28,6 +28,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_STRICT", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
     ("COLLECTIX_VENDOR", Some("auto")),
+    ("COLLECTIX_REPLACE_GLOO", Some("0")),
     ("COLLECTIX_HIP_LIBRARY", Some("the system's")),
     ("COLLECTIX_RCCL_LIBRARY", Some("the system's")),
     ("COLLECTIX_NCCL_LIBRARY", Some("the system's")),

@@ -12,7 +12,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import _DistributedBackendOptions
+    from torch._C._distributed_c10d import Backend, ProcessGroup, _DistributedBackendOptions
 
 __all__ = ["register", "replace_gloo"]
 
@@ -29,7 +29,7 @@ def register() -> None:
 def replace_gloo() -> None:
     """From now on, a group that asks for `"gloo"` gets collectix. This is for code that hard-codes the name.
 
-    `COLLECTIX_REPLACE_GLOO=1` does the same with no change to the program. Every rank must make the same choice.
+    `COLLECTIX_REPLACE_GLOO=1` does the same with no change to the program. All ranks must choose alike.
     """
     register()
     if _torch_is_at_least(_PYTHON_BACKENDS):
@@ -58,7 +58,7 @@ def _register_as(name: str) -> None:
     dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(options: _DistributedBackendOptions, _backend_options: object) -> object:
+def _create(options: _DistributedBackendOptions, _backend_options: object) -> Backend | ProcessGroup:
     import torch
 
     if not _torch_is_at_least(_OLDEST_TORCH):

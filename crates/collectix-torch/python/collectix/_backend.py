@@ -1,6 +1,6 @@
 """Attaches to PyTorch 2.16 and later, as a `Backend` inside PyTorch's own `ProcessGroup`.
 
-Calls pass through PyTorch's dispatcher, so its flight recorder, hooks, debug wrapper and mixed backends all work.
+Calls pass through PyTorch's dispatcher, so its flight recorder, hooks and mixed backends all work.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from ._native import Group
 from ._wrapped_work import forward_status_methods
 
 
-class Backend(Calls, c10d.Backend):  # type: ignore[misc]
+class Backend(Calls, c10d.Backend):
     supports_shrinking = True
 
     def __init__(self, group: Group, rank: int, members: list[int], timeout: timedelta) -> None:

@@ -13,7 +13,7 @@ def patience() -> timedelta:
 
 
 def _is_in_signal_handler() -> bool:
-    """Python passes a handler the frame that it interrupted, which is also the frame that called the handler."""
+    """Python passes a handler the frame that it interrupted, which is also the handler's caller."""
     frame = inspect.currentframe()
     while frame and frame.f_back:
         names, more, _, values = inspect.getargvalues(frame)

@@ -75,7 +75,7 @@ def is_for_fp16_hook(tensors: list[Tensor]) -> bool:
 
 
 def as_tensor_list(future: Future[list[Tensor]], tensors: list[Tensor]) -> Future[list[Tensor]]:
-    """The same future with a C++ list for its value, which that hook insists on. Only TorchScript can make one."""
+    """That hook needs a future whose value is a C++ list, which only TorchScript can make."""
     return _script().start(future, tensors)  # type: ignore[no-any-return]
 
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
+from torch._C._distributed_c10d import Backend, PrefixStore, ProcessGroup, Store, _DistributedBackendOptions
 
 from . import _PYTHON_BACKENDS, _torch_is_at_least
 from ._calls import Calls
@@ -14,7 +14,7 @@ else:
     from ._legacy.process_group import attach  # type: ignore[assignment]
 
 
-def create(options: _DistributedBackendOptions) -> object:
+def create(options: _DistributedBackendOptions) -> Backend | ProcessGroup:
     if not torch.cuda.device_count():
         # `ShardedTensor` puts its tensors on any GPU type that the backend lists, even where there is no GPU.
         dist.Backend.backend_capability["collectix"] = ["cpu"]
@@ -27,7 +27,7 @@ def create(options: _DistributedBackendOptions) -> object:
     return attach(group, rank, members, options.timeout, options.store)
 
 
-def _world_sharing(store: dist.Store) -> Calls | None:
+def _world_sharing(store: Store) -> Calls | None:
     """Our backend in the default group, if there is one.
 
     A group that meets through a store of its own may hold processes from outside the default group.
@@ -41,8 +41,8 @@ def _world_sharing(store: dist.Store) -> Calls | None:
     return next((backend for backend in unwrapped if isinstance(backend, Calls)), None)
 
 
-def _innermost(store: dist.Store) -> dist.Store:
-    while isinstance(store, dist.PrefixStore):
+def _innermost(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store
 

@@ -4,6 +4,7 @@ The rank makes one ordinary call, and does the rest by itself. So the ranks' lis
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.distributed import DistBackendError
 from . import _copies, _sparse
 from ._native import Call, Group
 
-_COMBINERS = {
+_COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
     "PREMUL_SUM": torch.add,
     "PRODUCT": torch.mul,
@@ -28,7 +29,7 @@ _COMBINERS = {
 def all_reduce(group: Group, tensors: list[Tensor], opts: c10d.AllreduceOptions) -> Call:
     """Every tensor gets the reduction over all the tensors of all ranks."""
     _require_alike(tensors)
-    name = opts.reduceOp.op.name
+    name = opts.reduceOp.op.name  # type: ignore[union-attr]
     if name not in _COMBINERS:
         raise DistBackendError(
             f"ReduceOp.{name} takes one tensor from a rank, and this one passed {len(tensors)}"

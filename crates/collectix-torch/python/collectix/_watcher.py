@@ -1,6 +1,6 @@
 """Background threads that conclude the works which nobody waits for. The first starts on first use.
 
-One thread leads, and one more always stands by in case a future's callback blocks. `Watchlist` says which is which.
+One thread leads, and another stands by in case a future's callback blocks. `Watchlist` chooses the leader.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class _Watcher:
         self._is_closed = False
 
     def watch(self, work: Work, is_urgent: bool) -> None:
-        """A work that is not urgent may be concluded some milliseconds late, and seldom needs a thread woken."""
+        """A work that is not urgent may be concluded some milliseconds late, which spares a wake-up."""
         with self._staffing:
             if not self._is_closed:
                 self._staff()

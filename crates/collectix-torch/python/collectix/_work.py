@@ -25,7 +25,7 @@ _init = dist.Work.__init__
 
 Handle: TypeAlias = "dist.Work | None"
 
-# The groups that PyTorch's flight recorder watches. It does so from version 2.16 on, unless it is switched off.
+# The groups that PyTorch's flight recorder watches, as it does by default from version 2.16 on.
 _RECORDED_GROUPS = getattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks", {})
 # A work that has succeeded. The flight recorder asks one that is written in C++ much more quickly than ours.
 _SUCCEEDED = c10d.FakeWork()
@@ -75,7 +75,7 @@ class Work(dist.Work):
     def exception(self) -> Exception | None:
         return self._error() if self.is_completed() else None
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def get_future(self) -> Future[list[Tensor]]:  # type: ignore[override]
         """Ends with the output tensors, or fails as the call does."""
         self.call.start_timeout()
         if self.call.ends_soon() and not self._promises.get("tensors") and self._error() is None:
@@ -88,7 +88,7 @@ class Work(dist.Work):
             else future
         )
 
-    def get_future_result(self) -> Future[int]:
+    def get_future_result(self) -> Future[int]:  # type: ignore[override]
         """Ends with the number of a `WorkResult`. PyTorch's flight recorder asks for this of every call."""
         if self.call.has_succeeded:
             return _futures.SUCCESS
@@ -152,7 +152,7 @@ def work_for(call: Call, outputs: list[Tensor]) -> Handle:
         work = Work(call, outputs)
         # The span lasts until the call has ended, as Gloo's does, so it shows the wait for a late rank.
         with record_function(f"collectix:{call.name}") as span:
-            span._call_end_callbacks_on_future(work.get_future_result())  # type: ignore[arg-type]
+            span._call_end_callbacks_on_future(work.get_future_result())
         return work
     if call.is_spent:
         return _SUCCEEDED if _RECORDED_GROUPS else None
@@ -160,7 +160,7 @@ def work_for(call: Call, outputs: list[Tensor]) -> Handle:
 
 
 def behind(wrapper: dist.Work) -> Work | None:
-    """Our work inside one of PyTorch's wrappers, which can be reached only through a method that it forwards."""
+    """Our work inside one of PyTorch's wrappers. The only way in is a method that the wrapper forwards."""
     _asked.work = None
     try:
         dist.Work.is_completed(wrapper)

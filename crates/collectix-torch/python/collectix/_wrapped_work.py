@@ -1,8 +1,8 @@
 """Makes `is_success()` and `exception()` true of our works on PyTorch 2.16 and later.
 
-There a caller gets a C++ wrapper around our work. The wrapper forwards every method but these two, which report
-success whatever has happened, and no backend that is written in Python can tell it otherwise. So they are replaced on
-PyTorch's class. For the work of any other backend, the replacements call the originals.
+There a caller gets a C++ wrapper around our work. The wrapper forwards every method but these two, which
+report success whatever has happened, and a backend that is written in Python cannot tell it otherwise. So
+they are replaced on PyTorch's class. For the work of any other backend, the replacements call the originals.
 """
 
 import functools

@@ -27,7 +27,7 @@ def redirect_gloo() -> None:
             return make_group(*args, **kwargs)
         call.arguments["backend"] = dist.Backend("collectix")
         group, store = make_group(*call.args, **call.kwargs)
-        if store is not None:
+        if isinstance(group, dist.ProcessGroup) and store is not None:
             # `get_backend` gives the name that was asked for, as code that hard-codes it expects.
             distributed_c10d._world.pg_map[group] = (asked, store)
         return group, store

@@ -1,7 +1,10 @@
 """Attaches as a whole `ProcessGroup`, which is all that Python can subclass in these versions.
 
-PyTorch's own methods have default options and short forms, such as `allreduce(tensor, op)`. These restore them.
+PyTorch's methods have default options and short forms, such as `allreduce(tensor, op)`, and so do these.
 """
+
+# The stubs that are checked against are those of the newest PyTorch, which does not use this class.
+# mypy: disable-error-code="override,assignment"
 
 from __future__ import annotations
 
@@ -22,8 +25,8 @@ _Tensors: TypeAlias = Tensor | list[Tensor]
 _Timeout: TypeAlias = timedelta | None
 
 
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, calls: Calls, store: dist.Store) -> None:
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, calls: Calls, store: c10d.Store) -> None:
         # The constructor that takes a store cannot make a subclass.
         super().__init__(calls.rank(), calls.size())
         self._calls = calls
@@ -31,7 +34,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
 
     def allreduce(
-        self, tensors: _Tensors, opts: Any = None, timeout: _Timeout = None, *, op: Any = None
+        self, tensors: Any, opts: Any = None, timeout: _Timeout = None, *, op: Any = None
     ) -> Handle:
         if type(opts) is not c10d.AllreduceOptions:
             tensors, opts = (
@@ -160,12 +163,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return None
         timeout = timeout or self._calls.options._timeout
         group, members = self._calls.subgroup(ranks, timeout)
-        store = dist.PrefixStore(f"{group_name}/", self._store)
+        store = c10d.PrefixStore(f"{group_name}/", self._store)
         child = attach(group, ranks.index(self.rank()), members, timeout, store)
         child._name, child._description = group_name, group_desc or f"{self._description}:split"
         return child
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -210,7 +213,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
 
 def attach(
-    group: Group, rank: int, members: list[int], timeout: timedelta, store: dist.Store
+    group: Group, rank: int, members: list[int], timeout: timedelta, store: c10d.Store
 ) -> ProcessGroup:
     return ProcessGroup(Calls(group, rank, members, timeout), store)
 
@@ -231,5 +234,5 @@ def _listed(tensors: _Tensors) -> list[Tensor]:
 
 
 def _rows(lists: Any, own: _Tensors) -> list[list[Tensor]]:
-    """A short form takes this rank's tensor bare, and then one list of all ranks' tensors in place of a list of lists."""
-    return [lists] if isinstance(own, Tensor) else lists  # type: ignore[no-any-return]
+    """A short form that takes this rank's tensor bare also takes one list in place of a list of lists."""
+    return [lists] if isinstance(own, Tensor) else lists
