@@ -25,7 +25,7 @@ use crate::detector::{Timers, Verdict, View};
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
-use crate::group::OpenGroup;
+use crate::group::{Groups, OpenGroup};
 use crate::link::Link;
 use crate::operation::Operation;
 use crate::recorder::Record;
@@ -166,7 +166,9 @@ impl<O> Membership<O> {
         peer: usize,
         id: AgreementId,
         message: PaxosMessage,
-    ) {
+    ) where
+        O: Operation,
+    {
         let Some(group) = view.groups.open.get(&id.group) else {
             return self.handle_late_message(view, peer, id, message);
         };
@@ -191,7 +193,8 @@ impl<O> Membership<O> {
             }
             // The vote has closed, and a stalled call may be what keeps this rank from voting.
             if view.is_busy && open_for.is_zero() {
-                view.verdicts.push(Verdict::ShortenDeadlines(id.group));
+                let held_up = std::iter::once(id.group).chain(groups_with_blamed_member(view.groups, group));
+                view.verdicts.extend(held_up.map(Verdict::ShortenDeadlines));
             }
         }
         if view.is_busy {
@@ -409,4 +412,12 @@ fn blamed_rank<O>(group: &OpenGroup<O>) -> Option<usize> {
         | Fault::Lost { peer, how: DisconnectReason::Unreachable(_) } => group.queue.roster.rank_of(peer),
         _ => None,
     }
+}
+
+/// The groups whose collectives may be waiting for the member that `group` has given up already.
+fn groups_with_blamed_member<O: Operation>(groups: &Groups<O>, group: &OpenGroup<O>) -> Vec<GroupId> {
+    let Some(peer) = blamed_rank(group).map(|rank| group.queue.roster.peer(rank)) else { return Vec::new() };
+    let waiting =
+        groups.open.iter().filter(|(_, other)| !other.queue.calls().is_empty() && other.has_member(peer));
+    waiting.map(|(&id, _)| id).collect()
 }

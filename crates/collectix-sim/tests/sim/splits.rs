@@ -153,3 +153,18 @@ fn a_rank_that_has_no_quorum_is_not_said_to_have_aborted() {
     assert!(error.to_string().contains("rank 1 has stopped: it reaches too few members to go on"), "{error}");
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
 }
+
+#[test]
+fn a_rank_that_waits_on_a_subgroup_for_a_blamed_member_is_not_left_out() {
+    let report = Simulation::new(5).timeout(TIMEOUT).run(async |group| {
+        meet(&group).await?;
+        cut_off(&group, 4).await;
+        assert!(group.barrier().await.is_err());
+        if group.rank() == 1 {
+            let pair = group.new_group(&[1, 4]).await?.with_timeout(20 * TIMEOUT);
+            assert_eq!(pair.barrier().await.unwrap_err().ranks(), [4]);
+        }
+        shrunk_size(&group).await
+    });
+    assert_eq!(sizes(&report.unwrap())[..4], [Some(Ok(4)); 4]);
+}
