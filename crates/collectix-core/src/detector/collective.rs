@@ -14,6 +14,10 @@ use crate::group::OpenGroup;
 use crate::link::Link;
 use crate::operation::Operation;
 
+/// How many changes of blame are passed on between two rounds of probes. Among ranks that wait for each other, each
+/// change can cause several more. The askers learn of any further change from their own probes.
+const CHANGES_PER_ROUND: u8 = 4;
+
 /// A collective that a tick has found pending, and that has not moved since.
 #[derive(Default)]
 pub struct StalledCall {
@@ -26,8 +30,10 @@ pub struct StalledCall {
     /// The awaited peers that answer nothing.
     silent: Vec<usize>,
     pub blame: Option<WaitChain>,
-    /// The peers that wait for this rank, each with its call number. They are told of every change of blame.
+    /// The peers that wait for this rank, each with its call number. They are told of changes of blame.
     pub askers: FxHashMap<usize, u32>,
+    /// How many changes they have been told of since `probed_at`.
+    changes_told: u8,
 }
 
 impl StalledCall {
@@ -74,7 +80,7 @@ impl Detector {
             awaited.iter().copied().filter(|&peer| self.reach.is_silent(view.timers, peer, limit)).collect();
         let has_expired = view.timers.has_passed(stall.since, timeout);
         if view.timers.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {
-            stall.probed_at = now;
+            (stall.probed_at, stall.changes_told) = (now, 0);
             view.timers.tick_within(probe_pause(now - stall.since, timeout));
             awaited.iter().for_each(|&peer| self.reach.probe(view, peer, id, seq));
             if let Some(&suspect) = stall.silent.first() {
@@ -118,7 +124,10 @@ impl Detector {
         let blame =
             is_cut_off.then(|| first_hand(view.me, Stall::HearsNobody)).or(stopped).or(own).or(theirs);
         let previous = std::mem::replace(&mut stall.blame, blame);
-        if previous.map(|blame| blame.stalled) != blame.map(|blame| blame.stalled) {
+        if previous.map(|blame| blame.stalled) != blame.map(|blame| blame.stalled)
+            && stall.changes_told < CHANGES_PER_ROUND
+        {
+            stall.changes_told += 1;
             for (peer, seq) in stall.askers.clone() {
                 self.answer_probe(view, peer, group.queue.roster.id, seq);
             }

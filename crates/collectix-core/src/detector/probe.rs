@@ -120,9 +120,11 @@ impl Detector {
             }
             return;
         }
-        let blame = blame.filter(|blame| blame.stalled.peer != view.me);
         // A chain longer than the group is stale blame, which must not circle for ever.
-        match blame.filter(|blame| group.transfers > 0 && (blame.hops as usize) < group.queue.roster.size()) {
+        let blame = blame.filter(|blame| {
+            blame.stalled.peer != view.me && (blame.hops as usize) < group.queue.roster.size()
+        });
+        match blame.filter(|_| group.transfers > 0) {
             Some(blame) => watchdog.transfer_answers.insert(peer, blame),
             None => watchdog.transfer_answers.remove(&peer),
         };
