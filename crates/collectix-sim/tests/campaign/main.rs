@@ -14,6 +14,9 @@ use collectix_sim::ConnectionStats;
 use self::scenario::Scenario;
 
 const USUAL_SEEDS: Range<u64> = 0..300;
+/// These run with any range. In the first a rank waits on a subgroup during a vote, and in the second stale blame
+/// circles among stalled ranks.
+const RARE_SEEDS: [u64; 2] = [42_445, 96_923];
 /// The campaign stops after so many failures.
 const SHOWN: usize = 5;
 
@@ -43,7 +46,9 @@ fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
         connections.iter_mut().zip(counts).for_each(|((_, total), count)| *total += count);
         verdict::judge(&scenario, &report).map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
     };
-    let failures: Vec<String> = seeds().filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
+    let rare = RARE_SEEDS.into_iter().filter(|_| seeds().count() > 1);
+    let failures: Vec<String> =
+        seeds().chain(rare).filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
     println!(
         "seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out",

@@ -80,6 +80,8 @@ class Work(dist.Work):
         self.call.start_timeout()
         if self.call.ends_soon() and not self._promises.get("tensors") and self._error() is None:
             future = _futures.completed(self._outputs, self._outputs)
+            if self.watch_key is not None:
+                self.conclude()
         else:
             future = self._promise("tensors", Promise(self._outputs))
         return (
