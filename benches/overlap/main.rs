@@ -20,7 +20,7 @@ use self::recorder::Recorder;
 use self::rig::{BYTES, Rig, Subject};
 
 const LEAST_SPEEDUP: f64 = 2.2;
-const MOST_OVER_SLOWEST_STAGE: f64 = 1.25;
+const MOST_OVER_SLOWEST_STAGE: f64 = 1.1;
 const PINNED_LIMIT: usize = 64 << 20;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;

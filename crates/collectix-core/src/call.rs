@@ -114,12 +114,9 @@ impl Call {
         elements.saturating_mul(self.dtype.size()).max(self.signature.bytes())
     }
 
-    /// The call, unless it has uneven parts, stages or replicas.
-    pub fn plain(&self) -> Option<Plain> {
-        let (Layout::Flat(count) | Layout::Even(count)) = self.layout else { return None };
-        let plain =
-            Plain { collective: self.collective, dtype: self.dtype, count, op: self.op(), root: self.root() };
-        (!self.has_stages && self.replicas == 1).then_some(plain)
+    /// Whether this is the first collective of a call with several stages.
+    pub fn has_stages(&self) -> bool {
+        self.has_stages
     }
 
     pub(crate) fn op(&self) -> Option<ReduceOp> {
@@ -156,12 +153,21 @@ pub struct Options {
     pub vendor: Vendor,
     /// Whether calls must also come from the same source line. A group takes this when it opens.
     pub strict: bool,
+    /// Whether a call that is staged through the host is queued on its device when it is made.
+    pub stream_wait: bool,
 }
 
 impl Options {
     /// With nothing restricted or forced.
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, algorithm: None, reproducible: false, vendor: Vendor::Auto, strict: false }
+        Self {
+            timeout,
+            algorithm: None,
+            reproducible: false,
+            vendor: Vendor::Auto,
+            strict: false,
+            stream_wait: false,
+        }
     }
 }
 
@@ -185,18 +191,6 @@ impl FromStr for Vendor {
     fn from_str(text: &str) -> Result<Self, UnknownName> {
         name::parse("vendor setting", &[Self::Auto, Self::Off, Self::Required], text)
     }
-}
-
-/// A collective that has nothing of ours about it.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the names say it")]
-pub struct Plain {
-    pub collective: Collective,
-    pub dtype: DType,
-    /// Of the buffer, or of a rank's part of it.
-    pub count: usize,
-    pub op: Option<ReduceOp>,
-    pub root: usize,
 }
 
 /// The line of the user's program that made a call.

@@ -55,6 +55,8 @@ pub enum Kind {
     Access,
     /// A piece of the reply to an access.
     Reply,
+    /// A step towards having the vendor's library carry a send that has been matched.
+    Offload,
 }
 
 /// The start of every frame. In a ring it shares a cache line with a stamp and 16 bytes of payload.
@@ -86,13 +88,16 @@ impl Header {
     pub const WANTS_CREDIT: u8 = 2;
     /// A reply to an access whose buffer has been freed.
     pub const REFUSED: u8 = 4;
-    /// The sender can offload this call to the vendor's library, and so can every rank that it has heard from.
-    pub const CAN_OFFLOAD: u8 = 8;
+    /// In a collective, the sender votes yes on the question of offloading it, and so has every rank that it has heard
+    /// from. In an offer, the vendor's library could carry the send.
+    pub const ASSENTS: u8 = 8;
     /// The sender had a call refused, and has gone on to its program's next step. The top 16 bits of the signature's
     /// count say how many were refused.
     pub const SKIPS: u8 = 16;
     /// The sender had a call refused, and this call may be the correction or the next step. The count is as above.
     pub const MAY_SKIP: u8 = 32;
+    /// A [`Kind::Offload`] frame comes from the receiver of its transfer.
+    pub const TO_SENDER: u8 = 64;
 
     /// A header with no payload or flags.
     #[inline]

@@ -40,6 +40,11 @@ impl Parts {
         self.bounds[self.bounds.len() - 1]
     }
 
+    /// Where a part starts. The part after the last starts at the end.
+    pub fn start(&self, part: usize) -> usize {
+        self.bounds[part]
+    }
+
     /// The length of one part.
     pub fn length(&self, part: usize) -> usize {
         self.bounds[part + 1] - self.bounds[part]

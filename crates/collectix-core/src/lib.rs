@@ -47,6 +47,7 @@ mod mux;
 pub mod name;
 pub mod operation;
 mod p2p;
+pub mod plain;
 pub mod plan;
 pub mod recorder;
 pub mod reduce;

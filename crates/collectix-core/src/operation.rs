@@ -1,9 +1,10 @@
 //! What the engine holds for a call, from its submission until it is reported as finished.
 //!
-//! Every operation has [`Buffers`]. Three optional parts add behaviour, and each has a trait of its own:
-//! [`Stages`] for a call of several steps, [`Staging`] for device memory, and [`Offload`] for a vendor's library.
+//! Every operation has [`Buffers`]. Optional parts add behaviour, and each has a trait of its own: [`Stages`] for a
+//! call of several steps, [`Staging`] for device memory, and [`Offload`] and [`TransferOffload`] for a vendor's library.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::call::Call;
 use crate::dtype::NoMemory;
@@ -34,6 +35,24 @@ pub trait Operation {
     fn offload(&mut self) -> Option<&mut dyn Offload> {
         None
     }
+
+    /// Present if a vendor's library could carry this send or receive.
+    fn transfer_offload(&mut self) -> Option<&mut dyn TransferOffload> {
+        None
+    }
+
+    /// Lets a collective be queued on its device before its turn in the engine. Every earlier call of the group is
+    /// queued there already, or has no need to be. Returns whether that is now true of this one too. If not, later calls
+    /// are queued only once it has ended.
+    ///
+    /// The vendor's library may be given the call only if `may_offload`.
+    #[inline]
+    fn queue_early(&mut self, _tiles: &Arc<impl Tiles + Send + Sync + 'static>, _may_offload: bool) -> bool {
+        true
+    }
+
+    /// Starts to fetch this collective's first tile, unless the `running` call before it may change those bytes.
+    fn prefetch(&mut self, _tiles: &dyn Tiles, _running: &Self) {}
 
     /// Tells the optional parts that the call has failed. Returns whether the buffers are out of use. If the
     /// call is reported while this is false, a device may still touch them, so the caller must not get them back.
@@ -124,27 +143,57 @@ pub struct Staged {
 impl Staged {
     /// The state of memory that needs no staging.
     pub const IN_REACH: Self = Self { ready: usize::MAX, is_complete: true, moved: false };
+    /// The state of a call that has no tile yet.
+    pub const PENDING: Self = Self { ready: 0, is_complete: false, moved: false };
 }
 
-/// A vendor's library that could run a call in the engine's place. It wakes the Scheduler whenever it has news.
-/// An error is the device's. The buffers are those of an [`OffloadStep::Exchange`].
-pub trait Offload: Buffers {
-    /// Whether the library can run the call, or `None` until the device work before the call has ended.
-    fn vote(&mut self) -> Result<Option<bool>, String>;
-    /// Carries the call on. Every rank has voted that its library can run it.
+/// A vendor's library that could run a collective in the engine's place. It wakes the Scheduler whenever it has news.
+/// An error is the device's.
+pub trait Offload {
+    /// Whether this rank's buffers are where the library can use them, or `None` while the library is being loaded.
+    fn is_in_reach(&mut self) -> Result<Option<bool>, String>;
+    /// Carries the call on. The ranks have voted that the library runs it.
     fn proceed(&mut self) -> Result<OffloadStep, String>;
+    /// The buffers of an [`OffloadStep::Exchange`].
+    fn exchange(&mut self) -> &mut dyn Buffers;
 }
 
-/// How far an [`Offload`] has come. Every rank takes the same steps.
+/// How far an [`Offload`] has come.
 pub enum OffloadStep {
-    /// The library needs the engine to run this collective first.
+    /// The library needs the engine to run this collective first. Every rank asks for it.
     Exchange(Call),
-    /// The library is busy.
+    /// The host has copied some bytes for the library, and has more to copy.
+    Copied,
+    /// The device is busy.
     Working,
     /// The library has run the call.
     Done,
-    /// The library has done its share, and the engine must run the call as well.
-    Assisted,
-    /// The engine must run this call, and every later one.
+    /// The engine must run this call, and every later one. Every rank finds the same.
     Declined,
+}
+
+/// A vendor's library that could carry a send or a receive which has been matched. Each method is called again and
+/// again until it has an answer, and the Scheduler is woken whenever it may have one. An error is the device's.
+pub trait TransferOffload {
+    /// Waits for the device work before the call. Then says what the peer must know to form a communicator.
+    fn introduce(&mut self, peer: usize) -> Result<Attempt<Vec<u8>>, String>;
+    /// Forms the communicator with the peer, if there is none yet.
+    fn connect(&mut self, introduction: &[u8]) -> Result<Attempt, String>;
+    /// Takes the next place in the device's order of launches.
+    fn reserve(&mut self) -> Attempt;
+    /// Has the library carry so many bytes. Returns whether it has.
+    fn carry(&mut self, bytes: usize) -> Result<bool, String>;
+    /// Gives up a reservation, because the engine is going to carry the bytes.
+    fn decline(&mut self);
+}
+
+/// The outcome of a step of a [`TransferOffload`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attempt<T = ()> {
+    /// There is no answer yet.
+    Pending,
+    /// The engine must carry the bytes.
+    Refused,
+    /// The step has succeeded.
+    Done(T),
 }

@@ -84,8 +84,10 @@ impl Topology {
     /// How many bytes of a vector one run of a plan covers. Longer vectors take several rounds.
     ///
     /// This bounds scratch memory. Within a host it also keeps a round in the cache between its
-    /// steps, whereas a network needs long messages to hide its latency.
+    /// steps, whereas a network needs long messages to hide its latency. A round is cut into a chunk for each rank, so a
+    /// small group can do with shorter rounds. Those overlap better with a device's copies, which go a round at a time.
     pub fn round_bytes(&self) -> usize {
-        if self.hosts.len() == 1 { 512 << 10 } else { 4 << 20 }
+        const CHUNK_BYTES: usize = 512 << 10;
+        if self.hosts.len() == 1 { CHUNK_BYTES } else { self.ranks().clamp(4, 8) * CHUNK_BYTES }
     }
 }

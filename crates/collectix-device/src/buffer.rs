@@ -63,6 +63,16 @@ impl<T: Element> DeviceBuffer<T> {
         Self { device: device.clone(), address, len, _owner: Box::new(owner), _element: PhantomData }
     }
 
+    /// Allocates `len` elements, without waiting for any stream.
+    ///
+    /// # Safety
+    ///
+    /// No element may be read before it has been written.
+    #[doc(hidden)]
+    pub unsafe fn uninit(device: &Device, len: usize) -> Result<Self, DeviceError> {
+        Self::allocate(device, len)
+    }
+
     fn allocate(device: &Device, len: usize) -> Result<Self, DeviceError> {
         if len == 0 {
             // SAFETY: no element is ever addressed.

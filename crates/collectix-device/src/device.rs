@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use collectix_core::critical::assert_may_block;
 
 use crate::error::{DeviceError, Reason, Unavailable};
-use crate::runtime::{DriverApi, DriverFailure, DriverResult, SharingApi};
+use crate::runtime::{DriverApi, DriverFailure, DriverResult, RELAXED_CAPTURE, SharingApi};
 use crate::{cuda, hip};
 
 /// A GPU that this process can use. It prints as `hip:0` or `cuda:0`.
@@ -103,8 +103,11 @@ impl Device {
         }
         let outcome = self.vendor.runtime().and_then(|runtime| {
             let entered = runtime.enter(self.ordinal)?;
-            let outcome = calls(runtime);
-            // An error here is ignored, because returning it would leak what `calls` has allocated or queued.
+            // In the default mode, a query or an allocation here would invalidate a graph that the program is capturing.
+            let mode = runtime.exchange_capture_mode(RELAXED_CAPTURE);
+            let outcome = mode.clone().and_then(|_| calls(runtime));
+            // Errors here are ignored, because returning one would leak what `calls` has allocated or queued.
+            let _ = mode.map(|mode| runtime.exchange_capture_mode(mode));
             let _ = entered.map(|entered| runtime.leave(entered));
             outcome
         });

@@ -22,7 +22,8 @@ struct SpareEvent {
 /// The moment when a stream finishes the work that it had been given. It may be dropped at any time.
 #[derive(Debug)]
 pub struct Event {
-    device: Device,
+    /// Kept alive, because HIP reads the recording stream when the event is queried.
+    stream: Stream,
     handle: Handle,
     seen_done: AtomicBool,
 }
@@ -31,11 +32,11 @@ impl Event {
     /// Marks the end of what is now queued on `stream`.
     pub fn after(stream: &Stream) -> Result<Self, DeviceError> {
         let device = stream.device();
-        let spare = take_spare(device);
         let handle = device.enter(|runtime| {
+            stream.refuse_capture(runtime)?;
             // SAFETY: nothing else has these handles, and the runtime itself defers the end of a pending event.
             let destroy = |handle| _ = unsafe { runtime.destroy_event(handle) };
-            let handle = match spare {
+            let handle = match take_spare(device) {
                 Some(SpareEvent { handle, seen_done: true, .. }) => handle,
                 maybe_pending => {
                     maybe_pending.into_iter().for_each(|spare| destroy(spare.handle));
@@ -46,23 +47,23 @@ impl Event {
             unsafe { runtime.record(handle, Handle(stream.as_raw())) }.inspect_err(|_| destroy(handle))?;
             Ok(handle)
         })?;
-        Ok(Self { device: device.clone(), handle, seen_done: AtomicBool::new(false) })
+        Ok(Self { stream: stream.clone(), handle, seen_done: AtomicBool::new(false) })
     }
 
     /// Whether the moment has come. It does not block.
     pub fn is_done(&self) -> Result<bool, DeviceError> {
         // SAFETY: the event is alive, and its device is current.
-        let done = self.device.enter(|runtime| unsafe { runtime.is_done(self.handle) })?;
+        let done = self.stream.device().enter(|runtime| unsafe { runtime.is_done(self.handle) })?;
         self.seen_done.fetch_or(done, Relaxed);
         Ok(done)
     }
 
     /// The event's handle, or an error if `device` is of another vendor.
     pub(crate) fn handle_for(&self, device: &Device) -> Result<Handle, DeviceError> {
-        if device.vendor == self.device.vendor {
+        if device.vendor == self.stream.device().vendor {
             return Ok(self.handle);
         }
-        let name = format!("a stream cannot wait for {}, which is another vendor's", self.device);
+        let name = format!("a stream cannot wait for {}, which is another vendor's", self.stream.device());
         Err(device.error(DriverFailure { call: "wait_on", name: name.into() }))
     }
 }
@@ -75,7 +76,7 @@ fn take_spare(device: &Device) -> Option<SpareEvent> {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        let (device, seen_done) = (self.device.clone(), *self.seen_done.get_mut());
+        let (device, seen_done) = (self.stream.device().clone(), *self.seen_done.get_mut());
         SPARE.lock().push(SpareEvent { device, handle: self.handle, seen_done });
     }
 }
@@ -90,7 +91,11 @@ mod tests {
     #[test]
     fn one_vendor_is_never_handed_the_event_of_another() {
         let (device, handle) = (Vendor::Hip.device(1), Handle(std::ptr::dangling_mut()));
-        let event = ManuallyDrop::new(Event { device, handle, seen_done: AtomicBool::new(false) });
+        let event = ManuallyDrop::new(Event {
+            stream: Stream::default_of(&device),
+            handle,
+            seen_done: AtomicBool::new(false),
+        });
         let error = Stream::default_of(&Vendor::Cuda.device(0)).wait(&event).unwrap_err();
         assert_eq!(
             error.to_string(),

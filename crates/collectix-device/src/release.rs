@@ -80,8 +80,7 @@ impl ReleaseQueue {
         let (device, pending) = (device.clone(), Arc::clone(&queue.pending));
         let run = move || {
             for release in receiver {
-                let _in_use = DRIVER_IN_USE.read();
-                release(&device);
+                unless_exiting(|| release(&device));
                 pending.fetch_sub(1, SeqCst);
             }
         };
@@ -113,6 +112,12 @@ impl Device {
         queue.push(Box::new(|_| drop(sender)));
         let _ = receiver.recv();
     }
+}
+
+/// Runs a background release, which an exiting process waits for. Once the process is exiting, this never returns.
+pub(crate) fn unless_exiting(release: impl FnOnce()) {
+    let _in_use = DRIVER_IN_USE.read();
+    release();
 }
 
 // SAFETY: this is the C library's signature, and the function only stores the pointer.

@@ -28,6 +28,11 @@ impl Handle {
     pub const NULL: Self = Self(std::ptr::null_mut());
 }
 
+/// Which of a thread's calls are forbidden while a graph is being captured. HIP and CUDA number the modes alike.
+pub type CaptureMode = std::ffi::c_uint;
+/// No call is forbidden merely because some stream of the process is capturing.
+pub(crate) const RELAXED_CAPTURE: CaptureMode = 2;
+
 /// A failed call and its error, both as the vendor names them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DriverFailure {
@@ -44,6 +49,10 @@ pub trait DriverApi: Sync {
     fn enter(&self, ordinal: usize) -> DriverResult<Option<usize>>;
     /// Restores what was current before.
     fn leave(&self, entered: usize) -> DriverResult;
+    /// Sets the thread's mode of graph capture, and returns the one that it had.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> DriverResult<CaptureMode> {
+        Ok(mode)
+    }
 
     fn allocate(&self, bytes: usize) -> DriverResult<Handle>;
     /// Waits for the whole device.
@@ -68,10 +77,22 @@ pub trait DriverApi: Sync {
 
     /// The stream is not ordered with the default one.
     fn create_stream(&self) -> DriverResult<Handle>;
+    /// The same, at the device's highest priority.
+    fn create_urgent_stream(&self) -> DriverResult<Handle> {
+        self.create_stream()
+    }
+    /// Whether work on the stream would go into a graph, or invalidate the capture of one.
+    unsafe fn is_capturing(&self, _stream: Handle) -> DriverResult<bool> {
+        Ok(false)
+    }
     unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult;
     unsafe fn synchronize(&self, stream: Handle) -> DriverResult;
     /// The event may be of another device.
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult;
+    /// Holds the stream until a counter in pinned memory has reached `value`.
+    unsafe fn queue_counter_wait(&self, _stream: Handle, _counter: *mut u32, _value: u32) -> DriverResult {
+        Err(DriverFailure { call: "a stream's wait for a value", name: "the driver lacks it".into() })
+    }
 
     fn create_event(&self) -> DriverResult<Handle>;
     /// The event may be pending.

@@ -5,9 +5,11 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
+use crate::error::CAPTURING;
 use crate::release::ReleaseOnDrop;
-use crate::runtime::{Direction, Handle};
+use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle};
 use crate::{Device, DeviceError, Event};
 
 /// A queue of work that a device runs in order. Clones name the same queue.
@@ -25,12 +27,24 @@ impl Stream {
     ///
     /// Dropping its last clone does not block, and the work on it still runs.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
-        let handle = device.enter(|runtime| runtime.create_stream())?;
+        Ok(Self::created(device, device.enter(|runtime| runtime.create_stream())?))
+    }
+
+    /// Like [`new`](Self::new), at the device's highest priority.
+    ///
+    /// HIP maps the streams of each priority to four hardware queues, and a stream that waits holds up the others on its
+    /// queue. So this one is not held up by any stream of normal priority.
+    #[doc(hidden)]
+    pub fn high_priority(device: &Device) -> Result<Self, DeviceError> {
+        Ok(Self::created(device, device.enter(|runtime| runtime.create_urgent_stream())?))
+    }
+
+    fn created(device: &Device, handle: Handle) -> Self {
         let destroy = move |device: &Device| {
             // SAFETY: this runs once the last clone of the stream is gone. A failure merely leaks it.
             let _ = device.enter(|runtime| unsafe { runtime.destroy_stream(handle) });
         };
-        Ok(Self::owned_by(device, handle, ReleaseOnDrop::new(device, destroy)))
+        Self::owned_by(device, handle, ReleaseOnDrop::new(device, destroy))
     }
 
     /// The device's default stream, also called the null stream.
@@ -79,8 +93,32 @@ impl Stream {
     #[doc(hidden)]
     pub fn wait(&self, event: &Event) -> Result<(), DeviceError> {
         let event = event.handle_for(self.device())?;
-        // SAFETY: both are alive and of this runtime, and the wait does not need the event to stay so.
-        self.device().enter(|runtime| unsafe { runtime.queue_wait(self.0.handle, event) })
+        self.device().enter(|runtime| {
+            self.refuse_capture(runtime)?;
+            // SAFETY: both are alive and of this runtime, and the wait does not need the event to stay so.
+            unsafe { runtime.queue_wait(self.0.handle, event) }
+        })
+    }
+
+    /// Holds back all later work until the host has raised `counter` to `value`.
+    ///
+    /// # Safety
+    ///
+    /// The counter must lie in a [`Pinned`](crate::Pinned) that outlives the wait.
+    #[doc(hidden)]
+    pub unsafe fn wait_for_counter(&self, counter: &AtomicU32, value: u32) -> Result<(), DeviceError> {
+        // SAFETY: the stream is alive, and the caller vouches for the counter.
+        self.device()
+            .enter(|runtime| unsafe { runtime.queue_counter_wait(self.0.handle, counter.as_ptr(), value) })
+    }
+
+    /// Fails if the stream is capturing a graph. Our events would invalidate the capture. The device must be current.
+    pub(crate) fn refuse_capture(&self, runtime: &dyn DriverApi) -> DriverResult {
+        // SAFETY: the stream is alive.
+        match unsafe { runtime.is_capturing(self.0.handle) }? {
+            true => Err(DriverFailure { call: "a stream", name: CAPTURING.into() }),
+            false => Ok(()),
+        }
     }
 
     /// Queues a copy of `len` bytes and returns at once.

@@ -58,9 +58,9 @@ impl Backlog {
         Ok(())
     }
 
-    /// The latest call, unless that is known to have ended.
-    pub fn last_running(&self) -> Option<Call> {
-        self.running.lock().back().map(|(call, _)| call.clone())
+    /// The calls that are not known to have ended, oldest first.
+    pub fn running(&self) -> Vec<Call> {
+        self.running.lock().iter().map(|(call, _)| call.clone()).collect()
     }
 
     pub fn unsettled(&self) -> Vec<Call> {
@@ -107,6 +107,10 @@ fn writers<'a, 'py: 'a>(
 /// An earlier call's error is for its own work to raise. The group has failed, so the next call will say so too.
 fn await_calls(py: Python, calls: Vec<Call>) -> PyResult<()> {
     for call in calls {
+        // Whatever reads a GPU's tensors next does so on the current stream.
+        if call.hold_stream(py)? {
+            continue;
+        }
         call.block(py, None)?;
         if let Some(Ok(_)) = call.progress().result() {
             call.settle(py)?;

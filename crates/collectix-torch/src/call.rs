@@ -13,7 +13,8 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::PyByteArray;
 
-use crate::error::{Legend, reported, translate};
+use crate::error::{Legend, backend_error, reported, translate};
+use crate::gpu::Gpu;
 use crate::progress::Progress;
 use crate::{SIGNAL_INTERVAL, options};
 
@@ -32,9 +33,12 @@ pub struct Call(Arc<Shared>);
 struct Shared {
     progress: Arc<Progress>,
     kind: Kind,
+    gpu: Option<Gpu>,
     legend: Legend,
-    /// The program has begun to wait for it.
+    /// The program has begun to wait for it on the host.
     is_awaited: AtomicBool,
+    /// A stream has been made to wait for it.
+    is_holding: AtomicBool,
     /// Whether `rest` holds anything.
     has_rest: AtomicBool,
     /// Locked while the steps run.
@@ -62,7 +66,13 @@ struct Rest {
 
 impl Call {
     /// A refusal is raised here, since the peers will not hear of the call and nobody may wait for it.
-    pub fn new(py: Python, progress: Progress, kind: Kind, legend: &Legend) -> PyResult<Self> {
+    pub fn new(
+        py: Python,
+        progress: Progress,
+        kind: Kind,
+        gpu: Option<Gpu>,
+        legend: &Legend,
+    ) -> PyResult<Self> {
         if let Some(Err(error)) = progress.result()
             && error.kind() == ErrorKind::InvalidArgument
         {
@@ -71,7 +81,9 @@ impl Call {
         Ok(Self(Arc::new(Shared {
             progress: Arc::new(progress),
             kind,
+            gpu,
             legend: legend.clone(),
+            is_holding: AtomicBool::new(false),
             is_awaited: AtomicBool::new(false),
             has_rest: AtomicBool::new(false),
             rest: Mutex::default(),
@@ -84,6 +96,10 @@ impl Call {
 
     pub fn is_awaited(&self) -> bool {
         self.0.is_awaited.load(Relaxed)
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.0.is_holding.load(Relaxed)
     }
 
     /// Adds calls to settle before this one, and steps to run after them.
@@ -155,17 +171,40 @@ impl Call {
         self.block(py, limit)
     }
 
+    /// Makes the current stream wait for a call on a GPU, once that is queued there. Returns false if the host must wait
+    /// instead, which includes a call that has ended or has steps to run.
+    pub fn hold_stream(&self, py: Python) -> PyResult<bool> {
+        let (Some(gpu), Some(end), false) = (&self.0.gpu, &self.0.progress.device_end, self.is_unsettled())
+        else {
+            return Ok(false);
+        };
+        self.start_timeout();
+        while !py.detach(|| end.wait(SIGNAL_INTERVAL)) {
+            py.check_signals()?;
+        }
+        let stream = gpu.current_stream(py)?;
+        let is_holding = py.detach(|| end.hold(&stream)).map_err(backend_error)?;
+        self.0.is_holding.fetch_or(is_holding, Relaxed);
+        Ok(is_holding)
+    }
+
+    /// The GPU of the call's tensors.
+    #[getter]
+    fn device(&self, py: Python) -> Option<Py<PyAny>> {
+        self.0.gpu.as_ref().map(|gpu| gpu.0.clone_ref(py))
+    }
+
     /// Whether the call has ended. This does not block.
     pub fn has_ended(&self, py: Python) -> bool {
         let progress = &*self.0.progress;
         progress.has_ended() || py.detach(|| progress.wait(Duration::ZERO))
     }
 
-    /// As [`has_ended`](Self::has_ended), but gives a short collective a moment to end.
+    /// As [`has_ended`](Self::has_ended), but gives a short collective on the host a moment to end.
     pub fn ends_soon(&self, py: Python) -> bool {
         let progress = &*self.0.progress;
         let is_short = matches!(self.0.kind, Kind::Collective { bytes: ..=SHORT_CALL_BYTES, .. });
-        progress.has_ended() || is_short && py.detach(|| progress.wait(BRIEF_WAIT))
+        progress.has_ended() || is_short && self.0.gpu.is_none() && py.detach(|| progress.wait(BRIEF_WAIT))
     }
 
     /// Lets the group's timeout run for a send or a receive. A collective's has run from its start.

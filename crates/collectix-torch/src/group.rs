@@ -120,7 +120,7 @@ impl Group {
         let progress = py.detach(|| Progress::new(calls.all_reduce_sparse(table, op)));
         let kind =
             Kind::Collective { collective: Collective::AllReduce, bytes: values.len(), is_hidden: false };
-        let call = Call::new(py, progress, kind, &self.legend)?;
+        let call = Call::new(py, progress, kind, None, &self.legend)?;
         self.collectives.fetch_add(1, Relaxed);
         self.backlog.note_running(&call, Vec::new());
         Ok(call)
@@ -177,11 +177,15 @@ impl Group {
     }
 
     /// Makes no more calls. Collectives that nobody has waited for get `patience` to end, as other ranks may need them.
+    /// Those that a stream waits for are seen through.
     fn leave(&self, py: Python, patience: Duration) -> PyResult<()> {
         let _group = self.group.lock().take();
-        let (last, unsettled) = (self.backlog.last_running(), self.backlog.unsettled());
+        let (running, unsettled) = (self.backlog.running(), self.backlog.unsettled());
         self.backlog.clear();
-        if let Some(last) = last.filter(|last| !last.is_awaited()) {
+        if let Some(held) = running.iter().rfind(|call| call.is_holding()) {
+            held.block(py, patience.is_zero().then_some(patience))?;
+        }
+        if let Some(last) = running.last().filter(|last| !last.is_awaited()) {
             last.block(py, Some(patience))?;
         }
         // Their errors are for their own works to raise.
@@ -272,12 +276,12 @@ impl Group {
     fn start(
         &self,
         py: Python,
-        Memory { inputs, outputs, write_backs, .. }: Memory,
+        Memory { inputs, outputs, write_backs, gpu, .. }: Memory,
         kind: Kind,
         begin: impl FnOnce(Vec<Bytes>, Vec<Bytes>) -> Work<Outcome> + Send,
     ) -> PyResult<Call> {
         let progress = py.detach(|| Progress::new(begin(inputs, outputs)));
-        let call = Call::new(py, progress, kind, &self.legend)?;
+        let call = Call::new(py, progress, kind, gpu, &self.legend)?;
         call.extend(py, Vec::new(), write_backs);
         Ok(call)
     }

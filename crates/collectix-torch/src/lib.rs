@@ -9,6 +9,7 @@ mod backlog;
 mod buffer;
 mod call;
 mod error;
+mod gpu;
 mod group;
 #[cfg_attr(unix, path = "interrupts/unix.rs")]
 #[cfg_attr(not(unix), path = "interrupts/other.rs")]

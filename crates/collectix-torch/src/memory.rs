@@ -6,11 +6,11 @@
 use collectix::DType;
 use collectix::device::Stream;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
-use crate::buffer::{self, Bytes};
+use crate::buffer::Bytes;
 use crate::call::Step;
 use crate::error::backend_error;
+use crate::gpu::Gpu;
 use crate::tensor::{self, Extent, Span, Tensor};
 
 /// The tensors of one call.
@@ -25,6 +25,7 @@ pub struct Tensors<'a, 'py> {
 
 pub struct Memory {
     pub dtype: DType,
+    pub gpu: Option<Gpu>,
     /// PyTorch's current stream, if the tensors are on a GPU.
     pub stream: Option<Stream>,
     pub inputs: Vec<Bytes>,
@@ -39,28 +40,17 @@ pub struct Memory {
 }
 
 impl<'a, 'py> Tensors<'a, 'py> {
-    pub fn iter(&self) -> impl Iterator<Item = &'a Tensor<'py>> + use<'a, 'py> {
+    pub fn iter(&self) -> impl Iterator<Item = &'a Tensor<'py>> + Clone + use<'a, 'py> {
         self.inputs.iter().chain(self.outputs)
-    }
-
-    fn current_stream(&self) -> PyResult<Option<Stream>> {
-        static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        for tensor in self.iter() {
-            if !tensor::is_on_host(tensor)? {
-                let current_stream =
-                    CURRENT_STREAM.import(tensor.py(), "collectix._devices", "current_stream")?;
-                let stream = current_stream.call1((Vec::from_iter(self.iter()),))?;
-                return Ok(Some(stream.cast::<buffer::Stream>()?.get().0.clone()));
-            }
-        }
-        Ok(None)
     }
 }
 
 impl Memory {
     pub fn of(tensors: Tensors) -> PyResult<Self> {
+        let gpu = Gpu::of(tensors.iter())?;
         let mut memory = Self {
-            stream: tensors.current_stream()?,
+            stream: gpu.as_ref().map(|gpu| Python::attach(|py| gpu.current_stream(py))).transpose()?,
+            gpu,
             dtype: tensor::common_type(tensors.iter(), tensors.is_reduced)?,
             inputs: Vec::new(),
             outputs: Vec::new(),

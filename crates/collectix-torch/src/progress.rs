@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use collectix::Work;
-use collectix::untyped::Outcome;
+use collectix::untyped::{DeviceEnd, Outcome};
 use futures::FutureExt;
 use parking_lot::Mutex;
 
@@ -15,6 +15,8 @@ pub struct Progress {
     result: OnceLock<collectix::Result<Outcome>>,
     /// A work has room for one waker, which a waiting thread displaces. So each wakes this as it leaves.
     watcher: OnceLock<Waker>,
+    /// Present if the work was on a GPU, and had not ended at once.
+    pub device_end: Option<DeviceEnd>,
 }
 
 impl Progress {
@@ -23,7 +25,8 @@ impl Progress {
             true => (None, OnceLock::from(work.wait())),
             false => (Some(work), OnceLock::new()),
         };
-        Self { work: Mutex::new(work), result, watcher: OnceLock::new() }
+        let device_end = work.as_ref().and_then(Work::device_end);
+        Self { work: Mutex::new(work), result, watcher: OnceLock::new(), device_end }
     }
 
     /// The result, if some thread has seen the work end.

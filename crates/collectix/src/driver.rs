@@ -12,7 +12,7 @@ use collectix_core::topology::Topology;
 
 use crate::Group;
 pub use crate::bootstrap::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
-pub use crate::gpu::{CommRequest, Copier, CopyRequest, GpuRuntime};
+pub use crate::gpu::{Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
 use crate::progress::{Rank, WaitPolicy};
 pub use crate::runtime::Runtime;

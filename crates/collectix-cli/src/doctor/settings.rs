@@ -26,6 +26,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_QUORUM", Some("survivors")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
     ("COLLECTIX_STRICT", Some("0")),
+    ("COLLECTIX_STREAM_WAIT", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
     ("COLLECTIX_VENDOR", Some("auto")),
     ("COLLECTIX_REPLACE_GLOO", Some("0")),

@@ -97,8 +97,8 @@ pub struct ExecContext<'a, L: ?Sized> {
     pub seq: u32,
     /// The rounds below this one have their tiles in host memory.
     pub ready: usize,
-    /// This rank could leave the call to the vendor's library.
-    pub can_offload: bool,
+    /// This rank's vote on the [question of offloading](super::offload) the call.
+    pub assents: bool,
     /// The call's own, merged with that of every frame so far.
     pub skip: &'a mut Skip,
     pub program: &'a Program,
@@ -109,8 +109,8 @@ pub struct ExecContext<'a, L: ?Sized> {
 pub struct Executor {
     pub sending: Cursor,
     pub writing: Cursor,
-    /// Set when this rank, or a rank that it has heard from, cannot offload the call.
-    pub some_cannot_offload: bool,
+    /// Set when this rank, or a rank that it has heard from, has voted no.
+    pub is_vetoed: bool,
 }
 
 impl Executor {
@@ -147,7 +147,7 @@ impl Executor {
         let (rounds, sends, writes) =
             (program.layout.rounds.count(), &program.schedule.sends, &program.schedule.writes);
         let (mut sent, mut written) = (0, 0);
-        self.some_cannot_offload |= !cx.can_offload;
+        self.is_vetoed |= !cx.assents;
         while sent < BURST_BYTES && self.sending.round < rounds.min(cx.ready) {
             let Some((send, dependency)) = sends.get(self.sending.step) else {
                 self.sending.round = rounds;
@@ -208,8 +208,8 @@ impl Executor {
         let mut channel = cx.mux.channel(id, cx.roster.peer(send.to.peer));
         let header = || {
             let header = cx.program.header(id, cx.seq, send, slice);
-            let offload = if self.some_cannot_offload { 0 } else { Header::CAN_OFFLOAD };
-            cx.skip.write(Header { flags: header.flags | offload, ..header })
+            let vote = if self.is_vetoed { 0 } else { Header::ASSENTS };
+            cx.skip.write(Header { flags: header.flags | vote, ..header })
         };
         data.send(&mut channel, slice, limit, header)
     }
@@ -257,7 +257,7 @@ impl Executor {
             return Ok(None);
         };
         let Some(limit) = allowance() else { return Ok(None) };
-        self.some_cannot_offload |= arrival.header.flags & Header::CAN_OFFLOAD == 0;
+        self.is_vetoed |= arrival.header.flags & Header::ASSENTS == 0;
         Ok(data.receive(&mut channel, WriteStep { program, write, slices: &slices() }, incoming, limit)?)
     }
 }

@@ -6,7 +6,6 @@
 //! where the fast path stopped.
 
 use super::executor::Executor;
-use super::offload::OffloadMode;
 use super::pairing::Skip;
 use super::planner::{InlineStep, Program};
 use super::queue::Queue;
@@ -35,7 +34,7 @@ impl<O: Operation> Queue<O> {
         ShortCall { call, options, buffers }: ShortCall,
         keep_waiting: impl FnMut() -> bool,
     ) -> Option<(u32, Signature)> {
-        if self.offload_mode == OffloadMode::Voting || call.has_stages || !self.pairs_plainly() {
+        if self.offload_mode.votes() || call.has_stages || !self.pairs_plainly() {
             return None;
         }
         let (group, seq, program) = (self.roster.id, self.seq, self.planner.recall(call, options)?);

@@ -11,6 +11,7 @@
 
 mod executor;
 mod fast_path;
+mod lookahead;
 mod offload;
 mod pairing;
 mod planner;

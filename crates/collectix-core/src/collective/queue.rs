@@ -54,6 +54,10 @@ pub struct Queue<O> {
     pairing: Option<Box<Pairing>>,
     pub(super) offload_mode: OffloadMode,
     pub(super) offload: Option<Box<OffloadRun>>,
+    /// The members have voted that the engine runs the first call.
+    pub(super) has_fallen_back: bool,
+    /// How many of the first calls are queued on their device, or have no need to be.
+    pub(super) queued_early: usize,
     /// What the last visit was blocked on. A pass may stop before it comes here, so the queue keeps its own list.
     waits: SmallVec<[LinkWait; 2]>,
     pub(super) awaits_device: bool,
@@ -75,6 +79,8 @@ impl<O: Operation> Queue<O> {
             pairing: None,
             offload_mode: OffloadMode::Untried,
             offload: None,
+            has_fallen_back: false,
+            queued_early: 0,
             waits: SmallVec::new(),
             awaits_device: false,
             progress: 0,
@@ -153,6 +159,7 @@ impl<O: Operation> Queue<O> {
         let record = Record { seq: Some(self.next_seq()), signature: program.signature, ..record };
         let (timeout, is_between_stages) = (options.timeout, call.has_stages);
         self.calls.push_back(QueuedCall { record, timeout, operation, program, skip, is_between_stages });
+        self.queue_early();
         Ok(())
     }
 
@@ -178,6 +185,11 @@ impl<O: Operation> Queue<O> {
 
     pub fn make_strict(&mut self) {
         self.pairing().is_strict = true;
+    }
+
+    #[inline]
+    pub(super) fn is_strict(&self) -> bool {
+        self.pairing.as_ref().is_some_and(|pairing| pairing.is_strict)
     }
 
     /// Completes this rank's report of its call with this number.
@@ -229,7 +241,7 @@ impl<O: Operation> Queue<O> {
         let earlier_waits = mux.waits().len();
         let result = if call.is_between_stages {
             self.step_stages(mux, finished)
-        } else if self.offload_mode == OffloadMode::Voting {
+        } else if self.offload_mode.votes() && !self.has_fallen_back {
             self.advance_offload(mux, finished)
         } else {
             self.advance_program(mux, spare, finished)
@@ -252,15 +264,18 @@ impl<O: Operation> Queue<O> {
         finished: &mut Vec<Finished<O>>,
     ) -> Result<bool, Box<ExecError>> {
         let (roster, QueuedCall { program, operation, skip, .. }) = (&*self.roster, &mut self.calls[0]);
-        let (mut staged, mut can_offload) = (Staged::IN_REACH, false);
+        let (mut staged, mut assents, mut has_all_tiles) = (Staged::IN_REACH, false, false);
         if let Some(staging) = operation.staging() {
             staged = staging.stage(&**program, self.executor.rounds_done()).map_err(ExecError::Device)?;
-            can_offload = self.offload_mode == OffloadMode::Untried
-                && program.synchronises
-                && operation.offload().is_some();
+            if let (OffloadMode::Untried, true, Some(library)) =
+                (self.offload_mode, program.synchronises, operation.offload())
+            {
+                // While the library is being loaded no tile is ready, so no frame carries the vote yet.
+                assents = library.is_in_reach().map_err(ExecError::Device)? != Some(false);
+            }
+            has_all_tiles = staged.ready >= program.layout.rounds.count();
         }
-        let cx =
-            &mut ExecContext { roster, seq: self.seq, ready: staged.ready, can_offload, skip, program, mux };
+        let cx = &mut ExecContext { roster, seq: self.seq, ready: staged.ready, assents, skip, program, mux };
         let moved = match operation.buffers() {
             Some(buffers) => {
                 let bytes = program.layout.scratch_bytes;
@@ -277,25 +292,32 @@ impl<O: Operation> Queue<O> {
         self.awaits_device = !staged.is_complete && self.executor.rounds_done() >= staged.ready;
         mux.return_credits(roster.id);
         if !(self.executor.is_finished(program) && mux.settle(roster.id) && staged.is_complete) {
+            if has_all_tiles {
+                self.prefetch();
+            }
             return Ok(moved || staged.moved);
         }
 
-        let all_can_offload = !std::mem::take(&mut self.executor).some_cannot_offload;
+        if !std::mem::take(&mut self.executor).is_vetoed {
+            self.offload_mode = OffloadMode::Voting;
+        }
         if !self.scratch.is_empty() {
             let scratch = std::mem::take(&mut self.scratch);
             if scratch.len() > spare.len() {
                 *spare = scratch;
             }
         }
-        if operation.stages().is_some() {
-            self.calls[0].is_between_stages = true;
-        } else {
-            if all_can_offload {
-                self.offload_mode = OffloadMode::Voting;
-            }
-            self.finish_call(finished);
-        }
+        self.end_program(finished);
         Ok(true)
+    }
+
+    /// Ends the running call, or goes on to its next stage.
+    #[inline]
+    pub(super) fn end_program(&mut self, finished: &mut Vec<Finished<O>>) {
+        match self.calls[0].operation.stages() {
+            Some(_) => self.calls[0].is_between_stages = true,
+            None => self.finish_call(finished),
+        }
     }
 
     /// Has the running call do one step of its local work. Returns whether it moved.
@@ -329,14 +351,13 @@ impl<O: Operation> Queue<O> {
     }
 
     #[inline]
-    pub(super) fn finish_call(&mut self, finished: &mut Vec<Finished<O>>) {
-        if self.offload_mode == OffloadMode::FellBack {
-            self.offload_mode = OffloadMode::Voting;
-        }
+    fn finish_call(&mut self, finished: &mut Vec<Finished<O>>) {
         if let Some(QueuedCall { record, operation, .. }) = self.calls.pop_front() {
             self.seq = self.seq.wrapping_add(1);
             finished.push(Finished { record, operation, result: Ok(Success::Collective) });
         }
+        (self.has_fallen_back, self.queued_early) = (false, self.queued_early.saturating_sub(1));
+        self.queue_early();
     }
 
     /// Whether the running call can no longer finish, given that `peer` has gone. A peer that did its part before
@@ -360,7 +381,7 @@ impl<O: Operation> Queue<O> {
 
     /// Gives up every call.
     pub fn abandon(&mut self) -> VecDeque<QueuedCall<O>> {
-        (self.seq, self.scratch) = (self.next_seq(), Vec::new());
+        (self.seq, self.scratch, self.queued_early) = (self.next_seq(), Vec::new(), 0);
         self.waits.clear();
         std::mem::take(&mut self.calls)
     }

@@ -227,7 +227,9 @@ impl<L: Link + ?Sized> Channel<'_, L> {
             };
             let owner = match Kind::from_repr(arrival.header.kind) {
                 Some(Kind::Data) if arrival.header.group != SHARED => arrival.header.group,
-                Some(Kind::Offer | Kind::Accept | Kind::Content | Kind::Access | Kind::Reply) => SHARED,
+                Some(
+                    Kind::Offer | Kind::Accept | Kind::Content | Kind::Access | Kind::Reply | Kind::Offload,
+                ) => SHARED,
                 Some(Kind::Credit) if arrival.remaining == 0 => {
                     self.take_credit(arrival.header.group);
                     return None;

@@ -2,7 +2,7 @@
 //!
 //! A send is announced by an offer, which carries the content if that is short (the eager protocol). The receiver
 //! accepts the offer once a receive matches it. Only then does longer content travel, straight into its buffer
-//! (the rendezvous protocol). Invariants:
+//! (the rendezvous protocol). Between two devices, the vendor's library may [carry it](crate::transfer::negotiation). Invariants:
 //!
 //! - A send ends only when it has been matched, whatever its size. So no program works only for small messages.
 //! - Content never waits in a link, so a message that nobody has asked for blocks nothing behind it.
@@ -116,7 +116,7 @@ impl<O: Operation> P2p<O> {
     }
 
     fn peer(&mut self, peer: usize) -> &mut PeerQueues<O> {
-        self.peers.entry(peer).or_insert_with(PeerQueues::new)
+        self.peers.entry(peer).or_insert_with(|| PeerQueues::new(self.me))
     }
 
     fn pair(&mut self, (peer, id): OfferId, mut receive: Transfer<O>, tracker: &mut Tracker<O>) {

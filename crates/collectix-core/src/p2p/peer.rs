@@ -11,6 +11,7 @@ use crate::link::{Arrival, Link};
 use crate::mux::Channel;
 use crate::operation::Operation;
 use crate::signature::Signature;
+use crate::transfer::negotiation::{Ends, Outcome};
 use crate::transfer::{Transfer, extract};
 
 /// Content up to this size travels with its offer.
@@ -38,14 +39,19 @@ struct IncomingOffer<O> {
     eager: Vec<u8>,
     receive: Option<Transfer<O>>,
     is_accepted: bool,
+    /// The vendor's library could carry the send, and neither end has refused that.
+    may_offload: bool,
 }
 
 pub struct PeerQueues<O> {
+    me: usize,
     next_id: u32,
     unoffered: VecDeque<Transfer<O>>,
     offered: FxHashMap<u32, Transfer<O>>,
     /// The content that went with the offers in `offered`.
     eager_sent: usize,
+    /// The offers that the receiver wants the vendor's library to carry. Some may have ended since.
+    offloading: Vec<u32>,
     streaming: [VecDeque<(u32, Transfer<O>)>; 2],
 
     incoming: FxHashMap<u32, IncomingOffer<O>>,
@@ -62,8 +68,10 @@ pub struct PeerQueues<O> {
 }
 
 impl<O: Operation> PeerQueues<O> {
-    pub fn new() -> Self {
+    pub fn new(me: usize) -> Self {
         Self {
+            me,
+            offloading: Vec::new(),
             next_id: 0,
             unoffered: VecDeque::new(),
             offered: FxHashMap::default(),
@@ -86,6 +94,21 @@ impl<O: Operation> PeerQueues<O> {
         self.write_acceptances(channel);
         self.write_offers(channel);
         self.write_content(channel);
+        if !self.offloading.is_empty() {
+            self.negotiate_sends(channel);
+        }
+    }
+
+    fn negotiate_sends<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>) {
+        for offer in std::mem::take(&mut self.offloading) {
+            let Some(send) = self.offered.get_mut(&offer) else { continue };
+            match send.negotiate(channel, Ends { me: self.me, peer: channel.peer(), is_sender: true, offer })
+            {
+                Outcome::Pending => self.offloading.push(offer),
+                Outcome::Refused => {}
+                Outcome::Carried => self.flushing.extend(self.offered.remove(&offer)),
+            }
+        }
     }
 
     /// Receives into device memory keep their order. The others may pass them while they wait.
@@ -103,18 +126,30 @@ impl<O: Operation> PeerQueues<O> {
         }
     }
 
-    /// Returns false if the receive's memory is not ready. The link must have room.
+    /// Returns false if the receive's memory is not ready, or the link has no room.
     fn accept<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, id: u32, is_first: bool) -> bool {
         let receive = self.incoming.get(&id).and_then(|offer| offer.receive.as_ref());
         if receive.is_some_and(|receive| receive.is_staged) && !(is_first && self.may_stage_another()) {
             return false;
         }
-        let Some(IncomingOffer { group, eager, receive: Some(receive), is_accepted, .. }) =
+        let Some(IncomingOffer { group, eager, receive: Some(receive), is_accepted, may_offload, .. }) =
             self.incoming.get_mut(&id)
         else {
             return true;
         };
-        if receive.ready_bytes().is_none() {
+        if *may_offload && eager.is_empty() {
+            match receive
+                .negotiate(channel, Ends { me: self.me, peer: channel.peer(), is_sender: false, offer: id })
+            {
+                Outcome::Pending => return false,
+                Outcome::Refused => *may_offload = false,
+                Outcome::Carried => {
+                    self.flushing.extend(self.incoming.remove(&id).and_then(|offer| offer.receive));
+                    return true;
+                }
+            }
+        }
+        if receive.ready_bytes().is_none() || channel.room(0).is_none() {
             return false;
         }
         self.staged.extend(receive.is_staged.then_some(id));
@@ -174,7 +209,7 @@ impl<O: Operation> PeerQueues<O> {
     /// Returns whether the offer is new.
     pub fn insert_offer(
         &mut self,
-        &Header { group, signature, seq: id, .. }: &Header,
+        &Header { group, signature, seq: id, flags, .. }: &Header,
     ) -> Result<bool, Corrupt> {
         if self.incoming.contains_key(&id) {
             return Ok(false);
@@ -183,7 +218,15 @@ impl<O: Operation> PeerQueues<O> {
             return Err(Corrupt("too many unmatched messages"));
         }
         self.unmatched += 1;
-        let offer = IncomingOffer { group, signature, eager: Vec::new(), receive: None, is_accepted: false };
+        let may_offload = flags & Header::ASSENTS != 0;
+        let offer = IncomingOffer {
+            group,
+            signature,
+            eager: Vec::new(),
+            receive: None,
+            is_accepted: false,
+            may_offload,
+        };
         self.incoming.insert(id, offer);
         Ok(true)
     }
@@ -222,6 +265,9 @@ impl<O: Operation> PeerQueues<O> {
             self.handle_acceptance(id);
             return Ok(channel.discard(arrival));
         }
+        if arrival.header.kind == Kind::Offload as u8 {
+            return self.read_negotiation(channel, arrival);
+        }
         match self.incoming.get_mut(&id) {
             Some(IncomingOffer { receive: Some(receive), is_accepted: true, .. }) => {
                 if arrival.remaining > receive.bytes - receive.done {
@@ -249,8 +295,35 @@ impl<O: Operation> PeerQueues<O> {
         }
     }
 
+    #[cold]
+    fn read_negotiation<L: Link + ?Sized>(
+        &mut self,
+        channel: &mut Channel<L>,
+        arrival: &Arrival,
+    ) -> Result<bool, Corrupt> {
+        let id = arrival.header.seq;
+        let transfer = match arrival.header.flags & Header::TO_SENDER != 0 {
+            true => self.offered.get_mut(&id).filter(|send| send.done == 0).map(|send| {
+                if send.negotiation.is_none() {
+                    (send.negotiation, send.is_matched) = (Some(Box::default()), true);
+                    self.offloading.push(id);
+                }
+                send
+            }),
+            false => self.incoming.get_mut(&id).and_then(|offer| offer.receive.as_mut()),
+        };
+        match transfer {
+            Some(Transfer { negotiation: Some(negotiation), .. }) => negotiation.read(channel, arrival),
+            // The message's group has ended.
+            _ => Ok(channel.discard(arrival)),
+        }
+    }
+
     fn handle_acceptance(&mut self, id: u32) {
         let Some(mut send) = self.offered.remove(&id) else { return };
+        if send.negotiation.take().is_some() {
+            send.operation.transfer_offload().into_iter().for_each(|library| library.decline());
+        }
         self.eager_sent -= send.done;
         (send.is_matched, send.stalled_since) = (true, None);
         if send.done == send.bytes {

@@ -1,10 +1,13 @@
-//! The lifetime of a communicator. No method but its drop blocks.
+//! The lifetime of a communicator.
+//!
+//! Only its drop blocks: that waits for the whole device, and perhaps for the other members. Before NCCL 2.27 a thread
+//! can have only one operation in progress, so each communicator needs a thread of its own.
 //!
 //! ```text
-//! create, split ──▶ Busy ◀── launch, split ── Ready ── finalize ──▶ Finalizing
-//!                     └──────── poll ───────────▲                       │ poll
-//!                                                                       ▼
-//! dropped in any other state: aborted                                Finalized: destroyed when dropped
+//! create ──▶ Busy ◀── launch ── Ready ── finalize ──▶ Finalizing ── poll ──▶ Finalized
+//!              └────── poll ──────▲
+//!
+//! dropped when Finalized: destroyed        dropped in any other state: aborted
 //! ```
 
 use std::ffi::{c_int, c_void};
@@ -12,13 +15,14 @@ use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 use super::table::{Config, UniqueId, ncclSuccess};
 use super::{CclOperation, CommUniqueId, Library, call};
+use crate::release::unless_exiting;
 use crate::{Device, DeviceError, Stream};
 
 /// One rank's RCCL or NCCL communicator.
 pub struct Communicator {
     library: &'static Library,
     device: Device,
-    /// Boxed so that it does not move, because a thread of the library writes it during a split.
+    /// Boxed so that it does not move, in case a thread of the library writes it late.
     handle: Box<AtomicPtr<c_void>>,
     state: CommState,
 }
@@ -39,7 +43,7 @@ impl Communicator {
         id: CommUniqueId,
         (rank, size): (usize, usize),
     ) -> Result<Self, DeviceError> {
-        let new = Self::without_handle(library, device);
+        let new = Self { library, device: device.clone(), handle: Box::default(), state: CommState::Busy };
         let (place, id, config) = (new.handle.as_ptr(), UniqueId(id), &mut Config::non_blocking());
         device.enter(|_| {
             call!(library, ncclCommInitRankConfig(place, size as c_int, id, rank as c_int, config))
@@ -47,24 +51,22 @@ impl Communicator {
         Ok(new)
     }
 
-    /// Starts to make a communicator of the members with this colour. All must call it, and poll both.
-    pub fn split(&mut self, color: i32, key: i32) -> Result<Self, DeviceError> {
-        let (parent, new) = (self.begin(CommState::Busy), Self::without_handle(self.library, &self.device));
-        let (place, config) = (new.handle.as_ptr(), &mut Config::non_blocking());
-        self.device.enter(|_| call!(self.library, ncclCommSplit(parent, color, key, place, config)))?;
-        Ok(new)
-    }
-
     /// Starts to queue an operation. It is on the stream only once the communicator is idle again.
     ///
     /// # Safety
-    /// The operation's ranges must be on this device, and be left alone until the stream has run it.
-    pub unsafe fn launch(&mut self, operation: &CclOperation, stream: &Stream) -> Result<(), DeviceError> {
+    /// The addresses of the input and the output must be of this device's memory or of pinned memory. Each must have
+    /// as many bytes as the operation uses, which must be left alone until the stream has run it.
+    pub unsafe fn launch(
+        &mut self,
+        operation: &CclOperation,
+        addresses: [usize; 2],
+        stream: &Stream,
+    ) -> Result<(), DeviceError> {
         let handle = self.begin(CommState::Busy);
-        self.device.enter(|_| operation.queue(self.library, handle, stream.as_raw()))
+        self.device.enter(|_| operation.queue(self.library, handle, addresses, stream.as_raw()))
     }
 
-    /// Starts to close the communicator, which needs the other members.
+    /// Starts to flush the communicator, so that it can be destroyed.
     pub fn finalize(&mut self) -> Result<(), DeviceError> {
         let handle = self.begin(CommState::Finalizing);
         self.device.enter(|_| call!(self.library, ncclCommFinalize(handle)))
@@ -88,10 +90,6 @@ impl Communicator {
         Ok(true)
     }
 
-    fn without_handle(library: &'static Library, device: &Device) -> Self {
-        Self { library, device: device.clone(), handle: Box::default(), state: CommState::Busy }
-    }
-
     fn begin(&mut self, next: CommState) -> *mut c_void {
         assert_eq!(
             std::mem::replace(&mut self.state, next),
@@ -110,9 +108,11 @@ impl Drop for Communicator {
             return std::mem::forget(std::mem::take(&mut self.handle));
         }
         // A failure merely leaks it.
-        let _ = self.device.enter(|_| match self.state {
-            CommState::Finalized => call!(self.library, ncclCommDestroy(handle)),
-            _ => call!(self.library, ncclCommAbort(handle)),
+        unless_exiting(|| {
+            let _ = self.device.enter(|_| match self.state {
+                CommState::Finalized => call!(self.library, ncclCommDestroy(handle)),
+                _ => call!(self.library, ncclCommAbort(handle)),
+            });
         });
     }
 }

@@ -1,97 +1,105 @@
 //! Our collectives in the vendor's terms.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use collectix_core::algorithm::Collective::{self, *};
-use collectix_core::call::Plain;
 use collectix_core::dtype::DType;
+use collectix_core::plain::Plain;
 use collectix_core::reduce::ReduceOp;
 
 use super::table::*;
 use super::{Library, call};
 use crate::runtime::DriverResult;
 
-/// One rank's part in a collective that the library can run.
+/// One rank's part in something that the library can run, on one contiguous input and one contiguous output.
 #[derive(Clone, Debug)]
-pub struct CclOperation {
-    collective: Collective,
-    /// The elements of the buffer, or of one rank's part of it. Data that is not reduced is counted in bytes.
-    count: usize,
-    dtype: DataType,
-    op: RedOp,
-    root: usize,
-    rank: usize,
-    size: usize,
-    input: usize,
-    output: usize,
+pub struct CclOperation(Form);
+
+#[derive(Clone, Debug)]
+enum Form {
+    /// One of the library's own collectives. `count` is of the buffer, or of one rank's part of it. Data that is not
+    /// reduced is counted in bytes.
+    Collective { collective: Collective, count: usize, dtype: DataType, op: RedOp, root: c_int },
+    /// Sends and receives that run together.
+    Exchange { sends: Vec<Message>, receives: Vec<Message> },
 }
 
+/// A peer, and the bytes of the input that go to it, or of the output that come from it.
+type Message = (usize, Range<usize>);
+
 impl CclOperation {
-    /// Returns `None` if the library lacks the call, or would give it another meaning. `input` and `output` are given
-    /// a number of bytes, and return their device address if they are contiguous.
-    pub fn new(
-        Plain { collective, dtype, count, op, root }: Plain,
-        (rank, size): (usize, usize),
-        input: impl FnOnce(usize) -> Option<usize>,
-        output: impl FnOnce(usize) -> Option<usize>,
-    ) -> Option<Self> {
-        let part = count * dtype.size();
-        let (whole, at_root) = (part * size, if rank == root { part * size } else { 0 });
-        let (read, written) = match collective {
-            AllReduce | Reduce | Broadcast => (0, part),
-            AllGather => (part, whole),
-            ReduceScatter => (whole, part),
-            AllToAll => (whole, whole),
-            Gather => (part, at_root),
-            Scatter => (at_root, part),
-            Scan | ExclusiveScan | Barrier => return None,
+    /// Returns `None` if the library lacks the call, or would give it another meaning. All ranks get the same answer.
+    pub fn new(call: &Plain) -> Option<Self> {
+        let &Plain { collective, root, rank, size, .. } = call;
+        let all = |first: usize| Vec::from_iter((0..size).map(|peer| (peer, call.part(first, peer))));
+        let own = |peers: Range<usize>| Vec::from_iter(peers.map(|peer| (peer, 0..call.part(0, rank).len())));
+        let at_root = || if rank == root { all(0) } else { Vec::new() };
+        let (sends, receives) = match (collective, call.even_count()) {
+            (AllReduce | Reduce | ReduceScatter | Broadcast | AllGather, Some(count)) => {
+                let (count, (dtype, op)) = match call.op {
+                    Some(op) => (count, arithmetic(call.dtype, op)?),
+                    None => (count * call.dtype.size(), (ncclUint8, ncclSum)),
+                };
+                return Some(Self(Form::Collective { collective, count, dtype, op, root: root as c_int }));
+            }
+            (AllGather, None) => (own(0..size), all(0)),
+            (Gather, _) => (own(root..root + 1), at_root()),
+            (Scatter, _) => (at_root(), own(root..root + 1)),
+            (AllToAll, _) => (all(0), all(call.first_received())),
+            _ => return None,
         };
-        let (count, (dtype, op)) = match op {
-            Some(op) => (count, arithmetic(dtype, op)?),
-            None => (part, (ncclUint8, ncclSum)),
-        };
-        let output = if written > 0 { output(written)? } else { 0 };
-        let input = if read > 0 { input(read)? } else { output };
-        Some(Self { collective, count, dtype, op, root, rank, size, input, output })
+        Some(Self(Form::Exchange { sends, receives }))
     }
 
-    pub(super) fn queue(&self, library: &Library, comm: Comm, stream: *mut c_void) -> DriverResult {
-        let Self { collective, count, dtype, op, .. } = *self;
-        let ([input, output], root) =
-            ([self.input, self.output].map(with_exposed_provenance_mut), self.root as c_int);
-        match collective {
-            AllReduce => call!(library, ncclAllReduce(input, output, count, dtype, op, comm, stream)),
-            Reduce => call!(library, ncclReduce(input, output, count, dtype, op, root, comm, stream)),
-            ReduceScatter => call!(library, ncclReduceScatter(input, output, count, dtype, op, comm, stream)),
-            Broadcast => call!(library, ncclBroadcast(input, output, count, dtype, root, comm, stream)),
-            AllGather => call!(library, ncclAllGather(input, output, count, dtype, comm, stream)),
-            _ => {
+    /// A send of the input's first bytes.
+    pub fn send(peer: usize, bytes: usize) -> Self {
+        Self(Form::Exchange { sends: vec![(peer, 0..bytes)], receives: Vec::new() })
+    }
+
+    /// A receive into the output's first bytes.
+    pub fn receive(peer: usize, bytes: usize) -> Self {
+        Self(Form::Exchange { sends: Vec::new(), receives: vec![(peer, 0..bytes)] })
+    }
+
+    pub(super) fn queue(
+        &self,
+        library: &Library,
+        comm: Comm,
+        addresses: [usize; 2],
+        stream: *mut c_void,
+    ) -> DriverResult {
+        let [input, output] = addresses.map(with_exposed_provenance_mut::<c_void>);
+        match self.0 {
+            Form::Collective { collective, count, dtype, op, root } => match collective {
+                AllReduce => call!(library, ncclAllReduce(output, output, count, dtype, op, comm, stream)),
+                Reduce => call!(library, ncclReduce(output, output, count, dtype, op, root, comm, stream)),
+                Broadcast => call!(library, ncclBroadcast(output, output, count, dtype, root, comm, stream)),
+                AllGather => call!(library, ncclAllGather(input, output, count, dtype, comm, stream)),
+                _ => call!(library, ncclReduceScatter(input, output, count, dtype, op, comm, stream)),
+            },
+            Form::Exchange { ref sends, ref receives } => {
                 call!(library, ncclGroupStart())?;
-                let queued =
-                    (0..self.size).try_for_each(|peer| self.exchange_with(peer, library, comm, stream));
+                let sent = non_empty(sends, input).try_for_each(|(peer, source, len)| {
+                    call!(library, ncclSend(source, len, ncclUint8, peer, comm, stream))
+                });
+                let queued = sent.and_then(|()| {
+                    non_empty(receives, output).try_for_each(|(peer, target, len)| {
+                        call!(library, ncclRecv(target, len, ncclUint8, peer, comm, stream))
+                    })
+                });
                 // The thread must leave the group whatever has failed.
                 queued.and(call!(library, ncclGroupEnd()))
             }
         }
     }
+}
 
-    fn exchange_with(&self, peer: usize, library: &Library, comm: Comm, stream: *mut c_void) -> DriverResult {
-        let Self { count, dtype, root, rank, .. } = *self;
-        let (sent, received) = match self.collective {
-            Gather => ((peer == root).then_some(0), (rank == root).then_some(peer)),
-            Scatter => ((rank == root).then_some(peer), (peer == root).then_some(0)),
-            _ => (Some(peer), Some(peer)),
-        };
-        let (place, peer) = (|start, part| with_exposed_provenance_mut(start + part * count), peer as c_int);
-        if let Some(source) = sent.map(|part| place(self.input, part)) {
-            call!(library, ncclSend(source, count, dtype, peer, comm, stream))?;
-        }
-        if let Some(target) = received.map(|part| place(self.output, part)) {
-            call!(library, ncclRecv(target, count, dtype, peer, comm, stream))?;
-        }
-        Ok(())
-    }
+/// The peer, the address and the length of each message that has any bytes.
+fn non_empty(messages: &[Message], start: *mut c_void) -> impl Iterator<Item = (c_int, *mut c_void, usize)> {
+    let messages = messages.iter().filter(|(_, bytes)| !bytes.is_empty());
+    messages.map(move |(peer, bytes)| (*peer as c_int, start.wrapping_byte_add(bytes.start), bytes.len()))
 }
 
 /// The library's minimum and maximum lose a NaN, and its average of integers may overflow.

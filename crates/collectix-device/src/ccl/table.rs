@@ -36,7 +36,7 @@ pub const ncclFloat32: DataType = 7;
 pub const ncclFloat64: DataType = 8;
 pub const ncclBfloat16: DataType = 9;
 
-/// 2.18, the first that can split a communicator.
+/// 2.18, whose layout of `Config` we use.
 pub const OLDEST: c_uint = 21800;
 
 #[derive(Clone, Copy)]
@@ -85,7 +85,6 @@ crate::library::table! {
     ncclGetUniqueId(*mut UniqueId) -> Status;
 
     ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
-    ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status;
     ncclCommGetAsyncError(Comm, *mut Status) -> Status;
     ncclCommFinalize(Comm) -> Status;
     ncclCommDestroy(Comm) -> Status;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 
 use crate::device::Vendor;
+use crate::release::ReleaseOnDrop;
 use crate::runtime::{DriverFailure, Handle};
 use crate::{Device, DeviceError, Stream};
 
@@ -45,7 +46,11 @@ impl TryFrom<Arc<CudaStream>> for Stream {
         let name = match handle.addr() {
             PER_THREAD => "the per-thread stream cannot be passed between threads",
             _ if !stream.context().is_primary() => "the stream is not of the primary context",
-            _ => return Ok(Self::owned_by(&device, Handle(handle.cast()), stream)),
+            _ => {
+                // The last clone may go with an event, under a rank's lock, where no driver call is allowed.
+                let owner = ReleaseOnDrop::new(&device, move |_| drop(stream));
+                return Ok(Self::owned_by(&device, Handle(handle.cast()), owner));
+            }
         };
         Err(device.error(DriverFailure { call: "Stream::try_from", name: name.into() }))
     }

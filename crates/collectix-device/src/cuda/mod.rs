@@ -1,10 +1,11 @@
-//! NVIDIA's CUDA driver, through cudarc.
+//! NVIDIA's CUDA driver.
 //!
 //! It is loaded once, on first use, and never unloaded. A device is used through its primary context, which is
 //! the one that the CUDA runtime, PyTorch and cudarc use.
 
 mod calls;
 mod interop;
+mod table;
 
 use std::sync::LazyLock;
 

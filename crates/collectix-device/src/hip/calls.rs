@@ -8,7 +8,9 @@ use super::library::HipLibrary;
 use super::table::{self, IpcMemHandle, Status};
 use crate::error::Reason;
 use crate::info::text;
-use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi};
+use crate::runtime::{
+    CaptureMode, Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi,
+};
 use crate::{DeviceInfo, Version};
 
 /// A library that has found at least one device.
@@ -102,6 +104,10 @@ impl DriverApi for Hip {
         call!(self.hipSetDevice(previous as c_int))
     }
 
+    fn exchange_capture_mode(&self, mut mode: CaptureMode) -> DriverResult<CaptureMode> {
+        call!(self.hipThreadExchangeStreamCaptureMode(&mut mode)).map(|()| mode)
+    }
+
     fn allocate(&self, bytes: usize) -> DriverResult<Handle> {
         let mut memory = null_mut();
         call!(self.hipMalloc(&mut memory, bytes)).map(|()| Handle(memory))
@@ -145,6 +151,25 @@ impl DriverApi for Hip {
             .map(|()| Handle(stream.cast()))
     }
 
+    fn create_urgent_stream(&self) -> DriverResult<Handle> {
+        let (mut stream, mut highest) = (null_mut(), 0);
+        call!(self.hipDeviceGetStreamPriorityRange(&mut 0, &mut highest))?;
+        call!(self.hipStreamCreateWithPriority(&mut stream, table::STREAM_NON_BLOCKING, highest))
+            .map(|()| Handle(stream.cast()))
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> DriverResult<bool> {
+        let mut capture = 0;
+        // SAFETY: the caller vouches for the stream, and the output points to a local.
+        match unsafe { (self.library.table.hipStreamIsCapturing)(stream.0.cast(), &mut capture) } {
+            table::CAPTURE_IMPLICIT => {
+                self.clear_last_error();
+                Ok(true)
+            }
+            status => self.check("hipStreamIsCapturing", status).map(|()| capture != 0),
+        }
+    }
+
     unsafe fn destroy_stream(&self, stream: Handle) -> DriverResult {
         call!(self.hipStreamDestroy(stream.0.cast()))
     }
@@ -155,6 +180,16 @@ impl DriverApi for Hip {
 
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> DriverResult {
         call!(self.hipStreamWaitEvent(stream.0.cast(), event.0.cast(), 0))
+    }
+
+    unsafe fn queue_counter_wait(&self, stream: Handle, counter: *mut u32, value: u32) -> DriverResult {
+        call!(self.hipStreamWaitValue32(
+            stream.0.cast(),
+            counter.cast(),
+            value,
+            table::WAIT_VALUE_GTE,
+            u32::MAX
+        ))
     }
 
     fn create_event(&self) -> DriverResult<Handle> {

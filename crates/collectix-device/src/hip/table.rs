@@ -24,6 +24,7 @@ pub const SUCCESS: Status = 0;
 pub const NO_DEVICE: Status = 100;
 pub const NOT_READY: Status = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
+pub const CAPTURE_IMPLICIT: Status = 906;
 
 pub const HOST_TO_DEVICE: c_uint = 1;
 pub const DEVICE_TO_HOST: c_uint = 2;
@@ -31,6 +32,7 @@ pub const DEVICE_TO_DEVICE: c_uint = 3;
 
 pub const HOST_MALLOC_PORTABLE: c_uint = 1;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const WAIT_VALUE_GTE: c_uint = 0;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
@@ -42,6 +44,8 @@ const _: () = {
     assert!(NO_DEVICE == hipError_t_hipErrorNoDevice);
     assert!(NOT_READY == hipError_t_hipErrorNotReady);
     assert!(PEER_ACCESS_ALREADY_ENABLED == hipError_t_hipErrorPeerAccessAlreadyEnabled);
+    assert!(CAPTURE_IMPLICIT == hipError_t_hipErrorStreamCaptureImplicit);
+    assert!(crate::runtime::RELAXED_CAPTURE == hipStreamCaptureMode_hipStreamCaptureModeRelaxed);
     assert!(DEVICE_TO_DEVICE == hipMemcpyKind_hipMemcpyDeviceToDevice);
     assert!(HOST_TO_DEVICE == hipMemcpyKind_hipMemcpyHostToDevice);
     assert!(DEVICE_TO_HOST == hipMemcpyKind_hipMemcpyDeviceToHost);
@@ -72,6 +76,7 @@ table! {
     hipDeviceTotalMem(*mut usize, c_int) -> Status;
     hipGetDevice(*mut c_int) -> Status;
     hipSetDevice(c_int) -> Status;
+    hipThreadExchangeStreamCaptureMode(*mut c_uint) -> Status;
 
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> Status;
     hipDeviceEnablePeerAccess(c_int, c_uint) -> Status;
@@ -88,6 +93,10 @@ table! {
     hipMemsetAsync(*mut c_void, c_int, usize, Stream) -> Status;
 
     hipStreamCreateWithFlags(*mut Stream, c_uint) -> Status;
+    hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> Status;
+    hipStreamCreateWithPriority(*mut Stream, c_uint, c_int) -> Status;
+    hipStreamIsCapturing(Stream, *mut c_uint) -> Status;
+    hipStreamWaitValue32(Stream, *mut c_void, u32, c_uint, u32) -> Status;
     hipStreamDestroy(Stream) -> Status;
     hipStreamSynchronize(Stream) -> Status;
     hipStreamWaitEvent(Stream, Event, c_uint) -> Status;

@@ -1,6 +1,7 @@
 """The one place that knows which GPUs there are."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -9,12 +10,17 @@ from torch.distributed import DistBackendError
 from ._native import Stream
 
 
-def current_stream(tensors: Sequence[Tensor]) -> Stream:
-    """Our handle on PyTorch's current stream, for a call whose tensors are not all on the host."""
+def common_device(tensors: Sequence[Tensor]) -> torch.device:
+    """The device of a call whose tensors are not all on the host."""
     device, *others = {tensor.device for tensor in tensors}
     if others:
         names = " and ".join(sorted(map(str, [device, *others])))
         raise DistBackendError(f"the tensors of one call must be on one device, and these are on {names}")
+    return device
+
+
+def current_stream(device: torch.device) -> Stream:
+    """Our handle on PyTorch's current stream of a GPU."""
     if device.type == "cuda":
         # A ROCm build of PyTorch calls its devices "cuda" too.
         wrap = Stream.hip if torch.version.hip else Stream.cuda
@@ -23,6 +29,13 @@ def current_stream(tensors: Sequence[Tensor]) -> Stream:
         f"collectix takes tensors on the CPU and on AMD and NVIDIA GPUs, and this one is on {device}: "
         'name another backend for that device, as in "cpu:collectix,xpu:xccl"'
     )
+
+
+def selected(device: torch.device | None) -> AbstractContextManager[object]:
+    """Makes a call's GPU current. A future runs its callbacks on the device of the thread that completes it, and
+    a background thread's would be GPU 0, on which every rank would then get a context.
+    """
+    return nullcontext() if device is None else torch.cuda.device(device)
 
 
 def synchronize(device: torch.device) -> None:

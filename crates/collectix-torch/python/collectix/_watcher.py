@@ -50,7 +50,7 @@ class _Watcher:
                     self._earlier_interrupts[work.watch_key] = _count_interrupts()
                 self._list.watch(work.call, work.watch_key, is_urgent)
                 return
-        if is_urgent:
+        if is_urgent or work.is_unchecked:
             work.call.wait()
             work.conclude()
 
@@ -68,6 +68,10 @@ class _Watcher:
         self._disown_futures(list(self._earlier_interrupts), "the process is exiting")
         for thread in self._threads:
             thread.join(_EXIT_PATIENCE_S)
+        # The program has waited for these calls on a stream, so the other ranks may count on their end.
+        for work in [work for work in self._pending.copy().values() if work.is_unchecked]:
+            work.call.wait()
+            work.conclude()
 
     def _staff(self) -> None:
         if not self._free_threads and not self._is_closed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from datetime import timedelta
 from typing import Literal, TypeAlias
@@ -15,7 +16,7 @@ from torch._C._distributed_c10d import WorkResult
 from torch.distributed import DistBackendError
 from torch.profiler import record_function
 
-from . import _futures, _watcher
+from . import _devices, _futures, _watcher
 from ._futures import Promise
 from ._native import Call
 
@@ -39,6 +40,8 @@ class Work(dist.Work):
 
     # Its number with the watcher, once it has been watched.
     watch_key: int | None = None
+    # A stream has been made to wait for the call, so the program may never ask how that ends.
+    is_unchecked = False
 
     def __init__(self, call: Call, outputs: list[Tensor]) -> None:
         _init(self)
@@ -49,6 +52,11 @@ class Work(dist.Work):
             _watcher.watch(self, is_urgent=True)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """On a GPU, and with no timeout, this only makes the current stream wait if it can."""
+        if not timeout and self.call.hold_stream():
+            self.is_unchecked = True
+            _watcher.watch(self, is_urgent=False)
+            return True
         if not self.call.wait(timeout):
             assert timeout is not None
             raise DistBackendError(
@@ -101,7 +109,7 @@ class Work(dist.Work):
         return self._outputs
 
     def source_rank(self) -> int:
-        self.wait()
+        self.call.wait()
         sender = self.call.sender()
         if sender is None:
             raise DistBackendError("only a receive has a source rank")
@@ -117,20 +125,29 @@ class Work(dist.Work):
 
     def conclude(self) -> None:
         """Settles a call that has ended, and completes its futures, whose callbacks run here."""
+        with _devices.selected(self.call.device):
+            self._keep_promises()
+        _watcher.forget(self)
+
+    def _keep_promises(self) -> None:
         error = self._error()
+        if error is not None and self.__dict__.pop("is_unchecked", False):
+            logging.getLogger("collectix").error(
+                "a call failed after wait() had returned, so what the GPU has computed since is invalid: %s", error
+            )
         if promise := self._promises.get("status"):
             failure = WorkResult.TIMEOUT if self.call.has_timed_out else WorkResult.COMM_ERROR
             promise.keep((WorkResult.SUCCESS if error is None else failure).value, None)
         if promise := self._promises.get("tensors"):
             promise.keep(self._outputs, error)
-        _watcher.forget(self)
 
     def disown_future(self, why: str) -> None:
         """Fails the future of the tensors alone. The call goes on, and may be asked for another."""
         promise = self._promises.get("tensors")
         if promise and not promise.future.done():
             self._promises.pop("tensors", None)
-            promise.keep(None, DistBackendError(why))
+            with _devices.selected(self.call.device):
+                promise.keep(None, DistBackendError(why))
 
     def _promise(self, kind: Literal["tensors", "status"], fresh: Promise) -> Future:  # type: ignore[type-arg]
         promise = self._promises.setdefault(kind, fresh)

@@ -1,8 +1,8 @@
-//! The Stream actor of a device, which polls that device's [`Copier`] and [`CommManager`].
+//! The Stream actor of a device, which polls that device's [`Copier`].
 //!
 //! Each has a thread of its own, because a driver call can block. All the ranks of a process share it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
 use collectix_device::Device;
@@ -10,24 +10,12 @@ use futures::FutureExt;
 use rustc_hash::FxHashMap;
 
 use super::runtime::ActorRuntime;
-use crate::gpu::{CommManager, CommRequest, Copier, CopyRequest, GpuRuntime};
+use crate::gpu::{Copier, CopyRequest, GpuRuntime, LONG_PAUSE, TRIM_AFTER, poll_pause};
 use crate::runtime::threads::{PendingActor, PerProcess, start_thread};
 use crate::runtime::worker;
 
-/// The actor polls without a pause for this long after its last progress, and then with short sleeps.
-const SPIN_FOR: Duration = Duration::from_micros(50);
-const SHORT_SLEEP: Duration = Duration::from_micros(50);
-/// After this long with no progress, the actor sleeps on tokio's timer, whose tick is a millisecond.
-const TIMER_AFTER: Duration = Duration::from_millis(5);
-/// The pinned pool is trimmed once the actor has been idle for this long.
-const TRIM_AFTER: Duration = Duration::from_secs(1);
-
 impl GpuRuntime for ActorRuntime {
     fn send_copy(&self, request: CopyRequest) {
-        stream_actor(request.device()).do_send(request);
-    }
-
-    fn send_comm(&self, request: CommRequest) {
         stream_actor(request.device()).do_send(request);
     }
 }
@@ -54,40 +42,33 @@ fn stream_actor(device: &Device) -> Addr<StreamActor> {
 
 struct StreamActor {
     copier: Copier,
-    comms: CommManager,
     last_progress: Instant,
     next_poll: Option<SpawnHandle>,
 }
 
 impl StreamActor {
     fn new(device: Device) -> Self {
-        Self {
-            copier: Copier::new(device),
-            comms: CommManager::default(),
-            last_progress: Instant::now(),
-            next_poll: None,
-        }
+        Self { copier: Copier::new(device), last_progress: Instant::now(), next_poll: None }
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        if self.copier.poll() | self.comms.poll() {
+        if self.copier.poll() {
             self.last_progress = Instant::now();
         }
         if let Some(next_poll) = self.next_poll.take() {
             context.cancel_future(next_poll);
         }
-        if self.copier.is_idle() && self.comms.is_idle() {
+        if self.copier.is_idle() {
             self.next_poll = Some(context.run_later(TRIM_AFTER, |actor, _| actor.copier.trim()));
             return;
         }
-        let stalled_for = self.last_progress.elapsed();
+        let pause = poll_pause(self.last_progress.elapsed());
         let pause = async move {
-            if stalled_for >= TIMER_AFTER {
-                return tokio::time::sleep(SHORT_SLEEP).await;
+            if pause == LONG_PAUSE {
+                // The timer rounds up to its next tick, and a request can cut this sleep short.
+                return tokio::time::sleep(LONG_PAUSE / 10).await;
             }
-            if stalled_for >= SPIN_FOR {
-                std::thread::sleep(SHORT_SLEEP);
-            }
+            std::thread::sleep(pause);
             tokio::task::yield_now().await;
         };
         self.next_poll =
@@ -107,16 +88,6 @@ impl Handler<CopyRequest> for StreamActor {
 
     fn handle(&mut self, request: CopyRequest, context: &mut Context<Self>) {
         self.copier.accept(request);
-        self.last_progress = Instant::now();
-        self.poll(context);
-    }
-}
-
-impl Handler<CommRequest> for StreamActor {
-    type Result = ();
-
-    fn handle(&mut self, request: CommRequest, context: &mut Context<Self>) {
-        self.comms.accept(request);
         self.last_progress = Instant::now();
         self.poll(context);
     }

@@ -39,6 +39,7 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
 /// | | `COLLECTIX_STRICT`, to compare the source lines of collectives | `0` |
+/// | | `COLLECTIX_STREAM_WAIT`, to queue staged device calls ahead, so that [`wait_on`](crate::Work::wait_on) never blocks | `0` |
 /// | | `COLLECTIX_CHECKSUM`, for frames sent over TCP | on between hosts |
 /// | | `COLLECTIX_QUORUM`, or who may go on after a failure | `survivors` |
 /// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |

@@ -47,7 +47,7 @@ pub use self::symmetric::{Atom, BlockingSymmetric, DeviceSymmetric, Signal, Stri
 use self::symmetric::{CopyQueue, RmaState};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::CommHandle;
+use crate::gpu::GroupDevices;
 use crate::progress::Rank;
 
 use crate::Algorithm;
@@ -89,7 +89,7 @@ struct Member {
     children: Mutex<ChildCounters>,
     rma: Mutex<RmaState>,
     copy_queue: Arc<CopyQueue>,
-    comm: CommHandle,
+    devices: GroupDevices,
     is_shrinking: AtomicBool,
 }
 
@@ -193,7 +193,7 @@ impl Group {
                 children: Mutex::default(),
                 rma: Mutex::default(),
                 copy_queue: Arc::default(),
-                comm: CommHandle::default(),
+                devices: GroupDevices::default(),
                 is_shrinking: AtomicBool::new(false),
             }),
             options,

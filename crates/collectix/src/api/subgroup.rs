@@ -5,7 +5,6 @@ use collectix_core::call::Options;
 use collectix_core::fault::Fault;
 use collectix_core::frame::GroupId;
 use collectix_core::layout::Layout;
-use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, stable_hash};
 use rustc_hash::FxHashMap;
 
@@ -13,9 +12,6 @@ use super::Group;
 use super::descriptor::Descriptor;
 use super::memory::Pair;
 use crate::error::{Error, Result};
-use crate::gpu::{CommHandle, CommSplit};
-use crate::progress::OwnedBuffers;
-
 use crate::{DType, Work};
 
 /// How many subgroups a member has made, from which all members derive the same identity for the next.
@@ -24,22 +20,6 @@ pub(super) struct ChildCounters {
     splits: u64,
     /// By a hash of the list of members.
     listed: FxHashMap<u64, u64>,
-}
-
-/// The buffers of a split: this member's colour, key and count of splits, and the same of every member. If the group
-/// has a communicator, that is split too.
-struct SplitArgs(Pair<[u64; 3], Vec<u64>>, Option<CommSplit>);
-
-impl Buffers for SplitArgs {
-    fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]) {
-        self.0.view(input_at, output_at)
-    }
-}
-
-impl OwnedBuffers for SplitArgs {
-    fn comm_split(&mut self) -> Option<CommSplit> {
-        self.1.take()
-    }
 }
 
 /// # Subgroups
@@ -65,19 +45,16 @@ impl Group {
             children.splits += 1;
             children.splits
         };
-        let own_args = [color as u64, key as u64, serial];
+        let own_args = [color as u64, key as u64, serial, self.member.devices.has_communicator().into()];
         let call = Descriptor::of(AllGather).named(Method::Split).call(
             self,
             DType::U64,
             Layout::Even(own_args.len()),
         );
-        let comm = CommHandle::default();
-        let comm_split = i32::try_from(color).ok().zip(i32::try_from(key).ok());
-        let comm_split = comm_split.map(|(color, key)| CommSplit { color, key, child: comm.clone() });
-        let all_args = SplitArgs(Pair(own_args, vec![0; own_args.len() * self.size()]), comm_split);
-        parent.clone().start(call, all_args, move |SplitArgs(Pair(_, all_args), _), result| {
+        let all_args = Pair(own_args, vec![0; own_args.len() * self.size()]);
+        parent.clone().start(call, all_args, move |Pair(_, all_args), result| {
             result.inspect_err(|_| parent.fail_child(stable_hash([0, serial, own_args[0]])))?;
-            let all_args: &[[u64; 3]] = all_args.as_chunks().0;
+            let all_args: &[[u64; 4]] = all_args.as_chunks().0;
             let mut ranks: Vec<usize> =
                 (0..all_args.len()).filter(|&rank| all_args[rank][0] == own_args[0]).collect();
             ranks.sort_by_key(|&rank| all_args[rank][1]);
@@ -86,7 +63,8 @@ impl Group {
                 &format!("color {color}"),
                 &ranks,
             )?;
-            if child.member.comm.adopt(&comm) {
+            // If the parent uses the vendor's library, so does the child from its first call on.
+            if all_args.iter().all(|&[.., has_communicator]| has_communicator == 1) {
                 child.member.rank.with_engine(|engine| engine.offload_from_the_start(child.member.roster.id));
             }
             Ok(child)

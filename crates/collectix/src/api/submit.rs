@@ -3,14 +3,15 @@
 
 use collectix_core::call::Origin;
 use collectix_core::dtype::{NoMemory, try_zeroed};
-use collectix_core::engine::{Request, Submission, Success};
+use collectix_core::engine::{Envelope, Request, Submission, Success};
 use collectix_core::operation::{Buffers, Stages, Step};
+use collectix_core::signature::Method;
 
 use super::Group;
 use super::descriptor::{Descriptor, Lengths};
 use super::memory::{NOTHING, Pair, Sink, Source};
 use crate::buffer::len;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::{DeviceCall, Extents, GroupCall};
 use crate::progress::{LONG_CALL_BYTES, OwnedBuffers, lend};
 use crate::runtime::job::Job;
@@ -33,26 +34,52 @@ impl Group {
             Err(error) => return Work::ready(conclude(memory, Err(error))),
         };
         let extents = memory.extents();
-        let device = if extents.is_empty() {
-            memory
-                .comm_split()
-                .and_then(|split| Some(DeviceCall::split(rank.gpu(), self.group_call(&request)?, split)))
-        } else {
-            Some(DeviceCall::new(rank.gpu(), extents, self.after.as_ref(), self.group_call(&request)))
+        let device = (!extents.is_empty()).then(|| self.on_device(&request, extents));
+        let device = match device.transpose() {
+            Ok(device) => device,
+            Err(error) => return Work::ready(conclude(memory, Err(error))),
         };
-        let last_copy = device.as_ref().and_then(|device| device.last_copy());
+        let end = device.as_ref().map(|device| device.end());
         let mut caller = rank.call(&self.member.roster, &submission, &request);
-        if last_copy.is_none() && caller.try_fast_path(&mut memory, false) {
+        if device.is_none() && caller.try_fast_path(&mut memory, false) {
             drop(caller);
             return Work::ready(conclude(memory, Ok(Success::Collective)));
         }
-        Work::running(rank, last_copy, memory, conclude, |buffers| caller.start(buffers, device))
+        let device = device.or_else(|| self.on_host(&request));
+        Work::running(rank, end, memory, conclude, |buffers| caller.start(buffers, device))
     }
 
-    /// Describes a collective to the device side.
-    fn group_call<'a>(&'a self, request: &'a Request) -> Option<GroupCall<'a>> {
-        let Request::Collective(call) = request else { return None };
-        Some(GroupCall { call, options: &self.options, roster: &self.member.roster, comm: &self.member.comm })
+    /// The device side of a call on device buffers. A call on a stream that is capturing a graph is refused.
+    #[track_caller]
+    #[inline(never)]
+    fn on_device(&self, request: &Request, extents: Extents) -> Result<Box<DeviceCall>> {
+        let device =
+            DeviceCall::new(self.member.rank.gpu(), extents, self.after.as_ref(), self.group_call(request));
+        let device = device.map_err(|error| Error::invalid(request.signature(), error));
+        match *request {
+            Request::Collective(_) => self.admit(device),
+            Request::Message { signature, peer, .. } if device.is_err() => {
+                let is_send = signature.method() == Some(Method::Send);
+                self.admit_transfers(device, || vec![Envelope { is_send, tag: signature.root, peer }])
+            }
+            _ => device,
+        }
+    }
+
+    /// The device side of a call on host memory. It needs one only if other ranks may give it to the vendor's library.
+    #[inline]
+    fn on_host(&self, request: &Request) -> Option<Box<DeviceCall>> {
+        let may_join = self.member.devices.may_have_communicator();
+        may_join.then(|| DeviceCall::for_host(self.member.rank.gpu(), self.group_call(request)))?
+    }
+
+    fn group_call<'a>(&'a self, request: &'a Request) -> GroupCall<'a> {
+        GroupCall {
+            request,
+            options: &self.options,
+            roster: &self.member.roster,
+            devices: &self.member.devices,
+        }
     }
 
     /// Runs a call on borrowed memory to its end.
@@ -70,7 +97,7 @@ impl Group {
         if caller.try_fast_path(&mut memory, true) {
             return Ok(Success::Collective);
         }
-        let result = lend(&mut memory, |buffers| caller.run(buffers));
+        let result = lend(&mut memory, |buffers| caller.run(buffers, self.on_host(&request)));
         rank.runtime().resume();
         result
     }

@@ -22,6 +22,7 @@ use super::memory::Pair;
 use super::sparse::SparseFormat;
 use crate::buffer::len;
 use crate::error::{Error, Result};
+pub use crate::gpu::DeviceEnd;
 use crate::{Buffer, BufferMut, DType, ReduceOp, Sparse, Work};
 
 /// What a call yields beyond what it has written to its output.

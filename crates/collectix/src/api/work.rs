@@ -12,7 +12,7 @@ use collectix_core::engine::Success;
 
 use crate::device::{DeviceError, Stream};
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::LastCopy;
+use crate::gpu::DeviceEnd;
 use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Polled, Rank};
 use crate::runtime::budget::{self, Coop};
 
@@ -58,7 +58,7 @@ enum State<T> {
     Running {
         rank: Arc<Rank>,
         ticket: usize,
-        last_copy: Option<LastCopy>,
+        end: Option<DeviceEnd>,
         conclude: Box<dyn FnOnce(Outcome) -> Result<T> + Send>,
     },
     Composite(Box<dyn Composite<T>>),
@@ -105,22 +105,35 @@ impl<T> Work<T> {
 
     /// Makes what is queued on `stream` from now on wait for the result, or returns the call's error.
     ///
-    /// The host blocks until the network's part is over and the last copy to the device is queued, but
-    /// not for that copy. For a batch, or buffers that are not all on one device, it may block until the
-    /// call has ended.
+    /// The host blocks only until the last of the call's device work is queued:
+    ///
+    /// - A collective that [RCCL or NCCL](crate::Vendor) runs is queued when it is made, so the host waits neither for
+    ///   the device nor for the other ranks. Nor does it under `COLLECTIX_STREAM_WAIT=1`.
+    /// - Otherwise that is the last copy to the device, which is queued when the network's part is over.
+    /// - For a batch, or buffers that are not all on one device, it may block until the call has ended.
+    ///
+    /// So a call can still fail after this has returned, and `stream` then goes on with whatever the output holds. Only
+    /// awaiting this `Work` or a later collective of its group shows that the result was right.
     pub fn wait_on(&self, stream: &Stream) -> Result<()> {
-        if let Some(State::Running { rank, last_copy: Some(last_copy), .. }) = &self.state {
+        if let Some(State::Running { rank, end: Some(end), .. }) = &self.state {
             rank.check_process()?;
-            if let Some(event) = last_copy.wait() {
-                let failed = |error: DeviceError| {
-                    Error::new(ErrorKind::Device, error.to_string()).blaming(vec![rank.id()])
-                };
-                stream.wait(&event).map_err(failed)?;
+            end.wait(Duration::MAX);
+            let failed = |error: DeviceError| match error.is_capture() {
+                true => Error::invalid("wait_on", error),
+                false => Error::new(ErrorKind::Device, error.to_string()).blaming(vec![rank.id()]),
+            };
+            if end.hold(stream).map_err(failed)? {
                 return self.error().map_or(Ok(()), Err);
             }
         }
         self.wait_within(&mut { Duration::MAX });
         self.error().map_or(Ok(()), Err)
+    }
+
+    /// The two halves of [`wait_on`](Self::wait_on), for a binding that must not block for long.
+    #[doc(hidden)]
+    pub fn device_end(&self) -> Option<DeviceEnd> {
+        if let Some(State::Running { end, .. }) = &self.state { end.clone() } else { None }
     }
 
     /// A copy of the error, without the buffer, if the call has failed.
@@ -165,7 +178,7 @@ impl<T> Work<T> {
     #[inline]
     pub(crate) fn running<B: OwnedBuffers>(
         rank: &Arc<Rank>,
-        last_copy: Option<LastCopy>,
+        end: Option<DeviceEnd>,
         buffers: B,
         conclude: impl FnOnce(B, Result<Success>) -> Result<T> + Send + 'static,
         submit: impl FnOnce(OpBuffers) -> usize,
@@ -177,7 +190,7 @@ impl<T> Work<T> {
             };
             conclude(*(buffers as Box<dyn Any>).downcast().expect("a ticket yields what was put in"), result)
         });
-        Self::new(State::Running { rank: Arc::clone(rank), ticket, last_copy, conclude })
+        Self::new(State::Running { rank: Arc::clone(rank), ticket, end, conclude })
     }
 }
 

@@ -2,33 +2,53 @@
 
 use std::sync::Arc;
 
-use collectix_core::call::{Call, Options};
-use collectix_core::operation::{Buffers, Offload, Staged, Tiles};
+use collectix_core::call::{Options, Vendor};
+use collectix_core::engine::Request;
+use collectix_core::operation::{Attempt, Buffers, OffloadStep, Staged, Tiles, TransferOffload};
+use collectix_core::plain::{Footprint, Plain};
 use collectix_core::roster::Roster;
-use collectix_device::Stream;
+use collectix_core::signature::Method;
+use collectix_device::{DeviceError, Stream};
 
-use super::ccl::CclCall;
-use super::staging::Stager;
+use super::ccl::{CclCollective, CclTransfer};
+use super::order::Turn;
+use super::paths::{Detour, PathReport};
+use super::staging::{HeldStager, Stager};
 use super::tracker::DeviceTracker;
-use super::{CommHandle, CommSplit, Extents, GpuContext, LastCopy};
+use super::{DeviceEnd, Extents, GpuContext, GroupDevices};
+use crate::DType;
 
-/// The staging of a call's device buffers, its offload to the vendor's library, or both.
+/// The staging of a call's device buffers, and the path that may take its place.
 pub(crate) struct DeviceCall {
     tracker: Arc<DeviceTracker>,
+    /// Absent if all the buffers are in host memory, until such a call joins one of the vendor's library.
     stager: Option<Stager>,
-    ccl: Option<CclCall>,
+    path: Path,
+    /// The call's place in its device's order of launches, for as long as it may launch or has launched.
+    turn: Option<Arc<Turn>>,
+    /// Taken once the call's path is certain.
+    report: Option<PathReport>,
 }
 
-/// A collective and its group, from which it is decided whether the vendor's library could run the call.
+enum Path {
+    Staged(Detour),
+    Held(HeldStager),
+    /// The vendor's library may run the call. If it does not, the call is staged.
+    Collective(CclCollective),
+    Transfer(CclTransfer),
+}
+
+/// A call and its group, from which the call's path is chosen.
+#[derive(Clone, Copy)]
 pub(crate) struct GroupCall<'a> {
-    pub call: &'a Call,
+    pub request: &'a Request,
     pub options: &'a Options,
     pub roster: &'a Arc<Roster>,
-    pub comm: &'a CommHandle,
+    pub devices: &'a GroupDevices,
 }
 
 impl DeviceCall {
-    /// Prepares a call on device buffers. There must be at least one extent.
+    /// Prepares a call on device buffers. There must be at least one extent. Fails if a stream is capturing a graph.
     ///
     /// The call will start after the work that is now queued on `after`, and on the default streams of its other
     /// devices. The events that mark that work are recorded here, so the caller must not hold the rank's lock.
@@ -37,42 +57,75 @@ impl DeviceCall {
         gpu: &GpuContext,
         extents: Extents,
         after: Option<&Stream>,
-        collective: Option<GroupCall>,
-    ) -> Box<Self> {
-        let tracker = DeviceTracker::new(gpu);
-        let mut stager = Stager::new(extents, &tracker);
-        stager.follow(after);
-        let ccl = collective.and_then(|collective| CclCall::run(collective, &stager, &tracker));
-        Box::new(Self { tracker, stager: Some(stager), ccl })
+        call: GroupCall,
+    ) -> Result<Box<Self>, DeviceError> {
+        let mut this = Box::new(Self::for_peer(gpu, extents));
+        let stager = this.stager.as_mut().expect("the call has extents");
+        stager.follow(after)?;
+        this.path = Path::choose(&call, stager, &this.tracker);
+        let bytes = match call.request {
+            Request::Collective(collective) => collective.bytes(call.roster.size()),
+            request => request.signature().bytes(),
+        };
+        let is_required = call.options.vendor == Vendor::Required;
+        let method = call.request.signature().method().filter(|_| !stager.extents.is_copy);
+        this.report = method.map(|method| PathReport { method, bytes, is_required });
+        Ok(this)
     }
 
-    /// Prepares to split a group's communicator, if it has one, along with the group.
-    #[inline(never)]
-    pub fn split(gpu: &GpuContext, collective: GroupCall, split: CommSplit) -> Box<Self> {
-        let tracker = DeviceTracker::new(gpu);
-        let ccl = CclCall::split(collective, split, &tracker);
-        Box::new(Self { tracker, stager: None, ccl: Some(ccl) })
+    /// Prepares a collective on host memory to join in, in case other ranks give it to the vendor's library. This makes
+    /// no driver call.
+    #[cold]
+    pub fn for_host(gpu: &GpuContext, call: GroupCall) -> Option<Box<Self>> {
+        let (Request::Collective(collective), tracker) = (call.request, DeviceTracker::new(gpu)) else {
+            return None;
+        };
+        let path = Path::Collective(CclCollective::new(
+            &call,
+            &Plain::of(collective, call.roster)?,
+            None,
+            &tracker,
+        )?);
+        Some(Box::new(Self { tracker, stager: None, path, turn: None, report: None }))
     }
 
     /// Prepares a peer's access to this rank's device memory. It follows no work, so this makes no driver call.
     pub fn for_peer(gpu: &GpuContext, extents: Extents) -> Self {
-        let tracker = DeviceTracker::new(gpu);
-        Self { stager: Some(Stager::new(extents, &tracker)), tracker, ccl: None }
+        let (tracker, home) = (DeviceTracker::new(gpu), extents.devices().swap_remove(0));
+        let stager = Some(Stager::new(extents, home, &tracker));
+        Self { tracker, stager, path: Path::Staged(Detour::Unsupported), turn: None, report: None }
     }
 
-    /// Whether the call has buffers on a device.
+    /// Takes a collective's place in its device's order. The rank's lock must be held, so that the order is the engine's.
+    pub fn take_turn(&mut self) {
+        let device = match &self.path {
+            Path::Held(held) => Some(held.launcher().device()),
+            Path::Collective(collective) => collective.device(),
+            Path::Staged(_) | Path::Transfer(_) => None,
+        };
+        self.turn = device.map(Turn::for_collective);
+    }
+
+    fn has_device_buffers(&self) -> bool {
+        self.stager.as_ref().is_some_and(|stager| !stager.extents.is_empty())
+    }
+
+    /// Whether the engine must stage the call's buffers in order to reach them.
     pub fn is_staged(&self) -> bool {
-        self.stager.is_some()
+        self.has_device_buffers() && !matches!(&self.path, Path::Transfer(transfer) if transfer.is_launched())
     }
 
-    /// Lets the caller wait for the call's last copy, if it stages any buffer.
-    pub fn last_copy(&self) -> Option<LastCopy> {
-        self.is_staged().then(|| LastCopy(Arc::clone(&self.tracker)))
+    /// Lets the caller wait until the end of the call's device work is queued.
+    pub fn end(&self) -> DeviceEnd {
+        DeviceEnd(Arc::clone(&self.tracker))
     }
 
     /// The staged tiles, which the engine sees in place of the caller's buffers.
     pub fn tiles(&mut self) -> Option<&mut dyn Buffers> {
-        Some(self.stager.as_mut()?)
+        match &mut self.path {
+            Path::Held(held) => Some(held),
+            _ => Some(self.stager.as_mut()?),
+        }
     }
 
     /// Does what [`Staging::stage`](collectix_core::operation::Staging::stage) describes. `host` has the buffers that
@@ -83,27 +136,165 @@ impl DeviceCall {
         tiles: &dyn Tiles,
         done: usize,
     ) -> Result<Staged, String> {
+        let detour = match &mut self.path {
+            Path::Held(held) => {
+                let staged = held.stage(tiles, done);
+                self.report(Some(Detour::Unsupported));
+                return staged;
+            }
+            Path::Collective(collective) if collective.is_loading() => return Ok(Staged::PENDING),
+            Path::Collective(_) => Detour::Elsewhere,
+            Path::Transfer(_) => Detour::Unmatched,
+            Path::Staged(detour) => *detour,
+        };
+        self.turn = None;
+        self.report(Some(detour));
         self.stager.as_mut().map_or(Ok(Staged::IN_REACH), |stager| stager.stage(host, tiles, done))
     }
 
-    pub fn offload(&mut self) -> Option<&mut dyn Offload> {
-        Some(self.ccl.as_mut().filter(|ccl| !ccl.lacks_library())?)
+    /// Does what [`Operation::queue_early`](collectix_core::operation::Operation::queue_early) describes.
+    pub fn queue_early(&mut self, tiles: Arc<dyn Tiles + Send + Sync>, may_offload: bool) -> bool {
+        match (&mut self.path, &self.stager, &self.turn) {
+            (Path::Held(held), Some(stager), Some(turn)) => {
+                held.queue(stager, tiles, turn);
+                true
+            }
+            (Path::Collective(collective), _, turn) => may_offload && collective.launch(turn.as_ref()),
+            _ => false,
+        }
+    }
+
+    /// Does what [`Operation::prefetch`](collectix_core::operation::Operation::prefetch) describes.
+    pub fn prefetch(&mut self, tiles: &dyn Tiles, running: &Self) {
+        if let (Some(stager), Some(running)) = (&mut self.stager, &running.stager)
+            && !matches!(self.path, Path::Held(_))
+        {
+            stager.prefetch(tiles, &running.extents);
+        }
+    }
+
+    /// The call's offload, if the vendor's library may run it.
+    pub fn collective(&mut self) -> Option<&mut CclCollective> {
+        if let Path::Collective(collective) = &mut self.path { Some(collective) } else { None }
+    }
+
+    /// Does what [`Offload::proceed`](collectix_core::operation::Offload::proceed) describes. `host` is as for
+    /// [`stage`](Self::stage).
+    pub fn proceed(&mut self, host: Option<&mut dyn Buffers>) -> Result<OffloadStep, String> {
+        let Path::Collective(collective) = &mut self.path else {
+            unreachable!("only such a call is offloaded")
+        };
+        let communicator = match collective.open()? {
+            Ok(communicator) => communicator,
+            Err(step) => return Ok(step),
+        };
+        if collective.launch(self.turn.as_ref()) {
+            self.report(None);
+            return Ok(if self.tracker.is_idle()? { OffloadStep::Done } else { OffloadStep::Working });
+        }
+        let step = collective.join(&communicator, &mut self.stager, host);
+        self.turn = None;
+        self.report(Some(Detour::Elsewhere));
+        step
+    }
+
+    pub fn transfer_offload(&mut self) -> Option<&mut dyn TransferOffload> {
+        if matches!(self.path, Path::Transfer(_)) { Some(self) } else { None }
     }
 
     /// Stops the work of a call that has failed. Returns whether the device has let go of the buffers.
     pub fn cancel(&mut self) -> bool {
-        self.ccl.iter().for_each(CclCall::abort);
-        self.tracker.cancel() || !self.is_staged()
+        // The tracker comes first, so that a launcher which sees the turn pass also sees that the call has failed.
+        let is_idle = self.tracker.cancel();
+        self.turn.take().iter().for_each(|turn| turn.pass());
+        match &self.path {
+            Path::Staged(_) => {}
+            Path::Held(held) => held.release(),
+            Path::Collective(collective) => collective.abort(),
+            Path::Transfer(transfer) => transfer.abort(),
+        }
+        is_idle || !self.has_device_buffers()
     }
 
-    /// Gives back the buffers of a call that has ended. If a copy may still touch them they are kept instead, and
-    /// freed once it has ended.
+    /// Gives back the buffers of a call that has ended. If the device may still touch them they are kept instead, and
+    /// freed once it has finished.
     pub fn release<B: Send + 'static>(&self, buffers: B) -> Option<B> {
-        if self.tracker.cancel() || !self.is_staged() {
+        if self.tracker.cancel() || !self.has_device_buffers() {
             return Some(buffers);
         }
         self.tracker.keep_alive(buffers);
         None
+    }
+
+    fn report(&mut self, detour: Option<Detour>) {
+        self.report.take().into_iter().for_each(|report| report.submit(&self.tracker.gpu, detour));
+    }
+
+    fn transfer(&mut self) -> (&mut CclTransfer, &mut Option<Arc<Turn>>, &Extents) {
+        let (Path::Transfer(transfer), Some(stager)) = (&mut self.path, &self.stager) else {
+            unreachable!("only such a call is negotiated")
+        };
+        (transfer, &mut self.turn, &stager.extents)
+    }
+}
+
+impl Path {
+    fn choose(call: &GroupCall, stager: &Stager, tracker: &Arc<DeviceTracker>) -> Self {
+        match call.request {
+            Request::Collective(collective) => {
+                let Some(plain) = Plain::of(collective, call.roster) else {
+                    return Self::Staged(Detour::Unsupported);
+                };
+                let footprint = plain.footprint();
+                let device = stager.extents.sole_device(footprint).filter(|_| !collective.has_stages());
+                let offload =
+                    CclCollective::new(call, &plain, device.map(|device| (device, stager)), tracker);
+                // The host must check each `bool` that comes from a device, which only ordinary staging does.
+                match (offload, device.filter(|_| call.options.stream_wait && plain.dtype != DType::Bool)) {
+                    (Some(offload), _) => Self::Collective(offload),
+                    (None, Some(device)) => {
+                        Self::Held(HeldStager::new(call.devices.launcher(device), footprint, tracker))
+                    }
+                    (None, None) if device.is_none() => Self::Staged(Detour::Elsewhere),
+                    (None, None) => Self::Staged(Detour::Unsupported),
+                }
+            }
+            Request::Message { signature, .. } if call.options.vendor != Vendor::Off => {
+                let is_send = signature.method() == Some(Method::Send);
+                let (input, output) = if is_send { (signature.bytes(), 0) } else { (0, signature.bytes()) };
+                let footprint = Footprint { input, output, reads_output: false, writes_output: !is_send };
+                let offload = stager.extents.sole_device(footprint).and_then(|device| {
+                    CclTransfer::new(call.devices, device, is_send, stager.wait_events.clone(), tracker)
+                });
+                offload.map_or(Self::Staged(Detour::Unmatched), Self::Transfer)
+            }
+            _ => Self::Staged(Detour::Unsupported),
+        }
+    }
+}
+
+impl TransferOffload for DeviceCall {
+    fn introduce(&mut self, peer: usize) -> Result<Attempt<Vec<u8>>, String> {
+        self.transfer().0.introduce(peer)
+    }
+
+    fn connect(&mut self, introduction: &[u8]) -> Result<Attempt, String> {
+        self.transfer().0.connect(introduction)
+    }
+
+    fn reserve(&mut self) -> Attempt {
+        let (transfer, turn, _) = self.transfer();
+        transfer.reserve(turn)
+    }
+
+    fn carry(&mut self, bytes: usize) -> Result<bool, String> {
+        self.report(None);
+        let (transfer, turn, extents) = self.transfer();
+        transfer.carry(extents, turn.as_ref().expect("a transfer is reserved before it is carried"), bytes)
+    }
+
+    fn decline(&mut self) {
+        self.turn = None;
     }
 }
 

@@ -1,10 +1,10 @@
-//! The state that one call shares with the Stream actors that work for it.
+//! The state that one call shares with the Stream actors and launchers that work for it.
 
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use collectix_device::Event;
+use collectix_device::{DeviceError, Event, Stream};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::GpuContext;
@@ -27,9 +27,9 @@ struct TrackerState {
     is_cancelled: bool,
     /// Set once the call has ended.
     is_closed: bool,
-    /// The event after the call's last copy, once that copy is queued.
-    last_copy: Option<Arc<Event>>,
-    /// The callers that are parked in [`LastCopy::wait`].
+    /// The event after the last of the call's device work, once that is queued.
+    end: Option<Arc<Event>>,
+    /// The callers that are parked in [`DeviceEnd::wait`].
     waiters: Vec<Waker>,
     /// The buffers of a call that failed before its copies ended. They are freed when the last request ends.
     kept_buffers: Option<Box<dyn Send>>,
@@ -88,8 +88,8 @@ impl DeviceTracker {
         self.state.lock().kept_buffers = Some(Box::new(buffers));
     }
 
-    pub fn note_last_copy(&self, event: &Arc<Event>) {
-        self.wake_waiters(|state| state.last_copy = Some(Arc::clone(event)));
+    pub fn note_end(&self, event: &Arc<Event>) {
+        self.wake_waiters(|state| state.end = Some(Arc::clone(event)));
     }
 
     /// Notes that the call has ended.
@@ -104,19 +104,36 @@ impl DeviceTracker {
     }
 }
 
-/// The caller's handle on the last copy of its call.
-pub(crate) struct LastCopy(pub(super) Arc<DeviceTracker>);
+/// The caller's handle on the end of its call's device work.
+#[derive(Clone)]
+pub struct DeviceEnd(pub(super) Arc<DeviceTracker>);
 
-impl LastCopy {
-    /// Blocks until the last copy is queued, and returns the event that follows it. Returns `None` if the call has
-    /// ended or failed first.
-    pub fn wait(&self) -> Option<Arc<Event>> {
+impl DeviceEnd {
+    /// Blocks until the last of the call's device work is queued or the call has ended. Returns false if `timeout`
+    /// passes first.
+    pub fn wait(&self, timeout: Duration) -> bool {
         let (runtime, mut state) = (&self.0.gpu.runtime, self.0.state.lock());
-        state.waiters.push(runtime.unparker());
-        while state.last_copy.is_none() && !state.is_closed {
-            MutexGuard::unlocked(&mut state, || runtime.park(Duration::MAX));
+        let (unparker, started) = (runtime.unparker(), runtime.now_ns());
+        while state.end.is_none() && !state.is_closed {
+            let left = timeout.saturating_sub(Duration::from_nanos(runtime.now_ns().saturating_sub(started)));
+            if left.is_zero() {
+                return false;
+            }
+            state.waiters.push(unparker.clone());
+            MutexGuard::unlocked(&mut state, || {
+                runtime.park(if timeout == Duration::MAX { timeout } else { left })
+            });
         }
-        state.last_copy.clone().filter(|_| !state.is_closed && !state.has_failed())
+        true
+    }
+
+    /// Makes `stream` wait for the call's device work. Returns false, and does nothing, if that work is not all queued,
+    /// or if the call has ended or is failing.
+    pub fn hold(&self, stream: &Stream) -> Result<bool, DeviceError> {
+        let state = self.0.state.lock();
+        let end = state.end.clone().filter(|_| !state.is_closed && !state.has_failed());
+        drop(state);
+        end.map_or(Ok(false), |end| stream.wait(&end).map(|()| true))
     }
 }
 

@@ -73,14 +73,14 @@ impl Caller<'_> {
     }
 
     /// Queues the call, and blocks until it has ended.
-    pub fn run(mut self, buffers: OpBuffers) -> Outcome {
-        let ticket = self.submit(buffers, None);
+    pub fn run(mut self, buffers: OpBuffers, device: Option<Box<DeviceCall>>) -> Outcome {
+        let ticket = self.submit(buffers, device);
         self.rank.block(&mut self.state, ticket, &mut { Duration::MAX });
         self.state.slots.collect(ticket)
     }
 
     #[inline]
-    fn submit(&mut self, buffers: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
+    fn submit(&mut self, buffers: OpBuffers, mut device: Option<Box<DeviceCall>>) -> usize {
         let (state, request) = (&mut *self.state, self.request);
         let bytes = match request {
             Request::Collective(call) => call.bytes(self.roster.size()),
@@ -89,6 +89,7 @@ impl Caller<'_> {
         let ticket = state.slots.insert(bytes >= LONG_CALL_BYTES, device.is_some());
         let moves_payload = !self.rank.is_timing_only
             || request.signature().method().is_none_or(|method| method.reads_its_payload());
+        device.iter_mut().for_each(|device| device.take_turn());
         let task = Task { ticket, buffers, device, moves_payload, span: self.span.take() };
         state.stalled_since = None;
         match state.engine.handle_call(self.submission, request, task) {

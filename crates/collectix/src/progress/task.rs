@@ -1,12 +1,15 @@
 //! What the engine holds for a call: the caller's buffers, the call's device side, and where its result goes.
 
 use std::any::Any;
+use std::sync::Arc;
 
-use collectix_core::operation::{Buffers, Offload, Operation, Staged, Stages, Staging, Tiles};
+use collectix_core::operation::{
+    Buffers, Offload, OffloadStep, Operation, Staged, Stages, Staging, Tiles, TransferOffload,
+};
 use tracing::Span;
 
 use super::borrow::Borrowed;
-use crate::gpu::{CommSplit, DeviceCall, Extents};
+use crate::gpu::{DeviceCall, Extents};
 
 /// Buffers that are moved into a call, and are recognised by their type when they come back.
 pub(crate) trait OwnedBuffers: Buffers + Any + Send {
@@ -14,12 +17,6 @@ pub(crate) trait OwnedBuffers: Buffers + Any + Send {
     #[inline(always)]
     fn extents(&mut self) -> Extents {
         Extents::default()
-    }
-
-    /// Asks that the group's communicator be split along with the group.
-    #[inline(always)]
-    fn comm_split(&mut self) -> Option<CommSplit> {
-        None
     }
 
     /// The steps of a call that has several.
@@ -92,7 +89,23 @@ impl Operation for Task {
     }
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {
-        self.device.as_mut()?.offload()
+        self.device.as_mut()?.collective()?;
+        Some(self)
+    }
+
+    fn transfer_offload(&mut self) -> Option<&mut dyn TransferOffload> {
+        self.device.as_mut()?.transfer_offload()
+    }
+
+    #[inline]
+    fn queue_early(&mut self, tiles: &Arc<impl Tiles + Send + Sync + 'static>, may_offload: bool) -> bool {
+        self.device.as_mut().is_none_or(|device| device.queue_early(tiles.clone(), may_offload))
+    }
+
+    fn prefetch(&mut self, tiles: &dyn Tiles, running: &Self) {
+        if let (Some(device), Some(running)) = (&mut self.device, &running.device) {
+            device.prefetch(tiles, running);
+        }
     }
 
     fn cancel(&mut self) -> bool {
@@ -104,5 +117,26 @@ impl Staging for Task {
     fn stage(&mut self, tiles: &dyn Tiles, done: usize) -> Result<Staged, String> {
         let host = self.moves_payload.then(|| self.buffers.get());
         self.device.as_mut().map_or(Ok(Staged::IN_REACH), |device| device.stage(host, tiles, done))
+    }
+}
+
+impl Offload for Task {
+    fn is_in_reach(&mut self) -> Result<Option<bool>, String> {
+        self.device
+            .as_mut()
+            .and_then(|device| device.collective())
+            .map_or(Ok(Some(false)), |it| it.is_in_reach())
+    }
+
+    fn proceed(&mut self) -> Result<OffloadStep, String> {
+        let host = self.moves_payload.then(|| self.buffers.get());
+        self.device.as_mut().expect("an offloaded call has a device side").proceed(host)
+    }
+
+    fn exchange(&mut self) -> &mut dyn Buffers {
+        self.device
+            .as_mut()
+            .and_then(|device| device.collective())
+            .expect("only the library asks for an exchange")
     }
 }

@@ -3,6 +3,8 @@
 pub(crate) mod flight;
 mod meters;
 
+use std::io::Write;
+
 use collectix_core::signature::Signature;
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span};
@@ -19,4 +21,14 @@ pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signatu
         (!span.is_disabled()).then(|| Box::new(span))
     }
     if LevelFilter::current() >= Level::DEBUG { open(rank, group, call()) } else { None }
+}
+
+/// Logs a warning that the user has asked for. A program that has set no `tracing` subscriber gets it on stderr.
+pub(crate) fn announce(rank: usize, text: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!(target: "collectix", rank, "{text}");
+    } else {
+        // One write keeps the ranks' lines apart, and `eprintln!` would panic if stderr were closed.
+        let _ = std::io::stderr().write_all(format!("collectix: rank {rank}: {text}\n").as_bytes());
+    }
 }

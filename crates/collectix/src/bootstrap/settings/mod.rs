@@ -103,6 +103,7 @@ impl Settings {
                 .or(self.vendor, "COLLECTIX_VENDOR", "auto, off or required", parse)?
                 .unwrap_or_default(),
             strict: environment.or(None, "COLLECTIX_STRICT", "0 or 1", switch)? == Some(true),
+            stream_wait: environment.or(None, "COLLECTIX_STREAM_WAIT", "0 or 1", switch)? == Some(true),
         })
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! The copier never waits for the device: it learns that a copy has ended by querying an event. A request that must
 //! follow the user's work is held back here until that work has ended. Making the copy stream wait instead would hold
-//! up the copies of other calls.
+//! up the copies of other calls. The streams have a high priority, so that on HIP they share no hardware queue with a
+//! stream that does wait.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +14,8 @@ use std::sync::Arc;
 use collectix_device::{Device, DeviceError, Direction, Event, Stream};
 use tracing::Span;
 
-use super::request::CopyRange;
 use super::{CopyRequest, PinnedPool};
+use crate::gpu::extent::CopyRange;
 
 /// A request whose copies are on a stream, and the event that follows them.
 struct PendingCopy {
@@ -99,7 +100,7 @@ impl Copier {
         match queue.enqueue(&self.device, &mut request, &copies) {
             Ok(event) => {
                 if request.ends_call {
-                    request.tracker().note_last_copy(&event);
+                    request.tracker().note_end(&event);
                 }
                 queue.pending.push_back(PendingCopy { request, event, _span });
             }
@@ -116,7 +117,7 @@ impl CopyQueue {
         request: &mut CopyRequest,
         copies: &[CopyRange],
     ) -> Result<Arc<Event>, DeviceError> {
-        let stream = self.stream.take().map_or_else(|| Stream::new(device), Ok)?;
+        let stream = self.stream.take().map_or_else(|| Stream::high_priority(device), Ok)?;
         let stream = self.stream.insert(stream);
         let (direction, pinned) =
             (request.direction, request.buffer.as_mut().map(|buffer| &*buffer.pinned()));

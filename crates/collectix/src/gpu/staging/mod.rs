@@ -10,6 +10,7 @@
 //! - While a copy runs, its request owns the bounce buffer.
 
 mod copier;
+mod held;
 mod pool;
 mod request;
 mod slot;
@@ -19,11 +20,11 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use collectix_core::operation::{Buffers, Staged, Step, Tile, Tiles};
-use collectix_device::{Device, Direction, Event, Stream};
+use collectix_device::{Device, DeviceError, Direction, Event, Stream};
 
 pub use self::copier::Copier;
-use self::pool::PinnedPool;
-pub(super) use self::pool::{BounceBuffer, PinnedBudget};
+pub(super) use self::held::HeldStager;
+pub(super) use self::pool::{BounceBuffer, PinnedBudget, PinnedPool};
 pub use self::request::CopyRequest;
 use self::slot::{HostCopier, Placement, TileSlot};
 use super::extent::Cursor;
@@ -48,13 +49,14 @@ pub(super) struct Stager {
     ready: usize,
     sent_back: usize,
     retired: usize,
+    has_tried_prefetch: bool,
 }
 
 impl Stager {
-    /// There must be at least one extent.
-    pub fn new(extents: Extents, tracker: &Arc<DeviceTracker>) -> Self {
+    pub fn new(extents: Extents, home: Device, tracker: &Arc<DeviceTracker>) -> Self {
         Self {
-            home: extents.devices().swap_remove(0),
+            home,
+            has_tried_prefetch: false,
             extents,
             wait_events: Vec::new(),
             tracker: Arc::clone(tracker),
@@ -66,14 +68,32 @@ impl Stager {
     }
 
     /// Has the copies wait for what is now queued on `stream`, and on the default streams of the other devices.
-    pub fn follow(&mut self, stream: Option<&Stream>) {
+    ///
+    /// Returns an error only if a stream is capturing a graph. Any other error fails the call when it runs.
+    pub fn follow(&mut self, stream: Option<&Stream>) -> Result<(), DeviceError> {
         let devices = self.extents.devices();
         let others = devices.iter().filter(|&device| stream.is_none_or(|stream| stream.device() != device));
         let streams = stream.cloned().into_iter().chain(others.map(Stream::default_of));
         match streams.map(|stream| Event::after(&stream).map(Arc::new)).collect() {
             Ok(events) => self.wait_events = events,
+            Err::<_, DeviceError>(error) if error.is_capture() => return Err(error),
             Err(error) => self.tracker.fail(&error),
         }
+        Ok(())
+    }
+
+    /// Fetches the first tile before the call's turn, unless the call with the `running` extents may change it.
+    pub fn prefetch(&mut self, tiles: &dyn Tiles, running: &Extents) {
+        if !std::mem::replace(&mut self.has_tried_prefetch, true) && !self.extents.may_read_output_of(running)
+        {
+            self.fetch(tiles.tile(0));
+        }
+    }
+
+    /// Takes the bounce buffer of the first tile, which must be ready. The tile goes back to the devices once a request
+    /// has returned the buffer to the call's tracker.
+    pub fn lend_first_tile(&mut self) -> Option<BounceBuffer> {
+        self.slots.front_mut()?.buffer.take()
     }
 
     /// Moves every tile as far as it can go. The host copies at most [`Step::MAX_BYTES`] in one call of this.
@@ -131,8 +151,7 @@ impl Stager {
             }
             request.send();
         }
-        let pending = Staged { ready: 0, is_complete: false, moved: false };
-        Ok(if self.tracker.is_idle()? { Staged::IN_REACH } else { pending })
+        Ok(if self.tracker.is_idle()? { Staged::IN_REACH } else { Staged::PENDING })
     }
 
     /// Asks for the next tile, unless the call is far enough ahead. Returns whether it did.

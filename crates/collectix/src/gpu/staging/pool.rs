@@ -17,7 +17,7 @@ const BUDGET: usize = 32 << 20;
 
 /// The idle bounce buffers of one device, least recently used first.
 #[derive(Clone, Default)]
-pub(super) struct PinnedPool(Arc<Mutex<Vec<Pinned>>>);
+pub(in crate::gpu) struct PinnedPool(Arc<Mutex<Vec<Pinned>>>);
 
 /// A pinned buffer that goes back to its pool when it is dropped.
 pub(in crate::gpu) struct BounceBuffer {
@@ -51,6 +51,10 @@ impl PinnedPool {
 impl BounceBuffer {
     pub fn bytes(&mut self) -> &mut [u8] {
         self.pinned().as_mut_slice()
+    }
+
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.pinned.as_ref().map_or(std::ptr::null_mut(), Pinned::as_mut_ptr)
     }
 
     pub fn pinned(&mut self) -> &mut Pinned {

@@ -9,30 +9,8 @@ use collectix_device::{Device, DeviceError, Direction, Event};
 
 use super::BounceBuffer;
 use crate::gpu::Extent;
-use crate::gpu::extent::Cursor;
+use crate::gpu::extent::{CopyRange, Cursor};
 use crate::gpu::tracker::{DeviceTracker, InFlightGuard};
-
-/// A copy of `len` bytes. Either end may be strided, and only the Stream actor walks the blocks.
-pub(super) struct CopyRange {
-    pub on_device: Cursor,
-    /// The other end: a position in the bounce buffer, or the source of a copy between devices.
-    pub other: Cursor,
-    pub len: usize,
-}
-
-impl CopyRange {
-    /// The contiguous pieces, each as its device address, its other end and its length.
-    pub fn pieces(&self) -> impl Iterator<Item = (usize, usize, usize)> {
-        let mut done = 0;
-        std::iter::from_fn(move || {
-            let (address, device_run) = self.on_device.advanced(done).run();
-            let (other, other_run) = self.other.advanced(done).run();
-            let len = (self.len - done).min(device_run).min(other_run);
-            done += len;
-            (len > 0).then_some((address, other, len))
-        })
-    }
-}
 
 /// The copies of a request that one device makes.
 pub(super) struct DeviceShare {
@@ -97,14 +75,7 @@ impl CopyRequest {
 
     /// Adds copies for the parts of `bytes` that lie on a device. The other end of `bytes` starts at `other`.
     pub(super) fn add(&mut self, extents: &[Extent], bytes: &Range<usize>, other: Cursor) {
-        for (extent, part) in Extent::within(extents, bytes) {
-            assert!(part.end - extent.bytes.start <= extent.allocated, "a buffer has shrunk during a call");
-            self.visit(&extent.device).push(CopyRange {
-                on_device: extent.start().advanced(part.start - extent.bytes.start),
-                other: other.advanced(part.start - bytes.start),
-                len: part.len(),
-            });
-        }
+        Extent::copies(extents, bytes, other).for_each(|(device, copy)| self.visit(device).push(copy));
     }
 
     pub(super) fn tracker(&self) -> &Arc<DeviceTracker> {

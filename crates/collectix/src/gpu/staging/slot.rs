@@ -39,7 +39,8 @@ pub(super) struct TileSlot {
 enum HostTask {
     LoadInput,
     LoadOutput,
-    /// A kernel may have left any byte in a `bool`, and this rank's own input reaches its output unchecked.
+    /// A kernel may have left any byte in a `bool`, and neither this rank's own input nor what the vendor's library
+    /// delivers is checked on its way to the output.
     SanitizeBools,
     StoreOutput,
 }
@@ -57,6 +58,9 @@ impl TileSlot {
         }
         if tile.holds_bools && input_len > 0 {
             loads.push_back((HostTask::SanitizeBools, Placement { bytes: 0..input_len, offset: 0 }));
+        }
+        if tile.writes_output && tile.holds_bools {
+            stores.extend(on_host(&output, &extents.output).map(|part| (HostTask::SanitizeBools, part)));
         }
         if tile.writes_output {
             stores.extend(on_host(&output, &extents.output).map(|part| (HostTask::StoreOutput, part)));

@@ -59,7 +59,8 @@ fn namespace(kind: &str) -> Option<u64> {
     fs::metadata(format!("/proc/thread-self/ns/{kind}")).ok().map(|link| link.ino())
 }
 
-fn boot() -> Option<u64> {
+/// Equal for processes on one running kernel.
+pub(crate) fn boot() -> Option<u64> {
     Some(stable_hash(fs::read("/proc/sys/kernel/random/boot_id").ok()?.into_iter().map(u64::from)))
 }
 

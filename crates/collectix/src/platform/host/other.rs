@@ -27,6 +27,10 @@ pub(crate) fn network_domain() -> Option<u64> {
     None
 }
 
+pub(crate) fn boot() -> Option<u64> {
+    None
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct MemoryName;
 

@@ -54,6 +54,10 @@ pub(crate) fn network_domain() -> Option<u64> {
     None
 }
 
+pub(crate) fn boot() -> Option<u64> {
+    None
+}
+
 /// How a peer finds shared memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct MemoryName {

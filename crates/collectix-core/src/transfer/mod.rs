@@ -1,10 +1,13 @@
 //! What point-to-point and one-sided calls have in common: a pending transfer, and the count of those pending.
 
+pub mod negotiation;
+
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::negotiation::Negotiation;
 use crate::critical;
 use crate::dtype::{DType, sanitize_bools};
 use crate::fault::Fault;
@@ -47,6 +50,8 @@ pub struct Transfer<O> {
     /// It was last held up by its own device.
     pub awaits_device: bool,
     pub device_error: Option<String>,
+    /// Present while the two ends try to have the vendor's library carry the bytes.
+    pub negotiation: Option<Box<Negotiation>>,
     pub bytes: usize,
     pub done: usize,
     /// Where its last frame lies in the link. The last frame of a receive is its acceptance.
@@ -67,6 +72,7 @@ impl<O: Operation> Transfer<O> {
             stalled_since: None,
             awaits_device: false,
             device_error: None,
+            negotiation: None,
             bytes: record.signature.bytes(),
             done: 0,
             mark: 0,
@@ -105,6 +111,9 @@ impl<O: Operation> Transfer<O> {
 
     /// Sends the next `len` bytes, which must be ready.
     pub fn send<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, kind: Kind, id: u32, len: usize) {
+        let may_offload = kind == Kind::Offer && self.operation.transfer_offload().is_some();
+        let header = Header::new(kind, self.record.group, id, self.record.signature);
+        let header = Header { flags: if may_offload { Header::ASSENTS } else { 0 }, ..header };
         let content = match self.operation.buffers() {
             Some(buffers) => {
                 critical::charge(len);
@@ -112,7 +121,7 @@ impl<O: Operation> Transfer<O> {
             }
             None => filler(len),
         };
-        self.mark = channel.send(Header::new(kind, self.record.group, id, self.record.signature), content);
+        self.mark = channel.send(header, content);
         (self.done, self.stalled_since) = (self.done + len, None);
     }
 
