@@ -95,6 +95,8 @@ impl Control {
     }
 
     /// Injects a fault into the `nth` call of `function` from now, counting from 1, that is made with `device` current.
+    ///
+    /// The name `kernel` stands for the start of a kernel that fills or adds. An error there is sticky, as in a copy.
     pub fn inject_call(&self, device: &Device, function: &str, nth: usize, effect: Effect) {
         let site = c_string(function);
         let error = match effect {
@@ -139,6 +141,36 @@ impl Control {
                 delay
             ));
         }
+    }
+
+    /// Queues a kernel that takes `delay`, and then adds `addend` to each of the `len` elements at `address`, wrapping.
+    pub fn add(&self, stream: &Stream, address: *mut u32, len: usize, addend: u32, delay: Duration) {
+        let (device, stream) = (stream.device().ordinal(), stream.as_raw().addr());
+        if len > 0 {
+            loaded!(self.hipEmulatorAdd(
+                device,
+                stream,
+                address.addr(),
+                len,
+                addend,
+                delay.as_nanos() as u64
+            ));
+        }
+    }
+
+    /// Begins to capture `stream` in global mode. Until the capture ends, the stream's new work does not run.
+    pub fn begin_capture(&self, stream: &Stream) {
+        loaded!(self.hipEmulatorBeginCapture(stream.device().ordinal(), stream.as_raw().addr()));
+    }
+
+    /// Ends the capture. Returns false if a forbidden call has invalidated it.
+    pub fn end_capture(&self, stream: &Stream) -> bool {
+        loaded!(self.hipEmulatorEndCapture(stream.device().ordinal(), stream.as_raw().addr()))
+    }
+
+    /// Sets the least time that a kernel of NCCL takes once all its members have started.
+    pub fn set_collective_time(&self, device: &Device, time: Duration) {
+        loaded!(self.hipEmulatorSetCollectiveTime(device.ordinal(), time.as_nanos() as u64));
     }
 
     /// What `buffer` holds this instant, whatever is queued.

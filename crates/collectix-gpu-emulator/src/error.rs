@@ -2,7 +2,8 @@
 
 use std::ffi::CStr;
 
-/// Those of HIP's errors that the emulator returns or can be made to.
+/// The errors that the emulator returns or can be made to. HIP and CUDA give them the same numbers, but only CUDA
+/// has 714 to 718 and 721.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u32)]
 #[allow(missing_docs)]
@@ -12,11 +13,27 @@ pub enum HipError {
     NoDevice = 100,
     InvalidDevice = 101,
     EccNotCorrectable = 214,
+    IllegalState = 401,
     NotReady = 600,
     IllegalAddress = 700,
+    LaunchTimeOut = 702,
     PeerAccessAlreadyEnabled = 704,
+    Assert = 710,
+    HardwareStackError = 714,
+    IllegalInstruction = 715,
+    MisalignedAddress = 716,
+    InvalidAddressSpace = 717,
+    InvalidPc = 718,
     LaunchFailure = 719,
+    TensorMemoryLeak = 721,
     NotSupported = 801,
+    StreamCaptureUnsupported = 900,
+    StreamCaptureInvalidated = 901,
+    StreamCaptureMerge = 902,
+    StreamCaptureUnmatched = 903,
+    StreamCaptureIsolation = 905,
+    StreamCaptureImplicit = 906,
+    CapturedEvent = 907,
     Unknown = 999,
 }
 
@@ -33,7 +50,23 @@ impl HipError {
             Self::PeerAccessAlreadyEnabled => c"hipErrorPeerAccessAlreadyEnabled",
             Self::LaunchFailure => c"hipErrorLaunchFailure",
             Self::NotSupported => c"hipErrorNotSupported",
-            Self::Unknown => c"hipErrorUnknown",
+            Self::IllegalState => c"hipErrorIllegalState",
+            Self::LaunchTimeOut => c"hipErrorLaunchTimeOut",
+            Self::Assert => c"hipErrorAssert",
+            Self::StreamCaptureUnsupported => c"hipErrorStreamCaptureUnsupported",
+            Self::StreamCaptureInvalidated => c"hipErrorStreamCaptureInvalidated",
+            Self::StreamCaptureMerge => c"hipErrorStreamCaptureMerge",
+            Self::StreamCaptureUnmatched => c"hipErrorStreamCaptureUnmatched",
+            Self::StreamCaptureIsolation => c"hipErrorStreamCaptureIsolation",
+            Self::StreamCaptureImplicit => c"hipErrorStreamCaptureImplicit",
+            Self::CapturedEvent => c"hipErrorCapturedEvent",
+            Self::HardwareStackError
+            | Self::IllegalInstruction
+            | Self::MisalignedAddress
+            | Self::InvalidAddressSpace
+            | Self::InvalidPc
+            | Self::TensorMemoryLeak
+            | Self::Unknown => c"hipErrorUnknown",
         }
     }
 }

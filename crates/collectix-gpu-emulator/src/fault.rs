@@ -15,6 +15,8 @@ pub enum Effect {
 
 /// The fault site for the middle of a copy. Other sites are named after functions.
 pub(crate) const COPY: &str = "copy";
+/// The fault site for the start of a kernel that fills or adds.
+pub(crate) const KERNEL: &str = "kernel";
 
 #[derive(Default)]
 pub(crate) struct Faults {
@@ -43,6 +45,11 @@ impl Faults {
 
     /// Counts a visit to `site`, and applies any fault that is due there. Returns whether that was a hang.
     pub fn pass(&self, site: &str) -> HipResult<bool> {
+        self.pass_unless(site, || false)
+    }
+
+    /// As [`pass`](Self::pass), but a hang also ends once `is_cancelled`, which is asked at each [`wake`](Self::wake).
+    pub fn pass_unless(&self, site: &str, is_cancelled: impl Fn() -> bool) -> HipResult<bool> {
         let mut state = self.state.lock();
         let due = state.armed.extract_if(.., |armed| {
             armed.countdown -= usize::from(armed.site == site);
@@ -54,10 +61,16 @@ impl Faults {
             Some(Effect::Hang) => {
                 let releases = state.releases;
                 state.hanging += 1;
-                self.released.wait_while(&mut state, |state| state.releases == releases);
+                self.released.wait_while(&mut state, |state| state.releases == releases && !is_cancelled());
+                state.hanging -= usize::from(state.releases == releases);
                 Ok(true)
             }
         }
+    }
+
+    pub fn wake(&self) {
+        let _state = self.state.lock();
+        self.released.notify_all();
     }
 
     pub fn stick(&self, error: HipError) {

@@ -30,6 +30,8 @@ pub(crate) struct Gpu {
     pub usage: Mutex<Usage>,
     pub calls: Mutex<HashMap<&'static str, usize>>,
     pub jitter: Mutex<Duration>,
+    /// The least time that a kernel of NCCL takes once all its members have started.
+    pub collective_time: Mutex<Duration>,
     pub ignores_waits: AtomicBool,
     /// The other devices whose memory it may touch.
     pub peers: Mutex<HashSet<usize>>,
@@ -46,6 +48,7 @@ impl Gpu {
             usage: Mutex::default(),
             calls: Mutex::default(),
             jitter: Mutex::new(config.jitter),
+            collective_time: Mutex::default(),
             ignores_waits: AtomicBool::new(false),
             peers: Mutex::default(),
             to_host: engine(config.rate_to_host),

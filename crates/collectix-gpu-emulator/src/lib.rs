@@ -27,6 +27,7 @@
 //! nanoseconds, and `pinned_peak`, the most bytes that had been pinned through that device.
 #![cfg_attr(feature = "stand-in", allow(dead_code, unused_imports))]
 
+mod capture;
 mod config;
 mod control;
 mod error;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::config::Config;
 use crate::error::{HipError, HipResult, broken, require};
 use crate::gpu::Gpu;
-use crate::memory::{BlockRange, Heap, OnDevice, Pinned};
+use crate::memory::{BlockRange, Heap, OnDevice, Pinned, Reachable};
 use crate::queue::Done;
 use crate::streams::{Stream, StreamTable};
 use crate::trace;
@@ -18,6 +18,7 @@ thread_local! {
 }
 
 pub struct Machine {
+    pub config: Config,
     pub gpus: Vec<Gpu>,
     pub memory: Heap<OnDevice>,
     pub pinned: Heap<Pinned>,
@@ -43,6 +44,7 @@ pub fn boot(devices: Option<usize>) -> &'static Machine {
             memory: Heap::new(),
             pinned: Heap::new(),
             streams: Mutex::new(StreamTable::new(config.seed)),
+            config,
         }
     })
 }
@@ -54,11 +56,15 @@ impl Machine {
 
     /// A stream that is about to be given work.
     pub fn working_stream(&self, handle: usize, current: &'static Gpu) -> HipResult<Stream> {
-        let stream = self.streams.lock().stream(handle, current);
+        let mut streams = self.streams.lock();
+        let stream = streams.stream(handle, current);
         require(
             stream.gpu.ordinal == current.ordinal,
             "a stream must be given work while its own device is current",
         );
+        if let Some(capture) = streams.implicit_capture(stream) {
+            return Err(capture.invalidate(HipError::StreamCaptureImplicit));
+        }
         current.faults.health().map(|()| stream)
     }
 
@@ -69,6 +75,21 @@ impl Machine {
         let is_in_reach = span.block.device == gpu.ordinal || gpu.peers.lock().contains(&span.block.device);
         require(is_in_reach, "a stream may not touch the memory of another device");
         span
+    }
+
+    /// Device or pinned memory that a kernel on `gpu` is about to work on.
+    pub fn reachable_from(&self, gpu: &Gpu, address: usize, len: usize) -> Reachable {
+        if len == 0 {
+            return Reachable::Empty;
+        }
+        let Some(span) = self.pinned.find(address, len) else {
+            return Reachable::Device(self.span_on(gpu, address, len));
+        };
+        require(
+            span.block.is_pinned_for(gpu.ordinal),
+            "a kernel needs host memory that is pinned for its device",
+        );
+        Reachable::Pinned(span)
     }
 
     pub fn wait_for_device(&self, gpu: &Gpu) -> HipResult {

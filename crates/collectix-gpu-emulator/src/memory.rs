@@ -6,6 +6,7 @@ use std::alloc::Layout;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -92,13 +93,65 @@ pub struct BlockRange<S> {
     range: Range<usize>,
 }
 
-impl BlockRange<OnDevice> {
+impl<S> BlockRange<S> {
     pub fn len(&self) -> usize {
         self.range.len()
     }
+}
 
+impl BlockRange<OnDevice> {
     pub fn bytes(&self) -> MappedMutexGuard<'_, [u8]> {
         MutexGuard::map(self.block.storage(), |storage| &mut storage.bytes()[self.range.clone()])
+    }
+}
+
+impl BlockRange<Pinned> {
+    fn as_ptr(&self) -> *mut u8 {
+        (self.block.start + self.range.start) as *mut u8
+    }
+
+    /// Reads a range of four aligned bytes, which the host stores to atomically.
+    pub fn load(&self) -> u32 {
+        assert!(self.len() == 4 && self.as_ptr().cast::<u32>().is_aligned());
+        // SAFETY: the bytes are aligned, and alive for as long as their block.
+        unsafe { AtomicU32::from_ptr(self.as_ptr().cast()) }.load(Acquire)
+    }
+}
+
+/// Memory that a kernel can work on.
+pub enum Reachable {
+    /// No bytes, whatever the address.
+    Empty,
+    Device(BlockRange<OnDevice>),
+    Pinned(BlockRange<Pinned>),
+}
+
+impl Reachable {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Empty => 0,
+            Self::Device(span) => span.len(),
+            Self::Pinned(span) => span.len(),
+        }
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        match self {
+            Self::Empty => Vec::new(),
+            Self::Device(span) => span.bytes().to_vec(),
+            // SAFETY: the range is in a live block, which the host leaves alone while work on it is queued.
+            Self::Pinned(span) => unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len()) }.to_vec(),
+        }
+    }
+
+    pub fn write(&self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.len());
+        match self {
+            Self::Empty => {}
+            Self::Device(span) => span.bytes().copy_from_slice(bytes),
+            // SAFETY: as in `read`, and the lengths are equal.
+            Self::Pinned(span) => unsafe { span.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) },
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use crate::capture::Capture;
 use crate::gpu::Gpu;
 use crate::work::StreamOp;
 
@@ -19,6 +20,7 @@ pub struct Queue {
     pub blocking: bool,
     /// Set when the last work that was queued has ended.
     pub tail: Done,
+    pub capture: Option<Arc<Capture>>,
     jobs: Sender<QueuedOp>,
 }
 
@@ -34,7 +36,7 @@ impl Queue {
         let (jobs, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name(format!("gpu-emulator-{}", gpu.ordinal));
         thread.spawn(move || serve(gpu, inbox, seed)).expect("a stream needs a thread");
-        Self { gpu, blocking, tail: Arc::new(Instant::now().into()), jobs }
+        Self { gpu, blocking, tail: Arc::new(Instant::now().into()), capture: None, jobs }
     }
 
     pub fn push(&mut self, work: StreamOp, after: Vec<Done>) -> Done {

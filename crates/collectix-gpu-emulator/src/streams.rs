@@ -3,8 +3,11 @@
 //! No handle is given out twice, so a stale one is always caught. Nothing here blocks.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
 
-use crate::error::{broken, require};
+use crate::capture::{Capture, CaptureMode};
+use crate::error::{HipError, HipResult, broken, require};
 use crate::gpu::Gpu;
 use crate::queue::{Done, Queue};
 use crate::work::StreamOp;
@@ -22,6 +25,8 @@ pub struct StreamTable {
 pub struct Event {
     pub gpu: &'static Gpu,
     pub recorded: Option<Done>,
+    /// The capture in which it was last recorded, if any.
+    pub capture: Option<Arc<Capture>>,
 }
 
 impl Event {
@@ -92,6 +97,9 @@ impl StreamTable {
     }
 
     pub fn submit(&mut self, stream: Stream, work: StreamOp, also_after: Option<Done>) -> Done {
+        if self.capture(stream).is_some() {
+            return Arc::new(Instant::now().into());
+        }
         let mut after = self.ahead(stream);
         after.extend(also_after);
         self.streams.get_mut(&stream.key).unwrap_or_else(|| dead_stream()).push(work, after)
@@ -99,7 +107,7 @@ impl StreamTable {
 
     pub fn create_event(&mut self, gpu: &'static Gpu) -> usize {
         let handle = self.new_handle();
-        self.events.insert(handle, Event { gpu, recorded: None });
+        self.events.insert(handle, Event { gpu, recorded: None, capture: None });
         handle
     }
 
@@ -119,6 +127,80 @@ impl StreamTable {
         );
         require(!event.is_pending(), "an event may not be recorded again while it is pending");
         self.event(handle).recorded = Some(self.submit(stream, StreamOp::Marker, None));
+        self.event(handle).capture = self.capture(stream);
+    }
+
+    /// Makes `stream` wait for the event. If the event was recorded in a capture, the stream joins that capture.
+    pub fn wait_for_event(&mut self, stream: Stream, handle: usize) -> HipResult {
+        let event = self.event(handle);
+        let (recorded, captured) = (event.recorded.clone(), event.capture.clone());
+        match (self.capture(stream), captured) {
+            (None, None) => _ = self.submit(stream, StreamOp::Marker, recorded),
+            (None, Some(capture)) if self.captures(stream.gpu).any(|live| Arc::ptr_eq(live, &capture)) => {
+                self.queue(stream).capture = Some(capture);
+            }
+            (None, Some(_)) => return Err(HipError::InvalidValue),
+            (Some(own), Some(other)) if !Arc::ptr_eq(&own, &other) => {
+                return Err(own.invalidate(HipError::StreamCaptureMerge));
+            }
+            (Some(own), None) if recorded.is_some() => {
+                return Err(own.invalidate(HipError::StreamCaptureIsolation));
+            }
+            (Some(_), _) => {}
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, stream: Stream) -> &mut Queue {
+        self.streams.get_mut(&stream.key).unwrap_or_else(|| dead_stream())
+    }
+
+    pub fn capture(&mut self, stream: Stream) -> Option<Arc<Capture>> {
+        self.queue(stream).capture.clone()
+    }
+
+    /// The captures that are under way on `gpu`.
+    pub fn captures(&self, gpu: &Gpu) -> impl Iterator<Item = &Arc<Capture>> {
+        self.streams
+            .values()
+            .filter(|queue| queue.gpu.ordinal == gpu.ordinal)
+            .flat_map(|queue| &queue.capture)
+    }
+
+    /// If `stream` is the null stream, the capture of a blocking stream that it would have to wait for.
+    pub fn implicit_capture(&self, stream: Stream) -> Option<&Arc<Capture>> {
+        let queues = (stream.key < FIRST_HANDLE).then(|| self.streams.values())?;
+        queues
+            .filter(|queue| queue.blocking && queue.gpu.ordinal == stream.gpu.ordinal)
+            .find_map(|queue| queue.capture.as_ref())
+    }
+
+    pub fn begin_capture(&mut self, stream: Stream, mode: CaptureMode) -> HipResult {
+        if stream.key < FIRST_HANDLE {
+            return Err(HipError::StreamCaptureUnsupported);
+        }
+        if self.capture(stream).is_some() {
+            return Err(HipError::IllegalState);
+        }
+        self.queue(stream).capture = Some(Arc::new(Capture::begin(stream.key, mode)));
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, stream: Stream) -> HipResult {
+        let capture = self.capture(stream).ok_or(HipError::IllegalState)?;
+        if capture.origin != stream.key {
+            return Err(capture.invalidate(HipError::StreamCaptureUnmatched));
+        }
+        for queue in self.streams.values_mut() {
+            queue.capture.take_if(|joined| Arc::ptr_eq(joined, &capture));
+        }
+        if capture.is_invalidated() { Err(HipError::StreamCaptureInvalidated) } else { Ok(()) }
+    }
+
+    /// Fails, and invalidates them, if captures on `gpu` forbid this thread to make an unsafe call.
+    pub fn check_unsafe_call(&self, gpu: &Gpu) -> HipResult {
+        let spoiled = self.captures(gpu).filter(|capture| capture.restricts_this_thread());
+        spoiled.fold(Ok(()), |_, capture| Err(capture.invalidate(HipError::StreamCaptureUnsupported)))
     }
 }
 

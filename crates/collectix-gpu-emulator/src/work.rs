@@ -15,6 +15,7 @@ use crate::trace;
 
 /// A copy moves in this many pieces, so that a reader that comes too early sees a torn buffer.
 const PIECES: usize = 4;
+const FLAG_POLL: Duration = Duration::from_micros(100);
 
 pub enum StreamOp {
     /// Does nothing but wait for its predecessors.
@@ -24,6 +25,17 @@ pub enum StreamOp {
         target: BlockRange<OnDevice>,
         pattern: Vec<u8>,
         delay: Duration,
+    },
+    /// A kernel that adds `addend` to each `u32` of `target`, wrapping.
+    Add {
+        target: BlockRange<OnDevice>,
+        addend: u32,
+        delay: Duration,
+    },
+    /// Holds the stream until the host has stored a value that `is_reached`.
+    WaitValue {
+        flag: BlockRange<Pinned>,
+        is_reached: Box<dyn Fn(u32) -> bool + Send>,
     },
     Copy(Memcpy),
     Across {
@@ -41,10 +53,23 @@ impl StreamOp {
         match self {
             Self::Marker => Ok(ready),
             Self::Fill { target, pattern, delay } => {
-                let end = ready + delay + jitter();
-                sleep_until(end);
+                let end = spend_kernel_time(gpu, ready, delay + jitter())?;
                 fill(&mut target.bytes(), &pattern);
                 Ok(end)
+            }
+            Self::Add { target, addend, delay } => {
+                let end = spend_kernel_time(gpu, ready, delay + jitter())?;
+                for element in target.bytes().as_chunks_mut().0 {
+                    *element = u32::from_ne_bytes(*element).wrapping_add(addend).to_ne_bytes();
+                }
+                Ok(end)
+            }
+            Self::WaitValue { flag, is_reached } => {
+                while !is_reached(flag.load()) {
+                    gpu.faults.health()?;
+                    std::thread::sleep(FLAG_POLL);
+                }
+                Ok(Instant::now())
             }
             Self::Copy(transfer) => transfer.run(gpu, ready + jitter()),
             Self::Across { target, source } => {
@@ -117,6 +142,14 @@ impl Memcpy {
             }
         }
     }
+}
+
+/// Returns when the kernel was due to end. Time lost in a hang is not regained.
+fn spend_kernel_time(gpu: &Gpu, ready: Instant, time: Duration) -> HipResult<Instant> {
+    let has_hung = gpu.faults.pass(fault::KERNEL).inspect_err(|&error| gpu.faults.stick(error))?;
+    let end = if has_hung { Instant::now() } else { ready } + time;
+    sleep_until(end);
+    Ok(end)
 }
 
 /// Repeats the pattern by doubling it, which is fast even in a debug build.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use collectix_device::Direction;
 
+use crate::capture::CaptureMode;
 use crate::error::{HipError, broken, require};
 use crate::fault::Effect;
 use crate::gpu::{Gpu, Usage};
@@ -23,7 +24,7 @@ pub extern "C" fn hipEmulatorBoot(devices: usize) -> usize {
     boot(Some(devices)).gpus.len()
 }
 
-/// `site` is the name of a function, or `copy`. An `error` of 0 is a hang.
+/// `site` is the name of a function, `copy`, `kernel` or `ncclKernel`. An `error` of 0 is a hang.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipEmulatorInject(device: usize, site: *const c_char, nth: usize, error: u32) {
     require(nth > 0, "the calls before a fault are counted from 1");
@@ -98,4 +99,41 @@ pub extern "C" fn hipEmulatorSetRates(device: usize, to_host: f64, to_device: f6
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEmulatorSetJitter(device: usize, jitter_ns: u64) {
     *gpu(device).jitter.lock() = Duration::from_nanos(jitter_ns);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorSetCollectiveTime(device: usize, time_ns: u64) {
+    *gpu(device).collective_time.lock() = Duration::from_nanos(time_ns);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorAdd(
+    device: usize,
+    stream: usize,
+    target: usize,
+    elements: usize,
+    addend: u32,
+    delay_ns: u64,
+) {
+    let stream = machine().streams.lock().stream(stream, gpu(device));
+    let target = machine().span_on(stream.gpu, target, elements * size_of::<u32>());
+    let add = StreamOp::Add { target, addend, delay: Duration::from_nanos(delay_ns) };
+    machine().streams.lock().submit(stream, add, None);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorBeginCapture(device: usize, stream: usize) {
+    let mut streams = machine().streams.lock();
+    let stream = streams.stream(stream, gpu(device));
+    let has_begun = streams.begin_capture(stream, CaptureMode::Global).is_ok();
+    require(has_begun, "neither the null stream nor a capturing one can begin a capture");
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorEndCapture(device: usize, stream: usize) -> bool {
+    let mut streams = machine().streams.lock();
+    let stream = streams.stream(stream, gpu(device));
+    let outcome = streams.end_capture(stream);
+    require(outcome != Err(HipError::IllegalState), "only a capture that has begun can end");
+    outcome.is_ok()
 }

@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_uint};
 
+use super::hip::capture::*;
 use super::hip::device::*;
 use super::hip::memory::*;
 use super::hip::sharing::*;
@@ -62,6 +63,7 @@ functions! { anywhere;
     cuDeviceGetAttribute(value: Out<c_int>, _attribute: c_uint, _device: c_int) => status(put(value, 0));
     cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) => status(existing(device).and_then(|ordinal| put(context, ordinal + 1)));
     cuDevicePrimaryCtxRelease_v2(device: c_int) => status(existing(device).map(drop));
+    cuThreadExchangeStreamCaptureMode(mode: Option<&mut c_uint>) => status(exchange_mode(mode));
     cuCtxGetCurrent(context: Out<usize>) => status(put(context, CONTEXTS.with_borrow(|all| all.last().map_or(0, |top| *top))));
     cuCtxSetCurrent(context: usize) => CONTEXTS.with_borrow_mut(|all| {
         all.pop();
@@ -92,9 +94,18 @@ functions! { in_context;
     cuMemsetD8Async(target: usize, value: u8, len: usize, stream: usize) => hipMemsetAsync(target, value.into(), len, stream);
 
     cuStreamCreate(stream: Out<usize>, flags: c_uint) => hipStreamCreateWithFlags(stream, flags);
+    cuCtxGetStreamPriorityRange(least: Out<c_int>, greatest: Out<c_int>) => report_priorities([(least, 0), (greatest, -5)]);
+    cuStreamCreateWithPriority(stream: Out<usize>, flags: c_uint, priority: c_int) => hipStreamCreateWithPriority(stream, flags, priority);
     cuStreamDestroy_v2(stream: usize) => hipStreamDestroy(stream);
     cuStreamSynchronize(stream: usize) => hipStreamSynchronize(stream);
     cuStreamWaitEvent(stream: usize, event: usize, flags: c_uint) => hipStreamWaitEvent(stream, event, flags);
+    cuStreamWaitValue32_v2(stream: usize, flag: usize, value: u32, flags: c_uint) => {
+        // CUDA's comparison is cyclic, so a counter may wrap.
+        wait_for_value(stream, flag, flags, move |stored| stored.wrapping_sub(value) as i32 >= 0)
+    };
+    cuStreamBeginCapture_v2(stream: usize, mode: c_uint) => hipStreamBeginCapture(stream, mode);
+    cuStreamEndCapture(stream: usize, graph: Out<usize>) => hipStreamEndCapture(stream, graph);
+    cuStreamIsCapturing(stream: usize, status: Out<c_uint>) => hipStreamIsCapturing(stream, status);
 
     cuEventCreate(event: Out<usize>, flags: c_uint) => hipEventCreateWithFlags(event, flags);
     cuEventDestroy_v2(event: usize) => hipEventDestroy(event);

@@ -3,19 +3,21 @@
 
 mod arithmetic;
 mod kernel;
+pub mod mailbox;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
-use std::{fs, thread};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 pub use self::arithmetic::{Arithmetic, size_of_type};
-pub use self::kernel::{Kernel, PeerRange};
+pub use self::kernel::{Collective, Kernel, PeerRange, Transfers};
+use self::mailbox::{Lane, Mailbox};
 use crate::error::{HipError, require};
 use crate::gpu::Gpu;
+use crate::machine::machine;
 
 pub type Status = u32;
 
@@ -34,21 +36,28 @@ pub fn status_of(error: HipError) -> Status {
 }
 
 pub struct Communicator {
-    /// The prefix of the names of the communicator's files.
+    /// The name of the communicator's folder.
     pub id: String,
     pub rank: usize,
     pub size: usize,
     pub gpu: &'static Gpu,
     status: AtomicU32,
     is_aborted: AtomicBool,
-    /// By peer, how many messages have been sent and received.
-    counts: Mutex<Vec<[u64; 2]>>,
+    mailbox: Mailbox,
+    random: Mutex<fastrand::Rng>,
 }
 
 impl Communicator {
-    pub fn new(id: String, rank: usize, size: usize, gpu: &'static Gpu) -> Arc<Self> {
+    pub fn new(id: String, rank: usize, size: usize, gpu: &'static Gpu) -> Result<Arc<Self>, Status> {
         let (status, is_aborted) = Default::default();
-        Arc::new(Self { id, rank, size, gpu, status, is_aborted, counts: Mutex::new(vec![[0; 2]; size]) })
+        let mailbox = Mailbox::join(&id, rank).map_err(|_| SYSTEM_ERROR)?;
+        let random = Mutex::new(fastrand::Rng::with_seed(machine().config.seed ^ ((rank as u64) << 32)));
+        Ok(Arc::new(Self { id, rank, size, gpu, status, is_aborted, mailbox, random }))
+    }
+
+    /// A seeded delay, no longer than the device's jitter.
+    pub fn jitter(&self) -> Duration {
+        self.gpu.jitter.lock().mul_f64(self.random.lock().f64())
     }
 
     pub fn status(&self) -> Status {
@@ -66,7 +75,7 @@ impl Communicator {
         );
         let this = self.clone();
         thread::spawn(move || {
-            thread::sleep(POLL);
+            thread::sleep(POLL / 2 + this.jitter());
             let status = work(&this).err().unwrap_or(SUCCESS);
             let _ = this.status.compare_exchange(IN_PROGRESS, status, SeqCst, SeqCst);
         });
@@ -77,54 +86,69 @@ impl Communicator {
         self.status.store(status, SeqCst);
     }
 
-    /// Meets the other members, each of which must have a device of its own.
+    /// Meets the other members. No two may have the same device of the same host, which `NCCL_HOSTID` names.
     pub fn rendezvous(&self) -> Result<(), Status> {
-        let devices = self.all_gather(&self.gpu.ordinal.to_le_bytes())?;
+        let own = format!("{} {}", self.gpu.ordinal, std::env::var("NCCL_HOSTID").unwrap_or_default());
+        let devices = self.all_gather(own.as_bytes())?;
         let is_shared = devices.iter().enumerate().any(|(rank, device)| devices[..rank].contains(device));
         if is_shared { Err(INVALID_USAGE) } else { Ok(()) }
     }
 
     pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>, Status> {
-        (0..self.size).try_for_each(|peer| self.send(peer, own))?;
-        (0..self.size).map(|peer| self.receive(peer)).collect()
+        (0..self.size).try_for_each(|peer| self.send(Lane::Bootstrap, peer, own))?;
+        (0..self.size).map(|peer| self.receive(Lane::Bootstrap, peer)).collect()
     }
 
-    pub fn send(&self, peer: usize, bytes: &[u8]) -> Result<(), Status> {
-        let file = self.next_file(peer, false);
-        let draft = file.with_extension("draft");
-        fs::write(&draft, bytes).and_then(|()| fs::rename(draft, file)).map_err(|_| SYSTEM_ERROR)
+    pub fn send(&self, lane: Lane, peer: usize, bytes: &[u8]) -> Result<(), Status> {
+        self.mailbox.send(lane, peer, bytes).map_err(|_| SYSTEM_ERROR)
     }
 
-    pub fn receive(&self, peer: usize) -> Result<Vec<u8>, Status> {
-        let file = self.next_file(peer, true);
-        while !self.is_aborted.load(SeqCst) {
-            match fs::read(&file) {
-                Ok(bytes) => return fs::remove_file(file).map(|()| bytes).map_err(|_| SYSTEM_ERROR),
-                Err(_) => thread::sleep(POLL),
+    pub fn receive(&self, lane: Lane, peer: usize) -> Result<Vec<u8>, Status> {
+        loop {
+            self.check_not_aborted()?;
+            match self.mailbox.try_receive(lane, peer) {
+                Some(bytes) => return Ok(bytes),
+                None => thread::sleep(POLL),
             }
         }
-        Err(SYSTEM_ERROR)
     }
 
-    /// Ends the kernels, hung or not, and removes the files that the members have left unread.
+    /// Sleeps, unless the communicator is aborted first.
+    pub fn sleep_until(&self, end: Instant) -> Result<(), Status> {
+        while let Some(rest) = end.checked_duration_since(Instant::now()) {
+            self.check_not_aborted()?;
+            thread::sleep(rest.min(10 * POLL));
+        }
+        Ok(())
+    }
+
+    /// Stands still until the communicator is aborted.
+    pub fn hang(&self) -> Status {
+        while !self.is_aborted() {
+            thread::sleep(POLL);
+        }
+        SYSTEM_ERROR
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.is_aborted.load(SeqCst)
+    }
+
+    pub fn check_not_aborted(&self) -> Result<(), Status> {
+        if self.is_aborted() { Err(SYSTEM_ERROR) } else { Ok(()) }
+    }
+
+    /// Ends this communicator's kernels, hung or not.
     pub fn abort(&self) {
         self.is_aborted.store(true, SeqCst);
-        self.gpu.faults.release();
+        self.gpu.faults.wake();
         while self.status() == IN_PROGRESS {
             thread::sleep(POLL);
         }
-        let files = fs::read_dir(std::env::temp_dir()).into_iter().flatten().flatten();
-        for file in
-            files.filter(|file| file.file_name().to_string_lossy().starts_with(&format!("{}-", self.id)))
-        {
-            let _ = fs::remove_file(file.path());
-        }
+        self.destroy();
     }
 
-    fn next_file(&self, peer: usize, is_received: bool) -> PathBuf {
-        let count = &mut self.counts.lock()[peer][usize::from(is_received)];
-        let (from, to) = if is_received { (peer, self.rank) } else { (self.rank, peer) };
-        *count += 1;
-        std::env::temp_dir().join(format!("{}-{from}-{to}-{count}", self.id))
+    pub fn destroy(&self) {
+        self.mailbox.leave();
     }
 }

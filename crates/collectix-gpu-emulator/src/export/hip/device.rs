@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use super::{LAST_ERROR, Out, Status, call, put, put_text};
+use super::{LAST_ERROR, Out, Status, call, call_outside_capture, put, put_text};
 use crate::error::{HipError, HipResult};
 use crate::machine::{CURRENT, machine};
 use crate::memory::CAPACITY;
@@ -78,5 +78,5 @@ pub extern "C" fn hipSetDevice(ordinal: c_int) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceSynchronize() -> Status {
-    call("hipDeviceSynchronize", |gpu| machine().wait_for_device(gpu))
+    call_outside_capture("hipDeviceSynchronize", |gpu| machine().wait_for_device(gpu))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use collectix_device::Direction;
 
-use super::{Out, Status, call, put};
+use super::{Out, Status, call, call_outside_capture, put};
 use crate::error::{HipError, HipResult, require};
 use crate::gpu::Gpu;
 use crate::machine::{machine, wait_for};
@@ -18,7 +18,7 @@ const PORTABLE: c_uint = 1;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
-    call("hipMalloc", |gpu| {
+    call_outside_capture("hipMalloc", |gpu| {
         gpu.faults.health()?;
         put(address, if len == 0 { 0 } else { machine().memory.insert(Block::on_device(gpu.ordinal, len)?) })
     })
@@ -26,7 +26,7 @@ pub extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFree(address: usize) -> Status {
-    call("hipFree", |_| {
+    call_outside_capture("hipFree", |_| {
         if address == 0 {
             return Ok(());
         }
@@ -38,7 +38,7 @@ pub extern "C" fn hipFree(address: usize) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> Status {
-    call("hipHostMalloc", |gpu| {
+    call_outside_capture("hipHostMalloc", |gpu| {
         gpu.faults.health()?;
         if len == 0 {
             return put(address, 0);
@@ -51,7 +51,7 @@ pub extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipHostFree(address: usize) -> Status {
-    call("hipHostFree", |_| {
+    call_outside_capture("hipHostFree", |_| {
         if address == 0 {
             return Ok(());
         }
@@ -93,7 +93,9 @@ pub extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, ad
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipMemcpy(target: usize, source: usize, len: usize, kind: c_uint) -> Status {
     // SAFETY: the caller's memory is valid during the call, which waits for the copy.
-    call("hipMemcpy", |gpu| wait_for(gpu, unsafe { copy(gpu, target, source, len, kind, None) }?))
+    call_outside_capture("hipMemcpy", |gpu| {
+        wait_for(gpu, unsafe { copy(gpu, target, source, len, kind, None) }?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -148,7 +150,7 @@ unsafe fn copy(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMemset(target: usize, value: c_int, len: usize) -> Status {
-    call("hipMemset", |gpu| wait_for(gpu, set(gpu, target, value, len, 0)?))
+    call_outside_capture("hipMemset", |gpu| wait_for(gpu, set(gpu, target, value, len, 0)?))
 }
 
 #[unsafe(no_mangle)]

@@ -1,5 +1,6 @@
 //! HIP's own functions, as of ROCm 6.
 
+pub mod capture;
 pub mod device;
 pub mod memory;
 pub mod sharing;
@@ -31,6 +32,14 @@ fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> HipResult) -> Sta
         },
         |()| 0,
     )
+}
+
+/// As [`call`], for a function that a capture may forbid.
+fn call_outside_capture(name: &'static str, body: impl FnOnce(&'static Gpu) -> HipResult) -> Status {
+    call(name, |gpu| {
+        machine().streams.lock().check_unsafe_call(gpu)?;
+        body(gpu)
+    })
 }
 
 /// A result's place, which may be null or uninitialised.

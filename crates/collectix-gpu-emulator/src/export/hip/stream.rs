@@ -4,8 +4,8 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Out, Status, call, put};
-use crate::error::{HipError, HipResult};
+use super::{Out, Status, call, call_outside_capture, put};
+use crate::error::{HipError, HipResult, broken};
 use crate::gpu::Gpu;
 use crate::machine::{machine, wait_for};
 use crate::queue::Done;
@@ -21,6 +21,24 @@ pub extern "C" fn hipStreamCreate(stream: Out<usize>) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamCreateWithFlags(stream: Out<usize>, flags: c_uint) -> Status {
     call("hipStreamCreateWithFlags", |gpu| put(stream, create(gpu, flags)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamCreateWithPriority(stream: Out<usize>, flags: c_uint, _priority: c_int) -> Status {
+    call("hipStreamCreateWithPriority", |gpu| put(stream, create(gpu, flags)?))
+}
+
+/// A lower number is a higher priority. Either place may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGetStreamPriorityRange(least: Out<c_int>, greatest: Out<c_int>) -> Status {
+    report_priorities([(least, 1), (greatest, -1)])
+}
+
+pub fn report_priorities(ends: [(Out<c_int>, c_int); 2]) -> Status {
+    call("hipDeviceGetStreamPriorityRange", |_| {
+        ends.into_iter().for_each(|(place, priority)| _ = put(place, priority));
+        Ok(())
+    })
 }
 
 fn create(gpu: &'static Gpu, flags: c_uint) -> HipResult<usize> {
@@ -45,16 +63,16 @@ pub extern "C" fn hipStreamGetDevice(stream: usize, device: Out<c_int>) -> Statu
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
-    call("hipStreamSynchronize", |current| {
-        let (gpu, work) = queued_on(stream, current);
+    call_outside_capture("hipStreamSynchronize", |current| {
+        let (gpu, work) = queued_on(stream, current)?;
         wait_for(gpu, work)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
-    call("hipStreamQuery", |current| {
-        let (gpu, work) = queued_on(stream, current);
+    call_outside_capture("hipStreamQuery", |current| {
+        let (gpu, work) = queued_on(stream, current)?;
         query(gpu, work)
     })
 }
@@ -63,10 +81,47 @@ pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
 pub extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) -> Status {
     call("hipStreamWaitEvent", |gpu| {
         let stream = machine().working_stream(stream, gpu)?;
-        let (_, recorded) = recorded_in(event);
-        if !gpu.ignores_waits.load(Relaxed) {
-            machine().streams.lock().submit(stream, StreamOp::Marker, recorded);
+        if gpu.ignores_waits.load(Relaxed) {
+            return Ok(());
         }
+        machine().streams.lock().wait_for_event(stream, event)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamWaitValue32(
+    stream: usize,
+    flag: usize,
+    value: u32,
+    flags: c_uint,
+    mask: u32,
+) -> Status {
+    wait_for_value(stream, flag, flags, move |stored| stored & mask >= value)
+}
+
+/// Only the comparison "at least" is emulated, which is 0 in `flags`.
+pub fn wait_for_value(
+    stream: usize,
+    flag: usize,
+    flags: c_uint,
+    is_reached: impl Fn(u32) -> bool + Send + 'static,
+) -> Status {
+    call("hipStreamWaitValue32", |gpu| {
+        let stream = machine().working_stream(stream, gpu)?;
+        if flags != 0 {
+            return Err(HipError::NotSupported);
+        }
+        let flag = machine()
+            .pinned
+            .find(flag, 4)
+            .filter(|span| flag % 4 == 0 && span.block.is_pinned_for(gpu.ordinal));
+        let flag =
+            flag.unwrap_or_else(|| broken("a flag must be aligned, and pinned for the stream's device"));
+        machine().streams.lock().submit(
+            stream,
+            StreamOp::WaitValue { flag, is_reached: Box::new(is_reached) },
+            None,
+        );
         Ok(())
     })
 }
@@ -98,30 +153,38 @@ pub extern "C" fn hipEventRecord(event: usize, stream: usize) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventQuery(event: usize) -> Status {
-    call("hipEventQuery", |_| {
-        let (gpu, work) = recorded_in(event);
+    call_outside_capture("hipEventQuery", |_| {
+        let (gpu, work) = recorded_in(event)?;
         query(gpu, work)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventSynchronize(event: usize) -> Status {
-    call("hipEventSynchronize", |_| {
-        let (gpu, work) = recorded_in(event);
+    call_outside_capture("hipEventSynchronize", |_| {
+        let (gpu, work) = recorded_in(event)?;
         wait_for(gpu, work)
     })
 }
 
-fn queued_on(stream: usize, current: &'static Gpu) -> (&'static Gpu, Vec<Done>) {
+/// What the host would wait for. It may not ask about a capturing stream, in any capture mode.
+fn queued_on(stream: usize, current: &'static Gpu) -> HipResult<(&'static Gpu, Vec<Done>)> {
     let mut order = machine().streams.lock();
     let stream = order.stream(stream, current);
-    (stream.gpu, order.ahead(stream))
+    match order.capture(stream) {
+        Some(capture) => Err(capture.invalidate(HipError::StreamCaptureUnsupported)),
+        None => Ok((stream.gpu, order.ahead(stream))),
+    }
 }
 
-fn recorded_in(event: usize) -> (&'static Gpu, Option<Done>) {
+/// What the host would wait for. It may not ask about an event that was recorded in a capture, in any capture mode.
+fn recorded_in(event: usize) -> HipResult<(&'static Gpu, Option<Done>)> {
     let mut order = machine().streams.lock();
     let event = order.event(event);
-    (event.gpu, event.recorded.clone())
+    match &event.capture {
+        Some(capture) => Err(capture.invalidate(HipError::CapturedEvent)),
+        None => Ok((event.gpu, event.recorded.clone())),
+    }
 }
 
 /// A failure is reported at once, while other work may still be running.

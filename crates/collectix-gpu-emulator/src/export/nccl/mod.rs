@@ -1,0 +1,173 @@
+//! NCCL's functions, for non-blocking communicators only.
+#![allow(unsafe_code)]
+
+mod operation;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Once};
+
+use parking_lot::Mutex;
+
+use super::cuda::current_device;
+use crate::error::{broken, require};
+use crate::gpu::Gpu;
+use crate::machine::machine;
+use crate::nccl::*;
+
+/// 2.27.3.
+const VERSION: c_int = 22703;
+
+static COMMUNICATORS: Mutex<BTreeMap<usize, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// The fields of `ncclConfig_t` that every version has.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+}
+
+/// Counts a call against the current device, and runs `body` there unless a fault is due.
+fn call(name: &'static str, body: impl FnOnce(&'static Gpu) -> Result<Status, Status>) -> Status {
+    let gpu = &machine().gpus[current_device()];
+    *gpu.calls.lock().entry(name).or_default() += 1;
+    gpu.faults.pass(name).map_err(status_of).and_then(|_| body(gpu)).unwrap_or_else(|status| status)
+}
+
+fn find(handle: usize) -> Arc<Communicator> {
+    let found = COMMUNICATORS.lock().get(&handle).cloned();
+    let found = found.unwrap_or_else(|| broken("a communicator must be alive to be used"));
+    require(
+        found.gpu.ordinal == current_device(),
+        "a communicator must be used while its own device is current",
+    );
+    found
+}
+
+fn register(communicator: &Arc<Communicator>, place: &AtomicUsize) {
+    static HANDLES: AtomicUsize = AtomicUsize::new(16);
+    let handle = HANDLES.fetch_add(16, SeqCst);
+    COMMUNICATORS.lock().insert(handle, communicator.clone());
+    place.store(handle, SeqCst);
+}
+
+fn check(config: &Config) {
+    let is_sound =
+        config.magic == 0xcafe_beef && config.size >= size_of::<Config>() && config.version <= VERSION as u32;
+    require(is_sound && config.blocking == 0, "a communicator must be configured as non-blocking");
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetVersion(version: &mut c_int) -> Status {
+    *version = VERSION;
+    call("ncclGetVersion", |_| Ok(SUCCESS))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_: usize) -> *const c_char {
+    c"emulated".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> Status {
+    call("ncclGetUniqueId", |_| {
+        static SWEEP: Once = Once::new();
+        SWEEP.call_once(mailbox::sweep);
+        let name = format!("{}{}_{:x}\0", mailbox::PREFIX, std::process::id(), fastrand::u64(..));
+        id.0[..name.len()].copy_from_slice(name.as_bytes());
+        Ok(SUCCESS)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRankConfig(
+    place: &AtomicUsize,
+    size: c_int,
+    id: UniqueId,
+    rank: c_int,
+    config: &Config,
+) -> Status {
+    call("ncclCommInitRankConfig", |gpu| {
+        check(config);
+        let id =
+            CStr::from_bytes_until_nul(&id.0).ok().filter(|id| !id.is_empty() && (0..size).contains(&rank));
+        let new = Communicator::new(
+            id.ok_or(INVALID_ARGUMENT)?.to_string_lossy().into(),
+            rank as usize,
+            size as usize,
+            gpu,
+        )?;
+        register(&new, place);
+        Ok(new.defer(|new| new.rendezvous()))
+    })
+}
+
+/// The new handle is written late, as NCCL does.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommSplit(
+    parent: usize,
+    color: c_int,
+    key: c_int,
+    place: &'static AtomicUsize,
+    config: &Config,
+) -> Status {
+    call("ncclCommSplit", |gpu| {
+        check(config);
+        Ok(find(parent).defer(move |parent| {
+            let wishes = parent.all_gather(bytemuck::bytes_of(&[color, key, fastrand::i32(0..)]))?;
+            let wishes: Vec<[i32; 3]> =
+                wishes.iter().map(|wish| bytemuck::pod_read_unaligned(wish)).collect();
+            let mut members = Vec::from_iter((0..parent.size).filter(|&rank| wishes[rank][0] == color));
+            members.sort_by_key(|&rank| wishes[rank][1]);
+            let rank = members.iter().position(|&rank| rank == parent.rank).ok_or(INVALID_USAGE)?;
+            let new = Communicator::new(
+                format!("{}_{:x}", parent.id, wishes[members[0]][2]),
+                rank,
+                members.len(),
+                gpu,
+            )?;
+            new.defer(|new| new.rendezvous());
+            register(&new, place);
+            Ok(())
+        }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetAsyncError(handle: usize, status: &mut Status) -> Status {
+    *status = find(handle).status();
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommFinalize(handle: usize) -> Status {
+    call(
+        "ncclCommFinalize",
+        |_| Ok(find(handle).defer(|communicator| communicator.all_gather(&[]).map(drop))),
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(handle: usize) -> Status {
+    call("ncclCommDestroy", |_| {
+        require(find(handle).status() == SUCCESS, "only an idle and healthy communicator may be destroyed");
+        find(handle).destroy();
+        COMMUNICATORS.lock().remove(&handle);
+        Ok(SUCCESS)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(handle: usize) -> Status {
+    call("ncclCommAbort", |_| {
+        find(handle).abort();
+        COMMUNICATORS.lock().remove(&handle);
+        Ok(SUCCESS)
+    })
+}
