@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::broken;
+use crate::nccl::NcclVersion;
 
 pub struct Config {
     pub devices: Option<usize>,
@@ -13,6 +14,9 @@ pub struct Config {
     pub rate_to_device: f64,
     pub jitter: Duration,
     pub seed: u64,
+    pub nccl: NcclVersion,
+    pub hardware_queues: usize,
+    pub aborts_on_fault: bool,
     pub trace: Option<PathBuf>,
 }
 
@@ -25,6 +29,9 @@ impl Config {
             rate_to_device: variable("RATE_TO_DEVICE").unwrap_or(rate),
             jitter: Duration::from_micros(variable("JITTER_US").unwrap_or(200)),
             seed: variable("SEED").unwrap_or(0),
+            nccl: variable("NCCL").unwrap_or(NcclVersion::DEFAULT),
+            hardware_queues: variable("HW_QUEUES").unwrap_or(4),
+            aborts_on_fault: variable::<u8>("ABORT_ON_FAULT").is_some_and(|value| value != 0),
             trace: variable("TRACE"),
         }
     }

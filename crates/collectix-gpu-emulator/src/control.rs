@@ -205,8 +205,42 @@ impl Control {
     }
 
     /// Makes `hipStreamWaitEvent` do nothing on the device's streams, to show that a test needs the wait.
+    ///
+    /// That causes races on purpose, so it also starts to [record](Self::record_races) them.
     pub fn ignore_waits(&self, device: &Device, ignore: bool) {
         loaded!(self.hipEmulatorIgnoreWaits(device.ordinal(), ignore));
+    }
+
+    /// From now on, a race that involves one of the device's streams is recorded and does not abort the process.
+    pub fn record_races(&self, device: &Device) {
+        loaded!(self.hipEmulatorRecordRaces(device.ordinal()));
+    }
+
+    /// The races that have been recorded since the last call. Each names both accesses.
+    pub fn take_races(&self, device: &Device) -> Vec<String> {
+        let take = || {
+            let mut text = [0; 512];
+            let len = loaded!(self.hipEmulatorTakeRace(device.ordinal(), text.as_mut_ptr(), text.len()));
+            (len > 0).then(|| String::from_utf8_lossy(&text[..len]).into_owned())
+        };
+        std::iter::from_fn(take).collect()
+    }
+
+    /// Sets how many hardware queues each priority has, for the HIP streams that are created from now on.
+    ///
+    /// With 1, a stream that waits holds up every other of its priority. With 0, streams share nothing.
+    pub fn set_hardware_queues(&self, device: &Device, queues: usize) {
+        loaded!(self.hipEmulatorSetHardwareQueues(device.ordinal(), queues));
+    }
+
+    /// Makes a lone `ncclSend` or `ncclRecv` take its turn with the device's other NCCL kernels.
+    pub fn order_lone_transfers(&self, device: &Device) {
+        loaded!(self.hipEmulatorOrderLoneTransfers(device.ordinal()));
+    }
+
+    /// Whether this process has a context on the device: it has retained one, or has made memory, a stream or an event.
+    pub fn has_context(&self, ordinal: usize) -> bool {
+        loaded!(self.hipEmulatorHasContext(ordinal))
     }
 
     /// Sets the bytes a second of each direction. Zero is no limit.
@@ -214,7 +248,7 @@ impl Control {
         loaded!(self.hipEmulatorSetRates(device.ordinal(), to_host, to_device));
     }
 
-    /// Sets the longest delay before a copy or a kernel.
+    /// Sets the longest delay before a copy, a kernel or a job of NCCL.
     pub fn set_jitter(&self, device: &Device, jitter: Duration) {
         loaded!(self.hipEmulatorSetJitter(device.ordinal(), jitter.as_nanos() as u64));
     }

@@ -2,7 +2,8 @@
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::{HipError, HipResult};
+use crate::error::{HipError, HipResult, require};
+use crate::machine::machine;
 
 /// What an injected fault does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +74,9 @@ impl Faults {
         self.released.notify_all();
     }
 
+    /// Makes the device fail, after a fault in a copy or a kernel.
     pub fn stick(&self, error: HipError) {
+        require(!machine().config.aborts_on_fault, "HIP ends the process when a queue raises an exception");
         self.state.lock().sticky.get_or_insert(error);
     }
 

@@ -1,7 +1,7 @@
 //! What one device has to itself: two copy engines, its faults and its counts.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use collectix_device::Direction;
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::config::Config;
 use crate::fault::Faults;
+use crate::queue::Done;
 
 /// What a device has been asked for so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,7 +19,8 @@ pub struct Usage {
     pub pinned: usize,
     /// The most that `pinned` has been.
     pub pinned_peak: usize,
-    /// The calls that waited for the whole device: `hipDeviceSynchronize`, `hipFree` and `hipHostFree`.
+    /// The calls that waited for the whole device: `hipDeviceSynchronize`, `hipFree`, `hipHostFree`,
+    /// `ncclCommDestroy` and `ncclCommAbort`.
     pub device_waits: usize,
     /// The calls and copies that stand still in an injected hang.
     pub hanging: usize,
@@ -32,6 +34,13 @@ pub(crate) struct Gpu {
     pub jitter: Mutex<Duration>,
     /// The least time that a kernel of NCCL takes once all its members have started.
     pub collective_time: Mutex<Duration>,
+    pub last_nccl_kernel: Mutex<Option<Done>>,
+    pub orders_lone_transfers: AtomicBool,
+    /// How many there are for each priority. With none, every stream is independent.
+    pub hardware_queues: AtomicUsize,
+    pub has_context: AtomicBool,
+    /// The races so far, if they are recorded and do not abort.
+    pub races: Mutex<Option<Vec<String>>>,
     pub ignores_waits: AtomicBool,
     /// The other devices whose memory it may touch.
     pub peers: Mutex<HashSet<usize>>,
@@ -49,6 +58,11 @@ impl Gpu {
             calls: Mutex::default(),
             jitter: Mutex::new(config.jitter),
             collective_time: Mutex::default(),
+            last_nccl_kernel: Mutex::default(),
+            orders_lone_transfers: AtomicBool::new(false),
+            hardware_queues: AtomicUsize::new(config.hardware_queues),
+            has_context: AtomicBool::new(false),
+            races: Mutex::default(),
             ignores_waits: AtomicBool::new(false),
             peers: Mutex::default(),
             to_host: engine(config.rate_to_host),
@@ -61,6 +75,11 @@ impl Gpu {
             Direction::ToHost => &self.to_host,
             Direction::ToDevice | Direction::Across => &self.to_device,
         }
+    }
+
+    /// Notes that the process has used the device in a way that needs a context on it.
+    pub fn make_context(&self) {
+        self.has_context.store(true, Relaxed);
     }
 
     pub fn pin(&self, bytes: usize) {

@@ -15,6 +15,12 @@ use crate::trace;
 
 thread_local! {
     pub static CURRENT: Cell<usize> = const { Cell::new(0) };
+    pub static IS_CUDA_CALL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread has come in through CUDA's interface, where HIP's peculiarities do not apply.
+pub fn is_cuda_call() -> bool {
+    IS_CUDA_CALL.get()
 }
 
 pub struct Machine {
@@ -92,17 +98,33 @@ impl Machine {
         Reachable::Pinned(span)
     }
 
-    pub fn wait_for_device(&self, gpu: &Gpu) -> HipResult {
+    /// The work on `gpu` that a device-wide wait must wait for. Work that is queued later does not prolong the wait.
+    pub fn begin_device_wait(&self, gpu: &Gpu) -> Vec<Done> {
         gpu.usage.lock().device_waits += 1;
-        let work = self.streams.lock().everything(gpu);
-        wait_for(gpu, work)
+        self.streams.lock().everything(gpu)
+    }
+
+    /// Tells the race check that the host has seen `work` end.
+    pub fn host_saw(&self, work: &[Done]) {
+        let mut streams = self.streams.lock();
+        work.iter().for_each(|done| streams.races.host_saw(&done.clock));
     }
 }
 
+/// Waits as the side effect of a call, such as a free. A program should not count on that, so it orders nothing.
+///
 /// Even on a device that has failed, the work is over when this returns.
-pub fn wait_for(gpu: &Gpu, work: impl IntoIterator<Item = Done>) -> HipResult {
+pub fn stall_for(gpu: &Gpu, work: &[Done]) -> HipResult {
     for done in work {
         done.wait();
     }
     gpu.faults.health()
+}
+
+/// Waits as [`stall_for`] does, and orders all work that is queued later after `work`.
+pub fn wait_for(gpu: &Gpu, work: impl IntoIterator<Item = Done>) -> HipResult {
+    let work = Vec::from_iter(work);
+    let outcome = stall_for(gpu, &work);
+    machine().host_saw(&work);
+    outcome
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::error::{HipError, HipResult, broken, require};
+use crate::race::{Access, Shadow};
 use crate::reservation::Reservation;
 use crate::storage::Storage;
 
@@ -24,6 +25,7 @@ pub struct Block<S> {
     pub device: usize,
     pub len: usize,
     start: usize,
+    shadow: Shadow,
     storage: S,
 }
 
@@ -56,7 +58,8 @@ impl Block<OnDevice> {
         // The spare page keeps an overrun from landing in a neighbour.
         let addresses = Reservation::new(len + PAGE).ok_or(HipError::OutOfMemory)?;
         let start = addresses.start();
-        Ok(Self { device, len, start, storage: OnDevice { bytes: Mutex::new(bytes), _addresses: addresses } })
+        let storage = OnDevice { bytes: Mutex::new(bytes), _addresses: addresses };
+        Ok(Self { device, len, start, shadow: Shadow::default(), storage })
     }
 }
 
@@ -72,7 +75,13 @@ impl Block<Pinned> {
         // SAFETY: the allocation is new, and at least this long.
         unsafe { memory.write_bytes(POISON, len) };
         let start = memory as usize;
-        Ok(Self { device, len, start, storage: Pinned { start, layout, portable } })
+        Ok(Self {
+            device,
+            len,
+            start,
+            shadow: Shadow::default(),
+            storage: Pinned { start, layout, portable },
+        })
     }
 
     pub fn is_pinned_for(&self, device: usize) -> bool {
@@ -96,6 +105,11 @@ pub struct BlockRange<S> {
 impl<S> BlockRange<S> {
     pub fn len(&self) -> usize {
         self.range.len()
+    }
+
+    pub fn access(&self, is_write: bool) -> Access {
+        let addresses = self.block.start + self.range.start..self.block.start + self.range.end;
+        Access { shadow: self.block.shadow.clone(), addresses, is_write }
     }
 }
 
@@ -132,6 +146,14 @@ impl Reachable {
             Self::Empty => 0,
             Self::Device(span) => span.len(),
             Self::Pinned(span) => span.len(),
+        }
+    }
+
+    pub fn access(&self, is_write: bool) -> Option<Access> {
+        match self {
+            Self::Empty => None,
+            Self::Device(span) => Some(span.access(is_write)),
+            Self::Pinned(span) => Some(span.access(is_write)),
         }
     }
 

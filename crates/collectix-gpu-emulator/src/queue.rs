@@ -9,10 +9,34 @@ use std::time::Instant;
 
 use crate::capture::Capture;
 use crate::gpu::Gpu;
+use crate::race::Clock;
+use crate::streams::HardwareQueue;
 use crate::work::StreamOp;
 
-/// Set when a piece of work ends, to the time when it was due to end.
-pub type Done = Arc<OnceLock<Instant>>;
+/// The end of a piece of work.
+pub type Done = Arc<End>;
+
+pub struct End {
+    /// Set when the work ends, to the time when it was due to end.
+    time: OnceLock<Instant>,
+    /// The work itself, and all that is ordered before it.
+    pub clock: Clock,
+}
+
+impl End {
+    /// The end of no work at all.
+    pub fn already() -> Done {
+        Arc::new(Self { time: Instant::now().into(), clock: Clock::default() })
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.time.get().is_some()
+    }
+
+    pub fn wait(&self) -> Instant {
+        *self.time.wait()
+    }
+}
 
 pub struct Queue {
     pub gpu: &'static Gpu,
@@ -21,6 +45,7 @@ pub struct Queue {
     /// Set when the last work that was queued has ended.
     pub tail: Done,
     pub capture: Option<Arc<Capture>>,
+    pub hardware: Option<HardwareQueue>,
     jobs: Sender<QueuedOp>,
 }
 
@@ -32,15 +57,15 @@ struct QueuedOp {
 }
 
 impl Queue {
-    pub fn start(gpu: &'static Gpu, blocking: bool, seed: u64) -> Self {
+    pub fn start(gpu: &'static Gpu, blocking: bool, hardware: Option<HardwareQueue>, seed: u64) -> Self {
         let (jobs, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name(format!("gpu-emulator-{}", gpu.ordinal));
         thread.spawn(move || serve(gpu, inbox, seed)).expect("a stream needs a thread");
-        Self { gpu, blocking, tail: Arc::new(Instant::now().into()), capture: None, jobs }
+        Self { gpu, blocking, tail: End::already(), capture: None, hardware, jobs }
     }
 
-    pub fn push(&mut self, work: StreamOp, after: Vec<Done>) -> Done {
-        let done = Done::default();
+    pub fn push(&mut self, work: StreamOp, after: Vec<Done>, clock: Clock) -> Done {
+        let done = Arc::new(End { time: OnceLock::new(), clock });
         self.tail = done.clone();
         let job = QueuedOp { work, queued: Instant::now(), after, done: done.clone() };
         self.jobs.send(job).expect("the thread outlives its queue");
@@ -51,9 +76,9 @@ impl Queue {
 fn serve(gpu: &Gpu, jobs: Receiver<QueuedOp>, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     for QueuedOp { work, queued, after, done } in jobs {
-        let ready = after.iter().map(|earlier| *earlier.wait()).fold(queued, Instant::max);
+        let ready = after.iter().map(|earlier| earlier.wait()).fold(queued, Instant::max);
         // The work lets go of its memory first, so whoever sees it done may free that.
         let end = work.run(gpu, ready, &mut random).unwrap_or_else(|_| Instant::now());
-        done.get_or_init(|| end);
+        done.time.get_or_init(|| end);
     }
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use collectix_device::Direction;
@@ -10,7 +11,9 @@ use fastrand::Rng;
 use crate::error::HipResult;
 use crate::fault;
 use crate::gpu::Gpu;
+use crate::machine::machine;
 use crate::memory::{BlockRange, OnDevice, Pinned};
+use crate::race::Access;
 use crate::trace;
 
 /// A copy moves in this many pieces, so that a reader that comes too early sees a torn buffer.
@@ -32,23 +35,54 @@ pub enum StreamOp {
         addend: u32,
         delay: Duration,
     },
-    /// Holds the stream until the host has stored a value that `is_reached`.
-    WaitValue {
-        flag: BlockRange<Pinned>,
-        is_reached: Box<dyn Fn(u32) -> bool + Send>,
-    },
+    /// Holds the stream until the host has raised the flag.
+    WaitValue(Arc<Flag>),
     Copy(Memcpy),
     Across {
         target: BlockRange<OnDevice>,
         source: BlockRange<OnDevice>,
     },
-    Kernel(Box<dyn FnOnce() + Send>),
+    /// A kernel of NCCL.
+    Kernel {
+        name: &'static str,
+        accesses: Vec<Access>,
+        run: Box<dyn FnOnce() + Send>,
+    },
 }
 
 impl StreamOp {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Marker => "a marker",
+            Self::Fill { .. } => "a fill",
+            Self::Add { .. } => "an add",
+            Self::WaitValue(_) => "a flag wait",
+            Self::Copy(Memcpy { direction: Direction::ToHost, .. }) => "a copy to the host",
+            Self::Copy(_) => "a copy to the device",
+            Self::Across { .. } => "a copy within device memory",
+            Self::Kernel { name, .. } => name,
+        }
+    }
+
+    pub fn accesses(&self) -> Vec<Access> {
+        match self {
+            Self::Marker | Self::WaitValue(_) => Vec::new(),
+            Self::Fill { target, .. } | Self::Add { target, .. } => vec![target.access(true)],
+            Self::Copy(Memcpy { direction, device, pinned, .. }) => {
+                let is_to_host = *direction == Direction::ToHost;
+                let host = pinned.as_ref().map(|span| span.access(is_to_host));
+                host.into_iter().chain([device.access(!is_to_host)]).collect()
+            }
+            Self::Across { target, source } => vec![source.access(false), target.access(true)],
+            Self::Kernel { accesses, .. } => accesses.clone(),
+        }
+    }
+
     /// Runs the operation, and returns the time when it was due to end.
     pub fn run(self, gpu: &Gpu, ready: Instant, random: &mut Rng) -> HipResult<Instant> {
-        gpu.faults.health()?;
+        if !matches!(self, Self::WaitValue(_)) {
+            gpu.faults.health()?;
+        }
         let mut jitter = || gpu.jitter.lock().mul_f64(random.f64());
         match self {
             Self::Marker => Ok(ready),
@@ -64,13 +98,7 @@ impl StreamOp {
                 }
                 Ok(end)
             }
-            Self::WaitValue { flag, is_reached } => {
-                while !is_reached(flag.load()) {
-                    gpu.faults.health()?;
-                    std::thread::sleep(FLAG_POLL);
-                }
-                Ok(Instant::now())
-            }
+            Self::WaitValue(flag) => flag.wait(gpu),
             Self::Copy(transfer) => transfer.run(gpu, ready + jitter()),
             Self::Across { target, source } => {
                 let (start, length) =
@@ -81,7 +109,7 @@ impl StreamOp {
                 target.bytes().copy_from_slice(&bytes);
                 Ok(Instant::now())
             }
-            Self::Kernel(run) => {
+            Self::Kernel { run, .. } => {
                 run();
                 Ok(Instant::now())
             }
@@ -89,11 +117,31 @@ impl StreamOp {
     }
 }
 
+/// A word of pinned memory that a stream waits on.
+pub struct Flag {
+    pub word: BlockRange<Pinned>,
+    pub is_reached: Box<dyn Fn(u32) -> bool + Send + Sync>,
+}
+
+impl Flag {
+    pub fn is_raised(&self) -> bool {
+        (self.is_reached)(self.word.load())
+    }
+
+    fn wait(self: Arc<Self>, gpu: &Gpu) -> HipResult<Instant> {
+        while !self.is_raised() && gpu.faults.health().is_ok() {
+            std::thread::sleep(FLAG_POLL);
+        }
+        machine().streams.lock().races.end_wait(&self);
+        Ok(Instant::now())
+    }
+}
+
 pub struct Memcpy {
     direction: Direction,
     device: BlockRange<OnDevice>,
     host: usize,
-    _pinned: Option<BlockRange<Pinned>>,
+    pinned: Option<BlockRange<Pinned>>,
 }
 
 impl Memcpy {
@@ -107,7 +155,7 @@ impl Memcpy {
         host: usize,
         pinned: Option<BlockRange<Pinned>>,
     ) -> Self {
-        Self { direction, device, host, _pinned: pinned }
+        Self { direction, device, host, pinned }
     }
 
     fn run(self, gpu: &Gpu, ready: Instant) -> HipResult<Instant> {

@@ -88,6 +88,41 @@ pub extern "C" fn hipEmulatorCurrent() -> usize {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEmulatorIgnoreWaits(device: usize, ignore: bool) {
     gpu(device).ignores_waits.store(ignore, Relaxed);
+    if ignore {
+        hipEmulatorRecordRaces(device);
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorRecordRaces(device: usize) {
+    gpu(device).races.lock().get_or_insert_default();
+}
+
+/// Removes the oldest recorded race, copies as much of its text as fits, and returns that length. 0 means none is left.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipEmulatorTakeRace(device: usize, text: *mut u8, room: usize) -> usize {
+    let race =
+        gpu(device).races.lock().as_mut().filter(|races| !races.is_empty()).map(|races| races.remove(0));
+    let race = race.unwrap_or_default();
+    let len = race.len().min(room);
+    // SAFETY: the caller has room for that many bytes.
+    unsafe { text.copy_from_nonoverlapping(race.as_ptr(), len) };
+    len
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorSetHardwareQueues(device: usize, queues: usize) {
+    gpu(device).hardware_queues.store(queues, Relaxed);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorOrderLoneTransfers(device: usize) {
+    gpu(device).orders_lone_transfers.store(true, Relaxed);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEmulatorHasContext(device: usize) -> bool {
+    gpu(device).has_context.load(Relaxed)
 }
 
 #[unsafe(no_mangle)]

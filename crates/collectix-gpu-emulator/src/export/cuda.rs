@@ -12,7 +12,7 @@ use super::hip::sharing::*;
 use super::hip::stream::*;
 use super::hip::{Out, Status, put};
 use crate::error::{HipResult, require};
-use crate::machine::{CURRENT, machine};
+use crate::machine::{CURRENT, IS_CUDA_CALL, machine};
 
 const INVALID_CONTEXT: Status = 201;
 /// `hipMemcpyDefault`, for a copy that goes by its addresses.
@@ -32,7 +32,9 @@ fn in_context(call: impl FnOnce() -> Status) -> Status {
         return INVALID_CONTEXT;
     };
     let previous = CURRENT.replace(context - 1);
+    IS_CUDA_CALL.set(true);
     let status = call();
+    IS_CUDA_CALL.set(false);
     CURRENT.set(previous);
     status
 }
@@ -61,7 +63,10 @@ functions! { anywhere;
     cuDeviceGetPCIBusId(id: *mut u8, len: c_int, device: c_int) => hipDeviceGetPCIBusId(id, len, device);
     cuDeviceTotalMem_v2(bytes: Out<usize>, device: c_int) => hipDeviceTotalMem(bytes, device);
     cuDeviceGetAttribute(value: Out<c_int>, _attribute: c_uint, _device: c_int) => status(put(value, 0));
-    cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) => status(existing(device).and_then(|ordinal| put(context, ordinal + 1)));
+    cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) => status(existing(device).and_then(|ordinal| {
+        machine().gpus[ordinal].make_context();
+        put(context, ordinal + 1)
+    }));
     cuDevicePrimaryCtxRelease_v2(device: c_int) => status(existing(device).map(drop));
     cuThreadExchangeStreamCaptureMode(mode: Option<&mut c_uint>) => status(exchange_mode(mode));
     cuCtxGetCurrent(context: Out<usize>) => status(put(context, CONTEXTS.with_borrow(|all| all.last().map_or(0, |top| *top))));

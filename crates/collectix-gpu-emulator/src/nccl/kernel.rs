@@ -10,6 +10,7 @@ use std::time::Instant;
 use super::mailbox::Lane;
 use super::{Arithmetic, Communicator, Status, status_of};
 use crate::memory::Reachable;
+use crate::race::Access;
 
 /// The fault site for the start of a kernel. Other sites are named after functions.
 const SITE: &str = "ncclKernel";
@@ -36,11 +37,27 @@ pub struct Collective {
 
 #[derive(Default)]
 pub struct Kernel {
+    /// The function that was called, or `ncclGroupEnd` if there were several.
+    pub name: &'static str,
     pub collectives: Vec<Collective>,
     pub point_to_point: Transfers,
 }
 
 impl Kernel {
+    pub fn is_lone_transfer(&self) -> bool {
+        matches!(self.name, "ncclSend" | "ncclRecv")
+    }
+
+    pub fn accesses(&self) -> Vec<Access> {
+        let all =
+            self.collectives.iter().map(|collective| &collective.transfers).chain([&self.point_to_point]);
+        all.flat_map(|Transfers { sends, receives }| {
+            let reads = sends.iter().filter_map(|send| send.span.access(false));
+            reads.chain(receives.iter().filter_map(|receive| receive.span.access(true)))
+        })
+        .collect()
+    }
+
     pub fn run(self, communicator: &Communicator) {
         self.try_run(communicator).unwrap_or_else(|status| communicator.fail(status));
     }

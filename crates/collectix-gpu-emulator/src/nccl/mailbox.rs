@@ -1,7 +1,7 @@
 //! How the members of a communicator reach each other: by files in a folder of their own, so that they may be in
 //! different processes.
 //!
-//! Each member holds a lock on a file from when it joins until it leaves. The system drops the lock when the
+//! Each member holds a lock on a file from when it joins until it disconnects. The system drops the lock when the
 //! process ends, however it ends, so a free lock means that the member is gone.
 
 use std::collections::HashMap;
@@ -21,6 +21,9 @@ const STALE: Duration = Duration::from_secs(300);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Lane {
     Bootstrap,
+    /// The two halves of a new connection between a sender and a receiver.
+    SenderReady,
+    ReceiverReady,
     Collective,
     PointToPoint,
     /// Tells a sender that its message has been received.
@@ -66,9 +69,17 @@ impl Mailbox {
         Some(bytes)
     }
 
+    pub fn disconnect(&self) {
+        drop(self.presence.lock().take());
+    }
+
+    /// Whether any member has joined, and has neither disconnected nor ended.
+    pub fn is_anyone_connected(&self) -> bool {
+        has_members(&self.folder)
+    }
+
     /// The last member to leave removes the folder.
     pub fn leave(&self) {
-        drop(self.presence.lock().take());
         remove_if_deserted(&self.folder);
     }
 }
@@ -84,10 +95,14 @@ pub fn sweep() {
 }
 
 fn remove_if_deserted(folder: &Path) {
-    let mut files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    if !files.any(|file| file.extension().is_some_and(|kind| kind == "member") && is_held(&file)) {
+    if !has_members(folder) {
         let _ = fs::remove_dir_all(folder);
     }
+}
+
+fn has_members(folder: &Path) -> bool {
+    let mut files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    files.any(|file| file.extension().is_some_and(|kind| kind == "member") && is_held(&file))
 }
 
 fn is_held(presence: &Path) -> bool {

@@ -31,9 +31,8 @@ fn the_trace_shows_both_directions_at_their_rate_at_once() {
     let path = format!("{}/trace-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), std::process::id());
     let variables =
         [("HIP_EMULATOR_RATE", "2e6"), ("HIP_EMULATOR_JITTER_US", "0"), ("HIP_EMULATOR_TRACE", &path)];
-    let name = "timing::the_trace_shows_both_directions_at_their_rate_at_once";
     let began = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
-    let Some(output) = in_child(name, &variables, copy_both_ways) else { return };
+    let Some(output) = in_child(&variables, copy_both_ways) else { return };
     assert!(output.status.success(), "{output:?}");
     let trace = std::fs::read_to_string(&path).unwrap();
     std::fs::remove_file(&path).unwrap();
@@ -59,7 +58,6 @@ fn the_trace_shows_both_directions_at_their_rate_at_once() {
 
 #[test]
 fn a_setting_that_cannot_be_read_is_not_ignored() {
-    let name = "timing::a_setting_that_cannot_be_read_is_not_ignored";
-    let Some(output) = in_child(name, &[("HIP_EMULATOR_RATE", "fast")], copy_both_ways) else { return };
+    let Some(output) = in_child(&[("HIP_EMULATOR_RATE", "fast")], copy_both_ways) else { return };
     assert!(String::from_utf8_lossy(&output.stderr).contains("HIP_EMULATOR_RATE is not valid"));
 }

@@ -3,9 +3,9 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use super::{LAST_ERROR, Out, Status, call, call_outside_capture, put, put_text};
+use super::{LAST_ERROR, Out, Status, call, put, put_text};
 use crate::error::{HipError, HipResult};
-use crate::machine::{CURRENT, machine};
+use crate::machine::{CURRENT, machine, wait_for};
 use crate::memory::CAPACITY;
 
 /// 6.3.0.
@@ -78,5 +78,9 @@ pub extern "C" fn hipSetDevice(ordinal: c_int) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceSynchronize() -> Status {
-    call_outside_capture("hipDeviceSynchronize", |gpu| machine().wait_for_device(gpu))
+    call("hipDeviceSynchronize", |gpu| {
+        gpu.make_context();
+        machine().streams.lock().check_no_capture(gpu, HipError::StreamCaptureUnsupported)?;
+        wait_for(gpu, machine().begin_device_wait(gpu))
+    })
 }

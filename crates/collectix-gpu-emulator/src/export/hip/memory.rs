@@ -9,7 +9,7 @@ use collectix_device::Direction;
 use super::{Out, Status, call, call_outside_capture, put};
 use crate::error::{HipError, HipResult, require};
 use crate::gpu::Gpu;
-use crate::machine::{machine, wait_for};
+use crate::machine::{is_cuda_call, machine, stall_for, wait_for};
 use crate::memory::Block;
 use crate::queue::Done;
 use crate::work::{Memcpy, StreamOp};
@@ -19,6 +19,7 @@ const PORTABLE: c_uint = 1;
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMalloc(address: Out<usize>, len: usize) -> Status {
     call_outside_capture("hipMalloc", |gpu| {
+        gpu.make_context();
         gpu.faults.health()?;
         put(address, if len == 0 { 0 } else { machine().memory.insert(Block::on_device(gpu.ordinal, len)?) })
     })
@@ -32,13 +33,15 @@ pub extern "C" fn hipFree(address: usize) -> Status {
         }
         let block = machine().memory.remove(address);
         block.storage().end(false);
-        machine().wait_for_device(&machine().gpus[block.device])
+        let gpu = &machine().gpus[block.device];
+        stall_for(gpu, &machine().begin_device_wait(gpu))
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipHostMalloc(address: Out<usize>, len: usize, flags: c_uint) -> Status {
     call_outside_capture("hipHostMalloc", |gpu| {
+        gpu.make_context();
         gpu.faults.health()?;
         if len == 0 {
             return put(address, 0);
@@ -58,7 +61,7 @@ pub extern "C" fn hipHostFree(address: usize) -> Status {
         let block = machine().pinned.remove(address);
         let gpu = &machine().gpus[block.device];
         gpu.usage.lock().pinned -= block.len;
-        machine().wait_for_device(gpu)
+        stall_for(gpu, &machine().begin_device_wait(gpu))
     })
 }
 
@@ -92,10 +95,19 @@ pub extern "C" fn hipPointerGetAttributes(attributes: Out<PointerAttributes>, ad
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipMemcpy(target: usize, source: usize, len: usize, kind: c_uint) -> Status {
-    // SAFETY: the caller's memory is valid during the call, which waits for the copy.
     call_outside_capture("hipMemcpy", |gpu| {
+        check_synchronous_call(gpu)?;
+        // SAFETY: the caller's memory is valid during the call, which waits for the copy.
         wait_for(gpu, unsafe { copy(gpu, target, source, len, kind, None) }?)
     })
+}
+
+/// HIP forbids a synchronous copy or fill during any capture, even to a thread in relaxed mode.
+fn check_synchronous_call(gpu: &Gpu) -> HipResult {
+    if is_cuda_call() {
+        return Ok(());
+    }
+    machine().streams.lock().check_no_capture(gpu, HipError::StreamCaptureImplicit)
 }
 
 #[unsafe(no_mangle)]
@@ -150,7 +162,10 @@ unsafe fn copy(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMemset(target: usize, value: c_int, len: usize) -> Status {
-    call_outside_capture("hipMemset", |gpu| wait_for(gpu, set(gpu, target, value, len, 0)?))
+    call_outside_capture("hipMemset", |gpu| {
+        check_synchronous_call(gpu)?;
+        wait_for(gpu, set(gpu, target, value, len, 0)?)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -2,30 +2,31 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Out, Status, call, call_outside_capture, put};
 use crate::error::{HipError, HipResult, broken};
 use crate::gpu::Gpu;
-use crate::machine::{machine, wait_for};
+use crate::machine::{machine, stall_for, wait_for};
 use crate::queue::Done;
-use crate::work::StreamOp;
+use crate::work::{Flag, StreamOp};
 
 const NON_BLOCKING: c_uint = 1;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamCreate(stream: Out<usize>) -> Status {
-    call("hipStreamCreate", |gpu| put(stream, create(gpu, 0)?))
+    call("hipStreamCreate", |gpu| put(stream, create(gpu, 0, 0)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamCreateWithFlags(stream: Out<usize>, flags: c_uint) -> Status {
-    call("hipStreamCreateWithFlags", |gpu| put(stream, create(gpu, flags)?))
+    call("hipStreamCreateWithFlags", |gpu| put(stream, create(gpu, flags, 0)?))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn hipStreamCreateWithPriority(stream: Out<usize>, flags: c_uint, _priority: c_int) -> Status {
-    call("hipStreamCreateWithPriority", |gpu| put(stream, create(gpu, flags)?))
+pub extern "C" fn hipStreamCreateWithPriority(stream: Out<usize>, flags: c_uint, priority: c_int) -> Status {
+    call("hipStreamCreateWithPriority", |gpu| put(stream, create(gpu, flags, priority)?))
 }
 
 /// A lower number is a higher priority. Either place may be null.
@@ -41,16 +42,16 @@ pub fn report_priorities(ends: [(Out<c_int>, c_int); 2]) -> Status {
     })
 }
 
-fn create(gpu: &'static Gpu, flags: c_uint) -> HipResult<usize> {
+fn create(gpu: &'static Gpu, flags: c_uint, priority: c_int) -> HipResult<usize> {
     gpu.faults.health()?;
-    Ok(machine().streams.lock().create_stream(gpu, flags & NON_BLOCKING == 0))
+    Ok(machine().streams.lock().create_stream(gpu, flags & NON_BLOCKING == 0, priority))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamDestroy(stream: usize) -> Status {
     call("hipStreamDestroy", |gpu| {
         let rest = machine().streams.lock().destroy_stream(stream);
-        wait_for(gpu, [rest])
+        stall_for(gpu, &[rest])
     })
 }
 
@@ -73,7 +74,7 @@ pub extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
 pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
     call_outside_capture("hipStreamQuery", |current| {
         let (gpu, work) = queued_on(stream, current)?;
-        query(gpu, work)
+        query(gpu, &work)
     })
 }
 
@@ -104,24 +105,21 @@ pub fn wait_for_value(
     stream: usize,
     flag: usize,
     flags: c_uint,
-    is_reached: impl Fn(u32) -> bool + Send + 'static,
+    is_reached: impl Fn(u32) -> bool + Send + Sync + 'static,
 ) -> Status {
     call("hipStreamWaitValue32", |gpu| {
         let stream = machine().working_stream(stream, gpu)?;
         if flags != 0 {
             return Err(HipError::NotSupported);
         }
-        let flag = machine()
+        let word = machine()
             .pinned
             .find(flag, 4)
-            .filter(|span| flag % 4 == 0 && span.block.is_pinned_for(gpu.ordinal));
-        let flag =
-            flag.unwrap_or_else(|| broken("a flag must be aligned, and pinned for the stream's device"));
-        machine().streams.lock().submit(
-            stream,
-            StreamOp::WaitValue { flag, is_reached: Box::new(is_reached) },
-            None,
-        );
+            .filter(|word| flag.is_multiple_of(4) && word.block.is_pinned_for(gpu.ordinal));
+        let word =
+            word.unwrap_or_else(|| broken("a flag must be aligned, and pinned for the stream's device"));
+        let wait = StreamOp::WaitValue(Arc::new(Flag { word, is_reached: Box::new(is_reached) }));
+        machine().streams.lock().submit(stream, wait, None);
         Ok(())
     })
 }
@@ -154,15 +152,15 @@ pub extern "C" fn hipEventRecord(event: usize, stream: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventQuery(event: usize) -> Status {
     call_outside_capture("hipEventQuery", |_| {
-        let (gpu, work) = recorded_in(event)?;
-        query(gpu, work)
+        let (gpu, work) = machine().streams.lock().inspect_event(event)?;
+        query(gpu, work.as_slice())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventSynchronize(event: usize) -> Status {
     call_outside_capture("hipEventSynchronize", |_| {
-        let (gpu, work) = recorded_in(event)?;
+        let (gpu, work) = machine().streams.lock().inspect_event(event)?;
         wait_for(gpu, work)
     })
 }
@@ -177,20 +175,10 @@ fn queued_on(stream: usize, current: &'static Gpu) -> HipResult<(&'static Gpu, V
     }
 }
 
-/// What the host would wait for. It may not ask about an event that was recorded in a capture, in any capture mode.
-fn recorded_in(event: usize) -> HipResult<(&'static Gpu, Option<Done>)> {
-    let mut order = machine().streams.lock();
-    let event = order.event(event);
-    match &event.capture {
-        Some(capture) => Err(capture.invalidate(HipError::CapturedEvent)),
-        None => Ok((event.gpu, event.recorded.clone())),
-    }
-}
-
 /// A failure is reported at once, while other work may still be running.
-fn query(gpu: &Gpu, work: impl IntoIterator<Item = Done>) -> HipResult {
+fn query(gpu: &Gpu, work: &[Done]) -> HipResult {
     // The work is queried first. Otherwise work that a failure has just cut short would look finished.
-    let done = work.into_iter().all(|done| done.get().is_some());
+    let is_done = work.iter().all(|done| done.has_come());
     gpu.faults.health()?;
-    if done { Ok(()) } else { Err(HipError::NotReady) }
+    is_done.then(|| machine().host_saw(work)).ok_or(HipError::NotReady)
 }

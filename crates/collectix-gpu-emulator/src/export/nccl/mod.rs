@@ -16,9 +16,6 @@ use crate::gpu::Gpu;
 use crate::machine::machine;
 use crate::nccl::*;
 
-/// 2.27.3.
-const VERSION: c_int = 22703;
-
 static COMMUNICATORS: Mutex<BTreeMap<usize, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
 
 #[repr(C)]
@@ -57,15 +54,21 @@ fn register(communicator: &Arc<Communicator>, place: &AtomicUsize) {
     place.store(handle, SeqCst);
 }
 
+fn unregister(handle: usize) -> Arc<Communicator> {
+    let communicator = find(handle);
+    COMMUNICATORS.lock().remove(&handle);
+    communicator
+}
+
 fn check(config: &Config) {
     let is_sound =
-        config.magic == 0xcafe_beef && config.size >= size_of::<Config>() && config.version <= VERSION as u32;
+        config.magic == 0xcafe_beef && config.size >= size_of::<Config>() && config.version <= version().0;
     require(is_sound && config.blocking == 0, "a communicator must be configured as non-blocking");
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetVersion(version: &mut c_int) -> Status {
-    *version = VERSION;
+extern "C" fn ncclGetVersion(code: &mut c_int) -> Status {
+    *code = version().0 as c_int;
     call("ncclGetVersion", |_| Ok(SUCCESS))
 }
 
@@ -103,6 +106,7 @@ extern "C" fn ncclCommInitRankConfig(
             size as usize,
             gpu,
         )?;
+        new.check_ready()?;
         register(&new, place);
         Ok(new.defer(|new| new.rendezvous()))
     })
@@ -119,6 +123,7 @@ extern "C" fn ncclCommSplit(
 ) -> Status {
     call("ncclCommSplit", |gpu| {
         check(config);
+        find(parent).check_ready()?;
         Ok(find(parent).defer(move |parent| {
             let wishes = parent.all_gather(bytemuck::bytes_of(&[color, key, fastrand::i32(0..)]))?;
             let wishes: Vec<[i32; 3]> =
@@ -132,7 +137,7 @@ extern "C" fn ncclCommSplit(
                 members.len(),
                 gpu,
             )?;
-            new.defer(|new| new.rendezvous());
+            new.rendezvous()?;
             register(&new, place);
             Ok(())
         }))
@@ -141,24 +146,28 @@ extern "C" fn ncclCommSplit(
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(handle: usize, status: &mut Status) -> Status {
-    *status = find(handle).status();
+    *status = find(handle).poll();
     SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(handle: usize) -> Status {
-    call(
-        "ncclCommFinalize",
-        |_| Ok(find(handle).defer(|communicator| communicator.all_gather(&[]).map(drop))),
-    )
+    call("ncclCommFinalize", |_| {
+        let communicator = find(handle);
+        communicator.check_ready()?;
+        Ok(communicator.defer(|communicator| {
+            communicator.finalize();
+            Ok(())
+        }))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(handle: usize) -> Status {
     call("ncclCommDestroy", |_| {
-        require(find(handle).status() == SUCCESS, "only an idle and healthy communicator may be destroyed");
-        find(handle).destroy();
-        COMMUNICATORS.lock().remove(&handle);
+        let communicator = unregister(handle);
+        require(communicator.is_idle_and_healthy(), "only an idle and healthy communicator may be destroyed");
+        communicator.destroy();
         Ok(SUCCESS)
     })
 }
@@ -166,8 +175,7 @@ extern "C" fn ncclCommDestroy(handle: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(handle: usize) -> Status {
     call("ncclCommAbort", |_| {
-        find(handle).abort();
-        COMMUNICATORS.lock().remove(&handle);
+        unregister(handle).abort();
         Ok(SUCCESS)
     })
 }

@@ -8,7 +8,6 @@ use super::{call, find};
 use crate::error::{broken, require};
 use crate::machine::machine;
 use crate::nccl::*;
-use crate::work::StreamOp;
 
 thread_local! {
     /// How many groups this thread has started and not ended.
@@ -73,12 +72,14 @@ fn operate(arguments: Call, describe: impl FnOnce(&mut Plan)) -> Status {
         if peer.is_some_and(|peer| !plan.all().contains(&(peer as usize))) {
             return Err(INVALID_ARGUMENT);
         }
+        plan.communicator.check_ready()?;
         describe(&mut plan);
         let mut launch = PENDING.take().unwrap_or(Launch { comm, stream, kernel: Kernel::default() });
         require(
             (launch.comm, launch.stream) == (comm, stream),
             "a group must keep to one communicator and one stream here",
         );
+        launch.kernel.name = if launch.kernel.name.is_empty() { name } else { "ncclGroupEnd" };
         if matches!(name, "ncclSend" | "ncclRecv") {
             launch.kernel.point_to_point.sends.extend(plan.transfers.sends);
             launch.kernel.point_to_point.receives.extend(plan.transfers.receives);
@@ -90,7 +91,7 @@ fn operate(arguments: Call, describe: impl FnOnce(&mut Plan)) -> Status {
             });
         }
         if DEPTH.get() == 0 {
-            return Ok(launch.start());
+            return launch.start();
         }
         PENDING.set(Some(launch));
         Ok(SUCCESS)
@@ -98,19 +99,8 @@ fn operate(arguments: Call, describe: impl FnOnce(&mut Plan)) -> Status {
 }
 
 impl Launch {
-    /// The kernel reaches its stream only while the communicator is in progress.
-    fn start(self) -> Status {
-        let Self { comm, stream, kernel } = self;
-        find(comm).defer(move |communicator| {
-            let stream = machine().working_stream(stream, communicator.gpu).map_err(status_of)?;
-            let communicator = communicator.clone();
-            machine().streams.lock().submit(
-                stream,
-                StreamOp::Kernel(Box::new(move || kernel.run(&communicator))),
-                None,
-            );
-            Ok(())
-        })
+    fn start(self) -> Result<Status, Status> {
+        find(self.comm).launch(self.kernel, self.stream)
     }
 }
 
@@ -126,7 +116,7 @@ extern "C" fn ncclGroupEnd() -> Status {
         DEPTH.get().checked_sub(1).unwrap_or_else(|| broken("only a group that was started may be ended")),
     );
     match PENDING.with_borrow_mut(|pending| pending.take_if(|_| DEPTH.get() == 0)) {
-        Some(launch) => call("ncclGroupEnd", |_| Ok(launch.start())),
+        Some(launch) => call("ncclGroupEnd", |_| launch.start()),
         None => SUCCESS,
     }
 }
