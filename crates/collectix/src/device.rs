@@ -22,7 +22,7 @@
 //!
 //! A call starts after the work that is already queued on the device's default stream, or on the stream
 //! given to [`Group::after`](crate::Group::after). The caller's thread records an event on that stream, because that
-//! is what fixes the order. It makes no other driver call, and never waits for the device. When the call's
+//! is what fixes the order. It never waits for the device. When the call's
 //! [`Work`](crate::Work) has ended, the result is in device memory for every stream to see, and
 //! [`Work::wait_on`](crate::Work::wait_on) lets one stream have it sooner.
 
