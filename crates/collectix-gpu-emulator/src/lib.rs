@@ -40,7 +40,8 @@
 //!
 //! # NCCL and RCCL
 //!
-//! Communicators must be non-blocking. A job is what one does while it reports `ncclInProgress`.
+//! Communicators must be non-blocking. A job is what one does while it reports `ncclInProgress`. There is no
+//! `ncclCommSplit`, so that nothing can come to rely on a function that crashes in some releases of RCCL.
 //!
 //! | version | behaviour |
 //! | --- | --- |

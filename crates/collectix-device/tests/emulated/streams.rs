@@ -47,8 +47,10 @@ fn a_read_waits_for_the_default_stream_but_not_for_a_new_one() {
     control.fill(&Stream::default_of(&device), &buffer, &[1], Duration::from_millis(20));
     assert_eq!(buffer.to_vec().unwrap(), [1]);
     let stream = Stream::new(&device).unwrap();
+    control.record_races(&device);
     control.fill(&stream, &buffer, &[2], SLOW);
     assert_eq!(buffer.to_vec().unwrap(), [1]);
+    assert_eq!(control.take_races(&device).len(), 1);
     stream.synchronize().unwrap();
     assert_eq!(buffer.to_vec().unwrap(), [2]);
 }

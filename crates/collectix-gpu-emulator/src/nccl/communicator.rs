@@ -21,8 +21,6 @@ use crate::machine::{machine, stall_for, wait_for};
 use crate::queue::Done;
 
 pub struct Communicator {
-    /// The name of the communicator's folder.
-    pub id: String,
     pub rank: usize,
     pub size: usize,
     pub gpu: &'static Gpu,
@@ -38,12 +36,11 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub fn new(id: String, rank: usize, size: usize, gpu: &'static Gpu) -> Result<Arc<Self>, Status> {
+    pub fn new(id: &str, rank: usize, size: usize, gpu: &'static Gpu) -> Result<Arc<Self>, Status> {
         let (error, job, connected, last_kernel, has_met, is_aborted) = Default::default();
-        let mailbox = Mailbox::join(&id, rank).map_err(|_| SYSTEM_ERROR)?;
+        let mailbox = Mailbox::join(id, rank).map_err(|_| SYSTEM_ERROR)?;
         let random = Mutex::new(fastrand::Rng::with_seed(machine().config.seed ^ ((rank as u64) << 32)));
         Ok(Arc::new(Self {
-            id,
             rank,
             size,
             gpu,
@@ -76,7 +73,7 @@ impl Communicator {
         if is_shared { Err(INVALID_USAGE) } else { Ok(()) }
     }
 
-    pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>, Status> {
+    fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>, Status> {
         (0..self.size).try_for_each(|peer| self.send(Lane::Bootstrap, peer, own))?;
         (0..self.size).map(|peer| self.receive(Lane::Bootstrap, peer)).collect()
     }

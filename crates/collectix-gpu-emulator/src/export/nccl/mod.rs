@@ -101,7 +101,7 @@ extern "C" fn ncclCommInitRankConfig(
         let id =
             CStr::from_bytes_until_nul(&id.0).ok().filter(|id| !id.is_empty() && (0..size).contains(&rank));
         let new = Communicator::new(
-            id.ok_or(INVALID_ARGUMENT)?.to_string_lossy().into(),
+            &id.ok_or(INVALID_ARGUMENT)?.to_string_lossy(),
             rank as usize,
             size as usize,
             gpu,
@@ -109,38 +109,6 @@ extern "C" fn ncclCommInitRankConfig(
         new.check_ready()?;
         register(&new, place);
         Ok(new.defer(|new| new.rendezvous()))
-    })
-}
-
-/// The new handle is written late, as NCCL does.
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommSplit(
-    parent: usize,
-    color: c_int,
-    key: c_int,
-    place: &'static AtomicUsize,
-    config: &Config,
-) -> Status {
-    call("ncclCommSplit", |gpu| {
-        check(config);
-        find(parent).check_ready()?;
-        Ok(find(parent).defer(move |parent| {
-            let wishes = parent.all_gather(bytemuck::bytes_of(&[color, key, fastrand::i32(0..)]))?;
-            let wishes: Vec<[i32; 3]> =
-                wishes.iter().map(|wish| bytemuck::pod_read_unaligned(wish)).collect();
-            let mut members = Vec::from_iter((0..parent.size).filter(|&rank| wishes[rank][0] == color));
-            members.sort_by_key(|&rank| wishes[rank][1]);
-            let rank = members.iter().position(|&rank| rank == parent.rank).ok_or(INVALID_USAGE)?;
-            let new = Communicator::new(
-                format!("{}_{:x}", parent.id, wishes[members[0]][2]),
-                rank,
-                members.len(),
-                gpu,
-            )?;
-            new.rendezvous()?;
-            register(&new, place);
-            Ok(())
-        }))
     })
 }
 
