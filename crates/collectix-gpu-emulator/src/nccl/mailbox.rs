@@ -5,7 +5,7 @@
 //! process ends, however it ends, so a free lock means that the member is gone.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -106,5 +106,5 @@ fn has_members(folder: &Path) -> bool {
 }
 
 fn is_held(presence: &Path) -> bool {
-    File::open(presence).is_ok_and(|file| file.try_lock_shared().is_err())
+    File::open(presence).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
