@@ -1,6 +1,7 @@
 //! The messages between this rank and one peer: offers, acceptances and content, in both directions.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 
 use bytemuck::Zeroable;
 use rustc_hash::FxHashMap;
@@ -169,10 +170,12 @@ impl<O: Operation> PeerQueues<O> {
 
     fn write_offers<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>) {
         while self.offered.len() < OFFER_LIMIT
-            && let Some(&Transfer { bytes, is_staged, .. }) = self.unoffered.front()
+            && let Some(send) = self.unoffered.front_mut()
         {
+            let (bytes, is_on_device) =
+                (send.bytes, send.is_staged || send.operation.transfer_offload().is_some());
             let is_eager =
-                bytes <= EAGER_MESSAGE_BYTES && self.eager_sent + bytes <= EAGER_TOTAL_BYTES && !is_staged;
+                bytes <= EAGER_MESSAGE_BYTES && self.eager_sent + bytes <= EAGER_TOTAL_BYTES && !is_on_device;
             let Some(room) = channel.room(if is_eager { bytes } else { 0 }) else { return };
             // The send stays in the queue meanwhile, so that it is found if the user's buffer panics.
             self.unoffered[0].send(channel, Kind::Offer, self.next_id, if room == bytes { bytes } else { 0 });
@@ -209,7 +212,7 @@ impl<O: Operation> PeerQueues<O> {
     /// Returns whether the offer is new.
     pub fn insert_offer(
         &mut self,
-        &Header { group, signature, seq: id, flags, .. }: &Header,
+        &Header { group, signature, seq: id, flags, len, .. }: &Header,
     ) -> Result<bool, Corrupt> {
         if self.incoming.contains_key(&id) {
             return Ok(false);
@@ -218,7 +221,7 @@ impl<O: Operation> PeerQueues<O> {
             return Err(Corrupt("too many unmatched messages"));
         }
         self.unmatched += 1;
-        let may_offload = flags & Header::ASSENTS != 0;
+        let may_offload = flags & Header::ASSENTS != 0 && len == 0;
         let offer = IncomingOffer {
             group,
             signature,
@@ -262,7 +265,7 @@ impl<O: Operation> PeerQueues<O> {
     ) -> Result<bool, Corrupt> {
         let id = arrival.header.seq;
         if arrival.header.kind == Kind::Accept as u8 {
-            self.handle_acceptance(id);
+            self.handle_acceptance(id)?;
             return Ok(channel.discard(arrival));
         }
         if arrival.header.kind == Kind::Offload as u8 {
@@ -276,6 +279,9 @@ impl<O: Operation> PeerQueues<O> {
                 let moved = receive.receive(channel, arrival);
                 self.close_if_complete(id);
                 Ok(moved)
+            }
+            Some(IncomingOffer { receive: Some(Transfer { negotiation: Some(_), .. }), .. }) => {
+                Err(Corrupt("content of a send that is being offloaded"))
             }
             Some(IncomingOffer { eager, .. }) => {
                 let payload = channel.payload();
@@ -319,11 +325,16 @@ impl<O: Operation> PeerQueues<O> {
         }
     }
 
-    fn handle_acceptance(&mut self, id: u32) {
-        let Some(mut send) = self.offered.remove(&id) else { return };
-        if send.negotiation.take().is_some() {
-            send.operation.transfer_offload().into_iter().for_each(|library| library.decline());
+    fn handle_acceptance(&mut self, id: u32) -> Result<(), Corrupt> {
+        let Entry::Occupied(mut offered) = self.offered.entry(id) else { return Ok(()) };
+        if let Some(negotiation) = &offered.get().negotiation {
+            if !negotiation.is_refused() {
+                return Err(Corrupt("an acceptance of a send that is being offloaded"));
+            }
+            offered.get_mut().negotiation = None;
+            offered.get_mut().operation.transfer_offload().into_iter().for_each(|library| library.decline());
         }
+        let mut send = offered.remove();
         self.eager_sent -= send.done;
         (send.is_matched, send.stalled_since) = (true, None);
         if send.done == send.bytes {
@@ -331,6 +342,7 @@ impl<O: Operation> PeerQueues<O> {
         } else {
             self.streaming[if send.is_staged { STAGED_LANE } else { HOST_LANE }].push_back((id, send));
         }
+        Ok(())
     }
 
     fn close_if_complete(&mut self, id: u32) {

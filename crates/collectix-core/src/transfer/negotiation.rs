@@ -52,7 +52,7 @@ pub struct Negotiation {
     heard: Step,
     /// The peer's introduction.
     introduction: Vec<u8>,
-    /// How much of this end's introduction has been sent. It may take several frames, whose counts say how much follows.
+    /// How much of this end's introduction has been sent. It may take several frames, whose signatures count the whole.
     introduced: usize,
 }
 
@@ -63,23 +63,31 @@ impl Negotiation {
         channel: &mut Channel<L>,
         arrival: &Arrival,
     ) -> Result<bool, Corrupt> {
-        let step = Step::from_repr(arrival.header.step).filter(|&step| step > self.heard);
+        let step = Step::from_repr(arrival.header.step).filter(|&step| match step {
+            Step::Refused => self.heard < Step::Reserved,
+            _ => step as u16 == self.heard as u16 + 1,
+        });
         let step = step.filter(|_| self.introduction.len() + arrival.remaining <= INTRODUCTION_LIMIT);
         let step = step.ok_or(Corrupt("a step of offloading that is out of place"))?;
         let payload = channel.payload();
         let len = payload.len();
         self.introduction.extend_from_slice(payload);
-        if len == arrival.remaining && arrival.header.signature.count == 0 {
+        if self.introduction.len() as u64 >= arrival.header.signature.count {
             self.heard = step;
         }
         Ok(channel.consume(arrival, len))
+    }
+
+    /// Whether the peer has given the transfer back to the engine. Only then may it send an acceptance or content.
+    pub fn is_refused(&self) -> bool {
+        self.heard == Step::Refused
     }
 
     /// The step that this end can now take, with its payload.
     fn next_step(
         &self,
         library: &mut dyn TransferOffload,
-        Ends { me, peer, .. }: Ends,
+        Ends { me, peer, is_sender, .. }: Ends,
         bytes: usize,
     ) -> Result<Attempt<(Step, Vec<u8>)>, String> {
         let then = |step, attempt| match attempt {
@@ -88,6 +96,7 @@ impl Negotiation {
             Attempt::Done(()) => Attempt::Done((step, Vec::new())),
         };
         Ok(match self.sent {
+            Step::None if is_sender && self.heard == Step::None => Attempt::Pending,
             Step::None => match library.introduce(peer)? {
                 Attempt::Done(introduction) => Attempt::Done((Step::Ready, introduction)),
                 Attempt::Pending => Attempt::Pending,
@@ -149,7 +158,7 @@ impl<O: Operation> Transfer<O> {
             };
             let unsent = if step == Step::Ready { &payload[negotiation.introduced..] } else { &[] };
             let Some(room) = channel.room(unsent.len()) else { return Outcome::Pending };
-            let signature = Signature { count: (unsent.len() - room) as u64, ..Signature::zeroed() };
+            let signature = Signature { count: payload.len() as u64, ..Signature::zeroed() };
             let header = Header::new(Kind::Offload, self.record.group, ends.offer, signature);
             let flags = if ends.is_sender { 0 } else { Header::TO_SENDER };
             self.mark = channel.send(Header { flags, step: step as u16, ..header }, &unsent[..room]);

@@ -11,7 +11,7 @@ use crate::engine::Request;
 use crate::frame::GroupId;
 use crate::layout::Layout;
 use crate::leniency::Leniency;
-use crate::operation::{Buffers, Operation};
+use crate::operation::{Attempt, Buffers, Operation, TransferOffload};
 use crate::reduce::ReduceOp;
 use crate::signature::{Method, Signature};
 
@@ -24,12 +24,46 @@ pub(super) struct CheckedBuffers {
     pub expected: Vec<u8>,
     pub holds_bools: bool,
     pub approved: bool,
+    /// Present if a vendor's library could carry the message. The library refuses the step with this number.
+    pub library: Option<usize>,
 }
 
 impl Operation for CheckedBuffers {
     fn buffers(&mut self) -> Option<&mut dyn Buffers> {
         Some(self)
     }
+
+    fn transfer_offload(&mut self) -> Option<&mut dyn TransferOffload> {
+        self.library?;
+        Some(self)
+    }
+}
+
+impl CheckedBuffers {
+    fn attempt<T>(&self, step: usize, outcome: T) -> Attempt<T> {
+        if self.library == Some(step) { Attempt::Refused } else { Attempt::Done(outcome) }
+    }
+}
+
+impl TransferOffload for CheckedBuffers {
+    fn introduce(&mut self, _: usize) -> Result<Attempt<Vec<u8>>, String> {
+        Ok(self.attempt(0, vec![7; 152]))
+    }
+
+    fn connect(&mut self, introduction: &[u8]) -> Result<Attempt, String> {
+        Ok(if introduction == [7; 152] { self.attempt(1, ()) } else { Attempt::Refused })
+    }
+
+    fn reserve(&mut self) -> Attempt {
+        self.attempt(2, ())
+    }
+
+    fn carry(&mut self, _: usize) -> Result<bool, String> {
+        self.output.clone_from(&self.expected);
+        Ok(true)
+    }
+
+    fn decline(&mut self) {}
 }
 
 impl Buffers for CheckedBuffers {
@@ -75,7 +109,7 @@ pub(super) fn invent(
             group,
             request,
             algorithm: None,
-            buffers: CheckedBuffers { input, output, expected, holds_bools, approved: false },
+            buffers: CheckedBuffers { input, output, expected, holds_bools, approved: false, library: None },
         }
     };
 
@@ -114,10 +148,14 @@ pub(super) fn invent(
                 peer,
                 leniency: Leniency { takes_what_fits: number.is_multiple_of(2), patience: None },
             };
-            vec![
+            let mut ends = vec![
                 part(from, message(Method::Send, Some(to)), of(from, 0..len), None, Vec::new()),
                 part(to, message(Method::Recv, sender), Vec::new(), None, of(from, 0..len)),
-            ]
+            ];
+            for end in ends.iter_mut().filter(|_| from != to && len > 0) {
+                end.buffers.library = choices.below(8).checked_sub(2);
+            }
+            ends
         }
         _ => {
             let objector = choices.below(2 * size);

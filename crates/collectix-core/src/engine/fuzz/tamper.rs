@@ -43,7 +43,7 @@ fn alter(choices: &mut Choices, mut frame: Frame) -> Option<Frame> {
     let Frame { header, payload, .. } = &mut frame;
     match choices.below(10) {
         0 => return None,
-        1 => header.kind = choices.below(9) as u8,
+        1 => header.kind = choices.below(10) as u8,
         2 => header.flags = choices.byte(),
         3 => header.group = group(choices),
         4 => header.seq = header.seq.wrapping_add(choices.pick(&[1, u32::MAX, 1 << 31])),
