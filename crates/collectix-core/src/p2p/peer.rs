@@ -308,16 +308,15 @@ impl<O: Operation> PeerQueues<O> {
         arrival: &Arrival,
     ) -> Result<bool, Corrupt> {
         let id = arrival.header.seq;
-        let transfer = match arrival.header.flags & Header::TO_SENDER != 0 {
-            true => self.offered.get_mut(&id).filter(|send| send.done == 0).map(|send| {
-                if send.negotiation.is_none() {
-                    (send.negotiation, send.is_matched) = (Some(Box::default()), true);
-                    self.offloading.push(id);
-                }
-                send
-            }),
+        let is_sender = arrival.header.flags & Header::TO_SENDER != 0;
+        let mut transfer = match is_sender {
+            true => self.offered.get_mut(&id).filter(|send| send.done == 0),
             false => self.incoming.get_mut(&id).and_then(|offer| offer.receive.as_mut()),
         };
+        if let Some(send) = transfer.as_mut().filter(|send| is_sender && send.negotiation.is_none()) {
+            (send.negotiation, send.is_matched) = (Some(Box::default()), true);
+            self.offloading.push(id);
+        }
         match transfer {
             Some(Transfer { negotiation: Some(negotiation), .. }) => negotiation.read(channel, arrival),
             // The message's group has ended.
