@@ -34,7 +34,7 @@ enum Path {
     Staged(Detour),
     Held(HeldStager),
     /// The vendor's library may run the call. If it does not, the call is staged.
-    Collective(CclCollective),
+    Collective(Box<CclCollective>),
     Transfer(CclTransfer),
 }
 

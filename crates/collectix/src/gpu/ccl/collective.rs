@@ -70,7 +70,7 @@ impl CclCollective {
         plain: &Plain,
         device: Option<(&Device, &Stager)>,
         tracker: &Arc<DeviceTracker>,
-    ) -> Option<Self> {
+    ) -> Option<Box<Self>> {
         let is_required = options.vendor == Vendor::Required;
         let is_wanted = is_required || options.vendor == Vendor::Auto && roster.size() > 1;
         if !is_wanted || options.algorithm.is_some() || options.reproducible && plain.op.is_some() {
@@ -105,7 +105,7 @@ impl CclCollective {
                 runtime.wake_scheduler();
             }));
         }
-        Some(this)
+        Some(Box::new(this))
     }
 
     /// The device on which the call needs a turn.
