@@ -4,6 +4,7 @@ usage: torch_bench.py BACKEND OP BYTES[,BYTES...] [DEVICE]   (RANK, WORLD_SIZE, 
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -45,6 +46,8 @@ def batch(call: Callable[[], object], calls: int) -> float:
 def main() -> None:
     backend, op, sizes, device = [*sys.argv[1:], "cpu"][:4]
     torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     dist.init_process_group(backend)
     for size in map(int, sizes.split(",")):
         call = collective(op, size, device)

@@ -5,6 +5,7 @@
 mod cluster;
 mod cudarc;
 mod faults;
+mod kernels;
 mod mail;
 mod order;
 mod pinned;

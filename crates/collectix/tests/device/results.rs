@@ -5,7 +5,7 @@ use collectix::device::{Device, DeviceBuffer};
 use collectix::{Algorithm, Buffer, BufferMut, Elements, ElementsMut, ErrorKind, Group, Result, bf16};
 
 use crate::cluster::{Link, finish};
-use crate::{device, emulator, pattern, sum_of_patterns, upload};
+use crate::{device, emulator_if_any, pattern, sum_of_patterns, upload};
 
 /// Lets one call site take a buffer of either kind.
 enum Either {
@@ -203,7 +203,7 @@ fn a_dropped_work_still_finishes_for_its_peer() {
     let (device, len, groups) = (device(), 400_000, Link::Local.groups(2));
     drop(groups[0].all_reduce(upload(&device, &pattern(0, len)), Sum));
     assert!(groups[1].all_reduce(pattern(1, len), Sum).wait().unwrap() == sum_of_patterns(2, len));
-    assert!(emulator().is_none_or(|control| control.calls(&device, "hipDeviceSynchronize") == 0));
+    assert!(emulator_if_any().is_none_or(|control| control.calls(&device, "hipDeviceSynchronize") == 0));
 }
 
 #[test]

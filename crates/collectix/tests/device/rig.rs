@@ -1,6 +1,7 @@
-//! The devices that tests run on. `TEST_DEVICE` may be `hip` or `cuda` for the system's, and then the tests that
-//! need the emulator's controls return at once. `scripts/test-cuda` sets it to `emulated-cuda`.
+//! The devices that tests run on: the emulator's, unless `TEST_DEVICE` is `hip` or `cuda` for the system's.
+//! `scripts/test-cuda` sets it to `emulated-cuda`.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use collectix::Element;
@@ -15,13 +16,37 @@ pub fn is_cuda() -> bool {
     choice().ends_with("cuda")
 }
 
+/// Says that the calling test cannot run here, after which it should return.
+///
+/// Rust's harness counts any test that returns as passed. `scripts/check-gpu` looks for this line, and counts
+/// the test as skipped.
+pub fn skip(reason: &str) {
+    // The harness would hide what `eprintln!` prints. One write keeps the line whole among other processes' lines.
+    std::io::stderr().write_all(format!("SKIPPED: {reason}\n").as_bytes()).unwrap();
+}
+
+/// The emulator's controls, for a test that cannot do without them. On hardware this [skips](skip) the test.
 pub fn emulator() -> Option<&'static Control> {
+    let control = emulator_if_any();
+    if control.is_none() {
+        skip("it needs the emulator's controls");
+    }
+    control
+}
+
+/// The emulator's controls, for a test that runs on hardware too.
+pub fn emulator_if_any() -> Option<&'static Control> {
     (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(128))
 }
 
 /// On the emulator, a device that no other test has.
 pub fn device() -> Device {
-    let ordinal = emulator().map_or(0, |control| control.claim().ordinal());
+    device_numbered(emulator_if_any().map_or(0, |control| control.claim().ordinal()))
+}
+
+pub fn device_numbered(ordinal: usize) -> Device {
+    // The emulator must be installed before anything looks for HIP.
+    emulator_if_any();
     if is_cuda() { Device::cuda(ordinal) } else { Device::hip(ordinal) }.unwrap()
 }
 
@@ -40,4 +65,11 @@ pub fn wait_until(is_so: impl Fn() -> bool) {
         assert!(Instant::now() < deadline);
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Whether the CUDA driver exports `function`. cudarc panics on a call of one that it does not.
+#[allow(unsafe_code)]
+pub fn driver_has(function: &str) -> bool {
+    // SAFETY: the library is the driver, and the symbol's address is not used.
+    unsafe { collectix_device::cudarc::driver::sys::culib().get::<*const ()>(function.as_bytes()) }.is_ok()
 }

@@ -8,7 +8,8 @@ use collectix::{DeviceSymmetric, ErrorKind, Group, Strided, Transport};
 use collectix_gpu_emulator::{Effect, HipError};
 
 use crate::cluster::{Link, SHM, finish, in_processes};
-use crate::{device, emulator, pattern, upload};
+use crate::kernels::Kernels;
+use crate::{device, emulator, emulator_if_any, pattern, upload};
 
 fn allocate(groups: &[Group], devices: &[Device], len: usize) -> Vec<DeviceSymmetric<u32>> {
     finish(groups.iter().zip(devices).map(|(group, device)| group.symmetric_on(device, "test", len)))
@@ -44,9 +45,10 @@ fn puts_and_gets_give_the_same_within_a_host_and_between_hosts() {
 
 #[test]
 fn a_signal_follows_its_put_and_the_kernel_before_that() {
-    let Some(control) = emulator() else { return };
     let devices = [device(), device()];
-    control.set_jitter(&devices[1], Duration::from_millis(20));
+    if let Some(control) = emulator_if_any() {
+        control.set_jitter(&devices[1], Duration::from_millis(20));
+    }
     for link in [Link::Local, Link::Tcp] {
         let (groups, stream) = (link.groups(2), Stream::new(&devices[0]).unwrap());
         let (copies, flags) = (
@@ -54,16 +56,20 @@ fn a_signal_follows_its_put_and_the_kernel_before_that() {
             finish(groups.iter().map(|group| group.symmetric("flags", 1))),
         );
         let (source, ordered) = (upload(&devices[0], &[0_u32; 1024]), copies[0].after(&stream));
-        control.fill(&stream, &source, &[7], Duration::from_millis(100));
+        // SAFETY: it is read only after the signal, while the symmetric buffer lives.
+        #[allow(unsafe_code)]
+        let target = unsafe { DeviceBuffer::from_raw(&devices[1], copies[1].as_ptr(1).unwrap(), 1024, ()) };
+        let kernels = Kernels::on(&stream);
+        kernels.fill(&source, 7, Duration::from_millis(100));
         let put = ordered.put_signal(source, 1, 0, flags[0].set(0, 1));
         flags[1].blocking().wait_until(0, Equal(1)).unwrap();
-        assert_eq!(control.peek_at(copies[1].as_ptr(1).unwrap(), 1024), [7; 1024]);
+        assert_eq!(target.to_vec().unwrap(), [7; 1024]);
 
         let source = put.wait().unwrap();
-        control.fill(&stream, &source, &[8], Duration::from_millis(100));
+        kernels.fill(&source, 8, Duration::from_millis(100));
         let signal = ordered.put_signal([], 1, 0, flags[0].add(0, 1));
         flags[1].blocking().wait_until(0, Equal(2)).unwrap();
-        assert_eq!(control.peek(&source), [8; 1024]);
+        assert_eq!(source.to_vec().unwrap(), [8; 1024]);
         signal.wait().unwrap();
     }
 }
@@ -85,7 +91,7 @@ fn processes_of_one_host_reach_each_other_s_copies_with_no_staging() {
 
             let is_direct = transport != Transport::Tcp && cfg!(target_os = "linux");
             assert_eq!(inbox.as_ptr(next).is_some(), is_direct);
-            if let (Some(control), Some(theirs)) = (emulator(), inbox.as_ptr(next)) {
+            if let (Some(control), Some(theirs)) = (emulator_if_any(), inbox.as_ptr(next)) {
                 assert!(control.peek_at(theirs, 5000) == pattern(group.rank(), 5000));
                 assert_eq!(control.usage(&device).pinned_peak, 0);
             }

@@ -1,0 +1,43 @@
+"""Prints each step's outcome as it is known, and a summary at the end."""
+
+import textwrap
+import time
+from collections import defaultdict
+
+# How much of a failed step's output is shown. The log has all of it.
+TAIL_LINES = 20
+
+
+class Report:
+    def __init__(self) -> None:
+        self.start = time.monotonic()
+        self.passes = 0
+        self.failures: list[str] = []
+        self.skips_by_reason: dict[str, list[str]] = defaultdict(list)
+
+    def passed(self, name: str, seconds: float) -> None:
+        self.passes += 1
+        print(f"passed   {name} ({seconds:.1f} s)")
+
+    def failed(self, name: str, reason: str, output: str = "") -> None:
+        self.failures.append(f"{name}: {reason}")
+        print(f"FAILED   {name}: {reason}")
+        for line in output.strip().splitlines()[-TAIL_LINES:]:
+            print(f"         | {line[:300]}")
+
+    def skipped(self, name: str, reason: str) -> None:
+        self.skips_by_reason[reason].append(name)
+        print(f"skipped  {name}: {reason}")
+
+    def conclude(self) -> bool:
+        """Prints the summary, and returns whether the check has passed."""
+        print("\n== Summary")
+        for reason, names in self.skips_by_reason.items():
+            print(f"{len(names)} skipped: {reason}")
+        for failure in self.failures:
+            print(textwrap.shorten(f"FAILED {failure}", 400))
+        skips = sum(map(len, self.skips_by_reason.values()))
+        seconds = time.monotonic() - self.start
+        counts = f"{self.passes} passed, {len(self.failures)} failed, {skips} skipped"
+        print(f"check-gpu: {counts} in {seconds:.0f} s")
+        return not self.failures
