@@ -12,7 +12,7 @@ from .report import Report
 from .steps import Steps
 
 
-def check(steps: Steps) -> None:
+def check(steps: Steps, most_bytes: int) -> None:
     """Each stage ends by a fixed second of the run, so that hangs in one leave time for the next."""
     steps.begin("The machine", ends_by=30)
     gpus = machine.survey(steps)
@@ -26,7 +26,7 @@ def check(steps: Steps) -> None:
     steps.begin("PyTorch", ends_by=390)
     why_no_torch = pytorch.check(steps, gpus, library.why_not_two_ranks)
     steps.begin("Timing", ends_by=450)
-    timing.measure(steps, gpus, library.why_not_two_ranks, why_no_torch)
+    timing.measure(steps, gpus, most_bytes, library.why_not_two_ranks, why_no_torch)
 
     if not has_used_driver:
         steps.report.failed("the driver", "it is present and unused: no device test passed")
@@ -48,6 +48,9 @@ def main() -> int:
         default=1,
         help="multiply every time limit, for a dev build",
     )
+    parser.add_argument(
+        "--most-bytes", metavar="N", type=int, default=max(timing.SIZES), help="time no larger calls"
+    )
     options = parser.parse_args()
     # An exception, unlike the default action, also ends the running step.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -55,7 +58,7 @@ def main() -> int:
     print("collectix", (PACK / "BUILD").read_text().strip())
     report = Report()
     with Path(options.log).open("w") as log:
-        check(Steps(report, log, options.only, options.patience))
+        check(Steps(report, log, options.only, options.patience), options.most_bytes)
     return 0 if report.conclude() else 1
 
 

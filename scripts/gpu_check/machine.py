@@ -49,9 +49,8 @@ def survey(steps: Steps) -> Gpus | None:
     steps.variables |= libraries.named_or_bundled()
     doctor = steps.run([COLLECTIX, "doctor"])
     sections = {vendor: facts(doctor.output, vendor.upper()) for vendor in LIBRARY_OF}
-    for vendor, section in sections.items():
-        for name, value in section.items():
-            print(f"{vendor.upper():5}{name:12} {value}")
+    # The vendors' sections are the last.
+    print(doctor.output[doctor.output.find("\nHIP\n") + 1 :].rstrip())
     steps.judge("collectix doctor", doctor)
 
     usable = [vendor for vendor, section in sections.items() if f"{vendor}:0" in section]

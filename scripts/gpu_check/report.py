@@ -1,11 +1,16 @@
 """Prints each step's outcome as it is known, and a summary at the end."""
 
+import re
 import textwrap
 import time
 from collections import defaultdict
 
 # How much of a failed step's output is shown. The log has all of it.
 TAIL_LINES = 20
+# Blank lines, and what Rust's harness prints around each rank's message.
+NOISE = re.compile(
+    r"\s*$|running 1 test|failures:|test result:|note: |stack backtrace:|\s*\w+(::\w+)+( --- FAILED)?$"
+)
 
 
 class Report:
@@ -22,7 +27,8 @@ class Report:
     def failed(self, name: str, reason: str, output: str = "") -> None:
         self.failures.append(f"{name}: {reason}")
         print(f"FAILED   {name}: {reason}")
-        for line in output.strip().splitlines()[-TAIL_LINES:]:
+        lines = [line for line in output.splitlines() if not NOISE.match(line)]
+        for line in lines[-TAIL_LINES:]:
             print(f"         | {line[:300]}")
 
     def skipped(self, name: str, reason: str) -> None:

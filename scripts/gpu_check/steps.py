@@ -18,7 +18,7 @@ class Steps:
     def __init__(self, report: Report, log: TextIO, only: re.Pattern[str], patience: float) -> None:
         self.report = report
         # Set for every step.
-        self.variables = {"COLLECTIX_DUMP_DIR": "off", "PYTHONDONTWRITEBYTECODE": "1"}
+        self.variables = {"COLLECTIX_DUMP_DIR": "off", "RUST_BACKTRACE": "0"}
         self._log, self._only, self._patience = log, only, patience
         self._deadline = report.start
 

@@ -12,8 +12,10 @@ from .steps import Steps
 SIZES = {1 << 10: "1 KiB", 1 << 20: "1 MiB", 1 << 26: "64 MiB"}
 
 
-def measure(steps: Steps, gpus: Gpus, why_no_library: str | None, why_no_torch: str | None) -> None:
-    sizes, ranks = ",".join(map(str, SIZES)), max(gpus.count, 2)
+def measure(
+    steps: Steps, gpus: Gpus, most_bytes: int, why_no_library: str | None, why_no_torch: str | None
+) -> None:
+    sizes, ranks = ",".join(str(size) for size in SIZES if size <= most_bytes), max(gpus.count, 2)
     from_rust: Command = [
         COLLECTIX,
         "bench",
@@ -49,6 +51,6 @@ def print_table(rows: dict[str, dict[int, float]], ranks: int, gpus: Gpus) -> No
     print(f"\nMicroseconds for an all-reduce of f32 among {ranks} ranks")
     print(f"{'':20}" + "".join(f"{label:>12}" for label in SIZES.values()))
     for name, times in sorted(rows.items()):
-        print(f"{name:20}" + "".join(f"{times[size]:12.1f}" for size in SIZES))
+        print(f"{name:20}" + "".join(f"{times[size]:12.1f}" for size in SIZES if size in times))
     if gpus.count < ranks:
         print(f"The ranks take turns on one GPU, and {gpus.library_name} joins them by sockets.")

@@ -38,7 +38,8 @@ fn a_call_on_a_capturing_stream_is_refused_and_the_capture_survives() {
         let error = rank.group.after(&stream).all_reduce(buffer, Sum).wait().unwrap_err();
         let mut graph = null_mut();
         // SAFETY: as above, and the output points to a local.
-        unsafe { sys::cuStreamEndCapture(raw, &mut graph) }.result().unwrap();
+        let capture = unsafe { sys::cuStreamEndCapture(raw, &mut graph) };
+        assert_eq!(capture, sys::CUresult::CUDA_SUCCESS);
         assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
     });
 }

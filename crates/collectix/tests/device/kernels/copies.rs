@@ -37,7 +37,7 @@ impl CopyChain {
             stream.synchronize().unwrap();
             start.elapsed()
         };
-        // Going by the fastest, a chain errs on the side of lasting too long.
+        // Only the fastest counts, because a slow first copy would make every chain too short.
         chain.link_time = (0..5).map(time_one_link).min().unwrap();
         chain
     }
