@@ -48,14 +48,14 @@ def survey(steps: Steps) -> Gpus | None:
     """Chooses the GPUs, and points every later step at them. With none, the check has failed."""
     steps.variables |= libraries.named_or_bundled()
     doctor = steps.run([COLLECTIX, "doctor"])
-    sections = {vendor: facts(doctor.output, vendor.upper()) for vendor in LIBRARY_OF}
-    # The vendors' sections are the last.
-    print(doctor.output[doctor.output.find("\nHIP\n") + 1 :].rstrip())
-    steps.judge("collectix doctor", doctor)
-
-    usable = [vendor for vendor, section in sections.items() if f"{vendor}:0" in section]
+    sections = {vendor: section_of(doctor.output, vendor.upper()) for vendor in LIBRARY_OF}
+    usable = [vendor for vendor, section in sections.items() if f"  {vendor}:0 " in section]
     if wanted := os.environ.get("TEST_DEVICE"):
         usable = [vendor for vendor in usable if vendor == wanted]
+    for vendor in usable or sections:
+        print(vendor.upper(), sections[vendor].rstrip(), sep="\n")
+    steps.judge("collectix doctor", doctor)
+
     if wanted != "hip" and "cuda" not in usable and libraries.is_installed("cuda"):
         steps.report.failed("the CUDA driver", "it is present and unused: collectix finds no device with it")
     if not usable:
@@ -71,20 +71,19 @@ def survey(steps: Steps) -> Gpus | None:
     return gpus
 
 
-def facts(doctor: str, title: str) -> dict[str, str]:
-    """The first line of each fact in a section of the doctor's report."""
-    section = doctor.partition(f"\n{title}\n")[2].partition("\n\n")[0]
-    return dict(re.findall(r"^  (\S+) +(.*)", section, re.MULTILINE))
+def section_of(doctor: str, title: str) -> str:
+    return doctor.partition(f"\n{title}\n")[2].partition("\n\n")[0]
 
 
-def describe(vendor: str, section: dict[str, str], variables: dict[str, str]) -> Gpus:
-    name, finding = LIBRARY_OF[vendor], section.get("collectives", "")
+def describe(vendor: str, section: str, variables: dict[str, str]) -> Gpus:
+    facts = dict(re.findall(r"^  (\S+) +(.*)", section, re.MULTILINE))
+    name, finding = LIBRARY_OF[vendor], facts.get("collectives", "")
     loaded = re.match(rf"{name} \S+ \((.*)\)$", finding)
     is_present = f"COLLECTIX_{name}_LIBRARY" in variables or libraries.is_installed(name.lower())
     return Gpus(
         vendor=vendor,
-        count=int(section["devices"]),
-        driver_path=section["library"],
+        count=int(facts["devices"]),
+        driver_path=facts["library"],
         has_library=is_present or loaded is not None,
         library_path=loaded[1] if loaded else "",
         why_no_library=None if loaded else f"collectix has not loaded {name}",

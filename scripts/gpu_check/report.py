@@ -3,7 +3,7 @@
 import re
 import textwrap
 import time
-from collections import defaultdict
+from collections import Counter
 
 # How much of a failed step's output is shown. The log has all of it.
 TAIL_LINES = 20
@@ -18,7 +18,7 @@ class Report:
         self.start = time.monotonic()
         self.passes = 0
         self.failures: list[str] = []
-        self.skips_by_reason: dict[str, list[str]] = defaultdict(list)
+        self.skips_by_reason: Counter[str] = Counter()
 
     def passed(self, name: str, seconds: float) -> None:
         self.passes += 1
@@ -32,17 +32,20 @@ class Report:
             print(f"         | {line[:300]}")
 
     def skipped(self, name: str, reason: str) -> None:
-        self.skips_by_reason[reason].append(name)
+        self.count_skip(reason)
         print(f"skipped  {name}: {reason}")
+
+    def count_skip(self, reason: str) -> None:
+        self.skips_by_reason[reason] += 1
 
     def conclude(self) -> bool:
         """Prints the summary, and returns whether the check has passed."""
         print("\n== Summary")
-        for reason, names in self.skips_by_reason.items():
-            print(f"{len(names)} skipped: {reason}")
+        for reason, count in self.skips_by_reason.items():
+            print(f"{count} skipped: {reason}")
         for failure in self.failures:
             print(textwrap.shorten(f"FAILED {failure}", 400))
-        skips = sum(map(len, self.skips_by_reason.values()))
+        skips = self.skips_by_reason.total()
         seconds = time.monotonic() - self.start
         counts = f"{self.passes} passed, {len(self.failures)} failed, {skips} skipped"
         print(f"check-gpu: {counts} in {seconds:.0f} s")

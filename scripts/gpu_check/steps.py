@@ -35,8 +35,11 @@ class Steps:
 
     def is_due(self, name: str, why_not: str | None = None) -> bool:
         """Whether a step should run. If not, it has been reported."""
-        if why_not or not self._only.search(name):
-            self.report.skipped(name, why_not or "--only leaves it out")
+        if not self._only.search(name):
+            self.report.count_skip("--only leaves it out")
+            return False
+        if why_not:
+            self.report.skipped(name, why_not)
             return False
         if self._seconds_left() <= 0:
             self.report.failed(name, "it never ran, because earlier steps had used up its stage's time")
