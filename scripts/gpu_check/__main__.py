@@ -23,7 +23,8 @@ def check(steps: Steps, most_bytes: int) -> None:
     has_used_driver = rust_tests.in_one_process(steps)
     steps.begin("Ranks in processes of their own", ends_by=270)
     library = rust_tests.in_processes(steps, gpus)
-    steps.begin("PyTorch", ends_by=390)
+    # Importing PyTorch from a cold disk can take half a minute.
+    steps.begin("PyTorch", ends_by=390, step_limit=70)
     why_no_torch = pytorch.check(steps, gpus, library.why_not_two_ranks)
     steps.begin("Timing", ends_by=450)
     timing.measure(steps, gpus, most_bytes, library.why_not_two_ranks, why_no_torch)

@@ -20,15 +20,16 @@ class Steps:
         # Set for every step.
         self.variables = {"COLLECTIX_DUMP_DIR": "off", "RUST_BACKTRACE": "0"}
         self._log, self._only, self._patience = log, only, patience
-        self._deadline = report.start
+        self._deadline, self._step_limit = report.start, 0.0
 
-    def begin(self, stage: str, *, ends_by: float) -> None:
+    def begin(self, stage: str, *, ends_by: float, step_limit: float = LIMIT_SECONDS) -> None:
         print(f"\n== {stage}")
         self._deadline = self.report.start + ends_by * self._patience
+        self._step_limit = step_limit * self._patience
 
     def run(self, command: Command, variables: Mapping[str, str] | None = None) -> Ended:
         """Runs a command without reporting it."""
-        limit = min(LIMIT_SECONDS * self._patience, max(self._seconds_left(), 1))
+        limit = min(self._step_limit, max(self._seconds_left(), 1))
         ended = process.run(command, {**self.variables, **(variables or {})}, limit)
         print(f"$ {shlex.join(map(str, command))}", ended.output, sep="\n", file=self._log, flush=True)
         return ended
