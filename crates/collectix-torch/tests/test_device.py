@@ -22,7 +22,11 @@ class EmulatedGpu:
     """One device of the emulator, and the stream that stands for PyTorch's current one."""
 
     def __init__(self, ordinal):
-        self.hip, self.ordinal, self.stream = ctypes.CDLL(os.environ["COLLECTIX_HIP_LIBRARY"]), ordinal, c_void_p()
+        self.hip, self.ordinal, self.stream = (
+            ctypes.CDLL(os.environ["COLLECTIX_HIP_LIBRARY"]),
+            ordinal,
+            c_void_p(),
+        )
         assert self.hip.hipSetDevice(ordinal) == 0
         assert self.hip.hipStreamCreateWithFlags(byref(self.stream), 1) == 0
 
@@ -126,17 +130,19 @@ def test_a_failure_after_wait_is_logged_and_raised_by_the_next_call(on_ranks, ca
     @on_ranks(2)
     def _(rank):
         gpu, messages, logged = EmulatedGpu(rank), [], threading.Event()
-        logging.getLogger("collectix").addFilter(lambda record: (messages.append(record.getMessage()), logged.set()))
+        logging.getLogger("collectix").addFilter(
+            lambda record: (messages.append(record.getMessage()), logged.set())
+        )
         all_reduce(calls, EmulatedTensor(gpu, 8, 0)).wait(timedelta(seconds=30))
         # Rank 1 makes its call only once rank 0's wait has returned.
         store = dist.distributed_c10d._get_default_store()
         if rank == 0:
             all_reduce(calls, EmulatedTensor(gpu, 8, 1)).wait()
             store.set("waited", "")
-            assert logged.wait(30) and "is invalid" in messages[0] and "9 × u8" in messages[0]
+            assert logged.wait(30) and "is invalid" in messages[0] and "9 \u00d7 u8" in messages[0]
         else:
             store.wait(["waited"])
-        with pytest.raises(dist.DistBackendError, match="9 × u8"):
+        with pytest.raises(dist.DistBackendError, match="9 \u00d7 u8"):
             all_reduce(calls, EmulatedTensor(gpu, 9, 1)).wait(timedelta(seconds=30) if rank else None)
 
 

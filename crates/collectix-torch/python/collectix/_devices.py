@@ -32,8 +32,10 @@ def current_stream(device: torch.device) -> Stream:
 
 
 def selected(device: torch.device | None) -> AbstractContextManager[object]:
-    """Makes a call's GPU current. A future runs its callbacks on the device of the thread that completes it, and
-    a background thread's would be GPU 0, on which every rank would then get a context.
+    """Makes a call's GPU current.
+
+    A future runs its callbacks on the device of the thread that completes it. A background thread's would be
+    GPU 0, on which every rank would then get a context.
     """
     return nullcontext() if device is None else torch.cuda.device(device)
 

@@ -133,7 +133,8 @@ class Work(dist.Work):
         error = self._error()
         if error is not None and self.__dict__.pop("is_unchecked", False):
             logging.getLogger("collectix").error(
-                "a call failed after wait() had returned, so what the GPU has computed since is invalid: %s", error
+                "a call failed after wait() had returned, so what the GPU has computed since is invalid: %s",
+                error,
             )
         if promise := self._promises.get("status"):
             failure = WorkResult.TIMEOUT if self.call.has_timed_out else WorkResult.COMM_ERROR
