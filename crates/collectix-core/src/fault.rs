@@ -117,12 +117,19 @@ pub enum Stall {
     Device,
     /// It has asked several ranks for a heartbeat, and hears from none.
     HearsNobody,
+    /// Its device has reached a kernel of the vendor's library, which may be waiting for any other member.
+    Library,
 }
 
 impl Stall {
     /// Whether the rank is out of touch, as opposed to late or slow.
     pub fn is_silence(self) -> bool {
         matches!(self, Self::Silent | Self::HearsNobody)
+    }
+
+    /// Whether the rank is held up on its GPU.
+    pub fn is_on_device(self) -> bool {
+        matches!(self, Self::Device | Self::Library)
     }
 }
 
@@ -209,6 +216,7 @@ impl fmt::Display for Fault {
                     Stall::HearsNobody => "is silent: it hears no other rank, and may be cut off",
                     Stall::Absent => "is alive but has not made the call",
                     Stall::Device => "is waiting for its device, where a kernel, a copy or the driver hangs",
+                    Stall::Library => "is waiting for its device, in a kernel of the vendor's library",
                     Stall::Missing => "took no part in an agreement",
                     Stall::Slow => "is alive but makes no progress",
                 };

@@ -154,6 +154,8 @@ pub trait Offload {
     fn is_in_reach(&mut self) -> Result<Option<bool>, String>;
     /// Carries the call on. The ranks have voted that the library runs it.
     fn proceed(&mut self) -> Result<OffloadStep, String>;
+    /// Gives up the call's place in its device's order, because the engine runs it.
+    fn decline(&mut self);
     /// The buffers of an [`OffloadStep::Exchange`].
     fn exchange(&mut self) -> &mut dyn Buffers;
 }
@@ -164,8 +166,10 @@ pub enum OffloadStep {
     Exchange(Call),
     /// The host has copied some bytes for the library, and has more to copy.
     Copied,
-    /// The device is busy.
+    /// The device is busy, and has not come to the library's kernel.
     Working,
+    /// The device is in the library's kernel.
+    Running,
     /// The library has run the call.
     Done,
     /// The engine must run this call, and every later one. Every rank finds the same.

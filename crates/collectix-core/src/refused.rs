@@ -66,7 +66,8 @@ impl RefusedTransfers {
     /// Takes the transfers of a call that is about to start, and returns the placeholders that must go before them.
     pub fn follow(&mut self, envelopes: &[Envelope], origin: Origin, is_strict: bool) -> Vec<Envelope> {
         let mut placeholders = Vec::new();
-        for &envelope in envelopes {
+        let followed = Vec::from_iter(envelopes.iter().flat_map(|&envelope| self.covered_by(envelope)));
+        for envelope in followed {
             let lines = self.take(envelope);
             let skipped = lines.iter().find(|line| is_strict || line.origin.line() == origin.line());
             let Some(RefusedLine { origin, first_error, .. }) = skipped else { continue };
@@ -78,13 +79,11 @@ impl RefusedTransfers {
             let text = format!("its call at {origin} was refused: {first_error}");
             self.notes.push_back((envelope, RefusedCall { text, steps: count as u32 }));
         }
-        // What none of these transfers has taken was meant for no rank, or has been corrected by a receive from any.
+        // What none of these transfers has taken was meant for no rank.
         for &envelope in envelopes {
-            let last =
-                (Envelope { peer: envelope.peer.map_or(Some(usize::MAX), |_| None), ..envelope }, usize::MAX);
-            let first = (Envelope { peer: None, ..envelope }, 0);
-            let stale = Vec::from_iter(self.pending.range(first..=last).map(|(&key, _)| key));
-            stale.iter().for_each(|key| _ = self.pending.remove(key));
+            let unaddressed = Envelope { peer: None, ..envelope };
+            let stale = self.pending.range((unaddressed, 0)..=(unaddressed, usize::MAX)).map(|(&key, _)| key);
+            Vec::from_iter(stale).iter().for_each(|key| _ = self.pending.remove(key));
         }
         placeholders
     }
@@ -96,6 +95,14 @@ impl RefusedTransfers {
         };
         report.refused =
             self.notes.iter().rfind(|(envelope, _)| is_meant(envelope)).map(|(_, note)| note.clone());
+    }
+
+    /// The envelopes whose refusals a transfer follows. A receive from any rank could take any rank's message, so it also
+    /// follows the refused receives from particular ranks.
+    fn covered_by(&self, envelope: Envelope) -> Vec<Envelope> {
+        let addressed = |peer| (Envelope { peer: Some(peer), ..envelope }, 0);
+        let others = self.pending.range(addressed(0)..=addressed(usize::MAX)).map(|(&(other, _), _)| other);
+        others.take_while(|_| envelope.peer.is_none()).chain([envelope]).collect()
     }
 
     /// The refusals in an envelope. If it has none, a transfer with a rank that does not exist may have been meant.

@@ -38,7 +38,12 @@ pub use error::{DeviceError, Unavailable};
 pub use info::{DeviceInfo, RuntimeInfo, Version};
 pub use stream::Stream;
 #[doc(hidden)]
-pub use {cudarc, event::Event, pinned::Pinned, runtime::Direction};
+pub use {
+    cudarc,
+    event::Event,
+    pinned::Pinned,
+    runtime::{Direction, Purpose},
+};
 #[cfg(feature = "hip-rs")]
 #[doc(hidden)]
 pub use {hip::interop, hip_rs};

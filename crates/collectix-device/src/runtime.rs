@@ -14,6 +14,18 @@ pub enum Direction {
     Across,
 }
 
+/// What one of our own streams is for, which decides its priority.
+///
+/// HIP maps the streams of each priority to four hardware queues, and a stream that waits holds up the others on its queue.
+/// So there each purpose has a priority of its own, which is not that of the program's ordinary streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Copies that never wait for anything.
+    Copies,
+    /// Work that waits for other ranks.
+    Collectives,
+}
+
 /// A stream, an event or an address, which is opaque to the host.
 #[derive(Clone, Copy, Debug)]
 pub struct Handle(pub *mut c_void);
@@ -77,8 +89,8 @@ pub trait DriverApi: Sync {
 
     /// The stream is not ordered with the default one.
     fn create_stream(&self) -> DriverResult<Handle>;
-    /// The same, at the device's highest priority.
-    fn create_urgent_stream(&self) -> DriverResult<Handle> {
+    /// The same, at the priority that suits its purpose.
+    fn create_stream_for(&self, _purpose: Purpose) -> DriverResult<Handle> {
         self.create_stream()
     }
     /// Whether work on the stream would go into a graph, or invalidate the capture of one.

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 
 use crate::error::CAPTURING;
 use crate::release::ReleaseOnDrop;
-use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle};
+use crate::runtime::{Direction, DriverApi, DriverFailure, DriverResult, Handle, Purpose};
 use crate::{Device, DeviceError, Event};
 
 /// A queue of work that a device runs in order. Clones name the same queue.
@@ -30,13 +30,10 @@ impl Stream {
         Ok(Self::created(device, device.enter(|runtime| runtime.create_stream())?))
     }
 
-    /// Like [`new`](Self::new), at the device's highest priority.
-    ///
-    /// HIP maps the streams of each priority to four hardware queues, and a stream that waits holds up the others on its
-    /// queue. So this one is not held up by any stream of normal priority.
+    /// Like [`new`](Self::new), at the priority that suits its purpose.
     #[doc(hidden)]
-    pub fn high_priority(device: &Device) -> Result<Self, DeviceError> {
-        Ok(Self::created(device, device.enter(|runtime| runtime.create_urgent_stream())?))
+    pub fn for_purpose(device: &Device, purpose: Purpose) -> Result<Self, DeviceError> {
+        Ok(Self::created(device, device.enter(|runtime| runtime.create_stream_for(purpose))?))
     }
 
     fn created(device: &Device, handle: Handle) -> Self {

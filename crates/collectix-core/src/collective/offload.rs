@@ -61,6 +61,7 @@ pub struct OffloadRun {
     pub program: Arc<Program>,
     scratch: Vec<u8>,
     lengths: PairLengths,
+    is_in_kernel: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -101,6 +102,11 @@ impl<O: Operation> Queue<O> {
         self.offload.as_ref().is_some_and(|run| run.phase == OffloadPhase::Work)
     }
 
+    /// Whether the device has come to the library's kernel for the running call.
+    pub(super) fn is_in_kernel(&self) -> bool {
+        self.offload.as_ref().is_some_and(|run| run.is_in_kernel)
+    }
+
     /// As [`advance`](Self::advance), in a group that votes.
     #[inline(never)]
     pub(super) fn advance_offload<L: Link + ?Sized>(
@@ -116,6 +122,7 @@ impl<O: Operation> Queue<O> {
         let (is_in_reach, buffers): (_, &mut dyn Buffers) = match (run.phase, operation.offload()) {
             (OffloadPhase::Work, Some(library)) => {
                 let step = library.proceed().map_err(ExecError::Device)?;
+                run.is_in_kernel = matches!(step, OffloadStep::Running);
                 return Ok(self.follow(step, mux));
             }
             (OffloadPhase::Work, None) => {
@@ -159,7 +166,7 @@ impl<O: Operation> Queue<O> {
 
     /// Does what the library asks for. Returns whether that is any progress.
     fn follow<L: Link + ?Sized>(&mut self, step: OffloadStep, mux: &mut Mux<L>) -> bool {
-        self.awaits_device = matches!(step, OffloadStep::Working);
+        self.awaits_device = matches!(step, OffloadStep::Working | OffloadStep::Running);
         match step {
             OffloadStep::Exchange(call) => _ = self.enter(OffloadPhase::Exchange, mux, Some(call)),
             OffloadStep::Done => _ = self.enter(OffloadPhase::Close, mux, None),
@@ -168,7 +175,7 @@ impl<O: Operation> Queue<O> {
                 self.fall_back();
                 self.offload_mode = OffloadMode::Declined;
             }
-            OffloadStep::Working => {
+            OffloadStep::Working | OffloadStep::Running => {
                 // Each member waits on the link to the member before it, so that one that stops or dies is named.
                 let (roster, size) = (&self.roster, self.roster.size());
                 if size > 1 {
@@ -227,7 +234,13 @@ impl<O: Operation> Queue<O> {
         let program = self.plan(mux, &call, &options).expect("a vote or an exchange only moves bytes");
         let scratch = vec![0; program.layout.scratch_bytes];
         self.executor = Executor::default();
-        self.offload.insert(Box::new(OffloadRun { phase, program, scratch, lengths: PairLengths::default() }))
+        self.offload.insert(Box::new(OffloadRun {
+            phase,
+            program,
+            scratch,
+            lengths: PairLengths::default(),
+            is_in_kernel: false,
+        }))
     }
 
     /// Has the engine run the first call itself.

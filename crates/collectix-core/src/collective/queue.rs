@@ -111,7 +111,8 @@ impl<O: Operation> Queue<O> {
     /// Why the running call waits for this rank itself, if the last visit left it so.
     pub fn own_stall(&self) -> Option<Stall> {
         let is_between_stages = self.calls.front()?.is_between_stages;
-        if self.awaits_device { Some(Stall::Device) } else { is_between_stages.then_some(Stall::Slow) }
+        let on_device = if self.is_in_kernel() { Stall::Library } else { Stall::Device };
+        if self.awaits_device { Some(on_device) } else { is_between_stages.then_some(Stall::Slow) }
     }
 
     /// The peers that the last visit was blocked on, in ascending order.
@@ -265,6 +266,9 @@ impl<O: Operation> Queue<O> {
     ) -> Result<bool, Box<ExecError>> {
         let (roster, QueuedCall { program, operation, skip, .. }) = (&*self.roster, &mut self.calls[0]);
         let (mut staged, mut assents, mut has_all_tiles) = (Staged::IN_REACH, false, false);
+        if let Some(library) = operation.offload() {
+            library.decline();
+        }
         if let Some(staging) = operation.staging() {
             staged = staging.stage(&**program, self.executor.rounds_done()).map_err(ExecError::Device)?;
             if let (OffloadMode::Untried, true, Some(library)) =

@@ -96,7 +96,7 @@ impl Detector {
         let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
         let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow)?;
         let is_hopeless =
-            stalled.state != Stall::Device && self.reach.has_lasting_shortage(group, view.now_ns, timeout);
+            !stalled.state.is_on_device() && self.reach.has_lasting_shortage(group, view.now_ns, timeout);
         let record = &group.queue.calls().front().filter(|_| has_expired || is_hopeless)?.record;
         Some(self.reach.explain(view, group, Expiry { record, stalled, after: timeout }))
     }
@@ -111,10 +111,13 @@ impl Detector {
         let own = group.queue.own_stall().map(|state| first_hand(view.me, state));
         let silent = stall.silent.iter().map(|&peer| first_hand(peer, Stall::Silent));
         let heard = stall.answers.iter().filter(|(peer, _)| stall.silent.binary_search(peer).is_err());
-        let theirs =
-            silent.chain(heard.map(|(_, &blame)| blame)).min_by_key(|blame| (blame.hops, blame.stalled.peer));
-        // In the vendor's library, waiting for a stopped member looks the same as a hung device.
-        let stopped = theirs.filter(|blame| group.queue.is_offloaded() && blame.stalled.state.is_silence());
+        let theirs = silent
+            .chain(heard.map(|(_, &blame)| blame))
+            .min_by_key(|blame| (blame.stalled.state == Stall::Library, blame.hops, blame.stalled.peer));
+        // In the vendor's library, waiting for a member that is stopped or has not launched looks like a hung device.
+        let is_in_kernel = own.is_some_and(|own| own.stalled.state == Stall::Library);
+        let explains_wait = |state: Stall| state.is_silence() || is_in_kernel && state == Stall::Device;
+        let stopped = theirs.filter(|blame| group.queue.is_offloaded() && explains_wait(blame.stalled.state));
         let is_cut_off = !stall.silent.is_empty()
             && group
                 .queue

@@ -182,7 +182,7 @@ impl Reach {
             |peer, why: &str| Fault::Lost { peer, how: DisconnectReason::Unreachable(why.to_owned()) };
         // A rank that seems absent may be waiting to hear from the one that cannot open sockets, as it does at start-up.
         if let Some(KnownShortage { latest, .. }) = self.shortage_in(group, view.now_ns)
-            && stalled.state != Stall::Device
+            && !stalled.state.is_on_device()
         {
             unreachable(latest.peer, &latest.what)
         } else if !stalled.state.is_silence() {

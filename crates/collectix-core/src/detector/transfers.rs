@@ -108,9 +108,11 @@ impl Detector {
         let has_expired = has_expired(timers, transfer);
         let heard = watchdog.transfer_answers.get(&peer).copied().filter(|blame| blame.hops > 0);
         let is_suspect = self.reach.is_silent(timers, peer, timeout.min(2 * GRACE));
-        // A transfer may wait in the background and hold nothing up, so only silence is passed on to other ranks.
+        // A transfer may wait in the background and hold nothing up, so only silence and this rank's own device
+        // are passed on to other ranks.
         let silent = match is_suspect {
             true => Some(first_hand(peer, Stall::Silent)),
+            false if transfer.awaits_device => Some(first_hand(view.me, Stall::Device)),
             false => heard.filter(|blame| blame.stalled.state.is_silence()),
         };
         watchdog.transfer_blame =

@@ -68,6 +68,8 @@ pub struct Agreement {
     ready_since: Option<Duration>,
     /// When this member, as the leader, last had too few members answering for a quorum.
     cut_off_at: Option<Duration>,
+    /// A member that this one, as the leader, leaves out even if it votes.
+    expelled: Option<usize>,
     acceptor: Acceptor,
     proposer: Proposer,
     decision: Option<Arc<Decision>>,
@@ -97,6 +99,7 @@ impl Agreement {
             heard,
             ready_since,
             cut_off_at,
+            expelled: None,
             acceptor,
             proposer,
             decision,
@@ -120,6 +123,11 @@ impl Agreement {
     /// Notes that a timeout has blamed a member.
     pub fn suspect(&mut self, rank: usize) {
         self.lower_status(rank, MemberStatus::Suspected);
+    }
+
+    /// Has a member left out even if it votes, should this member lead.
+    pub fn expel(&mut self, rank: usize) {
+        self.expelled = Some(rank);
     }
 
     /// Stops waiting for a member's vote.
@@ -277,9 +285,10 @@ impl Agreement {
         if !self.may_leave_out_the_rest(&dead, round, now) {
             return;
         }
-        let votes = || {
-            self.members.values().map(|member| member.vote.filter(|_| member.status != MemberStatus::Dead))
-        };
+        let counts =
+            |rank, member: &Member| member.status != MemberStatus::Dead && self.expelled != Some(rank);
+        let votes =
+            || self.members.iter().map(|(&rank, member)| member.vote.filter(|_| counts(rank, member)));
         let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
         let own =
             Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });

@@ -6,11 +6,12 @@
 mod agreement;
 mod paxos;
 mod running;
+mod suspects;
 #[cfg(test)]
 mod tests;
 mod touch;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,13 +20,16 @@ use rustc_hash::FxHashMap;
 use self::agreement::Agreement;
 use self::paxos::is_quorum;
 use self::running::Running;
+use self::suspects::{
+    blamed_rank, groups_with_blamed_member, mark_lost_members, missing_member, silent_again,
+};
 use self::touch::was_out_of_touch;
 use crate::control::{ControlMessage, Decision, PaxosMessage};
 use crate::detector::{Timers, Verdict, View};
-use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
+use crate::fault::{DisconnectReason, Fault};
 use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
-use crate::group::{Groups, OpenGroup};
+use crate::group::OpenGroup;
 use crate::link::Link;
 use crate::operation::Operation;
 use crate::recorder::Record;
@@ -260,6 +264,9 @@ impl<O> Membership<O> {
         if let Some(rank) = blamed_rank(group).filter(|_| !*is_blame_lifted) {
             agreement.suspect(rank);
         }
+        if let Some(rank) = silent_again(&self.decisions, group).filter(|_| id.number == SHRINK) {
+            agreement.expel(rank);
+        }
         latest.iter().flat_map(|decision| &decision.missing).for_each(|&rank| agreement.suspect(rank));
         let again = agreement.step(view.timers.now());
         for (rank, message) in agreement.outbox() {
@@ -366,58 +373,6 @@ impl<O> Membership<O> {
     }
 }
 
-/// Stops an agreement waiting for the members that have gone. Returns those whose processes are known to have ended.
-fn mark_lost_members<L: Link + ?Sized, O>(
-    agreement: &mut Agreement,
-    view: &View<L, O>,
-    group: &OpenGroup<O>,
-) -> BTreeSet<usize> {
-    let reported = match group.fault.as_deref() {
-        Some(Fault::Lost { peer, how }) if how.is_death() => Some((*peer, how)),
-        _ => None,
-    };
-    let mut ended = BTreeSet::new();
-    for (peer, how) in view.mux.disconnects().chain(reported) {
-        let Some(rank) = group.queue.roster.rank_of(peer) else { continue };
-        agreement.mark_absent(rank);
-        ended.extend(how.is_certain().then_some(rank));
-    }
-    ended
-}
-
 fn decision_of(decisions: &VecDeque<(AgreementId, Arc<Decision>)>, id: AgreementId) -> Option<Arc<Decision>> {
     decisions.iter().rfind(|(known, _)| *known == id).map(|(_, decision)| Arc::clone(decision))
-}
-
-/// The fault that names a member which a decision has left out, if there is one.
-fn missing_member<L: Link + ?Sized, O>(
-    view: &View<L, O>,
-    roster: &Roster,
-    decision: &Decision,
-    after: Duration,
-) -> Option<Fault> {
-    let rank = decision.dead.first().or(decision.missing.first()).filter(|&&rank| rank < roster.size())?;
-    let peer = roster.peer(*rank);
-    Some(match view.mux.peer(peer).and_then(|state| state.disconnect.clone()) {
-        Some(how) => Fault::Lost { peer, how },
-        None if !decision.dead.is_empty() => Fault::Lost { peer, how: DisconnectReason::Vanished },
-        None => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Missing }, after, expired: None },
-    })
-}
-
-/// The member that the group's timeout has blamed.
-fn blamed_rank<O>(group: &OpenGroup<O>) -> Option<usize> {
-    match *group.fault.as_deref()? {
-        Fault::Timeout { stalled: StalledRank { peer, .. }, .. }
-        | Fault::Lost { peer, how: DisconnectReason::Unreachable(_) } => group.queue.roster.rank_of(peer),
-        _ => None,
-    }
-}
-
-/// The groups whose collectives may be waiting for the member that `group` has given up already.
-fn groups_with_blamed_member<O: Operation>(groups: &Groups<O>, group: &OpenGroup<O>) -> Vec<GroupId> {
-    let Some(peer) = blamed_rank(group).map(|rank| group.queue.roster.peer(rank)) else { return Vec::new() };
-    let waiting =
-        groups.open.iter().filter(|(_, other)| !other.queue.calls().is_empty() && other.has_member(peer));
-    waiting.map(|(&id, _)| id).collect()
 }

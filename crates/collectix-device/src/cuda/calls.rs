@@ -13,7 +13,7 @@ use crate::error::Reason;
 use crate::info::text;
 use crate::library::{CUDA, Opened};
 use crate::runtime::{
-    CaptureMode, Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi,
+    CaptureMode, Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, Purpose, SharingApi,
 };
 use crate::{DeviceInfo, RuntimeInfo, Version};
 
@@ -156,7 +156,8 @@ impl DriverApi for Cuda {
         call!(self.cuStreamCreate(&mut stream, NON_BLOCKING)).map(|()| Handle(stream.cast()))
     }
 
-    fn create_urgent_stream(&self) -> DriverResult<Handle> {
+    /// CUDA's lowest priority is that of ordinary streams, so both purposes get the highest.
+    fn create_stream_for(&self, _: Purpose) -> DriverResult<Handle> {
         let (mut stream, mut highest) = (null_mut(), 0);
         call!(self.cuCtxGetStreamPriorityRange(&mut 0, &mut highest))?;
         call!(self.cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, highest))

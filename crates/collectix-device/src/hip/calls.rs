@@ -9,7 +9,7 @@ use super::table::{self, IpcMemHandle, Status};
 use crate::error::Reason;
 use crate::info::text;
 use crate::runtime::{
-    CaptureMode, Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, SharingApi,
+    CaptureMode, Direction, DriverApi, DriverFailure, DriverResult, Handle, IpcHandle, Purpose, SharingApi,
 };
 use crate::{DeviceInfo, Version};
 
@@ -151,10 +151,11 @@ impl DriverApi for Hip {
             .map(|()| Handle(stream.cast()))
     }
 
-    fn create_urgent_stream(&self) -> DriverResult<Handle> {
-        let (mut stream, mut highest) = (null_mut(), 0);
-        call!(self.hipDeviceGetStreamPriorityRange(&mut 0, &mut highest))?;
-        call!(self.hipStreamCreateWithPriority(&mut stream, table::STREAM_NON_BLOCKING, highest))
+    fn create_stream_for(&self, purpose: Purpose) -> DriverResult<Handle> {
+        let (mut stream, mut lowest, mut highest) = (null_mut(), 0, 0);
+        call!(self.hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest))?;
+        let priority = if purpose == Purpose::Copies { lowest } else { highest };
+        call!(self.hipStreamCreateWithPriority(&mut stream, table::STREAM_NON_BLOCKING, priority))
             .map(|()| Handle(stream.cast()))
     }
 

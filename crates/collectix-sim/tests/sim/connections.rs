@@ -123,6 +123,25 @@ fn each_side_of_a_partition_names_a_rank_of_the_other() {
 }
 
 #[test]
+fn the_recovery_loop_drops_one_end_of_a_link_that_stays_down() {
+    for (one, other) in [(2, 3), (1, 3), (1, 2)] {
+        let simulation = Simulation::new(4).timeout(10 * SECOND).time_limit(300 * SECOND);
+        let report = simulation.fault(Fault::slow_link(one, other, 1e9)).run(async |mut group| {
+            loop {
+                let result = group.all_to_all(vec![group.rank() as u8; group.size()]).await;
+                if group.agree(result.is_ok()).await.ok()? {
+                    return Some(group.size());
+                }
+                group = group.shrink().await.ok()?;
+            }
+        });
+        let report = report.unwrap();
+        let left_out = Vec::from_iter((0..4).filter(|&rank| report.results()[rank] != Some(Some(3))));
+        assert!(left_out == [one] || left_out == [other], "{:?}", report.results());
+    }
+}
+
+#[test]
 fn a_shrink_does_not_wait_again_for_the_members_that_an_agreement_left_out() {
     let report = Simulation::new(5).timeout(10 * SECOND).fault(Fault::partition([3, 4])).run(async |group| {
         group.agree(true).await.ok()?;

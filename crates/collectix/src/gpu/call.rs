@@ -68,8 +68,8 @@ impl DeviceCall {
             request => request.signature().bytes(),
         };
         let is_required = call.options.vendor == Vendor::Required;
-        let method = call.request.signature().method().filter(|_| !stager.extents.is_copy);
-        this.report = method.map(|method| PathReport { method, bytes, is_required });
+        let signature = call.request.signature();
+        this.report = (!stager.extents.is_copy).then_some(PathReport { signature, bytes, is_required });
         Ok(this)
     }
 
@@ -99,11 +99,16 @@ impl DeviceCall {
     /// Takes a collective's place in its device's order. The rank's lock must be held, so that the order is the engine's.
     pub fn take_turn(&mut self) {
         let device = match &self.path {
-            Path::Held(held) => Some(held.launcher().device()),
+            Path::Held(held) => Some(held.launcher().device().clone()),
             Path::Collective(collective) => collective.device(),
             Path::Staged(_) | Path::Transfer(_) => None,
         };
-        self.turn = device.map(Turn::for_collective);
+        self.turn = device.as_ref().map(Turn::for_collective);
+    }
+
+    /// Lets later calls launch, because this one is not going to.
+    pub fn give_up_turn(&mut self) {
+        self.turn = None;
     }
 
     fn has_device_buffers(&self) -> bool {
@@ -147,7 +152,6 @@ impl DeviceCall {
             Path::Transfer(_) => Detour::Unmatched,
             Path::Staged(detour) => *detour,
         };
-        self.turn = None;
         self.report(Some(detour));
         self.stager.as_mut().map_or(Ok(Staged::IN_REACH), |stager| stager.stage(host, tiles, done))
     }
@@ -190,10 +194,11 @@ impl DeviceCall {
         };
         if collective.launch(self.turn.as_ref()) {
             self.report(None);
-            return Ok(if self.tracker.is_idle()? { OffloadStep::Done } else { OffloadStep::Working });
+            let waiting =
+                if self.tracker.has_started() { OffloadStep::Running } else { OffloadStep::Working };
+            return Ok(if self.tracker.is_idle()? { OffloadStep::Done } else { waiting });
         }
-        let step = collective.join(&communicator, &mut self.stager, host);
-        self.turn = None;
+        let step = collective.join(&communicator, self.turn.as_ref(), &mut self.stager, host);
         self.report(Some(Detour::Elsewhere));
         step
     }
@@ -294,7 +299,7 @@ impl TransferOffload for DeviceCall {
     }
 
     fn decline(&mut self) {
-        self.turn = None;
+        self.give_up_turn();
     }
 }
 

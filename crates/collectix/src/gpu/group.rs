@@ -25,6 +25,8 @@ struct State {
     launchers: FxHashMap<Device, Launcher>,
     /// The launcher that has the communicator of all members.
     communicator: Option<Launcher>,
+    /// The device of the latest call that could have made that communicator.
+    expected: Option<Device>,
     /// The members have found that they cannot form a communicator.
     is_declined: bool,
     /// By the peer's world rank.
@@ -42,16 +44,25 @@ impl GroupDevices {
         self.communicator().is_some()
     }
 
-    /// Notes a call that may lead to a communicator. Returns false if the group will never have one.
-    pub(super) fn expect_communicator(&self) -> bool {
-        let state = self.0.state.lock();
-        self.0.may_have_communicator.store(!state.is_declined, Relaxed);
-        !state.is_declined
+    /// Notes a call on `device` that may lead to a communicator.
+    pub(super) fn expect_communicator(&self, device: &Device) {
+        let mut state = self.0.state.lock();
+        if !state.is_declined {
+            state.expected = Some(device.clone());
+            self.0.may_have_communicator.store(true, Relaxed);
+        }
     }
 
     pub(super) fn decline_communicator(&self) {
-        self.0.state.lock().is_declined = true;
-        self.expect_communicator();
+        let mut state = self.0.state.lock();
+        (state.is_declined, state.expected) = (true, None);
+        self.0.may_have_communicator.store(false, Relaxed);
+    }
+
+    /// The device that has the communicator, or is likely to get it.
+    pub(super) fn communicator_device(&self) -> Option<Device> {
+        let state = self.0.state.lock();
+        state.communicator.as_ref().map(Launcher::device).or(state.expected.as_ref()).cloned()
     }
 
     pub(super) fn communicator(&self) -> Option<Launcher> {

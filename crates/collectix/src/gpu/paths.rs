@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use collectix_core::signature::Method;
+use collectix_core::signature::Signature;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 
@@ -27,12 +27,13 @@ pub(super) enum Detour {
 pub(super) struct PathMeters {
     /// For the vendor's library and for the host. Each is looked up on first use.
     bytes: [OnceLock<Counter>; 2],
-    announced: Mutex<Vec<(Method, Detour)>>,
+    /// The codes of the method, the type and the operator of each call that has been announced.
+    announced: Mutex<Vec<([u8; 3], Detour)>>,
 }
 
 /// A call whose path has yet to be counted.
 pub(super) struct PathReport {
-    pub method: Method,
+    pub signature: Signature,
     pub bytes: usize,
     pub is_required: bool,
 }
@@ -40,16 +41,17 @@ pub(super) struct PathReport {
 impl PathReport {
     /// Counts the call as the library's, unless it takes a detour.
     pub fn submit(self, gpu: &GpuContext, detour: Option<Detour>) {
-        let (Self { method, bytes, is_required }, rank) = (self, gpu.rank);
+        let (Self { signature, bytes, is_required }, rank) = (self, gpu.rank);
         let path = if detour.is_some() { "host" } else { "vendor" };
         let new = || counter!("collectix_device_bytes_total", "rank" => rank.to_string(), "path" => path);
         gpu.paths.bytes[usize::from(detour.is_some())].get_or_init(new).increment(bytes as u64);
 
-        let mut announced = gpu.paths.announced.lock();
-        if let Some(detour) = detour.filter(|&detour| is_required && !announced.contains(&(method, detour))) {
-            announced.push((method, detour));
+        let (kind, mut announced) =
+            ([signature.method, signature.dtype, signature.op], gpu.paths.announced.lock());
+        if let Some(detour) = detour.filter(|&detour| is_required && !announced.contains(&(kind, detour))) {
+            announced.push((kind, detour));
             let text = format!(
-                "{method} goes through host memory although the vendor's library is required: {detour}"
+                "{signature} goes through host memory although the vendor's library is required: {detour}"
             );
             gpu.runtime.spawn_blocking(Box::new(move || telemetry::announce(rank, &text)));
         }

@@ -9,7 +9,11 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::GpuContext;
 use super::staging::BounceBuffer;
+use crate::platform::exit::{ExitDelay, ExitHook};
 use crate::runtime::worker::dispose;
+
+/// How long an exiting process waits for the calls that its streams have waited for.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Counts a call's requests that are in flight, and collects their results.
 pub(super) struct DeviceTracker {
@@ -25,6 +29,11 @@ struct TrackerState {
     completed: Vec<(usize, BounceBuffer)>,
     error: Option<String>,
     is_cancelled: bool,
+    /// A launcher's stream has come to the call's work.
+    has_started: bool,
+    /// Present from when a stream is made to wait for the call, until the call ends.
+    exit_hook: Option<ExitHook>,
+    exit_delay: Option<ExitDelay>,
     /// Set once the call has ended.
     is_closed: bool,
     /// The event after the last of the call's device work, once that is queued.
@@ -88,13 +97,41 @@ impl DeviceTracker {
         self.state.lock().kept_buffers = Some(Box::new(buffers));
     }
 
+    pub fn note_start(&self) {
+        self.state.lock().has_started = true;
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.state.lock().has_started
+    }
+
+    /// Has an exiting process wait for the call's end. A program that has waited for it on a stream takes it for finished,
+    /// but the other ranks still need this one in the closing barrier.
+    fn delay_exit(self: &Arc<Self>) {
+        let tracker = Arc::downgrade(self);
+        let hook = ExitHook::new(move || {
+            if let Some(tracker) = tracker.upgrade() {
+                let mut state = tracker.state.lock();
+                state.exit_delay = (!state.is_closed).then(|| ExitDelay::new(EXIT_TIMEOUT));
+            }
+        });
+        let mut state = self.state.lock();
+        let _dropped_outside_the_lock =
+            if state.is_closed { Some(hook) } else { state.exit_hook.replace(hook) };
+        drop(state);
+    }
+
     pub fn note_end(&self, event: &Arc<Event>) {
         self.wake_waiters(|state| state.end = Some(Arc::clone(event)));
     }
 
     /// Notes that the call has ended.
     pub fn close(&self) {
-        self.wake_waiters(|state| state.is_closed = true);
+        let mut dropped_outside_the_lock = None;
+        self.wake_waiters(|state| {
+            state.is_closed = true;
+            dropped_outside_the_lock = Some((state.exit_hook.take(), state.exit_delay.take()));
+        });
     }
 
     fn wake_waiters(&self, change: impl FnOnce(&mut TrackerState)) {
@@ -133,7 +170,10 @@ impl DeviceEnd {
         let state = self.0.state.lock();
         let end = state.end.clone().filter(|_| !state.is_closed && !state.has_failed());
         drop(state);
-        end.map_or(Ok(false), |end| stream.wait(&end).map(|()| true))
+        let Some(end) = end else { return Ok(false) };
+        stream.wait(&end)?;
+        self.0.delay_exit();
+        Ok(true)
     }
 }
 

@@ -88,6 +88,7 @@ impl Operation for Task {
         Some(self)
     }
 
+    #[inline]
     fn offload(&mut self) -> Option<&mut dyn Offload> {
         self.device.as_mut()?.collective()?;
         Some(self)
@@ -131,6 +132,10 @@ impl Offload for Task {
     fn proceed(&mut self) -> Result<OffloadStep, String> {
         let host = self.moves_payload.then(|| self.buffers.get());
         self.device.as_mut().expect("an offloaded call has a device side").proceed(host)
+    }
+
+    fn decline(&mut self) {
+        self.device.iter_mut().for_each(|device| device.give_up_turn());
     }
 
     fn exchange(&mut self) -> &mut dyn Buffers {

@@ -1,7 +1,7 @@
 //! With `COLLECTIX_STRICT=1`, collectives pair only if they come from the same source line.
 
 use collectix::ReduceOp::Sum;
-use collectix::{ErrorKind, Group, Transport};
+use collectix::{ErrorKind, Group, Transfer, Transport};
 
 use crate::cluster::in_processes_with;
 use crate::reference::{assert_error, assert_healthy};
@@ -51,6 +51,20 @@ fn a_refusal_on_one_rank_is_a_mismatch_even_if_no_call_follows() {
             [ErrorKind::Mismatch, ErrorKind::InvalidArgument][group.rank()],
             &["do not divide"],
         );
+    });
+}
+
+#[test]
+fn a_receive_from_any_rank_does_not_take_the_message_of_a_refused_receive() {
+    strictly(|group| {
+        let error = if group.rank() == 0 {
+            group.send([1], 1, 0).wait().unwrap_err()
+        } else {
+            let receives = [(0, 0), (9, 1)].map(|(from, tag)| Transfer::Recv { buffer: [0], from, tag });
+            assert_eq!(group.batch(receives).wait().unwrap_err().kind(), ErrorKind::InvalidArgument);
+            group.recv_any([0], 0).wait().unwrap_err()
+        };
+        assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
     });
 }
 

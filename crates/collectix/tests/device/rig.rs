@@ -36,7 +36,7 @@ pub fn emulator() -> Option<&'static Control> {
 
 /// The emulator's controls, for a test that runs on hardware too.
 pub fn emulator_if_any() -> Option<&'static Control> {
-    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(128))
+    (!matches!(&*choice(), "hip" | "cuda")).then(|| collectix_gpu_emulator::install_with(256))
 }
 
 /// On the emulator, a device that no other test has.

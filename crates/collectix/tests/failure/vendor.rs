@@ -1,7 +1,9 @@
 //! Ranks that fail while the others wait in the vendor's library, which is the emulator's.
 
+use std::time::Duration;
+
 use collectix::ReduceOp::Sum;
-use collectix::device::{Device, DeviceBuffer};
+use collectix::device::{Device, DeviceBuffer, Stream};
 use collectix::{Error, ErrorKind, Group, Result};
 use collectix_gpu_emulator::{Control, Effect};
 
@@ -57,5 +59,25 @@ fn a_stopped_rank_is_named_and_not_the_devices_that_wait_for_it() {
     stage::Job::new(4, stage::Link::Shm).run(|group| {
         let (.., error) = strike(&group.with_timeout(4 * crate::check::DEADLINE), fate::stop);
         assert_blames(&error, ErrorKind::Timeout, 2, crate::check::SILENT);
+    });
+}
+
+#[test]
+fn a_rank_may_exit_once_its_stream_has_the_result() {
+    stage::run_and_exit(2, |group| {
+        let group = &group;
+        let control = collectix_gpu_emulator::install_with(4);
+        collectix_gpu_emulator::install_collectives();
+        let device = Device::hip(board::me()).unwrap();
+        assert_eq!([sum(group, &device).unwrap(), sum(group, &device).unwrap()], [3; 2]);
+        if group.rank() == 0 {
+            // This rank comes to the closing barrier late.
+            control.set_collective_time(&device, Duration::from_millis(300));
+            return assert_eq!(sum(group, &device).unwrap(), 3);
+        }
+        let stream = Stream::new(&device).unwrap();
+        let work = group.all_reduce(DeviceBuffer::from_slice(&device, &[2_u32]).unwrap(), Sum);
+        work.wait_on(&stream).unwrap();
+        stream.synchronize().unwrap();
     });
 }

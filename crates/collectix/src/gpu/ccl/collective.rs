@@ -83,7 +83,8 @@ impl CclCollective {
             let kernel = Some(Kernel::on_device(operation.clone(), &stager.extents, footprint));
             Some(Direct { kind, device: device.clone(), kernel, after: stager.wait_events.clone() })
         });
-        if !(if direct.is_some() { devices.expect_communicator() } else { devices.may_have_communicator() }) {
+        direct.iter().for_each(|direct| devices.expect_communicator(&direct.device));
+        if CclKind::of(&devices.communicator_device()?)?.is_available() == Some(false) && direct.is_none() {
             return None;
         }
         let (devices, roster, tracker) = (devices.clone(), Arc::clone(roster), Arc::clone(tracker));
@@ -109,8 +110,8 @@ impl CclCollective {
     }
 
     /// The device on which the call needs a turn.
-    pub fn device(&self) -> Option<&Device> {
-        self.direct.as_ref().map(|direct| &direct.device)
+    pub fn device(&self) -> Option<Device> {
+        self.devices.communicator_device()
     }
 
     /// Whether it is still unknown if there is a library. The call must send no frame until then, so that the group's
@@ -141,7 +142,8 @@ impl CclCollective {
             (&mut self.direct, self.devices.communicator(), turn)
             && let Some(kernel) = direct.kernel.take_if(|_| *communicator.device() == direct.device)
         {
-            let launch = Launch { turn: Arc::clone(turn), after: std::mem::take(&mut direct.after) };
+            let launch =
+                Launch { turn: Arc::clone(turn), after: std::mem::take(&mut direct.after), ends_call: true };
             communicator.send(&self.tracker, Some(launch), kernel);
             self.phase = Phase::Launched;
         }
@@ -194,6 +196,7 @@ impl CclCollective {
     pub(in crate::gpu) fn join(
         &mut self,
         communicator: &Launcher,
+        turn: Option<&Arc<Turn>>,
         stager: &mut Option<Stager>,
         host: Option<&mut dyn Buffers>,
     ) -> Result<OffloadStep, String> {
@@ -202,12 +205,15 @@ impl CclCollective {
         let staged = stager.stage(host, &self.whole, usize::from(has_joined))?;
         if let Some(bounce) = (staged.ready > 0 && !has_joined).then(|| stager.lend_first_tile()).flatten() {
             let kernel = Kernel::on_host(self.operation.clone(), bounce, self.whole.footprint.input);
-            communicator.send(&self.tracker, None, kernel);
+            let launch =
+                turn.map(|turn| Launch { turn: Arc::clone(turn), after: Vec::new(), ends_call: false });
+            communicator.send(&self.tracker, launch, kernel);
             self.phase = Phase::Joined;
         }
         Ok(match (staged.is_complete, staged.moved) {
             (true, _) => OffloadStep::Done,
             (false, true) => OffloadStep::Copied,
+            (false, false) if self.tracker.has_started() && !self.tracker.is_idle()? => OffloadStep::Running,
             (false, false) => OffloadStep::Working,
         })
     }

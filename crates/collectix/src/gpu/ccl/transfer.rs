@@ -20,6 +20,8 @@ use crate::gpu::{Extents, GroupDevices};
 /// The communicator of this rank and one peer. Its first member is the lower rank.
 pub(in crate::gpu) struct PairComm {
     launcher: Launcher,
+    /// Tracks the jobs that make the communicator. They may outlast the transfer that has asked for them.
+    setup: Arc<DeviceTracker>,
     is_first: bool,
     own: Arc<OnceLock<Option<CommInfo>>>,
     /// Set once the peer has introduced itself: to `None` if the two cannot form a communicator, and otherwise to whether
@@ -66,8 +68,9 @@ impl CclTransfer {
         }
         let new = || {
             let (launcher, own, is_first) = (Launcher::start(&self.device), Arc::default(), me < peer);
-            launcher.send(&self.tracker, None, Describe { kind, is_first, info: Arc::clone(&own) });
-            PairComm { launcher, is_first, own, has_opened: OnceLock::new() }
+            let setup = DeviceTracker::new(&self.tracker.gpu);
+            launcher.send(&setup, None, Describe { kind, is_first, info: Arc::clone(&own) });
+            PairComm { launcher, setup, is_first, own, has_opened: OnceLock::new() }
         };
         let pair = self.pair.get_or_insert_with(|| self.devices.pair(peer, new));
         if *pair.launcher.device() != self.device || matches!(pair.has_opened.get(), Some(None)) {
@@ -76,6 +79,7 @@ impl CclTransfer {
         if !self.wait_events.is_empty() {
             CopyRequest::after(&self.tracker, &self.device, std::mem::take(&mut self.wait_events)).send();
         }
+        pair.setup.is_idle()?;
         Ok(match (self.tracker.is_idle()?, pair.own.get()) {
             (true, Some(Some(own))) => Attempt::Done(bytemuck::bytes_of(own).to_vec()),
             (true, Some(None)) => Attempt::Refused,
@@ -92,12 +96,12 @@ impl CclTransfer {
             find_conflict(&members, |rank| rank).is_none().then(|| {
                 let open = Open::new(self.kind, &members, usize::from(!pair.is_first));
                 let has_opened = Arc::clone(&open.has_opened);
-                pair.launcher.send(&self.tracker, None, open);
+                pair.launcher.send(&pair.setup, None, open);
                 has_opened
             })
         };
         let Some(has_opened) = pair.has_opened.get_or_init(open) else { return Ok(Attempt::Refused) };
-        self.tracker.is_idle()?;
+        pair.setup.is_idle()?;
         Ok(if has_opened.load(Acquire) { Attempt::Done(()) } else { Attempt::Pending })
     }
 
@@ -119,7 +123,7 @@ impl CclTransfer {
                 false => (CclOperation::receive(other, bytes), 0, bytes),
             };
             let footprint = Footprint { input, output, reads_output: false, writes_output: true };
-            let launch = Launch { turn: Arc::clone(turn), after: Vec::new() };
+            let launch = Launch { turn: Arc::clone(turn), after: Vec::new(), ends_call: true };
             pair.launcher.send(&self.tracker, Some(launch), Kernel::on_device(operation, extents, footprint));
         }
         self.tracker.is_idle()

@@ -37,11 +37,13 @@ pub(super) trait Job: Send {
     }
 }
 
-/// What must come before a job that is a call's whole work on the device.
+/// What must come before a job that waits for other ranks.
 pub(super) struct Launch {
     pub turn: Arc<Turn>,
     /// These mark the user's queued work.
     pub after: Vec<Arc<Event>>,
+    /// Set if the call has no more work on the device after this job.
+    pub ends_call: bool,
 }
 
 /// The handle on a launcher, which runs jobs in order. Dropping the last clone ends its communicator and its thread.
@@ -61,6 +63,8 @@ struct Command {
     job: Box<dyn Job>,
     launch: Option<Launch>,
     guard: InFlightGuard,
+    /// The event before the job's work, until the stream has been seen to pass it.
+    start: Option<Event>,
 }
 
 impl Launcher {
@@ -84,7 +88,12 @@ impl Launcher {
 
     /// Has the thread run a job. The tracker counts it as in flight until the stream has run what it queued.
     pub fn send(&self, tracker: &Arc<DeviceTracker>, launch: Option<Launch>, job: impl Job + 'static) {
-        self.post(Some(Command { job: Box::new(job), launch, guard: InFlightGuard::new(tracker) }));
+        self.post(Some(Command {
+            job: Box::new(job),
+            launch,
+            guard: InFlightGuard::new(tracker),
+            start: None,
+        }));
     }
 
     /// Aborts the communicator, which ends its kernels, and fails every job.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use collectix_device::ccl::Communicator;
-use collectix_device::{Device, DeviceBuffer, DeviceError, Event, Stream, Unavailable};
+use collectix_device::{Device, DeviceBuffer, DeviceError, Event, Purpose, Stream, Unavailable};
 use flume::RecvTimeoutError;
 
 use super::{Command, Launch};
@@ -58,7 +58,8 @@ impl LauncherThread {
     }
 
     pub fn stream(&mut self) -> Result<Stream, DeviceError> {
-        let stream = self.stream.take().map_or_else(|| Stream::new(&self.device), Ok)?;
+        let stream =
+            self.stream.take().map_or_else(|| Stream::for_purpose(&self.device, Purpose::Collectives), Ok)?;
         Ok(self.stream.insert(stream).clone())
     }
 
@@ -103,7 +104,10 @@ impl LauncherThread {
     }
 
     /// Returns the event that follows the job, unless that has been skipped.
-    fn execute(&mut self, Command { job, launch, guard }: &mut Command) -> Result<Option<Arc<Event>>, Stop> {
+    fn execute(
+        &mut self,
+        Command { job, launch, guard, start }: &mut Command,
+    ) -> Result<Option<Arc<Event>>, Stop> {
         self.last_progress = Instant::now();
         while launch.as_ref().is_some_and(|launch| !launch.turn.has_come(self.pause())) {
             self.check()?;
@@ -113,11 +117,14 @@ impl LauncherThread {
         }
         let stream = self.stream()?;
         launch.iter().flat_map(|launch| &launch.after).try_for_each(|event| stream.wait(event))?;
+        *start = launch.is_some().then(|| Event::after(&stream)).transpose()?;
         job.run(self)?;
         let end = Arc::new(Event::after(&stream)?);
-        if let Some(Launch { turn, .. }) = launch.take() {
+        if let Some(Launch { turn, ends_call, .. }) = launch.take() {
             turn.pass();
-            guard.tracker.note_end(&end);
+            if ends_call {
+                guard.tracker.note_end(&end);
+            }
         }
         Ok(Some(end))
     }
@@ -148,6 +155,10 @@ impl LauncherThread {
             self.communicator.as_mut().map(Communicator::poll).transpose()?;
             if command.job.poll()? | is_done {
                 self.last_progress = Instant::now();
+            }
+            if command.start.as_ref().map_or(Ok(false), Event::is_done)? {
+                command.start = None;
+                command.guard.tracker.note_start();
             }
             if !is_done {
                 return Ok(());

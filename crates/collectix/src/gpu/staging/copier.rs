@@ -2,8 +2,7 @@
 //!
 //! The copier never waits for the device: it learns that a copy has ended by querying an event. A request that must
 //! follow the user's work is held back here until that work has ended. Making the copy stream wait instead would hold
-//! up the copies of other calls. The streams have a high priority, so that on HIP they share no hardware queue with a
-//! stream that does wait.
+//! up the copies of other calls.
 
 #![allow(unsafe_code)]
 
@@ -11,7 +10,7 @@ use std::collections::VecDeque;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use collectix_device::{Device, DeviceError, Direction, Event, Stream};
+use collectix_device::{Device, DeviceError, Direction, Event, Purpose, Stream};
 use tracing::Span;
 
 use super::{CopyRequest, PinnedPool};
@@ -117,7 +116,7 @@ impl CopyQueue {
         request: &mut CopyRequest,
         copies: &[CopyRange],
     ) -> Result<Arc<Event>, DeviceError> {
-        let stream = self.stream.take().map_or_else(|| Stream::high_priority(device), Ok)?;
+        let stream = self.stream.take().map_or_else(|| Stream::for_purpose(device, Purpose::Copies), Ok)?;
         let stream = self.stream.insert(stream);
         let (direction, pinned) =
             (request.direction, request.buffer.as_mut().map(|buffer| &*buffer.pinned()));

@@ -82,7 +82,8 @@ impl HeldStager {
     pub fn queue(&mut self, stager: &Stager, tiles: Arc<dyn Tiles + Send + Sync>, turn: &Arc<Turn>) {
         if !std::mem::replace(&mut self.is_queued, true) {
             let (shared, extents) = (Arc::clone(&self.shared), stager.extents.clone());
-            let launch = Launch { turn: Arc::clone(turn), after: stager.wait_events.clone() };
+            let launch =
+                Launch { turn: Arc::clone(turn), after: stager.wait_events.clone(), ends_call: true };
             let copies = HeldCopies { shared, extents, tiles, fetches: VecDeque::new() };
             self.launcher.send(&self.shared.tracker, Some(launch), copies);
         }

@@ -133,7 +133,8 @@ impl Stager {
 
         // Reporting the host's copies as progress is what brings the engine back for the rest of them.
         let moved = has_copy_ended || copier.allowance < Step::MAX_BYTES;
-        Ok(Staged { ready: self.ready, is_complete: self.retired == tiles.count(), moved })
+        let is_complete = self.retired == tiles.count() && self.tracker.is_idle()?;
+        Ok(Staged { ready: self.ready, is_complete, moved })
     }
 
     fn fetched(&self) -> usize {
