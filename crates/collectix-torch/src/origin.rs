@@ -37,6 +37,9 @@ enum Owner {
 /// By the address of their code object and their offset in it. Holding the code keeps its address from being reused.
 type Sites = FxHashMap<(usize, isize), (Site, Py<PyAny>)>;
 
+/// The modules whose context managers and decorators PyTorch puts around its functions.
+const WRAPPING_MODULES: [&str; 4] = ["contextlib", "typing_extensions", "warnings", "_py_warnings"];
+
 static SITES: LazyLock<Mutex<Sites>> = LazyLock::new(Mutex::default);
 
 pub fn origin(py: Python) -> PyResult<Origin> {
@@ -70,7 +73,7 @@ fn site(frame: &Bound<PyAny>) -> PyResult<Site> {
 }
 
 fn owner(py: Python, file: &str) -> PyResult<Owner> {
-    let file_of = |module| text(py.import(module)?.as_any(), "__file__");
+    let file_of = |module: &str| text(py.import(module)?.as_any(), "__file__");
     let is_in = |package| {
         PyResult::Ok(file.starts_with(file_of(package)?.trim_end_matches(|c| !std::path::is_separator(c))))
     };
@@ -78,7 +81,9 @@ fn owner(py: Python, file: &str) -> PyResult<Owner> {
         Owner::Collectix
     } else if file == file_of("torch.distributed.distributed_c10d")? {
         Owner::Wrappers
-    } else if is_in("torch")? {
+    } else if is_in("torch")?
+        || WRAPPING_MODULES.iter().any(|module| file_of(module).is_ok_and(|own| own == file))
+    {
         Owner::Torch
     } else {
         Owner::Program

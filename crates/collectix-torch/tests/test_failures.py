@@ -112,3 +112,26 @@ torch.__version__ = type(torch.__version__)("2.4.1")
 dist.init_process_group("collectix", store=dist.HashStore(), rank=0, world_size=1)
 """
     assert "needs PyTorch 2.9 or later, and this is 2.4.1" in python(script).communicate(timeout=120)[1]
+
+
+def test_a_rank_that_ends_without_destroying_its_group_has_left_and_not_died(tmp_path):
+    script = """
+rank = int(sys.argv[2])
+dist.init_process_group("collectix", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+dist.barrier()
+if rank == 0:
+    dist.all_reduce(torch.ones(1))
+"""
+    errors = [
+        rank.communicate(timeout=PATIENCE)[1]
+        for rank in [python(script, tmp_path / "store", n) for n in (0, 1)]
+    ]
+    assert "rank 1 left" in errors[0] and "Traceback" not in errors[1], errors
+
+
+def test_a_mismatch_names_the_program_s_line_behind_a_decorator(on_ranks):
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(dist.DistBackendError) as failure:
+            dist.all_reduce_coalesced([torch.ones(1 + rank)])
+        assert str(failure.value).count("test_failures.py:") == 2

@@ -42,11 +42,15 @@ def test_a_group_with_a_store_of_its_own_may_hold_an_outside_process(tmp_path):
     fork(3, main)
 
 
-@needs_torch("2.14")
 def test_a_group_can_be_split(on_ranks):
     @on_ranks(3)
     def _(rank):
-        assert total(rank, dist.split_group(split_ranks=[[0, 2], [1]])) == [4, 2, 4][rank]
+        if torch.__version__ >= "2.16.dev0":
+            group = dist.split_group(split_ranks=[[0, 2], [1]])
+        else:
+            # There `dist.split_group` calls this only for a group that is bound to a GPU.
+            group = dist.group.WORLD.split_group([[0, 2], [1]][rank % 2], group_name="half")
+        assert total(rank, group) == [4, 2, 4][rank]
 
 
 @needs_torch("2.16")

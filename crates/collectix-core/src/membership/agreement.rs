@@ -80,6 +80,9 @@ pub struct Agreement {
 struct Round {
     vote_closes: Duration,
     gives_up: Duration,
+    /// How long the leader waits for a busy member after the vote has closed. It does not grow when another member closes
+    /// the vote sooner, because that member also gives up sooner.
+    overtime: Duration,
     /// How often to repeat a question.
     interval: Duration,
 }
@@ -234,9 +237,10 @@ impl Agreement {
     fn start_round(&mut self, now: Duration) -> Option<Round> {
         if let Some(open_for) = self.open_for.take() {
             let vote_closes = now.saturating_add(open_for);
-            let gives_up = vote_closes.saturating_add(open_for.clamp(DECISION_TIME.0, DECISION_TIME.1));
+            let decision_time = open_for.clamp(DECISION_TIME.0, DECISION_TIME.1);
+            let (gives_up, overtime) = (vote_closes.saturating_add(decision_time), decision_time / 2);
             let interval = (open_for / 8).clamp(Duration::from_millis(25), Duration::from_millis(200));
-            let round = self.round.get_or_insert(Round { vote_closes, gives_up, interval });
+            let round = self.round.get_or_insert(Round { vote_closes, gives_up, overtime, interval });
             round.vote_closes = round.vote_closes.min(vote_closes);
             // The member that opened the round may have a longer timeout than this one.
             round.gives_up = round.gives_up.min(vote_closes.saturating_add(DECISION_TIME.1));
@@ -272,10 +276,9 @@ impl Agreement {
             self.cut_off_at = Some(now);
         }
         // A leader's connections are replaced one by one after it was cut off, so the votes get overtime then too.
-        let overtime = (round.gives_up - round.vote_closes) / 2;
         let overtime_from = is_overtime_due.then_some(round.vote_closes).max(self.cut_off_at);
-        let closes =
-            overtime_from.map_or(Duration::ZERO, |from| from.min(round.vote_closes).saturating_add(overtime));
+        let closes = overtime_from
+            .map_or(Duration::ZERO, |from| from.min(round.vote_closes).saturating_add(round.overtime));
         if !is_complete && now < round.vote_closes.max(closes) {
             return;
         }

@@ -16,7 +16,7 @@ use self::scenario::Scenario;
 const USUAL_SEEDS: Range<u64> = 0..300;
 /// These run with any range. In the first a rank waits on a subgroup during a vote, and in the second stale blame
 /// circles among stalled ranks.
-const RARE_SEEDS: [u64; 2] = [42_445, 96_923];
+const RARE_SEEDS: [u64; 3] = [42_445, 72_444, 96_923];
 /// The campaign stops after so many failures.
 const SHOWN: usize = 5;
 

@@ -32,6 +32,7 @@ class Calls:
         self._rank = rank
         self._members = members
         self._timeout = timeout
+        _exit.leave_at_exit(self)
 
     # In place
 
