@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import fork, python
+from conftest import PATIENCE, fork, python
 from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
