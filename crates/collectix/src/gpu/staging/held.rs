@@ -117,6 +117,11 @@ impl Buffers for HeldStager {
             at.and_then(within).unwrap_or_default()
         };
         let (read, written) = (find(input_at, |tile| &tile.input), find(output_at, |tile| &tile.output));
+        let footprint = self.shared.footprint;
+        assert!(
+            read.end <= footprint.input && written.end <= footprint.output,
+            "a tile lies within its call"
+        );
         // SAFETY: the two ranges are apart, and within the memory. Each lies in a tile whose copy to the host has ended,
         // and whose copy back waits for the counter.
         unsafe {
