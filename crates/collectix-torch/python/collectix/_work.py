@@ -125,8 +125,12 @@ class Work(dist.Work):
 
     def conclude(self) -> None:
         """Settles a call that has ended, and completes its futures, whose callbacks run here."""
-        with _devices.selected(self.call.device):
+        # A call on the host is spared the cost of entering a context.
+        if (device := self.call.device) is None:
             self._keep_promises()
+        else:
+            with _devices.selected(device):
+                self._keep_promises()
         _watcher.forget(self)
 
     def _keep_promises(self) -> None:
