@@ -18,6 +18,17 @@ impl ElasticGroup {
         Ok(Self { internal: duplicate(group).await?, user: group.clone(), survives })
     }
 
+    /// Waits until every survivor has finished the calls so far, if the group is to survive.
+    ///
+    /// A broadcast ends on some ranks long before others. If one of those went on and met a lost rank, the group would fail
+    /// under the ranks that are still in the broadcast, which cannot be tried again.
+    pub async fn await_all(&self) -> Result<()> {
+        if self.survives {
+            self.internal.agree(true).await?;
+        }
+        Ok(())
+    }
+
     /// Agrees with the other survivors on whether an attempt succeeded everywhere. `None` means that it did not:
     /// the group has shrunk, and all must try again. An attempt must therefore have no effect beyond its result.
     pub async fn confirm<T>(&mut self, attempt: Result<T>) -> Result<Option<T>> {

@@ -82,7 +82,7 @@ impl Replica {
             self.sync.after_tensor(Ok(()), entry.spec.len()).await?;
         }
         *model = replace(model, weights);
-        Ok(())
+        self.sync.end_broadcast().await
     }
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.

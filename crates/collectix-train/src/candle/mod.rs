@@ -85,7 +85,7 @@ impl Replica {
             var.set(&Tensor::from_raw_buffer(&first, var.dtype(), var.dims(), var.device())?)?;
             self.sync.after_tensor(Ok(()), var.elem_count()).await?;
         }
-        Ok(())
+        self.sync.end_broadcast().await
     }
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.

@@ -36,6 +36,11 @@ impl Synchronizer {
         self.elastic.internal.broadcast(bytes.into(), 0)
     }
 
+    /// Must follow the last tensor's [`broadcast`](Self::broadcast).
+    pub(crate) async fn end_broadcast(&mut self) -> Result<()> {
+        self.elastic.await_all().await
+    }
+
     pub(crate) fn specs(&self) -> &[Spec] {
         &self.layout.specs
     }

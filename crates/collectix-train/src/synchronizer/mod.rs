@@ -97,6 +97,7 @@ impl Synchronizer {
             values::write(weights, &buffer, pacer).await?;
             pacer.spend(CALL_COST).await;
         }
+        this.elastic.await_all().await?;
         Ok(this)
     }
 

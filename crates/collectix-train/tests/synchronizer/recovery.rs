@@ -120,3 +120,31 @@ fn a_crash_at_any_moment_leaves_the_survivors_at_one_step_with_one_set_of_weight
     }
     assert!((0..STEPS).all(|step| first_short_steps.contains(&Some(step))), "{first_short_steps:?}");
 }
+
+#[test]
+fn a_rank_that_leaves_at_once_does_not_fail_a_slower_one_that_is_still_getting_the_weights() {
+    let simulation = Simulation::new(3).fault(collectix_sim::Fault::straggler(2, 1000.0));
+    let report = simulation.run(async |group| {
+        let mut weights = [[group.rank() as f32]; 20];
+        let parameters = weights.iter_mut().enumerate();
+        let parameters = parameters
+            .map(|(index, weight)| collectix_train::Parameter::new(index.to_string(), &[1], &mut weight[..]));
+        let mut joining = std::pin::pin!(collectix_train::Synchronizer::new(
+            &group,
+            parameters,
+            Options::new().survive(true)
+        ));
+        let mut sync = loop {
+            match futures::poll!(&mut joining) {
+                std::task::Poll::Ready(sync) => break sync.unwrap(),
+                std::task::Poll::Pending => collectix_sim::compute(std::time::Duration::from_millis(1)).await,
+            }
+        };
+        if group.rank() != 1 {
+            sync.accumulate(1).unwrap();
+            sync.finish().await.unwrap();
+        }
+        sync.group().size()
+    });
+    assert_eq!(report.unwrap().into_results(), [Some(2), Some(3), Some(2)]);
+}
