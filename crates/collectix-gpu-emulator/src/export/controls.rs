@@ -89,12 +89,17 @@ pub extern "C" fn hipEmulatorCurrent() -> usize {
 pub extern "C" fn hipEmulatorIgnoreWaits(device: usize, ignore: bool) {
     gpu(device).ignores_waits.store(ignore, Relaxed);
     if ignore {
-        hipEmulatorRecordRaces(device);
+        record_races(device);
     }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEmulatorRecordRaces(device: usize) {
+    record_races(device);
+}
+
+/// One control must not call another, whose name may resolve to the copy that a test has linked in.
+fn record_races(device: usize) {
     gpu(device).races.lock().get_or_insert_default();
 }
 
