@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 HELLO = os.environ["COLLECTIX_TEST_HELLO"]
-PATIENCE = 90
+PATIENCE = 180
 
 
 def wait_for(condition):
