@@ -1,6 +1,7 @@
 // Two spinning processes with no library in the way: a yardstick, not a proven bound.
-// usage: bare shm|tcp BYTES[,BYTES...]
+// usage: bare shm|mapped|tcp BYTES[,BYTES...]
 // "shm" is an f32 all-reduce of private buffers through a shared staging ring;
+// "mapped" is one of buffers that both processes map, so nothing is staged;
 // "tcp" exchanges an all-reduce's bytes over one loopback socket and adds nothing.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -20,7 +21,7 @@ struct lane {
     _Alignas(128) float slot[SLOTS][PIECE];
 };
 static struct lane *lanes;
-static float *mine;
+static float *mine, *theirs;
 static char *scratch;
 static int me, sock;
 static long step;
@@ -40,6 +41,15 @@ static void staged(long count) {
         float *restrict to = mine + at, *restrict from = lanes[!me].slot[s];
         for (long i = 0; i < n; i++) to[i] += from[i];
     }
+}
+
+// Each process sums one half of the two buffers, and writes it to both.
+static void mapped(long count) {
+    long begin = me ? count / 2 : 0, end = me ? count : count / 2;
+    float *restrict a = mine, *restrict b = theirs;
+    meet();
+    for (long i = begin; i < end; i++) a[i] = b[i] = a[i] + b[i];
+    meet();
 }
 
 static void over_tcp(long count) {
@@ -78,8 +88,9 @@ static void measure(void (*run)(long), long bytes) {
 
 int main(int argc, char **argv) {
     enum { MOST = 256 << 20 };
-    if (argc != 3) return fprintf(stderr, "usage: bare shm|tcp BYTES[,BYTES...]\n"), 2;
+    if (argc != 3) return fprintf(stderr, "usage: bare shm|mapped|tcp BYTES[,BYTES...]\n"), 2;
     lanes = mmap(0, 2 * sizeof *lanes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    char *both = mmap(0, 2L * MOST, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t length = sizeof address;
     int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
@@ -92,11 +103,12 @@ int main(int argc, char **argv) {
     if (me && connect(sock, (void *)&address, length)) return perror("connect"), 1;
     setsockopt(sock, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     mine = malloc(MOST), scratch = malloc(SOCKET_PIECE);
+    if (!strcmp(argv[1], "mapped")) mine = (float *)(both + me * MOST), theirs = (float *)(both + !me * MOST);
     for (char *size = strtok(argv[2], ","); size; size = strtok(NULL, ",")) {
         long bytes = atol(size);
         if (bytes < 4 || bytes > MOST) return fprintf(stderr, "sizes run from 4 to %d bytes\n", MOST), 2;
         for (long i = 0; i < bytes / 4; i++) mine[i] = me + i % 7 + 1;
-        measure(strcmp(argv[1], "tcp") ? staged : over_tcp, bytes);
+        measure(theirs ? mapped : strcmp(argv[1], "tcp") ? staged : over_tcp, bytes);
     }
     if (me == 0) wait(0);
 }

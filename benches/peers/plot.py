@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Draws saved outputs of compare.py side by side. Run it with the Python of the peers' venv.
+"""Draws saved outputs of compare.py side by side, each for the placement that has the most rows.
+
+Run it with the Python of the peers' venv.
 
 usage: plot.py OUT.svg TABLE...
 """
@@ -14,6 +16,7 @@ LINES = {
     "collectix": ("collectix", "C3"),
     "openmpi": ("Open MPI", "C0"),
     "mpich": ("MPICH", "C2"),
+    "intel": ("Intel MPI", "C1"),
     "gloo": ("Gloo", "C7"),
 }
 
@@ -26,11 +29,14 @@ def spell(size: int) -> str:
 def draw(axes: Axes, table: str) -> None:
     title, heads, *lines, _ = table.splitlines()
     rows = [dict(zip(heads.split(), line.split(), strict=True)) for line in lines]
+    placements = [row["cores"] for row in rows]
+    placement = max(sorted(set(placements)), key=placements.count)
+    rows = [row for row in rows if row["cores"] == placement]
     sizes = [int(row["bytes"]) for row in rows]
     for name, (label, colour) in LINES.items():
         if name in rows[0]:
             axes.loglog(sizes, [float(row[name]) for row in rows], "o-", color=colour, label=label)
-    axes.set(title=title.partition(":")[0], ylabel="µs a call (lower is better)")
+    axes.set(title=f"{title.partition(':')[0]}, {placement}", ylabel="µs a call (lower is better)")
     axes.set_xticks(sizes, list(map(spell, sizes)), rotation=45)
     axes.minorticks_off()
     axes.legend()

@@ -13,6 +13,10 @@ for mpi in openmpi mpich; do
     gcc -O2 "$here/mpi_bench.c" -I"$peers/$mpi/include" -L"$peers/$mpi/lib" \
         -Wl,-rpath,"$peers/$mpi/lib" -lmpi -o "$peers/bench-$mpi"
 done
+[ -x "$peers/intel/bin/pip" ] || python3 -m venv "$peers/intel"
+[ -x "$peers/intel/bin/mpiexec.hydra" ] || "$peers/intel/bin/pip" install -q impi-rt impi-devel
+gcc -O2 "$here/mpi_bench.c" -I"$peers/intel/include" -L"$peers/intel/lib" \
+    -Wl,-rpath,"$peers/intel/lib" -lmpi -o "$peers/bench-intel"
 gcc -O2 "$here/mpi_one_sided.c" -I"$peers/openmpi/include" -L"$peers/openmpi/lib" \
     -Wl,-rpath,"$peers/openmpi/lib" -lmpi -o "$peers/one-sided"
 gcc -O3 -march=native "$here/bare.c" -o "$peers/bare"

@@ -15,6 +15,10 @@ pub struct Args {
     #[arg(long)]
     keep_going: bool,
 
+    /// Confine each rank to an equal share of the processors
+    #[arg(long)]
+    pin: bool,
+
     /// Do not start each line of output with its rank
     #[arg(long)]
     no_prefix: bool,
@@ -26,7 +30,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
-    let job = Job::new(args.ranks, program).args(arguments);
+    let job = Job::new(args.ranks, program).args(arguments).pin(args.pin);
     conclude(job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run())
 }
 

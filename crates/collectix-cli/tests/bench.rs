@@ -131,6 +131,13 @@ fn a_forced_algorithm_applies_to_the_timed_call_alone() {
 }
 
 #[test]
+fn every_operation_runs_on_shared_buffers() {
+    for ((op, _), api) in OPERATIONS.into_iter().zip(["blocking", "async"].into_iter().cycle()) {
+        assert_eq!(rows(&format!("{op} -n 2 --memory shared --api {api} --sizes 96K")).len(), 1);
+    }
+}
+
+#[test]
 fn bad_arguments_fail_with_the_reason() {
     for (arguments, reason) in [
         ("allreduce -n 2", "all_reduce"),

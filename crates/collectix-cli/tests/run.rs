@@ -303,3 +303,20 @@ fn many_ranks_fit_the_usual_descriptor_limit() {
     job.signal(Signal::TERM);
     assert_eq!(job.finish().code, Some(143));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn pinned_ranks_divide_the_processors() {
+    let counts = |options| {
+        let outcome =
+            Launcher::start(options, "OMP_NUM_THREADS= nproc; grep Cpus_allowed_list /proc/self/status")
+                .finish();
+        let (lists, counts): (Vec<_>, Vec<_>) =
+            outcome.stdout.into_iter().partition(|line| line.contains("Cpus"));
+        (counts.iter().map(|count| count.parse::<usize>().unwrap()).sum::<usize>(), lists)
+    };
+    let (all, _) = counts("-n 1 --no-prefix");
+    let (shared_out, lists) = counts("-n 2 --no-prefix --pin");
+    assert_eq!(shared_out, all.max(2));
+    assert_eq!(lists[0] == lists[1], all == 1);
+}

@@ -22,6 +22,7 @@ pub struct Call {
     pub(crate) parameterised_op: Option<Box<ReduceOp>>,
     pub(crate) signature: Signature,
     pub(crate) has_stages: bool,
+    pub(crate) is_part_in_place: bool,
     pub(crate) replicas: u16,
 }
 
@@ -36,7 +37,16 @@ impl Call {
             Layout::Uneven(parts) => (parts.total(), digest(0, parts.lengths().map(|length| length as u64))),
         };
         let signature = Signature { digest, ..Signature::new(Method::of(collective), dtype, count) };
-        Self { collective, dtype, layout, parameterised_op: None, signature, has_stages: false, replicas: 1 }
+        Self {
+            collective,
+            dtype,
+            layout,
+            parameterised_op: None,
+            signature,
+            has_stages: false,
+            is_part_in_place: false,
+            replicas: 1,
+        }
     }
 
     /// Reduces with `op`. Whether that suits the type is checked when the call is planned.
@@ -69,6 +79,11 @@ impl Call {
     /// Says that this is the first collective of a call with several [stages](crate::operation::Stages).
     pub fn with_stages(self) -> Self {
         Self { has_stages: true, ..self }
+    }
+
+    /// Has an all-gather find this rank's part in its place in the output. The call then has no input.
+    pub fn with_part_in_place(self) -> Self {
+        Self { is_part_in_place: true, ..self }
     }
 
     /// Makes an in-place reduction on staged memory take so many contributions from each rank, which lie
@@ -155,6 +170,9 @@ pub struct Options {
     pub strict: bool,
     /// Whether a call that is staged through the host is queued on its device when it is made.
     pub stream_wait: bool,
+    /// Whether the call's buffers may overlap those of another pending call, as PyTorch's tensors may. It then starts
+    /// only when the calls before it have ended.
+    pub may_alias: bool,
 }
 
 impl Options {
@@ -167,6 +185,7 @@ impl Options {
             vendor: Vendor::Auto,
             strict: false,
             stream_wait: false,
+            may_alias: false,
         }
     }
 }

@@ -6,6 +6,7 @@
 use crate::algorithm::Algorithm::{self, *};
 use crate::algorithm::Collective::{self, *};
 use crate::algorithm::{Problem, SLICES, bases};
+use crate::link::MIN_LOAN_BYTES;
 
 const LOCAL_COPY: LinkCost = LinkCost { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
 const SHARED_MEMORY: LinkCost = LinkCost { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
@@ -21,9 +22,11 @@ const SEGMENT: u64 = 64 << 10;
 /// `bytes` is the length of the whole vector. For an all-to-all it is that of one side, or zero if
 /// the parts are uneven, since the ranks then share no length.
 pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
-    // Between two ranks one exchange moves as many bytes as the ring's two, and waits only once.
+    // Between two ranks one exchange moves as many bytes as the ring's two, and waits only once. But each rank then
+    // reduces the whole vector, and cannot lend it. On one host that costs more than a second wait.
     if problem.collective == AllReduce && problem.topology.ranks() <= 2 {
-        return RecursiveDoubling;
+        let is_split = problem.topology.largest_host() == 2 && bytes >= 2 * MIN_LOAN_BYTES;
+        return if is_split { HalvingDoubling } else { RecursiveDoubling };
     }
     let rounds = bytes.div_ceil(problem.topology.round_bytes()).max(1);
     let round = RoundCost::new(problem, bytes.div_ceil(rounds) as u64);
@@ -232,12 +235,15 @@ mod tests {
     }
 
     #[test]
-    fn two_ranks_all_reduce_in_one_exchange() {
-        for topology in [cluster(1, 2), cluster(2, 1)] {
-            for bytes in [0, 16, MIB, 1024 * MIB] {
-                assert_eq!(choose(&Problem::new(AllReduce, &topology), bytes), RecursiveDoubling);
-            }
-        }
+    fn two_ranks_all_reduce_in_one_exchange_unless_they_can_share_the_work_on_one_host() {
+        let choices = |topology| {
+            [0, 16, MIB, 1024 * MIB].map(|bytes| choose(&Problem::new(AllReduce, &topology), bytes))
+        };
+        assert_eq!(choices(cluster(2, 1)), [RecursiveDoubling; 4]);
+        assert_eq!(
+            choices(cluster(1, 2)),
+            [RecursiveDoubling, RecursiveDoubling, HalvingDoubling, HalvingDoubling]
+        );
     }
 
     #[test]

@@ -98,6 +98,8 @@ impl Header {
     pub const MAY_SKIP: u8 = 32;
     /// A [`Kind::Offload`] frame comes from the receiver of its transfer.
     pub const TO_SENDER: u8 = 64;
+    /// The payload is [lent](crate::link::Link::lend): the receiver reads it from the sender's buffer.
+    pub const LENT: u8 = 128;
 
     /// A header with no payload or flags.
     #[inline]

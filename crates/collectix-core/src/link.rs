@@ -3,7 +3,12 @@
 use std::sync::LazyLock;
 
 use crate::copy::copy;
-use crate::frame::{Corrupt, Header, MAX_PAYLOAD};
+use crate::frame::{Corrupt, GroupId, Header, MAX_PAYLOAD};
+
+/// Copying a shorter payload costs less than lending it, because a loan must be acknowledged.
+pub const MIN_LOAN_BYTES: usize = 16 << 10;
+/// The receiver works through a loan in one piece, under its rank's lock.
+pub const MAX_LOAN_BYTES: usize = 256 << 10;
 
 /// The frame at the head of a link.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +27,28 @@ pub trait Link {
 
     /// Takes a whole frame, for which there is room. It may be held back until the next flush.
     fn send(&mut self, header: &Header, payload: &[u8]);
+
+    /// Whether the peer can read these bytes where they lie. A link that finds that it could, if the peer mapped
+    /// their memory, asks the peer to do so.
+    fn can_lend(&mut self, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// Takes a frame without copying its payload, which [`can_lend`](Self::can_lend) has just approved. There must be
+    /// room for an empty frame. The sender must not change a byte of the payload until the peer has consumed that byte,
+    /// or until it has called [`revoke_loans`](Self::revoke_loans).
+    fn lend(&mut self, header: &Header, payload: &[u8]) {
+        self.send(header, payload);
+    }
+
+    /// Takes back the payloads that a group has lent.
+    fn revoke_loans(&mut self, _group: GroupId) {}
+
+    /// Whether the sender has taken back the lent payload of the peeked frame. If so, what has been read of that payload
+    /// is void. So a receiver asks after it has read.
+    fn is_revoked(&mut self) -> bool {
+        false
+    }
 
     /// Lets the peer know of what was sent and consumed. Returns how many bytes of frames are still
     /// held in this process, where they would be lost if it ended.

@@ -1,10 +1,10 @@
-//! Memory and streams that PyTorch owns.
+//! Memory and streams that PyTorch uses.
 #![allow(unsafe_code)]
 
 use std::ptr::with_exposed_provenance_mut;
 
 use collectix::device::{self, Device, DeviceBuffer};
-use collectix::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
+use collectix::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer, SharedBuffer};
 use pyo3::prelude::*;
 
 use crate::error::backend_error;
@@ -31,6 +31,20 @@ impl Stream {
     fn of(device: &Device, handle: usize) -> Self {
         // SAFETY: PyTorch never destroys a stream, and the owner of an external one must keep it for PyTorch too.
         Self(unsafe { device::Stream::from_raw(device, with_exposed_provenance_mut(handle)) })
+    }
+}
+
+/// Memory that the ranks of a host read in place. Python makes tensors of it, and reuses it when they have been freed.
+#[pyclass(frozen, module = "collectix._native")]
+pub struct Block {
+    #[pyo3(get)]
+    address: usize,
+    _memory: SharedBuffer<u8>,
+}
+
+impl From<SharedBuffer<u8>> for Block {
+    fn from(mut memory: SharedBuffer<u8>) -> Self {
+        Self { address: memory.as_mut_ptr().expose_provenance(), _memory: memory }
     }
 }
 

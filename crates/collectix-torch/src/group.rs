@@ -11,7 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::backlog::Backlog;
-use crate::buffer::Bytes;
+use crate::buffer::{Block, Bytes};
 use crate::call::{Call, Kind, Step};
 use crate::error::{Legend, backend_error, reported, translate};
 use crate::memory::{Memory, Tensors};
@@ -59,6 +59,10 @@ impl Group {
         if let Some(group) = &mut *self.group.lock() {
             *group = group.with_timeout(timeout);
         }
+    }
+
+    fn alloc(&self, bytes: usize) -> PyResult<Block> {
+        self.open()?.alloc(bytes).map(Block::from).map_err(|error| translate(&error, &self.legend))
     }
 
     /// How many collectives have been started.

@@ -33,6 +33,7 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 mod _native {
     #[pymodule_export]
     use crate::{
-        buffer::Stream, call::Call, group::Group, interrupts::count_interrupts, watchlist::Watchlist,
+        buffer::Block, buffer::Stream, call::Call, group::Group, interrupts::count_interrupts,
+        watchlist::Watchlist,
     };
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use collectix::{Group, ReduceOp, Work, bf16};
 
-use crate::pace::{LargeVec, Pacer};
+use crate::large_vec::LargeVec;
+use crate::pace::Pacer;
 use crate::values::Float;
 use crate::{Options, Result, Wire};
 
@@ -50,11 +51,11 @@ impl Bucket {
                 reduction.start(group, lengths, pacer).await;
             }
             WireBuffer::Copied(reduction) => {
-                reduction.load(&self.values, pacer).await;
+                reduction.load(&self.values, group, pacer).await;
                 reduction.start(group, lengths, pacer).await;
             }
             WireBuffer::Rounded(reduction) => {
-                reduction.load(&self.values, pacer).await;
+                reduction.load(&self.values, group, pacer).await;
                 reduction.start(group, lengths, pacer).await;
             }
         }
@@ -109,8 +110,8 @@ enum InFlight<T: Float> {
 }
 
 impl<T: Float> Reduction<T> {
-    async fn load(&mut self, values: &[f32], pacer: &mut Pacer) {
-        self.whole.set_len(values.len(), pacer).await;
+    async fn load(&mut self, values: &[f32], group: &Group, pacer: &mut Pacer) {
+        self.whole.set_shared_len(values.len(), group, pacer).await;
         let whole = &mut self.whole[..];
         let round = |slice: Range<usize>| T::narrow_into(&mut whole[slice.clone()], &values[slice]);
         pacer.for_slices(values.len(), round).await;

@@ -47,6 +47,7 @@ pub mod burn;
 pub mod candle;
 mod elastic;
 mod error;
+mod large_vec;
 mod layout;
 mod manifest;
 mod options;

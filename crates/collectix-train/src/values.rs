@@ -8,7 +8,8 @@ use collectix::device::DeviceBuffer;
 use collectix::{DType, Element, bf16, f16};
 
 use crate::error::refuse;
-use crate::pace::{LargeVec, Pacer, slices};
+use crate::large_vec::LargeVec;
+use crate::pace::{Pacer, slices};
 use crate::{Error, Result};
 
 /// The elements of a weight or a gradient: a slice, `Vec` or [`DeviceBuffer`] of `f32`, `f16` or `bf16`.

@@ -70,7 +70,7 @@ pub use self::api::{
 };
 pub use self::bootstrap::UniqueId;
 pub use self::bootstrap::settings::Transport;
-pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer};
+pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer, SharedBuffer};
 pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::runtime::worker::dispose;

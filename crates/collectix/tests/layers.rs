@@ -13,7 +13,7 @@ const REEXPORTS: [(&str, &str); 3] = [
         "api",
         "Atom Blocking BlockingSymmetric Builder DeviceSymmetric Group Signal Sparse Strided Symmetric Work init local untyped",
     ),
-    ("buffer", "Buffer BufferMut Elements ElementsMut ForeignBuffer"),
+    ("buffer", "Buffer BufferMut Elements ElementsMut ForeignBuffer SharedBuffer"),
     ("error", "Error ErrorKind Result"),
 ];
 

@@ -16,7 +16,7 @@ use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 use self::one_sided::{Access, Accesses};
 use self::report::Report;
 use crate::Outcome;
-use crate::workload::{Api, Number, Operation, Trial, size};
+use crate::workload::{Api, Memory, Number, Operation, Trial, size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,6 +31,9 @@ pub struct Args {
     /// Where the buffers are
     #[arg(long, default_value = "cpu", ignore_case = true)]
     device: Place,
+    /// What kind of host memory the buffers are
+    #[arg(long, default_value = "heap", ignore_case = true)]
+    memory: Memory,
     /// Which form of the call to time. On a device, `blocking` means `Work::wait`
     #[arg(long, default_value = "blocking", ignore_case = true)]
     api: Api,
@@ -108,6 +111,9 @@ pub fn main(args: &Args) -> ExitCode {
     if matches!(args.op, Subject::Access(_)) && (args.device != Place::Cpu || args.algorithm.is_some()) {
         return crate::fail(&"put, get and signal take neither --device nor --algorithm", 2);
     }
+    if args.memory == Memory::Shared && (matches!(args.op, Subject::Access(_)) || args.device != Place::Cpu) {
+        return crate::fail(&"--memory shared is for collectives and send_recv on host memory", 2);
+    }
     if let Err(why) = device::count(args.device) {
         return crate::fail(&why, 1);
     }
@@ -166,7 +172,7 @@ fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
                 measure::measure(
                     group,
                     args.api,
-                    Trial::<T>::new(op, timed, device.clone(), bytes / size_of::<T>())?,
+                    Trial::<T>::new(op, timed, args.memory, device.clone(), bytes / size_of::<T>())?,
                 )
             }
             Subject::Access(access) => {

@@ -24,6 +24,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
     ("COLLECTIX_CHECKSUM", Some("between hosts")),
     ("COLLECTIX_QUORUM", Some("survivors")),
+    ("COLLECTIX_SPIN", Some("1")),
     ("COLLECTIX_REPRODUCIBLE", Some("0")),
     ("COLLECTIX_STRICT", Some("0")),
     ("COLLECTIX_STREAM_WAIT", Some("0")),

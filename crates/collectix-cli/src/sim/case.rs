@@ -8,7 +8,7 @@ use collectix_sim::{Blank, Network, Simulation};
 
 use super::Args;
 use crate::Outcome;
-use crate::workload::{Trial, size};
+use crate::workload::{Memory, Trial, size};
 
 /// The most that all ranks' buffers may come to. Beyond it the system might end the process with no word.
 const MOST_BYTES: usize = 8 << 30;
@@ -80,7 +80,7 @@ impl Case {
             args.op.call::<Blank<f32>, false>(&group, (Blank::new(input), Blank::new(output))).await?;
             return Ok(());
         }
-        let mut trial = Trial::<f32>::new(args.op, group, None, self.count())?;
+        let mut trial = Trial::<f32>::new(args.op, group, Memory::Heap, None, self.count())?;
         trial.call_once().await?;
         trial.check()
     }

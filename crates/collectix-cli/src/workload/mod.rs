@@ -1,5 +1,6 @@
 //! The calls that `bench` times and `sim` predicts.
 
+mod memory;
 mod operation;
 pub mod size;
 mod trial;
@@ -8,6 +9,7 @@ use clap::ValueEnum;
 use collectix::{Element, Group};
 use collectix_core::dtype::{NoMemory, try_zeroed};
 
+pub use self::memory::Memory;
 pub use self::operation::{Number, Operation};
 pub use self::trial::Trial;
 use crate::Outcome;

@@ -7,8 +7,9 @@ use collectix::untyped::Collective::*;
 use collectix::{BufferMut, Group, Result};
 use futures::executor::block_on;
 
+use super::Api;
+use super::memory::{HostBuffer, Memory};
 use super::operation::{Number, Operation, ROOT, neighbours};
-use super::{Api, allocate};
 use crate::Outcome;
 
 /// What a rank contributes at an index. It is never zero, and is exact in every type.
@@ -27,8 +28,8 @@ pub struct Trial<T: Number> {
     op: Operation,
     group: Group,
     /// Empty if the call is in place.
-    input: Vec<T>,
-    output: Vec<T>,
+    input: HostBuffer<T>,
+    output: HostBuffer<T>,
     part: usize,
     device: Option<Device>,
     /// The copies of `input` and `output` that the calls use instead, if there is a device.
@@ -36,10 +37,17 @@ pub struct Trial<T: Number> {
 }
 
 impl<T: Number> Trial<T> {
-    pub fn new(op: Operation, group: Group, device: Option<Device>, count: usize) -> Outcome<Self> {
+    pub fn new(
+        op: Operation,
+        group: Group,
+        memory: Memory,
+        device: Option<Device>,
+        count: usize,
+    ) -> Outcome<Self> {
         let part = count / group.size();
         let (input, output) = op.lengths(count, group.size());
-        let (input, output) = (allocate(&group, input)?, allocate(&group, output)?);
+        let (input, output) =
+            (HostBuffer::zeroed(memory, &group, input)?, HostBuffer::zeroed(memory, &group, output)?);
         let mut trial = Self { op, group, input, output, part, device, on_device: None };
         trial.refill()?;
         Ok(trial)
@@ -66,8 +74,10 @@ impl<T: Number> Trial<T> {
     /// Makes calls back to back. Their form is chosen here, outside the loops.
     pub fn repeat(&mut self, api: Api, calls: usize) -> Result<()> {
         match (self.on_device.take(), api) {
-            (None, Api::Blocking) => (0..calls)
-                .try_for_each(|_| self.op.call_blocking(&self.group, &self.input, &mut self.output))?,
+            (None, Api::Blocking) => {
+                let (input, output) = (&self.input[..], &mut self.output[..]);
+                (0..calls).try_for_each(|_| self.op.call_blocking(&self.group, input, output))?
+            }
             (None, Api::Async) => {
                 let buffers = (take(&mut self.input), take(&mut self.output));
                 (self.input, self.output) = self.repeat_owned::<_, false>(buffers, calls)?;
@@ -104,7 +114,7 @@ impl<T: Number> Trial<T> {
     /// Compares the output of one call on refilled buffers with what it should be.
     pub fn check(&mut self) -> Outcome {
         if let Some((_, output)) = &self.on_device {
-            self.output = output.to_vec()?;
+            self.output = HostBuffer::Heap(output.to_vec()?);
         }
         let (me, ranks, part) = (self.group.rank(), self.group.size(), self.part);
         let collective =

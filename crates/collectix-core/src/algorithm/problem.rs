@@ -21,6 +21,8 @@ pub struct Problem<'a> {
     pub uneven: bool,
     /// Every element must get the same reduction tree, whatever its chunk, the root and the topology.
     pub reproducible: bool,
+    /// In an all-gather, this rank's part already lies in its place in the output. Ranks may differ in this.
+    pub is_part_in_place: bool,
 }
 
 impl<'a> Problem<'a> {
@@ -33,6 +35,7 @@ impl<'a> Problem<'a> {
             arithmetic: Arithmetic::default(),
             uneven: false,
             reproducible: false,
+            is_part_in_place: false,
         }
     }
 
@@ -113,7 +116,7 @@ impl<'a> Problem<'a> {
             Reduce => (all, all_if(rank == self.root), true),
             Broadcast => (all_if(rank == self.root), all_if(rank != self.root), true),
             ExclusiveScan => (all, all_if(rank > 0), true),
-            AllGather => (mine, all, false),
+            AllGather => (mine, all, self.is_part_in_place),
             Gather => (mine, all_if(rank == self.root), false),
             Scatter => (all_if(rank == self.root), mine, false),
             ReduceScatter => (all, mine, false),

@@ -6,12 +6,13 @@
 use super::pairing::Skip;
 use super::planner::Program;
 use super::segment::{DataPath, WriteStep};
+use super::workspace::elements;
 use crate::dtype::NoMemory;
 use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::mux::{Mux, STEP_COST};
-use crate::plan::{Dependency, Region, Send, Write};
-use crate::reduce::OperatorPanic;
+use crate::plan::{Dependency, LaneStep, Region, Send, Write};
+use crate::reduce::{OpKind, OperatorPanic};
 use crate::roster::Roster;
 use crate::signature::Signature;
 
@@ -99,10 +100,19 @@ pub struct ExecContext<'a, L: ?Sized> {
     pub ready: usize,
     /// This rank's vote on the [question of offloading](super::offload) the call.
     pub assents: bool,
+    /// The call is running ahead of its turn, in a [pipeline](super::pipeline), so its frames must ask for no credit.
+    pub is_ahead: bool,
     /// The call's own, merged with that of every frame so far.
     pub skip: &'a mut Skip,
     pub program: &'a Program,
     pub mux: &'a mut Mux<L>,
+}
+
+/// How far a step has come.
+pub enum StepProgress {
+    /// So many of its elements are done.
+    At(usize),
+    Done,
 }
 
 #[derive(Default)]
@@ -114,7 +124,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Takes over from the fast path, whose cursors may stand at the end of their lanes.
+    /// Takes over from the fast path or a pipeline, whose cursors may stand at the end of their lanes.
     pub fn resumed(mut self, Program { schedule, .. }: &Program) -> Self {
         for (cursor, steps) in
             [(&mut self.sending, schedule.sends.len()), (&mut self.writing, schedule.writes.len())]
@@ -124,6 +134,48 @@ impl Executor {
             }
         }
         self
+    }
+
+    pub fn has_begun(&self) -> bool {
+        [self.sending, self.writing]
+            .iter()
+            .any(|cursor| (cursor.round, cursor.step, cursor.offset) != (0, 0, 0))
+    }
+
+    /// The cursor of a step's lane.
+    pub fn cursor(&mut self, step: LaneStep) -> &mut Cursor {
+        match step {
+            LaneStep::Send(_) => &mut self.sending,
+            LaneStep::Write(_) => &mut self.writing,
+        }
+    }
+
+    /// Does one piece of a step of a program of one round, from `offset` on. The steps before it in the schedule's
+    /// sequence must be done. Returns `None` if it waits for a link.
+    #[inline]
+    pub fn run_step<L: Link + ?Sized>(
+        cx: &mut ExecContext<L>,
+        data: &mut impl DataPath,
+        step: LaneStep,
+        offset: usize,
+    ) -> Result<Option<StepProgress>, Box<ExecError>> {
+        let (program, LaneStep::Send(index) | LaneStep::Write(index)) = (cx.program, step);
+        let cursor = Cursor { round: 0, step: index, offset };
+        let mut executor = Self { sending: cursor, writing: cursor, is_vetoed: true };
+        let (region, done) = match step {
+            LaneStep::Send(_) => {
+                let (send, _) = &program.schedule.sends[index];
+                (&send.from, executor.send(cx, data, send, usize::MAX))
+            }
+            LaneStep::Write(_) => {
+                let (write, _) = &program.schedule.writes[index];
+                (write.target(), executor.write(cx, data, write, Dependency::None)?)
+            }
+        };
+        let len = program.layout.rounds.len(0, &region.chunks);
+        Ok(done.map(
+            |done| if offset + done < len { StepProgress::At(offset + done) } else { StepProgress::Done },
+        ))
     }
 
     #[inline]
@@ -211,6 +263,19 @@ impl Executor {
             let vote = if self.is_vetoed { 0 } else { Header::ASSENTS };
             cx.skip.write(Header { flags: header.flags | vote, ..header })
         };
+        if cx.is_ahead {
+            let has_room = slice.len * slice.unit < channel.room_before_credit();
+            return has_room.then(|| data.send(&mut channel, slice, limit, header))?;
+        }
+        // A user's operator must not see memory that a failed peer may have begun to change.
+        if cx.program.signature.op != OpKind::Custom as u8
+            && let Some(payload) = data.lendable(&mut channel, slice, limit)
+            && cx.program.schedule.may_lend(self.sending.step, cx.program.collective)
+        {
+            channel.room(0)?;
+            channel.lend(header(), payload);
+            return Some(elements(payload.len(), slice.unit));
+        }
         data.send(&mut channel, slice, limit, header)
     }
 

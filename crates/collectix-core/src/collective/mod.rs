@@ -4,7 +4,7 @@
 //! the first call, a segment at a time. A short call on an idle engine tries the fast path first, and a call on
 //! device memory may be offloaded to the vendor's library. Invariants:
 //!
-//! - A group runs one collective at a time, in the order in which they were called.
+//! - A group's collectives end in the order in which they were called. Only the short calls of a pipeline run side by side.
 //! - A frame's call number and signature are compared with this rank's before its payload is touched.
 //! - A call that follows a refused one pairs only with calls of the same step of the program.
 //! - One visit to a queue moves a few segments at most.
@@ -14,6 +14,7 @@ mod fast_path;
 mod lookahead;
 mod offload;
 mod pairing;
+mod pipeline;
 mod planner;
 mod queue;
 mod segment;

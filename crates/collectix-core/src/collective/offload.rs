@@ -142,7 +142,16 @@ impl<O: Operation> Queue<O> {
         let (roster, program, is_open) =
             (&*self.roster, &*run.program, self.offload_mode == OffloadMode::Open);
         let assents = is_in_reach != is_open;
-        let cx = &mut ExecContext { roster, seq: self.seq, ready: usize::MAX, assents, skip, program, mux };
+        let cx = &mut ExecContext {
+            roster,
+            seq: self.seq,
+            ready: usize::MAX,
+            assents,
+            is_ahead: false,
+            skip,
+            program,
+            mux,
+        };
         let moved = self.executor.advance(cx, &mut Workspace { buffers, scratch: &mut run.scratch })?;
         mux.return_credits(roster.id);
         if !(self.executor.is_finished(program) && mux.settle(roster.id)) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::pipeline;
 use super::workspace::{BufferLayout, Slice, WriteSlices};
 use crate::algorithm::Collective::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter};
 use crate::algorithm::{Algorithm, Collective, Problem};
@@ -12,7 +13,7 @@ use crate::cost;
 use crate::dtype::DType;
 use crate::frame::Header;
 use crate::layout::Layout;
-use crate::plan::{Arithmetic, Dependency, Message, Schedule};
+use crate::plan::{Arithmetic, LaneStep, Message, Schedule};
 use crate::reduce::{Reducer, Unsupported};
 use crate::roster::Roster;
 use crate::signature::Signature;
@@ -43,6 +44,7 @@ pub enum Refusal {
 pub struct Program {
     /// With the algorithm filled in.
     pub signature: Signature,
+    pub collective: Collective,
     pub dtype: DType,
     pub reducer: Option<Reducer>,
     /// Only the two ends of each message know its length.
@@ -54,6 +56,7 @@ pub struct Program {
     pub replicas: usize,
     /// Copies into the output go past the cache.
     pub streams_output: bool,
+    pub suits_pipeline: bool,
     pub schedule: Arc<Schedule>,
     pub layout: BufferLayout,
     /// Present if the call can take the fast path.
@@ -77,7 +80,7 @@ pub struct Planner {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct CallKey(Signature, usize, Collective, DType, Option<Algorithm>, bool);
+struct CallKey(Signature, usize, Collective, DType, Option<Algorithm>, [bool; 2]);
 
 impl CallKey {
     /// `None` if the signature does not describe the whole call. It has only a hash of uneven lengths, and lacks
@@ -87,12 +90,19 @@ impl CallKey {
         let (&(Layout::Flat(len) | Layout::Even(len)), None) = (&call.layout, &call.parameterised_op) else {
             return None;
         };
-        Some(Self(call.signature, len, call.collective, call.dtype, options.algorithm, options.reproducible))
+        Some(Self(
+            call.signature,
+            len,
+            call.collective,
+            call.dtype,
+            options.algorithm,
+            [options.reproducible, call.is_part_in_place],
+        ))
     }
 }
 
 #[derive(PartialEq, Eq, Hash)]
-struct ShapeKey(Collective, Algorithm, usize, Arithmetic, [bool; 2]);
+struct ShapeKey(Collective, Algorithm, usize, Arithmetic, [bool; 3]);
 
 impl Planner {
     /// The program of a call that has been planned before.
@@ -144,8 +154,9 @@ impl Planner {
         });
         let (collective, root, uneven) =
             (call.collective, call.root(), matches!(call.layout, Layout::Uneven(_)));
+        let (topology, is_part_in_place) = (&*roster.topology, call.is_part_in_place);
         let problem =
-            Problem { collective, topology: &roster.topology, root, arithmetic, uneven, reproducible };
+            Problem { collective, topology, root, arithmetic, uneven, reproducible, is_part_in_place };
         let algorithm = match algorithm {
             None => {
                 cost::choose(&problem, shared_length(call, roster.size()).saturating_mul(call.dtype.size()))
@@ -160,7 +171,7 @@ impl Planner {
                 .into());
             }
         };
-        let key = ShapeKey(collective, algorithm, root, arithmetic, [uneven, reproducible]);
+        let key = ShapeKey(collective, algorithm, root, arithmetic, [uneven, reproducible, is_part_in_place]);
         let schedule = make_room(&mut self.schedules).entry(key).or_insert_with(|| {
             let schedule = problem.plan(algorithm, roster.rank);
             on_new(&schedule);
@@ -179,6 +190,7 @@ impl Planner {
                 Signature::VOTE => call.signature,
                 _ => Signature { algorithm: algorithm as u8, ..call.signature },
             },
+            collective,
             dtype: call.dtype,
             reducer,
             has_private_lengths: call.has_private_lengths(),
@@ -186,6 +198,7 @@ impl Planner {
             synchronises: matches!(collective, AllGather | AllReduce | AllToAll | Barrier | ReduceScatter),
             replicas,
             streams_output: output_len >= UNCACHED_BYTES / call.dtype.size() && !schedule.reads_output(),
+            suits_pipeline: pipeline::suits(schedule, &layout, call.bytes(roster.size())),
             layout,
             schedule: Arc::clone(schedule),
             inline_steps: None,
@@ -193,32 +206,32 @@ impl Planner {
     }
 }
 
-/// Lays out a program for the fast path, if it is short and each region is contiguous. Each send goes as early as
-/// its dependency allows.
+/// Lays out a program for the fast path, if it is short and each region is contiguous.
 fn inline_steps(program: &Program, roster: &Roster) -> Option<Box<[InlineStep]>> {
     let (sends, writes, layout) = (&program.schedule.sends, &program.schedule.writes, &program.layout);
     if sends.len() + writes.len() > INLINE_STEPS || !layout.rounds.is_contiguous() {
         return None;
     }
     let is_short = |slice: &Slice| slice.len * slice.unit <= INLINE_STEP_BYTES;
-    let (mut steps, mut sends, mut writes) = (Vec::new(), sends.iter().peekable(), writes.iter());
-    for written in 0.. {
-        let is_free = |dependency: Dependency| dependency.steps() <= written;
-        while let Some((send, _)) = sends.next_if(|&&(_, dependency)| is_free(dependency)) {
+    let lay_out = |step| match step {
+        LaneStep::Send(index) => {
+            let (send, _) = &sends[index];
             let slice = Some(layout.slice(&send.from, 0, 0)).filter(is_short)?;
             let header = program.header(roster.id, 0, send, slice);
-            steps.push(InlineStep::Send { peer: roster.peer(send.to.peer), slice, header });
+            Some(InlineStep::Send { peer: roster.peer(send.to.peer), slice, header })
         }
-        let Some((write, _)) = writes.next() else { break };
-        let slices = Some(program.slices(write, 0, 0)).filter(|slices| is_short(&slices.target))?;
-        steps.push(match write.message() {
-            Some(from) => {
-                InlineStep::Receive { from: Message { peer: roster.peer(from.peer), ..from }, slices }
-            }
-            None => InlineStep::Transform { slices },
-        });
-    }
-    Some(steps.into())
+        LaneStep::Write(index) => {
+            let (write, _) = &writes[index];
+            let slices = Some(program.slices(write, 0, 0)).filter(|slices| is_short(&slices.target))?;
+            Some(match write.message() {
+                Some(from) => {
+                    InlineStep::Receive { from: Message { peer: roster.peer(from.peer), ..from }, slices }
+                }
+                None => InlineStep::Transform { slices },
+            })
+        }
+    };
+    program.schedule.in_sequence().map(lay_out).collect()
 }
 
 /// The length of the vector, so far as all ranks know it.

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::executor::{ExecContext, ExecError, Executor};
 use super::offload::{OffloadMode, OffloadRun};
 use super::pairing::{Pairing, Skip};
+use super::pipeline::Pipeline;
 use super::planner::{Planner, Program, Refusal};
 use super::timing_only::TimingOnly;
 use super::workspace::Workspace;
@@ -29,6 +30,7 @@ pub struct QueuedCall<O> {
     pub operation: O,
     pub(super) program: Arc<Program>,
     pub(super) skip: Skip,
+    pub(super) may_alias: bool,
     /// Set while a call of several stages is between two collectives, or before its first.
     is_between_stages: bool,
 }
@@ -49,6 +51,7 @@ pub struct Queue<O> {
     /// How far the first call has come.
     pub(super) executor: Executor,
     pub(super) scratch: Vec<u8>,
+    pub(super) pipeline: Option<Box<Pipeline>>,
     pub(super) planner: Planner,
     /// Present once the group is strict or has refused a call.
     pairing: Option<Box<Pairing>>,
@@ -75,6 +78,7 @@ impl<O: Operation> Queue<O> {
             calls: VecDeque::new(),
             executor: Executor::default(),
             scratch: Vec::new(),
+            pipeline: None,
             planner: Planner::default(),
             pairing: None,
             offload_mode: OffloadMode::Untried,
@@ -158,8 +162,16 @@ impl<O: Operation> Queue<O> {
             }
         };
         let record = Record { seq: Some(self.next_seq()), signature: program.signature, ..record };
-        let (timeout, is_between_stages) = (options.timeout, call.has_stages);
-        self.calls.push_back(QueuedCall { record, timeout, operation, program, skip, is_between_stages });
+        let (timeout, may_alias, is_between_stages) = (options.timeout, options.may_alias, call.has_stages);
+        self.calls.push_back(QueuedCall {
+            record,
+            timeout,
+            operation,
+            program,
+            skip,
+            may_alias,
+            is_between_stages,
+        });
         self.queue_early();
         Ok(())
     }
@@ -244,6 +256,9 @@ impl<O: Operation> Queue<O> {
             self.step_stages(mux, finished)
         } else if self.offload_mode.votes() && !self.has_fallen_back {
             self.advance_offload(mux, finished)
+        } else if self.pipeline.is_some() || self.calls.len() > 1 && !self.offload_mode.votes() {
+            self.advance_pipeline(mux, finished)
+                .and_then(|moved| Ok(moved || self.advance_program(mux, spare, finished)?))
         } else {
             self.advance_program(mux, spare, finished)
         };
@@ -279,20 +294,33 @@ impl<O: Operation> Queue<O> {
             }
             has_all_tiles = staged.ready >= program.layout.rounds.count();
         }
-        let cx = &mut ExecContext { roster, seq: self.seq, ready: staged.ready, assents, skip, program, mux };
+        let cx = &mut ExecContext {
+            roster,
+            seq: self.seq,
+            ready: staged.ready,
+            assents,
+            is_ahead: false,
+            skip,
+            program,
+            mux,
+        };
         let moved = match operation.buffers() {
             Some(buffers) => {
                 let bytes = program.layout.scratch_bytes;
-                if self.scratch.len() < bytes {
-                    self.scratch = match spare.len() >= bytes {
+                let scratch = self.pipeline.as_mut().map_or(&mut self.scratch, |it| it.first_scratch());
+                if scratch.len() < bytes {
+                    *scratch = match spare.len() >= bytes {
                         true => std::mem::take(spare),
                         false => try_zeroed(bytes).map_err(ExecError::NoMemory)?,
                     };
                 }
-                self.executor.advance(cx, &mut Workspace { buffers, scratch: &mut self.scratch })?
+                self.executor.advance(cx, &mut Workspace { buffers, scratch })?
             }
             None => self.executor.advance(cx, &mut TimingOnly)?,
         };
+        if let (true, Some(pipeline)) = (moved, &mut self.pipeline) {
+            pipeline.hand_over_first();
+        }
         self.awaits_device = !staged.is_complete && self.executor.rounds_done() >= staged.ready;
         mux.return_credits(roster.id);
         if !(self.executor.is_finished(program) && mux.settle(roster.id) && staged.is_complete) {
@@ -311,6 +339,7 @@ impl<O: Operation> Queue<O> {
                 *spare = scratch;
             }
         }
+        self.pipeline.take_if(|pipeline| !pipeline.pop_first());
         self.end_program(finished);
         Ok(true)
     }
@@ -355,7 +384,7 @@ impl<O: Operation> Queue<O> {
     }
 
     #[inline]
-    fn finish_call(&mut self, finished: &mut Vec<Finished<O>>) {
+    pub(super) fn finish_call(&mut self, finished: &mut Vec<Finished<O>>) {
         if let Some(QueuedCall { record, operation, .. }) = self.calls.pop_front() {
             self.seq = self.seq.wrapping_add(1);
             finished.push(Finished { record, operation, result: Ok(Success::Collective) });
@@ -386,6 +415,7 @@ impl<O: Operation> Queue<O> {
     /// Gives up every call.
     pub fn abandon(&mut self) -> VecDeque<QueuedCall<O>> {
         (self.seq, self.scratch, self.queued_early) = (self.next_seq(), Vec::new(), 0);
+        self.pipeline = None;
         self.waits.clear();
         std::mem::take(&mut self.calls)
     }

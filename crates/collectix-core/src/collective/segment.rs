@@ -6,7 +6,7 @@ use crate::copy::{copy, stream};
 use crate::critical;
 use crate::dtype::{DType, sanitize_bools};
 use crate::frame::{GroupId, Header, Kind};
-use crate::link::{Arrival, Link};
+use crate::link::{Arrival, Link, MAX_LOAN_BYTES, MIN_LOAN_BYTES};
 use crate::mux::Channel;
 use crate::plan::{Place, Region, Send, Write};
 use crate::reduce::{Form, Operand, OperatorPanic, Own, Reducer, Target};
@@ -26,6 +26,11 @@ pub trait DataPath {
         limit: usize,
         header: impl FnOnce() -> Header,
     ) -> Option<usize>;
+
+    /// The next bytes of a slice, if the peer can read them where they lie.
+    fn lendable<L: Link + ?Sized>(&mut self, _: &mut Channel<L>, _: Slice, _limit: usize) -> Option<&[u8]> {
+        None
+    }
 
     fn receive<L: Link + ?Sized>(
         &mut self,
@@ -144,6 +149,17 @@ impl DataPath for Workspace<'_> {
         Some(elements(segment.len(), slice.unit))
     }
 
+    #[inline]
+    fn lendable<L: Link + ?Sized>(
+        &mut self,
+        channel: &mut Channel<L>,
+        slice: Slice,
+        limit: usize,
+    ) -> Option<&[u8]> {
+        let payload = self.read(slice, limit.min(elements(MAX_LOAN_BYTES, slice.unit)));
+        (payload.len() >= MIN_LOAN_BYTES && channel.can_lend(payload)).then_some(payload)
+    }
+
     #[inline(always)]
     fn receive<L: Link + ?Sized>(
         &mut self,
@@ -162,7 +178,9 @@ impl DataPath for Workspace<'_> {
                 channel.land(arrival, target, unit)
             };
             if program.dtype == DType::Bool {
-                sanitize_bools(&mut target[..landed.unwrap_or(0)]);
+                // A revoked loan lands nothing, and yet has been copied.
+                let written = landed.unwrap_or(target.len());
+                sanitize_bools(&mut target[..written]);
             }
             return Ok(landed.map(|bytes| elements(bytes, unit)));
         }

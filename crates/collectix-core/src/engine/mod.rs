@@ -218,7 +218,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             state.link = Some(link);
         }
         // Only a collective always says which link it lacks.
-        !self.has_only_collectives()
+        !self.dispatcher.is_idle()
+            || self.is_recovering()
             || self.sweep.is_split
             || self.waits().iter().any(|wait| wait.peer == peer)
     }
@@ -252,18 +253,27 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
     }
 
-    /// Whether no call is pending.
+    /// Whether no call is pending, and no peer may make a one-sided access that this rank must serve.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.parked.is_empty() && self.has_only_collectives()
+        !self.has_calls() && self.dispatcher.is_idle()
+    }
+
+    /// How many collectives a group has pending.
+    #[inline]
+    pub fn queued(&self, id: GroupId) -> usize {
+        self.groups.open.get(&id).map_or(0, |group| group.queue.calls().len())
     }
 
     #[inline]
-    fn has_only_collectives(&self) -> bool {
-        self.dispatcher.is_idle()
-            && self.membership.is_idle()
-            && self.pending_notify.is_none()
-            && self.draining.is_empty()
+    fn has_calls(&self) -> bool {
+        !self.active.is_empty() || !self.parked.is_empty() || self.transfers > 0 || self.is_recovering()
+    }
+
+    /// Whether an agreement is running, or failed calls are waiting to be reported.
+    #[inline]
+    fn is_recovering(&self) -> bool {
+        !self.membership.is_idle() || self.pending_notify.is_some() || !self.draining.is_empty()
     }
 
     /// The links that calls are blocked on, some perhaps more than once. The list is complete after

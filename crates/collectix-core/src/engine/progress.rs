@@ -153,7 +153,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         buffers: &mut dyn Buffers,
         keep_waiting: impl FnMut() -> bool,
     ) -> Option<Record> {
-        let is_idle = self.is_idle();
+        let is_idle = !self.has_calls();
         let group = self.groups.open.get_mut(&id).filter(|group| is_idle && group.fault.is_none())?;
         let call = ShortCall { call, options, buffers };
         let (seq, signature) =

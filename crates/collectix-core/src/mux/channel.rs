@@ -41,25 +41,38 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     /// Sends a frame for which there is room, and returns a mark for [`Self::has_flushed`].
     #[inline(always)]
     pub fn send(&mut self, mut header: Header, payload: &[u8]) -> u64 {
-        header.len = payload.len() as u32;
-        self.state.written += (Header::SIZE + payload.len()) as u64;
-        let channel = self.state.channels.get_or_open(self.id);
-        channel.mark = self.state.written;
-        if header.kind == Kind::Data as u8 {
-            channel.uncredited += payload.len() + FRAME_OVERHEAD;
-            if channel.uncredited >= CREDIT_BYTES {
-                channel.uncredited = 0;
-                channel.credits_awaited += 1;
-                self.state.credits_due += 1;
-                header.flags |= Header::WANTS_CREDIT;
-                self.mark_unsettled();
-            }
-        }
+        self.count_frame(&mut header, payload.len());
         if let Some(link) = &mut self.state.link {
             link.send(&header, payload);
         }
-        self.mark_used(payload.len());
         self.state.written
+    }
+
+    #[inline]
+    pub fn can_lend(&mut self, payload: &[u8]) -> bool {
+        self.state.link.as_mut().is_some_and(|link| link.can_lend(payload))
+    }
+
+    /// Lends a payload. It asks for a credit, so the call cannot end before the peer has read it.
+    pub fn lend(&mut self, mut header: Header, payload: &[u8]) {
+        self.state.channels.get_or_open(self.id).uncredited = CREDIT_BYTES;
+        self.count_frame(&mut header, payload.len());
+        if let Some(link) = &mut self.state.link {
+            link.lend(&header, payload);
+        }
+    }
+
+    /// The longest payload that can be sent without asking for a credit.
+    #[inline]
+    pub fn room_before_credit(&self) -> usize {
+        let uncredited = self.state.channels.get(self.id).map_or(0, |channel| channel.uncredited);
+        (CREDIT_BYTES - 1).saturating_sub(uncredited + FRAME_OVERHEAD)
+    }
+
+    /// The end of the last frame that must have left the process before the running call ends.
+    #[inline]
+    pub fn mark(&mut self) -> &mut u64 {
+        &mut self.state.channels.get_or_open(self.id).mark
     }
 
     #[inline]
@@ -79,7 +92,12 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Arrival> {
         if let Some(front) = self.unexpected() {
-            return Some(Arrival { header: front.header, remaining: front.payload.len() - front.taken });
+            let arrival = Arrival { header: front.header, remaining: front.payload.len() - front.taken };
+            if front.is_void {
+                self.read_link(false);
+                return None;
+            }
+            return Some(arrival);
         }
         match self.state.link.as_mut().map(|link| link.peek()) {
             Some(Ok(Some(arrival)))
@@ -124,6 +142,8 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     pub fn consume(&mut self, arrival: &Arrival, bytes: usize) -> bool {
         if self.unexpected().is_some() {
             self.consume_unexpected(bytes);
+        } else if self.drops_revoked(arrival) {
+            return false;
         } else if let Some(link) = &mut self.state.link {
             link.consume(bytes);
         }
@@ -144,6 +164,10 @@ impl<L: Link + ?Sized> Channel<'_, L> {
             let landed = copy_units(&front.payload[front.taken..], target, unit);
             self.consume_unexpected(landed);
             landed
+        } else if arrival.header.flags & Header::LENT != 0 {
+            let landed = copy_units(self.payload(), target, unit);
+            critical::charge(landed);
+            return self.consume(arrival, landed).then_some(landed);
         } else {
             self.state.link.as_mut()?.land(target, unit)
         };
@@ -213,6 +237,51 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         room
     }
 
+    /// Completes the header of a frame that is about to be sent, and counts the frame against the channel's credit.
+    #[inline(always)]
+    fn count_frame(&mut self, header: &mut Header, len: usize) {
+        header.len = len as u32;
+        self.state.written += (Header::SIZE + len) as u64;
+        let channel = self.state.channels.get_or_open(self.id);
+        channel.mark = self.state.written;
+        if header.kind == Kind::Data as u8 {
+            channel.uncredited += len + FRAME_OVERHEAD;
+            if channel.uncredited >= CREDIT_BYTES {
+                channel.uncredited = 0;
+                channel.credits_awaited += 1;
+                self.state.credits_due += 1;
+                header.flags |= Header::WANTS_CREDIT;
+                self.mark_unsettled();
+            }
+        }
+        self.mark_used(len);
+    }
+
+    /// Whether what has been read of the link's head frame is void, because its sender has revoked the loan. The frame is
+    /// then dropped, and its channel yields nothing more. The sender's group has failed, and news of that will follow.
+    #[inline(always)]
+    fn drops_revoked(&mut self, arrival: &Arrival) -> bool {
+        let is_revoked = arrival.header.flags & Header::LENT != 0
+            && self.state.link.as_mut().is_some_and(|link| link.is_revoked());
+        if is_revoked {
+            self.state.link.iter_mut().for_each(|link| link.consume(arrival.remaining));
+            self.push_unexpected(arrival.header.group, Unexpected::void(arrival.header));
+            self.mark_used(0);
+        }
+        is_revoked
+    }
+
+    #[cold]
+    fn push_unexpected(&mut self, owner: GroupId, frame: Unexpected) {
+        let queue = &mut self.state.channels.get_or_open(owner).unexpected;
+        if queue.is_empty() {
+            self.state.unexpected_bytes += CHANNEL_OVERHEAD;
+            self.activity.newly_unexpected.insert(owner);
+        }
+        self.state.unexpected_bytes += frame.bytes();
+        queue.push_back(frame);
+    }
+
     /// Reads past credits and past other channels' frames. If `wants_frame`, stops at this channel's next frame.
     #[inline(never)]
     fn read_link(&mut self, wants_frame: bool) -> Option<Arrival> {
@@ -258,7 +327,8 @@ impl<L: Link + ?Sized> Channel<'_, L> {
 
     /// Moves what has arrived of the head frame to its channel's unexpected queue. Returns whether it could.
     #[cold]
-    fn set_aside(&mut self, owner: GroupId, Arrival { mut header, remaining }: Arrival) -> bool {
+    fn set_aside(&mut self, owner: GroupId, arrival: Arrival) -> bool {
+        let Arrival { mut header, remaining } = arrival;
         let Some(link) = self.state.link.as_mut().filter(|_| self.state.unexpected_bytes < UNEXPECTED_LIMIT)
         else {
             return false;
@@ -271,17 +341,13 @@ impl<L: Link + ?Sized> Channel<'_, L> {
                 return false;
             }
         }
-        let (len, frame) = (payload.len(), Unexpected { header, payload: payload.into(), taken: 0 });
+        let (len, frame) = (payload.len(), Unexpected::new(header, payload));
         critical::charge(len);
-        link.consume(len);
-        let queue = &mut self.state.channels.get_or_open(owner).unexpected;
-        if queue.is_empty() {
-            self.state.unexpected_bytes += CHANNEL_OVERHEAD;
-            self.activity.newly_unexpected.insert(owner);
+        if !self.drops_revoked(&arrival) {
+            self.state.link.iter_mut().for_each(|link| link.consume(len));
+            self.push_unexpected(owner, frame);
+            self.mark_used(len);
         }
-        self.state.unexpected_bytes += frame.bytes();
-        queue.push_back(frame);
-        self.mark_used(len);
         true
     }
 

@@ -8,6 +8,8 @@
 //! - Credits bound the unexpected queue of a group's channel.
 //! - A call ends only when its credits have come back. So nothing is on its way to a rank whose calls have ended,
 //!   and that rank may exit without its kernel resetting a connection that still holds data.
+//! - A lent payload asks for a credit, so its call ends only when it has been read. A call that fails revokes its loans
+//!   before it gives its buffers back, and a receiver trusts what it has read only if the loan still stands afterwards.
 //! - A pass is over its budget only if it has made progress, so the driver always comes back for the rest.
 
 mod channel;
@@ -241,6 +243,12 @@ impl<L: Link + ?Sized> Mux<L> {
         self.activity.waits.clear();
     }
 
+    /// Forgets the waits that were recorded after the list had this length.
+    #[inline]
+    pub fn truncate_waits(&mut self, len: usize) {
+        self.activity.waits.truncate(len);
+    }
+
     /// Adds the time once to each peer that is waited for.
     pub fn add_wait_time(&mut self, time_ns: u64, mut on_wait: impl FnMut(usize, u64)) {
         self.activity.waits.sort_unstable_by_key(|wait| wait.peer);
@@ -290,8 +298,13 @@ impl<L: Link + ?Sized> Mux<L> {
     /// Whether all of a group's frames have left the process, and it neither awaits nor owes a credit.
     #[inline(always)]
     pub fn settle(&mut self, group: GroupId) -> bool {
+        self.is_all_settled() || self.settle_channels(group)
+    }
+
+    /// Whether that is so of every group.
+    #[inline(always)]
+    pub fn is_all_settled(&self) -> bool {
         self.activity.unsettled.is_empty() && self.activity.unflushed.is_empty()
-            || self.settle_channels(group)
     }
 
     #[inline(never)]
@@ -315,12 +328,16 @@ impl<L: Link + ?Sized> Mux<L> {
         is_settled
     }
 
-    /// Drops all that is kept for a group.
+    /// Drops all that is kept for a group, and takes back what it has lent.
     pub fn forget(&mut self, group: GroupId) {
         self.activity.newly_unexpected.remove(&group);
         self.activity.unsettled.retain(|&(channel, _)| channel != group);
         for peer in self.peers.values_mut() {
-            peer.unexpected_bytes -= peer.channels.remove(group).map_or(0, |state| state.unexpected_bytes());
+            let Some(state) = peer.channels.remove(group) else { continue };
+            peer.unexpected_bytes -= state.unexpected_bytes();
+            if state.credits_awaited > 0 {
+                peer.link.iter_mut().for_each(|link| link.revoke_loans(group));
+            }
         }
     }
 

@@ -38,9 +38,19 @@ pub struct Unexpected {
     pub header: Header,
     pub payload: Box<[u8]>,
     pub taken: usize,
+    /// It stands for a lent frame that was revoked, and is never taken.
+    pub is_void: bool,
 }
 
 impl Unexpected {
+    pub fn new(header: Header, payload: &[u8]) -> Self {
+        Self { header, payload: payload.into(), taken: 0, is_void: false }
+    }
+
+    pub fn void(header: Header) -> Self {
+        Self { is_void: true, ..Self::new(header, &[]) }
+    }
+
     pub fn bytes(&self) -> usize {
         self.payload.len() + FRAME_OVERHEAD
     }

@@ -4,6 +4,7 @@
 //! plan tracks which memory holds each chunk, so that the same algorithm serves in-place calls,
 //! read-only inputs and wide accumulators. Nothing here depends on a buffer's length.
 
+mod loans;
 mod schedule;
 mod step;
 #[cfg(test)]
@@ -13,7 +14,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-pub use self::schedule::{Dependency, Schedule};
+pub use self::schedule::{Dependency, LaneStep, Schedule};
 pub use self::step::{Message, Place, PlanStep, Region, Send, Write};
 
 /// Consecutive chunks of the vector.

@@ -30,6 +30,15 @@ impl Dependency {
     }
 }
 
+/// A step, by its index in its lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneStep {
+    /// A step of the lane that reads.
+    Send(usize),
+    /// A step of the lane that writes.
+    Write(usize),
+}
+
 /// One rank's plan, ready to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
@@ -53,6 +62,19 @@ impl Schedule {
         let sent = self.sends.iter().map(|(send, _)| &send.from);
         let operands = self.writes.iter().filter_map(|(write, _)| write.operand());
         sent.chain(operands).any(|region| region.place == Place::Output)
+    }
+
+    /// Both lanes as one sequence that satisfies every dependency. Each send comes as early as it may.
+    pub fn in_sequence(&self) -> impl Iterator<Item = LaneStep> {
+        let (mut sent, mut written) = (0, 0);
+        std::iter::from_fn(move || {
+            if self.sends.get(sent).is_some_and(|(_, dependency)| dependency.steps() <= written) {
+                sent += 1;
+                return Some(LaneStep::Send(sent - 1));
+            }
+            written += 1;
+            (written <= self.writes.len()).then_some(LaneStep::Write(written - 1))
+        })
     }
 
     /// Derives lanes and dependencies from steps in program order.

@@ -56,6 +56,8 @@ pub enum Violation {
     BadDependency,
     #[error("may run before or after write {0}, which changes what it sends")]
     Race(usize),
+    #[error("changes lent memory that the receiver may not have read yet")]
+    ChangesLoan,
     #[error("waits forever")]
     Deadlock,
     #[error("reads memory that holds nothing")]

@@ -22,6 +22,9 @@ pub struct RankState {
     /// One entry for each send so far, emptied when it is received.
     sent: Vec<Packet>,
     written: usize,
+    /// By chunk: how often it has been sent, and whether its place in the output is lent.
+    times_sent: Vec<u32>,
+    is_lent: Vec<bool>,
 }
 
 #[derive(Default)]
@@ -30,13 +33,21 @@ struct Packet {
     heard: Vec<bool>,
 }
 
-pub fn run(problem: &Problem, schedules: &[Schedule], pairing: &Pairing) -> Result<FinalState, Flaw> {
+/// Says whether the send of some index lends its memory.
+pub type Lends<'a> = &'a dyn Fn(&Schedule, usize) -> bool;
+
+pub fn run(
+    problem: &Problem,
+    schedules: &[Schedule],
+    pairing: &Pairing,
+    lends: Lends,
+) -> Result<FinalState, Flaw> {
     let mut forest = Forest::default();
     let start =
         |(rank, schedule): (usize, &Schedule)| RankState::new(problem, rank, &schedule.buffers, &mut forest);
     let ranks = schedules.iter().enumerate().map(start).collect();
     let runnable = (0..schedules.len()).collect();
-    let mut machine = Machine { problem, schedules, pairing, forest, ranks, runnable };
+    let mut machine = Machine { problem, schedules, pairing, lends, forest, ranks, runnable };
     while let Some(rank) = machine.runnable.pop() {
         while machine.try_send(rank)? || machine.try_write(rank)? {}
     }
@@ -52,6 +63,7 @@ struct Machine<'a> {
     problem: &'a Problem<'a>,
     schedules: &'a [Schedule],
     pairing: &'a Pairing,
+    lends: Lends<'a>,
     forest: Forest,
     ranks: Vec<RankState>,
     runnable: Vec<usize>,
@@ -69,6 +81,11 @@ impl Machine<'_> {
         let values = values
             .collect::<Result<_, _>>()
             .map_err(|violation| violation.at(rank, Position::Send(index)))?;
+        let lends = send.from.place == Place::Output && (self.lends)(&self.schedules[rank], index);
+        for chunk in send.from.chunks.clone() {
+            state.times_sent[chunk] += 1;
+            state.is_lent[chunk] |= lends;
+        }
         state.sent.push(Packet { values, heard: state.heard.clone() });
         self.runnable.push(send.to.peer);
         Ok(true)
@@ -91,6 +108,7 @@ impl Machine<'_> {
         for (offset, chunk) in into.chunks.clone().enumerate() {
             let value = self.evaluate(rank, write, offset, &packet.values);
             let value = value.and_then(|value| self.check_fits(value, into.place));
+            let value = value.and_then(|value| self.end_loan(rank, write, chunk, value));
             let value = value.map_err(|violation| violation.at(rank, Position::Write(index)))?;
             self.ranks[rank].store(into.place, chunk, value);
         }
@@ -137,6 +155,27 @@ impl Machine<'_> {
         Ok(Value { stage: Stage::Final, ..value })
     }
 
+    /// Checks that a chunk which is lent has been read before `value` replaces it. That is certain if the value comes
+    /// from a peer and holds this rank's contribution, and the loan is the only way in which that has left the rank.
+    fn end_loan(
+        &mut self,
+        rank: usize,
+        write: &Write,
+        chunk: usize,
+        value: Value,
+    ) -> Result<Value, Violation> {
+        let has_all_contributions = self.forest.leaves(value.tree) as usize == self.ranks.len();
+        let state = &mut self.ranks[rank];
+        if write.target().place == Place::Output && std::mem::take(&mut state.is_lent[chunk]) {
+            let is_received = matches!(write, Write::Recv { .. });
+            require(
+                is_received && has_all_contributions && state.times_sent[chunk] == 1,
+                Violation::ChangesLoan,
+            )?;
+        }
+        Ok(value)
+    }
+
     /// Checks that a value may lie in a place, because the engine infers its type from the place.
     fn check_fits(&self, value: Value, place: Place) -> Result<Value, Violation> {
         match (value.stage, place) {
@@ -159,6 +198,8 @@ impl RankState {
             memory: Default::default(),
             sent: Vec::new(),
             written: 0,
+            times_sent: vec![0; buffers.chunks],
+            is_lent: vec![false; buffers.chunks],
         };
         let place = if buffers.in_place { Place::Output } else { Place::Input };
         let stage = if problem.collective.reduces() { Stage::Contribution } else { Stage::Final };

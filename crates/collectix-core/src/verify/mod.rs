@@ -7,7 +7,7 @@
 //! 2. `race`: a send reads the same values whether it runs as early or as late as it may. So one
 //!    interleaving stands for all.
 //! 3. `machine` runs that interleaving on symbols, and `outcome` compares the results with the
-//!    definition of the collective.
+//!    definition of the collective. The machine also shows that no lent chunk changes before it has been read.
 //! 4. `deadlock`: the schedules also end when a link buffers one segment of an endless message.
 
 mod deadlock;
@@ -43,6 +43,7 @@ fn prove(problem: &Problem, schedules: &[Schedule]) -> Result<(), Flaw> {
     shape::check_steps(problem, schedules)?;
     let pairing = shape::pair_messages(problem, schedules)?;
     race::check(schedules)?;
-    outcome::check(problem, machine::run(problem, schedules, &pairing)?)?;
+    let lends = |schedule: &Schedule, index| schedule.may_lend(index, problem.collective);
+    outcome::check(problem, machine::run(problem, schedules, &pairing, &lends)?)?;
     deadlock::check(schedules, &pairing)
 }

@@ -146,5 +146,8 @@ fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -
             }
         }
     }
+    if collective == Collective::AllGather {
+        problems.push(Problem { is_part_in_place: true, ..problems[0] });
+    }
     problems
 }

@@ -29,6 +29,18 @@ fn every_algorithm_is_correct_in_the_full_sweep() {
     assert_proves(Sweep::full());
 }
 
+#[test]
+fn a_loan_that_is_overwritten_too_early_is_found() {
+    let topology = Topology::one_host(4);
+    for (collective, algorithm) in [(AllReduce, RecursiveDoubling), (ExclusiveScan, Ring)] {
+        let problem = Problem::new(collective, &topology);
+        let schedules = plan_all(&problem, algorithm);
+        let pairing = shape::pair_messages(&problem, &schedules).unwrap();
+        let flaw = machine::run(&problem, &schedules, &pairing, &|_, _| true).err();
+        assert_eq!(flaw.map(|flaw| flaw.violation), Some(Violation::ChangesLoan), "{collective}");
+    }
+}
+
 /// What is found in an algorithm's schedules once `plant` has changed them.
 fn planted(
     (collective, algorithm, ranks, arithmetic): (Collective, Algorithm, usize, Arithmetic),

@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import DistBackendError
 
 from . import _exit, _several, _sparse
+from ._allocator import Allocator
 from ._native import Call, Group
 from ._refusal import may_refuse
 from ._roll_call import RollCall
@@ -32,7 +33,18 @@ class Calls:
         self._rank = rank
         self._members = members
         self._timeout = timeout
+        self._allocator = Allocator(group)
         _exit.leave_at_exit(self)
+
+    # Memory
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return torch.device(device).type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if not self.supports_tensor_alloc(device):
+            raise DistBackendError(f"collectix allocates tensors only on the CPU, and not on {device}")
+        return self._allocator.empty(size, dtype)
 
     # In place
 

@@ -7,7 +7,8 @@ use collectix::Work;
 use super::gather::PieceSource;
 use super::{Phase, Synchronizer};
 use crate::error::refuse;
-use crate::pace::{CALL_COST, LargeVec, Pacer};
+use crate::large_vec::LargeVec;
+use crate::pace::{CALL_COST, Pacer};
 use crate::parameter::Spec;
 use crate::{Piece, Result, Step};
 

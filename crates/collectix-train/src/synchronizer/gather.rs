@@ -56,7 +56,9 @@ impl Synchronizer {
     async fn read_pieces(&mut self, source: &mut impl PieceSource) -> Result<()> {
         self.adopt_lost_pieces();
         for (update, contents) in zip(&mut self.updates, &self.layout.buckets) {
-            update.set_len(self.shard.own(contents.len).len(), &mut self.pacer).await;
+            update
+                .set_shared_len(self.shard.own(contents.len).len(), &self.elastic.internal, &mut self.pacer)
+                .await;
         }
         for piece in &self.shard.pieces {
             let slot = self.layout.locate(piece);
@@ -72,7 +74,7 @@ impl Synchronizer {
         for (index, contents) in self.layout.buckets.iter().enumerate() {
             let (part, mut whole) = (take(&mut self.updates[index]), take(&mut self.buckets[index].values));
             // The buffer is empty if an attempt has failed, since that did not give it back.
-            whole.set_len(contents.len, &mut self.pacer).await;
+            whole.set_shared_len(contents.len, &self.elastic.internal, &mut self.pacer).await;
             let lengths = self.shard.lengths(contents.len);
             works.push(self.elastic.internal.all_gather_uneven_into(part, whole, &lengths));
             self.pacer.spend(CALL_COST).await;

@@ -20,8 +20,9 @@ use self::pass::Pass;
 use crate::bucket::Bucket;
 use crate::elastic::{ElasticGroup, world_ranks};
 use crate::error::refuse;
+use crate::large_vec::LargeVec;
 use crate::layout::ModelLayout;
-use crate::pace::{CALL_COST, LargeVec, Pacer};
+use crate::pace::{CALL_COST, Pacer};
 use crate::parameter::Spec;
 use crate::shard::Shard;
 use crate::{Options, Parameter, Piece, Result, manifest, values};
@@ -115,7 +116,7 @@ impl Synchronizer {
         let elastic = ElasticGroup::new(group, options.survive).await?;
         let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());
         for contents in &layout.buckets {
-            buckets.push(Bucket::new(LargeVec::zeroed(contents.len, group).await?, &options));
+            buckets.push(Bucket::new(LargeVec::shared(contents.len, group).await?, &options));
             pacer.spend(contents.len).await;
         }
         Ok(Self {

@@ -12,7 +12,7 @@ use collectix_core::roster::Roster;
 
 use super::Group;
 use super::work::Work;
-use crate::bootstrap::settings::{JoinConfig, Settings, StoreChoice, Transport, check_size};
+use crate::bootstrap::settings::{JoinConfig, RankConfig, Settings, StoreChoice, Transport, check_size};
 use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
 use crate::error::{Error, Result};
 use crate::platform::environment::Environment;
@@ -37,6 +37,7 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// | [`ports`](Self::ports) | `COLLECTIX_PORTS` | any |
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
+/// | [`spin`](Self::spin) | `COLLECTIX_SPIN` | `1` |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
 /// | | `COLLECTIX_STRICT`, to compare the source lines of collectives | `0` |
 /// | | `COLLECTIX_STREAM_WAIT`, to queue staged device calls ahead, so that [`wait_on`](crate::Work::wait_on) never blocks | `0` |
@@ -143,6 +144,12 @@ impl Builder {
         Self { settings: Settings { timeout: Some(timeout), ..self.settings } }
     }
 
+    /// Sets whether this rank spins for up to a millisecond before it sleeps on a wait. Without that, a wait uses no
+    /// processor time, but a short call takes tens of microseconds. Each rank may choose for itself.
+    pub fn spin(self, spin: bool) -> Self {
+        Self { settings: Settings { spin: Some(spin), ..self.settings } }
+    }
+
     /// Turns on [reproducible](Group::reproducible) reductions for the whole group.
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self { settings: Settings { reproducible: Some(reproducible), ..self.settings } }
@@ -187,14 +194,14 @@ impl Builder {
         let environment = Environment::capture();
         self.settings.options(&environment)?;
         self.settings.join_config(&environment)?;
-        self.settings.dump_dir(&environment, DumpDir::Nowhere).map(drop)
+        self.settings.rank_config(&environment, DumpDir::Nowhere).map(drop)
     }
 
     fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
         let options = self.settings.options(environment)?;
         let started =
-            bootstrap::start_local_ranks(ranks, self.settings.dump_dir(environment, DumpDir::Nowhere)?)?;
+            bootstrap::start_local_ranks(ranks, self.settings.rank_config(environment, DumpDir::Nowhere)?)?;
         started.map(|started| Ok(open_world(&started?, options))).collect()
     }
 
@@ -203,14 +210,14 @@ impl Builder {
         let Some((config, source)) = self.settings.join_config(environment)? else {
             return Ok(self.open_local(1, environment)?.remove(0));
         };
-        let dump_dir = self.settings.dump_dir(environment, DumpDir::Temporary)?;
+        let rank_config = self.settings.rank_config(environment, DumpDir::Temporary)?;
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(cannot_join)?;
         let mut rendezvous = Rendezvous::start(&config, source, options.timeout)?;
         runtime.block_on(async {
-            let joined = join(&mut rendezvous, config, options, dump_dir).await.map_err(add_own_shortage);
+            let joined = join(&mut rendezvous, config, options, rank_config).await.map_err(add_own_shortage);
             rendezvous.close_store().await;
             joined
         })
@@ -221,9 +228,9 @@ async fn join(
     rendezvous: &mut Rendezvous,
     config: JoinConfig,
     options: Options,
-    dump_dir: DumpDir,
+    rank_config: RankConfig,
 ) -> Result<Group> {
-    let started = bootstrap::start_rank(rendezvous, config, dump_dir).await?;
+    let started = bootstrap::start_rank(rendezvous, config, rank_config).await?;
     let world = open_world(&started, options);
     let roster = Roster::all(JOINING, "joining".into(), started.rank.id(), started.topology);
     let joining = Group::open(started.rank, roster, Options::new(options.timeout));

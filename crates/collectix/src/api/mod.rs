@@ -50,7 +50,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::GroupDevices;
 use crate::progress::Rank;
 
-use crate::Algorithm;
+use crate::{Algorithm, Element, SharedBuffer};
 
 /// One rank's membership of a group.
 ///
@@ -152,6 +152,36 @@ impl Group {
         Self { after: Some(stream.clone()), ..self.clone() }
     }
 
+    /// Makes a buffer of `len` zeros that the other ranks of this host read in place. That saves a collective one copy of
+    /// every byte that it sends them, so keep the buffer and use it for call after call.
+    ///
+    /// This is not a collective, and it does not wait. Between hosts the buffer works as a `Vec` does. So does one that
+    /// cannot be shared, such as a buffer of under 16 KiB, or a process's 257th.
+    ///
+    /// ```
+    /// use collectix::ReduceOp;
+    ///
+    /// let mut works = Vec::new();
+    /// for group in collectix::local(2)? {
+    ///     let mut gradient = group.alloc::<f32>(1 << 20)?;
+    ///     gradient.fill(group.rank() as f32);
+    ///     works.push(group.all_reduce(gradient, ReduceOp::Avg));
+    /// }
+    /// for work in works {
+    ///     assert!(work.wait()?.iter().all(|&mean| mean == 0.5));
+    /// }
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::System`] if there is no memory for it. The group is not affected.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        self.member.rank.check_process()?;
+        SharedBuffer::zeroed(len, !self.neighbours().is_empty())
+            .map_err(|lack| Error::new(ErrorKind::System, format!("alloc: there is {lack}")))
+    }
+
     /// Fails every pending and later call on this group, here and on the other members. Each
     /// [`Work`](crate::Work) ends within a fraction of a second, whatever the others do. Other groups are not
     /// affected.
@@ -212,6 +242,14 @@ impl Group {
 
     fn with(&self, options: Options) -> Self {
         Self { options, ..self.clone() }
+    }
+
+    /// The other members that may be able to map this one's memory.
+    fn neighbours(&self) -> Vec<usize> {
+        let topology = &self.member.roster.topology;
+        let mut ranks = topology.hosts()[topology.host_of(self.rank())].clone();
+        ranks.retain(|&rank| rank != self.rank() && self.member.rank.runtime().can_share_memory());
+        ranks
     }
 
     /// Refuses a rank that the group does not have.

@@ -7,8 +7,8 @@
 use std::fmt::Display;
 
 pub use collectix_core::algorithm::Collective;
-use collectix_core::call::Origin;
 pub use collectix_core::call::SourceLine;
+use collectix_core::call::{Options, Origin};
 use collectix_core::dtype::NoMemory;
 use collectix_core::engine::Request;
 use collectix_core::leniency::Leniency;
@@ -68,7 +68,8 @@ impl Group {
 impl Untyped {
     /// Errors and flight records give `line` as the source of the calls.
     pub fn new(group: Group, dtype: DType, line: &'static SourceLine) -> Self {
-        Self { group: Group { origin: Some(Origin::Foreign(line)), ..group }, dtype }
+        let options = Options { may_alias: true, ..group.options };
+        Self { group: Group { origin: Some(Origin::Foreign(line)), options, ..group }, dtype }
     }
 
     /// Starts a collective. One that works in place has only outputs.

@@ -29,7 +29,7 @@ use tokio::sync::oneshot;
 
 pub use self::id::UniqueId;
 pub(crate) use self::rendezvous::Rendezvous;
-use self::settings::JoinConfig;
+use self::settings::{JoinConfig, RankConfig};
 pub(crate) use self::store_source::StoreSource;
 use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
@@ -38,7 +38,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::platform::files;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
-use crate::telemetry::{DumpDir, FlightLog};
+use crate::telemetry::FlightLog;
 
 /// A rank whose actors are running. They run until a group has been opened on the rank and closed again.
 pub(crate) struct StartedRank {
@@ -49,7 +49,7 @@ pub(crate) struct StartedRank {
 /// Starts `size` ranks in this process, each when the iterator reaches it.
 pub(crate) fn start_local_ranks(
     size: usize,
-    dump_dir: DumpDir,
+    RankConfig { dump_dir, spins }: RankConfig,
 ) -> Result<impl Iterator<Item = Result<StartedRank>>> {
     let schedulers: Vec<PendingActor<Scheduler>> = (0..size).map(|_| PendingActor::new()).collect();
     let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade().recipient()).collect();
@@ -58,7 +58,8 @@ pub(crate) fn start_local_ranks(
     transport.fill(&transport_thread()?, || LocalTransport::new(addresses));
 
     let topology = Arc::new(Topology::one_host(size).oversubscribed(size > cores()));
-    let policy = WaitPolicy::in_process(topology.is_oversubscribed());
+    let policy =
+        if spins { WaitPolicy::in_process(topology.is_oversubscribed()) } else { WaitPolicy::never_spin() };
     let flight = FlightLog::new(getrandom::u64().unwrap_or_default(), size, dump_dir);
     let start = move |(me, scheduler)| {
         let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
@@ -72,7 +73,7 @@ pub(crate) fn start_local_ranks(
 pub(crate) async fn start_rank(
     rendezvous: &Rendezvous,
     config: JoinConfig,
-    dump_dir: DumpDir,
+    RankConfig { dump_dir, spins }: RankConfig,
 ) -> Result<StartedRank> {
     let JoinConfig { rank: me, size, transport: link, credentials, checksums, requires_majority, .. } =
         config;
@@ -103,7 +104,11 @@ pub(crate) async fn start_rank(
         .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))
         .await;
     let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let policy = WaitPolicy::among_processes(directory.is_oversubscribed(me));
+    let policy = if spins {
+        WaitPolicy::among_processes(directory.is_oversubscribed(me))
+    } else {
+        WaitPolicy::never_spin()
+    };
     rank.configure(policy, FlightLog::new(directory.job(), size, dump_dir));
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
 }

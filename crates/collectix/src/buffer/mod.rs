@@ -2,6 +2,8 @@
 
 mod elements;
 mod foreign;
+pub(crate) mod lendable;
+mod shared;
 
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use collectix_device::{DeviceBuffer, cuda};
 pub(crate) use self::elements::OnDevice;
 pub use self::elements::{Elements, ElementsMut};
 pub use self::foreign::ForeignBuffer;
+pub use self::shared::SharedBuffer;
 use crate::Element;
 
 /// Contiguous elements that a call can read, in host or device memory. Implement it to pass a type of your own.
@@ -76,7 +79,7 @@ macro_rules! buffers {
 }
 
 buffers!(Buffer: [] &[T], [] Arc<[T]>);
-buffers!(BufferMut: [] &mut [T], [] Vec<T>, [] Box<[T]>, [] ForeignBuffer<T>, [const N: usize] [T; N]);
+buffers!(BufferMut: [] &mut [T], [] Vec<T>, [] Box<[T]>, [] ForeignBuffer<T>, [] SharedBuffer<T>, [const N: usize] [T; N]);
 
 impl<T: Element> Buffer for DeviceBuffer<T> {
     type Element = T;

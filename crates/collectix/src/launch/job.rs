@@ -33,6 +33,7 @@ pub struct Job {
     pub(super) ranks: usize,
     pub(super) prefix_output: bool,
     pub(super) keep_going: bool,
+    pub(super) pin: bool,
     /// `None` stands for the current executable.
     program: Option<OsString>,
     args: Vec<OsString>,
@@ -53,7 +54,15 @@ impl Job {
     }
 
     fn with_program(ranks: usize, program: Option<OsString>) -> Self {
-        Self { ranks, prefix_output: true, keep_going: false, program, args: Vec::new(), env: Vec::new() }
+        Self {
+            ranks,
+            prefix_output: true,
+            keep_going: false,
+            pin: false,
+            program,
+            args: Vec::new(),
+            env: Vec::new(),
+        }
     }
 
     /// Appends arguments for the program.
@@ -77,6 +86,15 @@ impl Job {
     /// Whether the other ranks go on when one fails. Off by default; the failure is reported either way.
     pub fn keep_going(mut self, keep_going: bool) -> Self {
         self.keep_going = keep_going;
+        self
+    }
+
+    /// Whether each rank is confined to an equal share of the processors that this process may use. Off by default.
+    ///
+    /// The hardware threads of a core stay together. With more ranks than processors, neighbouring ranks share one. The job
+    /// fails on systems other than Linux and Windows.
+    pub fn pin(mut self, pin: bool) -> Self {
+        self.pin = pin;
         self
     }
 

@@ -14,6 +14,7 @@ use super::failure::Cause;
 use super::output::Output;
 use super::port::Port;
 use super::rank::RankProcess;
+use crate::platform::affinity;
 use crate::platform::process::{Interrupts, ProcessSpawner, Signal};
 
 /// How long the peers of a failed rank have to report the loss and exit by themselves.
@@ -69,9 +70,15 @@ impl Supervisor<'_> {
     ) -> Result<(), Cause> {
         let program = self.job.program().map_err(Cause::Setup)?;
         let spawner = ProcessSpawner::new().map_err(Cause::Setup)?;
+        let processors = self.job.pin.then(affinity::allowed_processors).transpose().map_err(Cause::Setup)?;
         for rank in 0..self.job.ranks {
             let command = self.job.command(&program, rank, master);
-            let tree = spawner.spawn(command);
+            let tree = match &processors {
+                Some(all) => {
+                    affinity::confining_to(share(all, rank, self.job.ranks), || spawner.spawn(command))
+                }
+                None => spawner.spawn(command),
+            };
             let tree = tree.map_err(|error| Cause::Start { rank, program: program.clone(), error })?;
             let prefix = if self.job.prefix_output { format!("[rank {rank}] ") } else { String::new() };
             let rank =
@@ -143,4 +150,23 @@ async fn when_due(next: Option<(Signal, Instant)>) -> Signal {
     let Some((signal, due)) = next else { return future::pending().await };
     sleep_until(due).await;
     signal
+}
+
+/// One rank's processors. It has at least one.
+fn share(processors: &[usize], rank: usize, ranks: usize) -> &[usize] {
+    let [start, end] = [rank, rank + 1].map(|rank| rank * processors.len() / ranks);
+    &processors[start..end.max(start + 1)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::share;
+
+    #[test]
+    fn processors_are_shared_out_evenly_and_in_order() {
+        let shares = |ranks| Vec::from_iter((0..ranks).map(|rank| share(&[0, 4, 1, 5], rank, ranks)));
+        assert_eq!(shares(2), [[0, 4], [1, 5]]);
+        assert_eq!(shares(3), [&[0][..], &[4], &[1, 5]]);
+        assert_eq!(shares(6), [[0], [0], [4], [1], [1], [5]]);
+    }
 }

@@ -1,5 +1,9 @@
 //! The operating system and the process's environment. What differs between systems has a file for each.
 
+#[cfg_attr(target_os = "linux", path = "affinity/linux.rs")]
+#[cfg_attr(windows, path = "affinity/windows.rs")]
+#[cfg_attr(not(any(target_os = "linux", windows)), path = "affinity/other.rs")]
+pub(crate) mod affinity;
 pub(crate) mod ancestry;
 pub(crate) mod environment;
 pub(crate) mod exit;

@@ -49,7 +49,7 @@ impl Caller<'_> {
         let (Request::Collective(call), false) = (self.request, self.rank.is_timing_only) else {
             return false;
         };
-        let keep_waiting = state.policy.fast_path(runtime, will_block);
+        let keep_waiting = state.policy.fast_path(runtime, will_block, state.core_sharing.is_shared());
         let run =
             |engine: &mut super::Engine| engine.try_fast_path(self.submission, call, buffers, keep_waiting);
         let Some(record) = catch_panic(&mut state.engine, run) else { return false };
@@ -57,13 +57,18 @@ impl Caller<'_> {
         let time_ns = state.engine.record_fast_path(record);
         state.meters.call_ended(&record, true, time_ns);
         runtime.note_call(&record, true, time_ns);
+        // The fast path may have read past one-sided accesses, for which the Scheduler would then not be woken.
+        state.leave_work();
         true
     }
 
-    /// Queues the call, and returns the ticket for its result. A short call sends what it can at once.
+    /// Queues the call, and returns the ticket for its result. A short call sends what it can at once, unless it is behind
+    /// other collectives. Then it leaves with those that follow it, when someone next drives the engine.
     pub fn start(mut self, buffers: OpBuffers, device: Option<Box<DeviceCall>>) -> usize {
         let ticket = self.submit(buffers, device);
-        if self.state.slots.inline_time(ticket).is_zero() {
+        let is_behind =
+            matches!(self.request, Request::Collective(_)) && self.state.engine.queued(self.roster.id) > 1;
+        if is_behind || self.state.slots.inline_time(ticket).is_zero() {
             self.state.update(|_| ());
         } else {
             self.state.pass();

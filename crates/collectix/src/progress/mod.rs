@@ -6,6 +6,7 @@
 
 mod borrow;
 mod caller;
+mod core_sharing;
 mod handover;
 mod lock;
 mod outbox;

@@ -29,7 +29,8 @@ pub(crate) struct WaitPolicy {
 }
 
 impl WaitPolicy {
-    /// For a rank whose peers and clock stand still until it stops.
+    /// For a rank that sleeps as soon as it has to wait, as the user has asked or because its peers and its clock stand
+    /// still until it stops.
     pub fn never_spin() -> Self {
         Self { future_slice: Duration::MAX, ..Self::default() }
     }
@@ -65,7 +66,12 @@ impl WaitPolicy {
 
     /// Returns a function that says whether the fast path should go on waiting for a peer's frame.
     #[inline]
-    pub(super) fn fast_path(&self, runtime: &dyn Runtime, will_block: bool) -> impl FnMut() -> bool {
+    pub(super) fn fast_path(
+        &self,
+        runtime: &dyn Runtime,
+        will_block: bool,
+        shares_core: bool,
+    ) -> impl FnMut() -> bool {
         let limit = if will_block { &self.blocking_fast_path } else { &self.async_fast_path };
         let (mut looks, mut deadline) = (0_u32, None);
         let mut has_time = move || {
@@ -77,7 +83,7 @@ impl WaitPolicy {
                 return (!limit.is_zero() && has_time()).then(std::thread::yield_now).is_some();
             }
             looks += 1;
-            !looks.is_multiple_of(LOOKS_PER_READING) || has_time()
+            !shares_core && (!looks.is_multiple_of(LOOKS_PER_READING) || has_time())
         }
     }
 }

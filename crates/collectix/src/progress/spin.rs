@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::core_sharing::Yields;
 use super::lock::Guard;
 use super::state::State;
 
@@ -29,29 +30,36 @@ pub(super) enum SpinOutcome {
 /// Drives until `goal` holds or a limit is met. Other threads get the lock between passes.
 #[inline]
 pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> bool) -> SpinOutcome {
-    let (mut idle_passes, mut started) = (0_u32, None);
-    let mut must_yield = state.policy.is_oversubscribed;
+    let (mut idle_passes, mut started, mut yields) = (0_u32, None, Yields::default());
+    let yields_at_once = |state: &State| state.policy.is_oversubscribed || state.core_sharing.is_shared();
+    let mut must_yield = yields_at_once(state);
     loop {
         let moved = state.pass();
-        if goal(state) {
+        let is_reached = goal(state);
+        if (moved || is_reached) && idle_passes > 0 {
+            state.core_sharing.record_wait(std::mem::take(&mut yields));
+        }
+        if is_reached {
             state.stalled_since = None;
             return SpinOutcome::Reached;
         }
         if moved {
-            (idle_passes, state.stalled_since, must_yield) = (0, None, state.policy.is_oversubscribed);
+            (idle_passes, state.stalled_since, must_yield) = (0, None, yields_at_once(state));
         } else {
             idle_passes += 1;
         }
+        let mut now = 0;
         if must_yield
             || limits.stall.is_zero()
             || started.is_none()
             || idle_passes.is_multiple_of(PASSES_PER_READING)
         {
-            let now = state.read_clock();
+            now = state.read_clock();
             let since = |then| Duration::from_nanos(now.saturating_sub(then));
             if !moved {
                 let stalled = since(*state.stalled_since.get_or_insert(now));
                 if stalled >= limits.stall {
+                    state.core_sharing.forget();
                     return SpinOutcome::Stalled;
                 }
                 must_yield |= stalled >= YIELD_AFTER;
@@ -63,6 +71,8 @@ pub(super) fn spin(state: &mut Guard, limits: Limits, goal: impl Fn(&State) -> b
         }
         if must_yield && !moved {
             state.unlocked(std::thread::yield_now);
+            yields.count += 1;
+            yields.time += Duration::from_nanos(state.runtime.now_ns().saturating_sub(now));
         } else {
             state.bump();
         }

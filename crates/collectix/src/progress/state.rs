@@ -8,6 +8,7 @@ use collectix_core::engine::{Action, Finished};
 use collectix_core::fault::describe_panic;
 
 use super::Engine;
+use super::core_sharing::CoreSharing;
 use super::handover::Handover;
 use super::lock::Deferred;
 use super::outbox::Outbox;
@@ -26,6 +27,7 @@ pub(super) struct State {
     pub meters: Meters,
     pub flight: FlightLog,
     pub policy: WaitPolicy,
+    pub core_sharing: CoreSharing,
     pub handover: Handover,
     /// How many callers are driving the engine.
     pub drivers: usize,
@@ -49,6 +51,7 @@ impl State {
             meters: Meters::new(id),
             flight: FlightLog::default(),
             policy: WaitPolicy::default(),
+            core_sharing: CoreSharing::default(),
             handover: Handover::default(),
             drivers: 0,
             stalled_since: None,

@@ -24,7 +24,7 @@ use crate::platform::{fork, host};
 use crate::secret::{self, Mac, Nonce, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
-pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x03";
+pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x04";
 const MESSAGE_LIMIT: usize = 4096;
 /// How long a TCP connection may take to open. A kernel needs 3 s to find that no host has the address.
 const CONNECT_LIMIT: Duration = Duration::from_millis(3500);

@@ -85,6 +85,20 @@ fn every_algorithm_is_right_across_rounds_and_the_credit_window() {
 }
 
 #[test]
+fn every_algorithm_is_right_on_shared_buffers() {
+    let sweep_shared = |group: Group| {
+        sweep(&group, 12, |random, collective| {
+            let bytes = random.pick(&[200_000, 700_000, 1_300_000]);
+            Case { form: Form::Shared, ..draw(random, collective, group.size(), bytes) }
+        })
+    };
+    in_processes(2, SHM, sweep_shared);
+    for (link, size) in [(Link::Local, 3), (Link::Shm, 4), (Link::Mixed, 5)] {
+        link.run(size, sweep_shared);
+    }
+}
+
+#[test]
 fn outputs_that_are_too_long_for_the_cache_are_right() {
     Link::Shm.run(2, |group| {
         let mut random = Random::seeded(0);

@@ -19,11 +19,14 @@ mod mismatches;
 mod no_memory;
 mod numerics;
 mod pairing;
+mod pipelining;
 mod refusals;
 mod refused_transfers;
 mod reproducible;
 #[cfg(target_os = "linux")]
 mod resources;
+#[cfg(any(target_os = "linux", windows))]
+mod shared_buffers;
 mod sparse;
 mod strict;
 mod subgroups;

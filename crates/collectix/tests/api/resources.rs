@@ -8,7 +8,7 @@ use std::{env, thread};
 use collectix::ReduceOp::Sum;
 use collectix::{Builder, Group, Transport};
 
-use crate::cluster::{TIMEOUT, finish, in_processes, usage};
+use crate::cluster::{TIMEOUT, finish, in_processes, in_processes_with, usage};
 use crate::reference::{assert_healthy, message};
 
 const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
@@ -90,6 +90,29 @@ fn waiting_over_shared_memory_neither_spins_nor_polls() {
 #[test]
 fn waiting_over_tcp_neither_spins_nor_polls() {
     wait_for_a_late_peer(Transport::Tcp);
+}
+
+/// Each wait is a fifth of the time for which a rank would spin. So a rank that spun would hardly ever sleep.
+#[test]
+fn a_rank_that_is_told_not_to_spin_sleeps_in_every_wait() {
+    const CALLS: usize = 200;
+    for transport in TRANSPORTS {
+        in_processes_with(&[("COLLECTIX_SPIN", "0")], 2, transport, |group| {
+            let sleeps = usage::sleeps();
+            for _ in 0..CALLS {
+                if group.rank() == 0 {
+                    // The message says that rank 1 is about to wait.
+                    group.blocking().recv(&mut [0_u8], 1, 0).unwrap();
+                    thread::sleep(Duration::from_micros(200));
+                } else {
+                    group.blocking().send(&[0_u8], 0, 0).unwrap();
+                }
+                assert_eq!(group.all_reduce([1_u32], Sum).wait().unwrap(), [2]);
+            }
+            let sleeps = (usage::sleeps() - sleeps) as usize;
+            assert!(sleeps >= CALLS, "{sleeps} sleeps");
+        });
+    }
 }
 
 #[test]

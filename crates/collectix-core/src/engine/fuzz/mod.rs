@@ -7,6 +7,8 @@ mod harness;
 #[cfg(test)]
 mod parking_tests;
 mod pipe;
+#[cfg(test)]
+mod pipeline_tests;
 mod tamper;
 #[cfg(test)]
 mod tests;

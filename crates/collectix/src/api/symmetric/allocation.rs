@@ -10,6 +10,7 @@ use collectix_core::call::Call;
 use collectix_core::engine::Success;
 use collectix_core::fault::name_ranks;
 use collectix_core::layout::Layout;
+use collectix_core::link::MIN_LOAN_BYTES;
 use collectix_core::operation::{Buffers, Stages, Step};
 use collectix_core::rma::Exposed;
 use collectix_core::signature::Method;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Segment, Shared, Symmetric};
 use crate::api::Group;
+use crate::buffer::lendable::LendableMemory;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::host::{self, MemoryName};
 use crate::runtime::job::Job;
@@ -53,7 +55,7 @@ pub(super) struct Allocation {
     shared: Shared,
     call: Call,
     extent: usize,
-    /// Keeps this rank's memory open to the others.
+    /// Keeps this rank's memory open to the others, unless it is lendable and so stays open anyway.
     _handle: Option<host::MemoryHandle>,
     /// Why this rank has no memory, if a reason is known.
     failure_reason: Option<String>,
@@ -98,15 +100,22 @@ impl Group {
         BufferSpec { name, dtype, len, bytes, extra_bytes }: BufferSpec,
     ) -> Allocation {
         let extent = Segment::extent(bytes).ok();
+        let may_share = extent.filter(|_| !self.neighbours().is_empty());
+        let lendable =
+            may_share.filter(|_| bytes >= MIN_LOAN_BYTES).and_then(|it| LendableMemory::new(it).ok());
         let share = |extent| {
-            let (_, name, handle) = host::create_memory(extent).ok()?;
+            let (name, handle) = match &lendable {
+                Some(memory) => (memory.name(), None),
+                None => host::create_memory(extent).map(|(_, name, handle)| (name, Some(handle))).ok()?,
+            };
             let segment = Segment::mapped(host::open_memory(&name, extent).ok()?);
-            Some((segment, MemoryOffer::Shared(name), Some(handle)))
+            Some((segment, MemoryOffer::Shared(name), handle))
         };
         // A rank that has no memory still takes part, so that every rank gets the error.
         let room = extent.unwrap_or_else(|| Segment::extent(0).expect("a header is small"));
         let offer = if extent.is_some() { MemoryOffer::Private } else { MemoryOffer::NoMemory };
-        let shared = extent.filter(|_| !self.neighbours().is_empty()).and_then(share);
+        let shared = may_share.and_then(share);
+        let lendable = lendable.filter(|_| shared.is_some()).map(Arc::new);
         let (segment, offer, _handle) = shared.unwrap_or_else(|| (Segment::private(room), offer, None));
 
         let (member, segment) = (&self.member, Arc::new(segment));
@@ -121,8 +130,14 @@ impl Group {
         });
         let mut segments = vec![None; self.size()];
         segments[self.rank()] = Some(segment);
-        let shared =
-            Shared { group: self.automatic(), name: name.into(), number, segments, is_all_mapped: false };
+        let shared = Shared {
+            group: self.automatic(),
+            name: name.into(),
+            number,
+            segments,
+            lendable,
+            is_all_mapped: false,
+        };
 
         let mut own = codec::encode(&offer);
         own.resize(OFFER_BYTES + extra_bytes, 0);
@@ -142,14 +157,6 @@ impl Group {
             own,
             offers: Vec::new(),
         }
-    }
-
-    /// The other members that may be able to map this one's memory.
-    fn neighbours(&self) -> Vec<usize> {
-        let topology = &self.member.roster.topology;
-        let mut ranks = topology.hosts()[topology.host_of(self.rank())].clone();
-        ranks.retain(|&rank| rank != self.rank() && self.member.rank.runtime().can_share_memory());
-        ranks
     }
 }
 

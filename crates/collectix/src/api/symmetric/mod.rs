@@ -29,6 +29,8 @@ pub(super) use self::quiet::RmaState;
 use self::segment::Segment;
 pub use self::signals::Signal;
 use super::Group;
+use crate::buffer::lendable::LendableMemory;
+use crate::runtime::worker::dispose;
 use crate::{Element, Error, ErrorKind, Result};
 
 /// A buffer of which every member of a group has its own copy, and can reach the others' with no call on
@@ -80,6 +82,8 @@ struct Shared {
     number: u64,
     /// By rank, those that can be reached directly. This rank's own always can.
     segments: Vec<Option<Arc<Segment>>>,
+    /// A second mapping of this rank's copy, for collectives.
+    lendable: Option<Arc<LendableMemory>>,
     /// Every member reaches every other directly.
     is_all_mapped: bool,
 }
@@ -105,6 +109,7 @@ impl Drop for Shared {
             return std::mem::forget(std::mem::take(&mut self.segments));
         }
         self.own().mark_freed();
+        self.lendable.take().into_iter().for_each(dispose);
         member.rank.with_engine(|engine| engine.expose(member.roster.id, self.number, None));
     }
 }

@@ -1,17 +1,18 @@
 //! One rank's copy of a symmetric buffer, as this process reaches it.
 //!
-//! Others write it at any time, so no reference to its bytes is ever made. They are reached only by atomics and by
-//! [`racy_copy`].
+//! Others write it at any time, so a [`Segment`] makes no reference to its bytes. It reaches them only by atomics and by
+//! [`racy_copy`]. A collective has a mapping of its own: [`InPlace`].
 #![allow(unsafe_code)]
 
 use std::io;
-use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use collectix_core::rma::{Change, Update, Window};
 
 use super::racy_copy::racy_copy;
+use crate::buffer::lendable::LendableMemory;
 use crate::platform::host::Mapping;
 use crate::runtime::worker::{LARGE_BYTES, dispose};
 
@@ -56,14 +57,6 @@ impl Segment {
 
     pub fn mapped(map: Mapping) -> Self {
         Self { header: map.as_mut_ptr(), bytes: map.len() - HEADER_BYTES, owner: Some(Box::new(map)) }
-    }
-
-    /// Copies a range from another rank's copy to the same place here.
-    pub fn copy_from(&self, other: &Self, range: Range<usize>) {
-        assert!(self.header != other.header);
-        let (at, len) = (range.start, range.len());
-        // SAFETY: both places are in bounds, and in different segments.
-        unsafe { racy_copy(other.place(at, len), self.place(at, len), len) }
     }
 
     pub fn mark_freed(&self) {
@@ -156,5 +149,25 @@ impl Window for Segment {
 
     fn announce_sleep(&self) {
         self.flag(IS_ASLEEP).store(1, SeqCst);
+    }
+}
+
+/// This rank's copy, as the one collective that is running on it reaches it.
+///
+/// No access to the buffer goes through this mapping. So to the collective, a put that races with it is what a peer that
+/// scribbles on a ring is to the link: it can garble elements, for which any bytes are valid, and nothing else.
+pub(super) struct InPlace(Arc<LendableMemory>);
+
+impl InPlace {
+    pub fn new(memory: &Arc<LendableMemory>) -> Self {
+        Self(Arc::clone(memory))
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        let map = self.0.mapping();
+        // SAFETY: the bytes are in bounds. Only the engine asks for them, under its rank's lock, and for one call at a time.
+        unsafe {
+            std::slice::from_raw_parts_mut(map.as_mut_ptr().add(HEADER_BYTES), map.len() - HEADER_BYTES)
+        }
     }
 }

@@ -76,14 +76,24 @@ pub(crate) struct Settings {
     pub reproducible: Option<bool>,
     pub vendor: Option<Vendor>,
     pub dump_dir: Option<DumpDir>,
+    pub spin: Option<bool>,
+}
+
+/// The settings that concern only the rank itself.
+#[derive(Clone)]
+pub(crate) struct RankConfig {
+    pub dump_dir: DumpDir,
+    pub spins: bool,
 }
 
 impl Settings {
-    pub fn dump_dir(&self, environment: &Environment, default: DumpDir) -> Result<DumpDir> {
+    pub fn rank_config(&self, environment: &Environment, default_dump_dir: DumpDir) -> Result<RankConfig> {
         let read = |text: &str| {
             Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })
         };
-        Ok(environment.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?.unwrap_or(default))
+        let dump_dir = environment.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?;
+        let spin = environment.or(self.spin, "COLLECTIX_SPIN", "0 or 1", switch)?;
+        Ok(RankConfig { dump_dir: dump_dir.unwrap_or(default_dump_dir), spins: spin != Some(false) })
     }
 
     pub fn options(&self, environment: &Environment) -> Result<Options> {
@@ -104,6 +114,7 @@ impl Settings {
                 .unwrap_or_default(),
             strict: environment.or(None, "COLLECTIX_STRICT", "0 or 1", switch)? == Some(true),
             stream_wait: environment.or(None, "COLLECTIX_STREAM_WAIT", "0 or 1", switch)? == Some(true),
+            may_alias: false,
         })
     }
 }

@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 
 use collectix_core::signature::stable_hash;
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +88,25 @@ pub(crate) fn create_memory(len: usize) -> io::Result<(Mapping, MemoryName, Memo
 }
 
 pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {
+    map(&open(name, len)?, len)
+}
+
+/// Maps a peer's memory so that this process cannot write it.
+pub(crate) fn open_memory_to_read(name: &MemoryName, len: usize) -> io::Result<Mapping> {
+    withhold_from_forks(MmapOptions::new().len(len).map_raw_read_only(&open(name, len)?)?)
+}
+
+/// Lets a forked child keep a mapping, as it keeps the program's other memory.
+pub(crate) fn share_with_forks(mapping: &Mapping) -> io::Result<()> {
+    mapping.advise(Advice::DoFork)
+}
+
+/// Gives memory back to the system, even if peers still map it. They then read zeros.
+pub(crate) fn discard_memory(handle: &MemoryHandle, len: usize) {
+    _ = rustix::fs::fallocate(handle, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, len as u64);
+}
+
+fn open(name: &MemoryName, len: usize) -> io::Result<File> {
     let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
     // Opening anything else could have effects, so look first.
     if !fs::read_link(&path)?.to_string_lossy().starts_with(&format!("/memfd:{}", label(name.nonce))) {
@@ -99,14 +118,16 @@ pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> 
     {
         return Err(io::Error::other(format!("{path} is too short, or could become so")));
     }
-    map(&file, len)
+    Ok(file)
 }
 
 fn map(file: &File, len: usize) -> io::Result<Mapping> {
-    let map = MmapOptions::new().len(len).map_raw(file)?;
-    // A forked child must neither write the rings nor keep them alive.
-    map.advise(Advice::DontFork)?;
-    Ok(map)
+    withhold_from_forks(MmapOptions::new().len(len).map_raw(file)?)
+}
+
+/// A forked child must neither write the rings nor keep them alive.
+fn withhold_from_forks(mapping: Mapping) -> io::Result<Mapping> {
+    mapping.advise(Advice::DontFork).map(|()| mapping)
 }
 
 fn label(nonce: u64) -> String {

@@ -43,3 +43,11 @@ pub(crate) fn create_memory(_len: usize) -> io::Result<(Mapping, MemoryName, Mem
 pub(crate) fn open_memory(_name: &MemoryName, _len: usize) -> io::Result<Mapping> {
     Err(io::ErrorKind::Unsupported.into())
 }
+
+pub(crate) use self::open_memory as open_memory_to_read;
+
+pub(crate) fn share_with_forks(_mapping: &Mapping) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn discard_memory(_handle: &MemoryHandle, _len: usize) {}

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, HANDLE, INVALID_HANDLE_VALUE};
 use windows_sys::Win32::Networking::WinSock::{SIO_TCP_INITIAL_RTO, TCP_INITIAL_RTO_PARAMETERS, WSAIoctl};
 use windows_sys::Win32::System::Memory::{
-    CreateFileMappingW, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, OpenFileMappingW,
-    PAGE_READWRITE, UnmapViewOfFile,
+    CreateFileMappingW, FILE_MAP, FILE_MAP_READ, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile,
+    OpenFileMappingW, PAGE_READWRITE, UnmapViewOfFile,
 };
 use windows_sys::Win32::System::RemoteDesktop::ProcessIdToSessionId;
 
@@ -86,9 +86,9 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// It fails if the memory is shorter, and memory cannot shrink.
-    fn new(memory: &OwnedHandle, len: usize) -> io::Result<Self> {
+    fn new(memory: &OwnedHandle, access: FILE_MAP, len: usize) -> io::Result<Self> {
         // SAFETY: the handle is open, and the system chooses the address.
-        let view = unsafe { MapViewOfFile(memory.as_raw_handle(), FILE_MAP_WRITE, 0, 0, len) };
+        let view = unsafe { MapViewOfFile(memory.as_raw_handle(), access, 0, 0, len) };
         if view.Value.is_null() { Err(io::Error::last_os_error()) } else { Ok(Self { view, len }) }
     }
 
@@ -126,12 +126,29 @@ pub(crate) fn create_memory(len: usize) -> io::Result<(Mapping, MemoryName, Memo
     if io::Error::last_os_error().raw_os_error() == Some(ERROR_ALREADY_EXISTS as i32) {
         return Err(io::ErrorKind::AlreadyExists.into());
     }
-    Ok((Mapping::new(&handle, len)?, name, handle))
+    Ok((Mapping::new(&handle, FILE_MAP_WRITE, len)?, name, handle))
 }
 
 pub(crate) fn open_memory(name: &MemoryName, len: usize) -> io::Result<Mapping> {
+    open(name, FILE_MAP_WRITE, len)
+}
+
+/// Maps a peer's memory so that this process cannot write it.
+pub(crate) fn open_memory_to_read(name: &MemoryName, len: usize) -> io::Result<Mapping> {
+    open(name, FILE_MAP_READ, len)
+}
+
+/// Windows does not fork.
+pub(crate) fn share_with_forks(_mapping: &Mapping) -> io::Result<()> {
+    Ok(())
+}
+
+/// Here memory goes back to the system only when the last peer has unmapped it.
+pub(crate) fn discard_memory(_handle: &MemoryHandle, _len: usize) {}
+
+fn open(name: &MemoryName, access: FILE_MAP, len: usize) -> io::Result<Mapping> {
     // SAFETY: the name ends in a zero, and the result is a new handle or null.
-    Mapping::new(&unsafe { own(OpenFileMappingW(FILE_MAP_WRITE, 0, name.wide().as_ptr()))? }, len)
+    Mapping::new(&unsafe { own(OpenFileMappingW(access, 0, name.wide().as_ptr()))? }, access, len)
 }
 
 /// # Safety

@@ -49,7 +49,7 @@ pub(crate) fn loopback(rank: usize, scheduler: Recipient<TransportEvent>) -> Tra
 fn connect(ring: Ring<Region>, control: LocalChannel) -> TransportEvent {
     let (peer, meters) = (control.peer, LinkMeters::open("local", control.rank, control.peer));
     let control = Arc::new(control);
-    let link = Box::new(RingLink { ring, control: Arc::clone(&control) as _, meters });
+    let link = Box::new(RingLink::new(ring, Arc::clone(&control) as _, meters));
     TransportEvent::Connected { peer, link, control }
 }
 

@@ -10,7 +10,7 @@ use super::region::RingMemory;
 use super::ring::Ring;
 use super::{Region, RingLayout, Side};
 
-const LAYOUT: RingLayout = RingLayout { slots: 4, data: 512, segment: 256 };
+const LAYOUT: RingLayout = RingLayout { slots: 4, data: 512, segment: 256, notices: 0 };
 
 /// No access may leave the region, and until the first scribble frames must come out as they went in.
 pub fn ring(input: &[u8]) {

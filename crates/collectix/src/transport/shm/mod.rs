@@ -7,6 +7,7 @@
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod link;
+mod loans;
 // Loom unwinds on stacks of its own, which Wine cannot follow.
 #[cfg(all(test, unix))]
 mod model;
@@ -69,5 +70,5 @@ impl Connector for ShmConnector {
 
 fn connect(mapping: Mapping, layout: RingLayout, side: Side, context: LinkContext) -> Box<dyn Link> {
     let LinkContext { control, meters, .. } = context;
-    Box::new(RingLink { ring: Ring::new(Region::mapped(mapping), layout, side), control, meters })
+    Box::new(RingLink::new(Ring::new(Region::mapped(mapping), layout, side), control, meters))
 }

@@ -13,7 +13,7 @@ use loom::sync::atomic::{AtomicU32, fence};
 use super::region::{Region, RingMemory};
 use super::ring::{Ring, RingLayout, Side};
 
-const LAYOUT: RingLayout = RingLayout { slots: 4, data: 256, segment: 128 };
+const LAYOUT: RingLayout = RingLayout { slots: 4, data: 256, segment: 128, notices: 0 };
 const LINE: usize = 64;
 
 /// Real bytes, with loom's atomics for the words and loom's race detection on each line.

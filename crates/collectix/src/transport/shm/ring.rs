@@ -13,6 +13,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
 
 use collectix_core::copy::prefetch;
 use collectix_core::frame::{Corrupt, Header};
@@ -20,6 +21,7 @@ use collectix_core::link::Arrival;
 
 use super::region::{ALIGNMENT, RingMemory};
 use super::store_mode::{self, StoreModeTuner};
+use crate::buffer::lendable::MAX_LISTED;
 
 const LINE: usize = 64;
 const HEADER_AT: usize = 4;
@@ -28,7 +30,7 @@ const INLINE_BYTES: usize = LINE - INLINE_AT;
 /// How much of a payload is prefetched while its header is checked. The processor prefetches the rest itself.
 const PREFETCH_BYTES: usize = 512;
 
-// Within a direction: the reader's counters, what the reader sleeps for, then slots and data.
+// Within a direction: the reader's counters, what the reader sleeps for, then slots, data and the reader's notices.
 const FRAMES_READ_AT: usize = 0;
 const BYTES_READ_AT: usize = 4;
 const SLEEP_AT: usize = ALIGNMENT;
@@ -44,13 +46,15 @@ pub(crate) struct RingLayout {
     pub(super) data: usize,
     /// The longest payload, at most half the data. The reader works on one while the writer fills the next.
     pub(super) segment: usize,
+    /// How many words the reader has for [telling the writer](Ring::post_notice) what it has done.
+    pub(super) notices: usize,
 }
 
 impl RingLayout {
     /// Rings shrink as more ranks share a host, each of which may talk to all the others.
     pub fn among(ranks: usize) -> Self {
         let data = ((4 << 20) / ranks.next_power_of_two()).clamp(32 << 10, 512 << 10);
-        Self { slots: data >> 11, data, segment: (data / 4).min(32 << 10) }
+        Self { slots: data >> 11, data, segment: (data / 4).min(32 << 10), notices: MAX_LISTED }
     }
 
     /// The size of the region that holds both directions.
@@ -59,6 +63,10 @@ impl RingLayout {
     }
 
     fn direction_bytes(self) -> usize {
+        self.notices_at() + self.notices * size_of::<u32>()
+    }
+
+    fn notices_at(self) -> usize {
         self.data_at() + self.data
     }
 
@@ -226,6 +234,47 @@ impl<M: RingMemory> Ring<M> {
         }
     }
 
+    /// The first word of the peeked frame's payload, which the writer may [amend](Self::amend) at any time, and the rest.
+    /// Whatever this end has read before is read before the word is.
+    pub fn amendable_payload(&self) -> Option<(u32, &[u8])> {
+        let payload =
+            self.head.as_ref().map(|head| head.payload.clone()).filter(|it| it.len() == INLINE_BYTES)?;
+        fence(Acquire);
+        // SAFETY: as in `payload`. The writer changes only the first word.
+        Some((self.memory.load(payload.start, Relaxed), unsafe {
+            self.memory.read(payload.start + 4..payload.end)
+        }))
+    }
+
+    /// Sets bits in the first word of each chosen frame that the reader may not have finished with. Only a frame that fills
+    /// its slot can be chosen. The change is visible before anything that this thread writes afterwards.
+    pub fn amend(&mut self, bits: u32, is_chosen: impl Fn(&Header) -> bool) {
+        for back in 1..=(self.written.frames.wrapping_sub(self.freed.frames)).min(self.layout.slots as u32) {
+            let slot = self
+                .slot(self.outgoing, Position { frames: self.written.frames.wrapping_sub(back), bytes: 0 });
+            // SAFETY: only this end writes its outgoing slots.
+            let header: Header =
+                bytemuck::pod_read_unaligned(unsafe { self.memory.read(slot + HEADER_AT..slot + INLINE_AT) });
+            if header.len as usize == INLINE_BYTES && is_chosen(&header) {
+                self.memory.fetch_or(slot + INLINE_AT, bits);
+            }
+        }
+        self.memory.fence();
+    }
+
+    /// Sets one of the words that the other end reads with [`Self::notice`].
+    pub fn post_notice(&self, index: usize, value: u32) {
+        self.memory.store(
+            self.incoming + self.layout.notices_at() + index * size_of::<u32>(),
+            value,
+            Release,
+        );
+    }
+
+    pub fn notice(&self, index: usize) -> u32 {
+        self.memory.load(self.outgoing + self.layout.notices_at() + index * size_of::<u32>(), Acquire)
+    }
+
     pub fn announce_sleep(&mut self, for_room: bool) {
         self.memory.fetch_or(self.incoming + SLEEP_AT, if for_room { FOR_ROOM } else { FOR_FRAMES });
         self.memory.fence();
@@ -271,7 +320,7 @@ impl<M: RingMemory> Ring<M> {
         if len <= INLINE_BYTES {
             self.slot(direction, position) + INLINE_AT
         } else {
-            direction + self.layout.direction_bytes() - self.until_wrap(position)
+            direction + self.layout.notices_at() - self.until_wrap(position)
         }
     }
 }

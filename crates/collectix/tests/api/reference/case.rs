@@ -11,6 +11,8 @@ pub enum Form {
     Allocating,
     Filling,
     Blocking,
+    /// Blocking, on buffers from `Group::alloc`. Every third rank stays on the heap.
+    Shared,
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +118,7 @@ impl Case {
             ($call:ident($($argument:expr),*)) => {
                 match self.form {
                     Form::Blocking => blocking.$call(&mut input, $($argument),*).map(|()| input),
+                    Form::Shared => on_shared(group, &[], &input, |_, buffer| blocking.$call(buffer, $($argument),*)),
                     _ => futures::executor::block_on(group.$call(input, $($argument),*)),
                 }
             };
@@ -126,6 +129,7 @@ impl Case {
                     Form::Allocating => group.$call(input, $($part_len,)? $($argument),*).wait(),
                     Form::Filling => futures::executor::block_on(group.$into(input, output, $($argument),*)).map(|both| both.1),
                     Form::Blocking => blocking.$call(&input, &mut output, $($argument),*).map(|()| output),
+                    Form::Shared => on_shared(group, &input, &output, |input, output| blocking.$call(input, output, $($argument),*)),
                 }
             };
         }
@@ -149,4 +153,24 @@ impl Case {
             (Barrier, _) => group.barrier().wait().map(|()| output),
         }
     }
+}
+
+/// Makes a call twice on copies of its buffers. The peers map them during the first call, and read them in place in the second.
+fn on_shared<T: Number>(
+    group: &Group,
+    input: &[T],
+    output: &[T],
+    call: impl Fn(&[T], &mut [T]) -> Result<()>,
+) -> Result<Vec<T>> {
+    // One element comes first, so that the buffers begin inside the allocation.
+    let len = 1 + input.len() + output.len();
+    let (mut shared, mut heap) = (group.alloc::<T>(len)?, vec![T::default(); len]);
+    let memory = if group.rank() % 3 == 2 { &mut heap[1..] } else { &mut shared[1..] };
+    let (own_input, own_output) = memory.split_at_mut(input.len());
+    own_input.copy_from_slice(input);
+    for _ in 0..2 {
+        own_output.copy_from_slice(output);
+        call(own_input, own_output)?;
+    }
+    Ok(own_output.to_vec())
 }
