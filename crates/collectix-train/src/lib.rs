@@ -7,6 +7,7 @@
 //! | burn | `burn::Replica`, with the feature `burn` |
 //! | anything else | [`Synchronizer`], which both are built on |
 //! | dividing a data set | [`Sampler`] |
+//! | dividing a model's weights | `candle::ColumnParallelLinear` and `candle::RowParallelLinear` |
 //!
 //! This fits a line, alone or under `collectix run -n 4`:
 //!

@@ -1,5 +1,8 @@
 //! The adapter for [candle](https://docs.rs/candle-core).
 //!
+//! [`ColumnParallelLinear`] and [`RowParallelLinear`] divide a model's weights among the ranks. [`Replica`] divides
+//! the batch instead, and keeps a whole model on each rank:
+//!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};
 //! use candle_nn::{Optimizer, SGD, VarBuilder, VarMap};
@@ -23,7 +26,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
 //! ```
 
+mod exchange;
+mod linear;
 mod sharded;
+mod split;
 mod tensor;
 
 use std::collections::{BTreeMap, HashSet};
@@ -35,7 +41,9 @@ use candle_core::{Tensor, Var};
 use candle_nn::VarMap;
 use collectix::Group;
 
+pub use self::linear::{ColumnParallelLinear, RowParallelLinear};
 pub use self::sharded::ShardedOptimizer;
+pub use self::split::Split;
 use crate::error::refuse;
 use crate::pace::run_unpaced;
 use crate::parameter::Spec;

@@ -3,6 +3,7 @@
 mod both;
 mod burn;
 mod candle;
+mod tensor_parallel;
 
 use collectix::Group;
 use collectix_train::{Options, Result, Step, block_on};
