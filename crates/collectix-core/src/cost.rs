@@ -6,7 +6,6 @@
 use crate::algorithm::Algorithm::{self, *};
 use crate::algorithm::Collective::{self, *};
 use crate::algorithm::{Problem, SLICES, bases};
-use crate::link::MIN_LOAN_BYTES;
 
 const LOCAL_COPY: LinkCost = LinkCost { latency: 20_000, per_byte: 50 }; // 20 ns, 20 GB/s
 const SHARED_MEMORY: LinkCost = LinkCost { latency: 200_000, per_byte: 100 }; // 0.2 µs, 10 GB/s
@@ -16,6 +15,8 @@ const NETWORK: LinkCost = LinkCost { latency: 15_000_000, per_byte: 400 }; // 15
 
 /// About how many bytes a rank must receive before it can forward any.
 const SEGMENT: u64 = 64 << 10;
+/// From this length on, two ranks of one host each reduce half of an all-reduce.
+const MIN_SPLIT_BYTES: usize = 32 << 10;
 
 /// The algorithm that should be quickest.
 ///
@@ -25,7 +26,7 @@ pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
     // Between two ranks one exchange moves as many bytes as the ring's two, and waits only once. But each rank then
     // reduces the whole vector, and cannot lend it. On one host that costs more than a second wait.
     if problem.collective == AllReduce && problem.topology.ranks() <= 2 {
-        let is_split = problem.topology.largest_host() == 2 && bytes >= 2 * MIN_LOAN_BYTES;
+        let is_split = problem.topology.largest_host() == 2 && bytes >= MIN_SPLIT_BYTES;
         return if is_split { HalvingDoubling } else { RecursiveDoubling };
     }
     let rounds = bytes.div_ceil(problem.topology.round_bytes()).max(1);

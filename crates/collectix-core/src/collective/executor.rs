@@ -12,7 +12,7 @@ use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::mux::{Mux, STEP_COST};
 use crate::plan::{Dependency, LaneStep, Region, Send, Write};
-use crate::reduce::{OpKind, OperatorPanic};
+use crate::reduce::OperatorPanic;
 use crate::roster::Roster;
 use crate::signature::Signature;
 
@@ -267,8 +267,7 @@ impl Executor {
             let has_room = slice.len * slice.unit < channel.room_before_credit();
             return has_room.then(|| data.send(&mut channel, slice, limit, header))?;
         }
-        // A user's operator must not see memory that a failed peer may have begun to change.
-        if cx.program.signature.op != OpKind::Custom as u8
+        if cx.program.may_lend
             && let Some(payload) = data.lendable(&mut channel, slice, limit)
             && cx.program.schedule.may_lend(self.sending.step, cx.program.collective)
         {

@@ -32,7 +32,7 @@ impl<O: Operation> Queue<O> {
         mux: &mut Mux<L>,
         spare: &mut Vec<u8>,
         ShortCall { call, options, buffers }: ShortCall,
-        keep_waiting: impl FnMut() -> bool,
+        keep_waiting: impl FnMut(bool) -> bool,
     ) -> Option<(u32, Signature)> {
         if self.offload_mode.votes() || call.has_stages || !self.pairs_plainly() {
             return None;
@@ -68,7 +68,7 @@ impl<L: Link + ?Sized> InlineRun<'_, L> {
         &mut self,
         steps: &[InlineStep],
         executor: &mut Executor,
-        mut keep_waiting: impl FnMut() -> bool,
+        mut keep_waiting: impl FnMut(bool) -> bool,
     ) -> Option<()> {
         let Self { group, seq, program, .. } = *self;
         for step in steps {

@@ -14,7 +14,7 @@ use crate::dtype::DType;
 use crate::frame::Header;
 use crate::layout::Layout;
 use crate::plan::{Arithmetic, LaneStep, Message, Schedule};
-use crate::reduce::{Reducer, Unsupported};
+use crate::reduce::{OpKind, Reducer, Unsupported};
 use crate::roster::Roster;
 use crate::signature::Signature;
 
@@ -23,6 +23,9 @@ const CACHE_LIMIT: usize = 1024;
 
 /// An output this long would not stay in the cache, and would push the links' memory out of it.
 const UNCACHED_BYTES: usize = 8 << 20;
+
+/// A call that lends ends with a wait for an acknowledgement, which costs more than copying a shorter call does.
+const MIN_LENDING_BYTES: usize = 128 << 10;
 
 /// A program takes the fast path if it has at most this many steps, each of at most this many bytes.
 const INLINE_STEPS: usize = 32;
@@ -57,6 +60,8 @@ pub struct Program {
     /// Copies into the output go past the cache.
     pub streams_output: bool,
     pub suits_pipeline: bool,
+    /// Peers may read its payloads in place, if the memory and the schedule allow that.
+    pub may_lend: bool,
     pub schedule: Arc<Schedule>,
     pub layout: BufferLayout,
     /// Present if the call can take the fast path.
@@ -199,6 +204,9 @@ impl Planner {
             replicas,
             streams_output: output_len >= UNCACHED_BYTES / call.dtype.size() && !schedule.reads_output(),
             suits_pipeline: pipeline::suits(schedule, &layout, call.bytes(roster.size())),
+            // A user's operator must not see memory that a failed peer may have begun to change.
+            may_lend: call.bytes(roster.size()) >= MIN_LENDING_BYTES
+                && call.signature.op != OpKind::Custom as u8,
             layout,
             schedule: Arc::clone(schedule),
             inline_steps: None,

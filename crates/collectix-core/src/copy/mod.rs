@@ -7,4 +7,4 @@
 #[cfg_attr(not(target_arch = "x86_64"), path = "other.rs")]
 mod processor;
 
-pub use self::processor::{copy, prefetch, stream};
+pub use self::processor::{copy, prefetch, prefetch_for_write, stream};

@@ -66,6 +66,15 @@ pub fn prefetch(bytes: &[u8]) {
     }
 }
 
+/// Says that this byte is about to be written, so that its line is taken from other cores' caches meanwhile.
+#[inline]
+#[allow(unsafe_code)]
+pub fn prefetch_for_write(byte: *const u8) {
+    let address = byte.addr();
+    // SAFETY: a prefetch has no effect that the program can see, and a processor that lacks this one ignores it.
+    unsafe { std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
+}
+
 /// Returns what is left, of which the target starts a cache line unless it is empty.
 fn copy_to_next_line<'a>(target: &'a mut [u8], source: &'a [u8]) -> (&'a mut [u8], &'a [u8]) {
     assert_eq!(target.len(), source.len());

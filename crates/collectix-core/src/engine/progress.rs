@@ -141,7 +141,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
     }
 
-    /// Tries to run a short call to its end at once, and waits for a peer while `keep_waiting` returns true.
+    /// Tries to run a short call to its end at once, and waits for a peer while `keep_waiting` returns true. That is
+    /// told whether the link to the peer is in memory.
     ///
     /// If that succeeds, give the record to [`Self::record_fast_path`]. If it fails, the very next use of the engine
     /// must be [`Self::handle_call`], with the same call on the same buffers.
@@ -151,7 +152,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         &Submission { group: id, options, origin }: &Submission,
         call: &Call,
         buffers: &mut dyn Buffers,
-        keep_waiting: impl FnMut() -> bool,
+        keep_waiting: impl FnMut(bool) -> bool,
     ) -> Option<Record> {
         let is_idle = !self.has_calls();
         let group = self.groups.open.get_mut(&id).filter(|group| is_idle && group.fault.is_none())?;

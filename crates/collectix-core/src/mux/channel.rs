@@ -113,13 +113,13 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         }
     }
 
-    /// Peeks until there is a frame, or `keep_waiting` returns false.
+    /// Peeks until there is a frame, or `keep_waiting` returns false. That is told whether the link is in memory.
     #[inline(always)]
-    pub fn await_frame(&mut self, mut keep_waiting: impl FnMut() -> bool) -> Option<Arrival> {
+    pub fn await_frame(&mut self, mut keep_waiting: impl FnMut(bool) -> bool) -> Option<Arrival> {
         loop {
             self.activity.waits.clear();
             match self.peek() {
-                None if keep_waiting() => {}
+                None if keep_waiting(self.is_in_memory()) => {}
                 found => return found,
             }
         }

@@ -30,6 +30,7 @@ pub(crate) struct Caller<'a> {
     submission: &'a Submission<'a>,
     request: &'a Request,
     span: Option<Box<Span>>,
+    made_ns: u64,
 }
 
 /// What came of polling a call for a future.
@@ -68,6 +69,9 @@ impl Caller<'_> {
         let ticket = self.submit(buffers, device);
         let is_behind =
             matches!(self.request, Request::Collective(_)) && self.state.engine.queued(self.roster.id) > 1;
+        if is_behind {
+            self.state.burst.note_call(self.made_ns);
+        }
         if is_behind || self.state.slots.inline_time(ticket).is_zero() {
             self.state.update(|_| ());
         } else {
@@ -124,8 +128,8 @@ impl Rank {
         let span = telemetry::call_span(self.id, &roster.name, || request.signature());
         let mut state = self.lock();
         state.meters.call_made(state.slots.len() + 1);
-        state.read_clock();
-        Caller { state, rank: self, roster, submission, request, span }
+        let made_ns = state.read_clock();
+        Caller { state, rank: self, roster, submission, request, span, made_ns }
     }
 
     /// Drives the engine, and then sleeps, until a call has ended or `timeout` has passed. Returns whether the

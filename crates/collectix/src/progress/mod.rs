@@ -5,6 +5,7 @@
 //! that its caller sees through to the end wakes no thread. [`handover`] has the invariant that this rests on.
 
 mod borrow;
+mod burst;
 mod caller;
 mod core_sharing;
 mod handover;

@@ -71,14 +71,18 @@ impl WaitPolicy {
         runtime: &dyn Runtime,
         will_block: bool,
         shares_core: bool,
-    ) -> impl FnMut() -> bool {
+    ) -> impl FnMut(bool) -> bool {
         let limit = if will_block { &self.blocking_fast_path } else { &self.async_fast_path };
         let (mut looks, mut deadline) = (0_u32, None);
         let mut has_time = move || {
             let now = runtime.now_ns();
             now < *deadline.get_or_insert_with(|| now + u64::from(limit.subsec_nanos()))
         };
-        move || {
+        move |is_in_memory| {
+            // A caller that goes on to queue more calls would pay a round trip through the kernel for each.
+            if !will_block && !is_in_memory {
+                return false;
+            }
             if self.is_oversubscribed {
                 return (!limit.is_zero() && has_time()).then(std::thread::yield_now).is_some();
             }

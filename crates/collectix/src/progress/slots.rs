@@ -88,6 +88,11 @@ impl Slots {
         self.sleepers > 0
     }
 
+    /// Whether nobody sleeps on a call, and no call is long.
+    pub fn are_all_unattended_and_short(&self) -> bool {
+        self.sleepers == 0 && self.long_calls == 0
+    }
+
     /// Whether someone sleeps on a call that is too long to drive inline.
     pub fn has_handed_over(&self) -> bool {
         self.handed_over > 0

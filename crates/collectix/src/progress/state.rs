@@ -8,6 +8,7 @@ use collectix_core::engine::{Action, Finished};
 use collectix_core::fault::describe_panic;
 
 use super::Engine;
+use super::burst::Burst;
 use super::core_sharing::CoreSharing;
 use super::handover::Handover;
 use super::lock::Deferred;
@@ -29,6 +30,7 @@ pub(super) struct State {
     pub policy: WaitPolicy,
     pub core_sharing: CoreSharing,
     pub handover: Handover,
+    pub burst: Burst,
     /// How many callers are driving the engine.
     pub drivers: usize,
     /// Since when the engine has been seen to make no progress.
@@ -53,6 +55,7 @@ impl State {
             policy: WaitPolicy::default(),
             core_sharing: CoreSharing::default(),
             handover: Handover::default(),
+            burst: Burst::default(),
             drivers: 0,
             stalled_since: None,
             deferred: Vec::new(),

@@ -61,7 +61,13 @@ impl Rank {
 }
 
 fn drive(state: &mut Guard) -> NextWake {
-    state.read_clock();
+    let now_ns = state.read_clock();
+    if state.burst.take_is_under_way(now_ns) && state.slots.are_all_unattended_and_short() {
+        // The caller will soon drive its calls itself, and all together. Until then it needs the lock, and maybe this core.
+        state.pass();
+        state.leave_work();
+        return NextWake::Sleep { links: Vec::new(), at_most: state.update(Engine::handle_timeout) };
+    }
     let stall = if state.slots.has_handed_over() {
         state.policy.scheduler_for_future
     } else if state.slots.has_sleepers() || !state.engine.waits_on_buffered_links() {

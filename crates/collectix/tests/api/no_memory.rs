@@ -1,6 +1,6 @@
 //! A rank that has no memory for a collective fails the group by its own name, and does not abort.
 
-use collectix::ReduceOp::Sum;
+use collectix::ReduceOp::{self, Sum};
 use collectix::{ErrorKind, Group, Result, Transport};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize, Serializer};
@@ -83,7 +83,8 @@ fn for_sparse_rows() {
 #[test]
 fn for_the_private_copy_of_a_symmetric_buffer() {
     assert_rank_1_is_named(
-        |group| group.reproducible().symmetric::<u8>("buffer", LARGE).wait().unwrap(),
-        |_, buffer| buffer.all_reduce(Sum).wait(),
+        |group| group.symmetric::<u8>("buffer", LARGE).wait().unwrap(),
+        // Only a user's operator makes a call on one host work on a copy.
+        |_, buffer| buffer.all_reduce(ReduceOp::custom("max", &u8::max)).wait(),
     );
 }

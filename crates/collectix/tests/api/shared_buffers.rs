@@ -8,7 +8,7 @@ use crate::cluster::{Link, SHM, finish, in_processes};
 use crate::reference::{assert_error, assert_healthy, message};
 
 /// Short enough to fit in a ring, so a broadcast that copied it would end at once.
-const LEN: usize = 16 << 10;
+const LEN: usize = 32 << 10;
 
 /// A buffer of rank 0 that rank 1 has mapped.
 fn mapped_buffer(groups: &[Group]) -> SharedBuffer<u32> {

@@ -9,7 +9,7 @@ use super::TIMEOUT;
 use super::calls::{CheckedBuffers, GROUPS, RankCall};
 use super::harness::Harness;
 use super::pipe::{End, Frame};
-use crate::algorithm::Collective;
+use crate::algorithm::{Algorithm, Collective};
 use crate::call::{Call, Options, Origin};
 use crate::control::ControlMessage;
 use crate::dtype::DType;
@@ -47,16 +47,16 @@ fn start(harness: &mut Harness, rank: usize, group: GroupId, request: Request, b
 
 /// Starts a rank's part in a broadcast from rank 1, of bytes that depend on the group.
 fn broadcast(harness: &mut Harness, rank: usize, group: GroupId) {
+    broadcast_by(harness, rank, group, None);
+}
+
+fn broadcast_by(harness: &mut Harness, rank: usize, group: GroupId, algorithm: Option<Algorithm>) {
     let expected = { group.epoch }.to_le_bytes().to_vec();
     let output = if rank == 1 { expected.clone() } else { vec![0xff; 4] };
     let call = Call::new(Collective::Broadcast, DType::U8, Layout::Flat(4)).rooted(1);
-    start(
-        harness,
-        rank,
-        group,
-        call.into(),
-        CheckedBuffers { output, expected, ..CheckedBuffers::default() },
-    );
+    let buffers = CheckedBuffers { output, expected, ..CheckedBuffers::default() };
+    harness.plan(vec![RankCall { rank, group, request: call.into(), algorithm, buffers }]);
+    harness.start_next(rank);
 }
 
 /// The groups of the frames that rank 1 has sent, and rank 0 has not consumed.
@@ -78,7 +78,13 @@ fn backlog() -> impl Iterator<Item = Frame> {
 #[test]
 fn many_groups_are_visited_in_several_passes_and_each_once_before_any_twice() {
     let (mut harness, groups) = pair(1000);
-    groups.iter().chain(&groups).for_each(|&group| broadcast(&mut harness, 1, group));
+    // Calls with one algorithm would be pipelined, and so leave in one visit.
+    let start_all = |harness: &mut Harness, rank| {
+        for algorithm in [Algorithm::Direct, Algorithm::Ring] {
+            groups.iter().for_each(|&group| broadcast_by(harness, rank, group, Some(algorithm)));
+        }
+    };
+    start_all(&mut harness, 1);
     let mut sent = 0;
     while harness.pass(1) {
         let before = std::mem::replace(&mut sent, in_flight(&harness).len());
@@ -86,7 +92,7 @@ fn many_groups_are_visited_in_several_passes_and_each_once_before_any_twice() {
     }
     assert_eq!(sent, 2000);
     assert_eq!(BTreeSet::from_iter(&in_flight(&harness)[..1000]).len(), 1000);
-    groups.iter().chain(&groups).rev().for_each(|&group| broadcast(&mut harness, 0, group));
+    start_all(&mut harness, 0);
     harness.finish();
 }
 

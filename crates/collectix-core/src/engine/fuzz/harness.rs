@@ -73,7 +73,7 @@ impl Harness {
         loop {
             let submission = Submission { group, options: &options, origin };
             if let Request::Collective(call) = &request
-                && engine.try_fast_path(&submission, call, &mut buffers, || false).is_some()
+                && engine.try_fast_path(&submission, call, &mut buffers, |_| false).is_some()
             {
                 return check(&buffers, Ok(Success::Collective), self.is_tampered);
             }

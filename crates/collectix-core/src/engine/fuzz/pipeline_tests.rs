@@ -47,7 +47,7 @@ fn a_call_ends_while_the_frames_of_later_ones_are_stuck() {
     start_all_reduces(&mut harness, 0, 300, LEN);
     for left in (0..300).rev() {
         start_all_reduces(&mut harness, 1, 1, LEN);
-        let has_ended = (0..1000).any(|_| {
+        let has_ended = (0..20_000).any(|_| {
             if harness.engines[1].queued(GROUPS[0]) > 0 {
                 harness.carry(0, 1, 100);
             }

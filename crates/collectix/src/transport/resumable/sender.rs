@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use super::record::{MAX_RECORD, RecordHeader};
 
 /// Short writes share a chunk up to this size. A longer write has a chunk of its own.
-const SHARED_CHUNK: usize = 32 << 10;
+const SHARED_CHUNK: usize = 64 << 10;
 /// How many emptied chunks are kept, so that steady traffic allocates nothing.
-const SPARE_CHUNKS: usize = 5;
+const SPARE_CHUNKS: usize = 16;
 
 pub(super) struct Sender {
     pub has_checksums: bool,

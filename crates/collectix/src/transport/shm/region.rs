@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use collectix_core::copy::{copy, stream};
+use collectix_core::copy::{copy, prefetch_for_write, stream};
 
 use crate::platform::host::Mapping;
 
@@ -20,6 +20,9 @@ pub(crate) trait RingMemory {
     fn fetch_or(&self, at: usize, bits: u32);
     fn take(&self, at: usize) -> u32;
     fn fence(&self);
+
+    /// Says that this cache line is about to be written.
+    fn prefetch_for_write(&self, _at: usize) {}
 
     /// # Safety
     /// The other end must not write these bytes while the slice lives.
@@ -108,6 +111,11 @@ impl RingMemory for Region {
     #[inline]
     fn fence(&self) {
         fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn prefetch_for_write(&self, at: usize) {
+        prefetch_for_write(self.pointer(at, 1));
     }
 
     #[inline]

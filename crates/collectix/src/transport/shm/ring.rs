@@ -29,6 +29,8 @@ const INLINE_AT: usize = HEADER_AT + Header::SIZE;
 const INLINE_BYTES: usize = LINE - INLINE_AT;
 /// How much of a payload is prefetched while its header is checked. The processor prefetches the rest itself.
 const PREFETCH_BYTES: usize = 512;
+/// A writer takes a slot back from the reader's cache this many frames early. The reader may be polling a nearer one.
+const SLOTS_AHEAD: u32 = 2;
 
 // Within a direction: the reader's counters, what the reader sleeps for, then slots, data and the reader's notices.
 const FRAMES_READ_AT: usize = 0;
@@ -176,13 +178,15 @@ impl<M: RingMemory> Ring<M> {
             if payload.len() < store_mode::MIN_STREAMED_BYTES {
                 self.memory.write(at, payload);
             } else {
-                self.store_mode.write(&self.memory, at..at + self.free_bytes(), payload);
+                self.store_mode.write(&self.memory, at, payload);
             }
             self.memory.write(slot + HEADER_AT, header.as_bytes());
         }
         self.written = self.layout.after(self.written, payload.len());
         self.memory.store(slot, self.written.frames, Release);
         self.unannounced |= FOR_FRAMES;
+        let later = Position { frames: self.written.frames.wrapping_add(SLOTS_AHEAD), ..self.written };
+        self.memory.prefetch_for_write(self.slot(self.outgoing, later));
     }
 
     #[inline]
@@ -299,12 +303,6 @@ impl<M: RingMemory> Ring<M> {
             && next.bytes.wrapping_sub(self.freed.bytes) as usize <= self.layout.data
     }
 
-    /// How much of the data area the writer has in one piece.
-    fn free_bytes(&self) -> usize {
-        let unread = self.written.bytes.wrapping_sub(self.freed.bytes) as usize;
-        (self.layout.data - unread).min(self.until_wrap(self.written))
-    }
-
     #[inline]
     fn until_wrap(&self, position: Position) -> usize {
         self.layout.data - (position.bytes as usize & (self.layout.data - 1))
@@ -334,7 +332,7 @@ mod tests {
     use super::super::Region;
     use super::*;
 
-    /// Each ring is kept full, so that gaps and the tuner's trials lie right against unread frames.
+    /// Each ring is kept full, so that gaps lie right against unread frames.
     #[test]
     fn frames_of_mixed_lengths_come_through_a_full_ring_intact() {
         for layout in [2, 128].map(RingLayout::among) {

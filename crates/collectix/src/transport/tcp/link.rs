@@ -12,8 +12,10 @@ use crate::transport::{Link, Wake};
 
 /// Long enough to make a system call cheap, and short enough to be reduced from the cache.
 const SEGMENT: usize = 256 << 10;
-/// Frames are gathered into one write up to this size, and headers are read this far ahead.
+/// A shorter payload waits for the next flush, and headers are read this far ahead.
 const SMALL: usize = 16 << 10;
+/// Short frames are gathered into one write up to this size.
+const GATHERED: usize = 62 << 10;
 /// A peer that has gone may leave its socket open. After so long with nothing from it, no more is expected.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -67,7 +69,7 @@ impl TcpLink {
 impl collectix_core::link::Link for TcpLink {
     fn room(&mut self, wanted: usize) -> Option<usize> {
         let mut stream = self.stream.lock();
-        let is_full = stream.held().max(stream.untransmitted()) >= SMALL && !stream.flush();
+        let is_full = stream.held().max(stream.untransmitted()) >= GATHERED && !stream.flush();
         (!is_full && stream.unacknowledged() < WINDOW).then_some(wanted.min(SEGMENT))
     }
 
