@@ -8,9 +8,9 @@ pub fn copy(target: &mut [u8], source: &[u8]) {
     target.copy_from_slice(source);
 }
 
-/// Says that these bytes are about to be read.
+/// Says that this byte is about to be read.
 #[inline]
-pub fn prefetch(_bytes: &[u8]) {}
+pub fn prefetch(_byte: *const u8) {}
 
 /// Says that this byte is about to be written.
 #[inline]

@@ -56,14 +56,12 @@ pub fn stream(target: &mut [u8], source: &[u8]) {
     }
 }
 
-/// Says that these bytes are about to be read.
+/// Says that this byte is about to be read.
 #[inline]
 #[allow(unsafe_code, unused_unsafe, reason = "only older compilers take a prefetch for unsafe")]
-pub fn prefetch(bytes: &[u8]) {
-    for line in bytes.chunks(LINE) {
-        // SAFETY: a prefetch has no effect that the program can see.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
-    }
+pub fn prefetch(byte: *const u8) {
+    // SAFETY: a prefetch has no effect that the program can see.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(byte.cast()) }
 }
 
 /// Says that this byte is about to be written, so that its line is taken from other cores' caches meanwhile.

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use collectix_core::copy::{copy, prefetch_for_write, stream};
+use collectix_core::copy::{copy, prefetch, prefetch_for_write, stream};
 
 use crate::platform::host::Mapping;
 
@@ -21,7 +21,8 @@ pub(crate) trait RingMemory {
     fn take(&self, at: usize) -> u32;
     fn fence(&self);
 
-    /// Says that this cache line is about to be written.
+    /// Each says that a cache line is about to be read, or written.
+    fn prefetch(&self, _at: usize) {}
     fn prefetch_for_write(&self, _at: usize) {}
 
     /// # Safety
@@ -111,6 +112,11 @@ impl RingMemory for Region {
     #[inline]
     fn fence(&self) {
         fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn prefetch(&self, at: usize) {
+        prefetch(self.pointer(at, 1));
     }
 
     #[inline]

@@ -15,7 +15,6 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 
-use collectix_core::copy::prefetch;
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::Arrival;
 
@@ -29,8 +28,11 @@ const INLINE_AT: usize = HEADER_AT + Header::SIZE;
 const INLINE_BYTES: usize = LINE - INLINE_AT;
 /// How much of a payload is prefetched while its header is checked. The processor prefetches the rest itself.
 const PREFETCH_BYTES: usize = 512;
-/// A writer takes a slot back from the reader's cache this many frames early. The reader may be polling a nearer one.
+/// A slot is prefetched this many frames early. The other end may be busy with a nearer one.
 const SLOTS_AHEAD: u32 = 2;
+/// Runs of frames up to this long are prefetched, by a reader once it has found so many without waiting.
+const MAX_RUN_BYTES: usize = 4 << 10;
+const MIN_BACKLOG: u32 = 8;
 
 // Within a direction: the reader's counters, what the reader sleeps for, then slots, data and the reader's notices.
 const FRAMES_READ_AT: usize = 0;
@@ -121,6 +123,8 @@ pub(crate) struct Ring<M> {
     /// How much of `read` has been published to the writer.
     released: Position,
     head: Option<Head>,
+    /// How many frames have been read since the ring was last found empty.
+    backlog: u32,
     /// What this end has provided since it last checked for a sleeping peer: `FOR_FRAMES`, `FOR_ROOM` or both.
     unannounced: u32,
     store_mode: StoreModeTuner,
@@ -145,6 +149,7 @@ impl<M: RingMemory> Ring<M> {
             read: start,
             released: start,
             head: None,
+            backlog: 0,
             unannounced: 0,
             store_mode: StoreModeTuner::default(),
         }
@@ -184,9 +189,11 @@ impl<M: RingMemory> Ring<M> {
         }
         self.written = self.layout.after(self.written, payload.len());
         self.memory.store(slot, self.written.frames, Release);
+        if self.unannounced & FOR_FRAMES != 0 {
+            self.prefetch_room_after_next(payload.len());
+        }
         self.unannounced |= FOR_FRAMES;
-        let later = Position { frames: self.written.frames.wrapping_add(SLOTS_AHEAD), ..self.written };
-        self.memory.prefetch_for_write(self.slot(self.outgoing, later));
+        self.memory.prefetch_for_write(self.slot_ahead(self.outgoing, self.written));
     }
 
     #[inline]
@@ -195,7 +202,8 @@ impl<M: RingMemory> Ring<M> {
             return Ok(Some(Arrival { header: head.header, remaining: head.payload.len() }));
         }
         let slot = self.slot(self.incoming, self.read);
-        if self.memory.load(slot, Acquire) != self.read.frames.wrapping_add(1) {
+        if !self.is_stamped(self.read) {
+            self.backlog = 0;
             return Ok(None);
         }
         // SAFETY: the stamp has handed the slot to this end.
@@ -208,7 +216,11 @@ impl<M: RingMemory> Ring<M> {
         let at = self.payload_at(self.incoming, self.read, len);
         self.head = Some(Head { header, payload: at..at + len });
         if len > INLINE_BYTES {
-            prefetch(&self.payload()[..len.min(PREFETCH_BYTES)]);
+            (at..at + len.min(PREFETCH_BYTES)).step_by(LINE).for_each(|line| self.memory.prefetch(line));
+        }
+        self.backlog = self.backlog.saturating_add(1);
+        if self.backlog >= MIN_BACKLOG {
+            self.prefetch_frame_after_next(len);
         }
         Ok(Some(Arrival { header, remaining: len }))
     }
@@ -296,6 +308,34 @@ impl<M: RingMemory> Ring<M> {
         self.memory.load(sleep, Relaxed) & unannounced != 0 && self.memory.take(sleep) != 0
     }
 
+    /// In a run of short frames, each would wait for its lines to come from the other core. So both ends guess that the
+    /// run goes on at this length, and fetch the lines of a later frame.
+    #[inline(never)]
+    fn prefetch_room_after_next(&self, len: usize) {
+        let later = self.layout.after(self.written, len);
+        let is_free = later.bytes.wrapping_sub(self.freed.bytes) as usize + len <= self.layout.data;
+        if (INLINE_BYTES + 1..=MAX_RUN_BYTES.min(self.until_wrap(later))).contains(&len) && is_free {
+            let at = self.payload_at(self.outgoing, later, len);
+            (at..at + len).step_by(LINE).for_each(|line| self.memory.prefetch_for_write(line));
+        }
+    }
+
+    /// Only a frame that has been stamped is fetched, or its lines would be taken from the writer too early.
+    #[inline(never)]
+    fn prefetch_frame_after_next(&self, len: usize) {
+        let later = self.layout.after(self.layout.after(self.read, len), len);
+        if len <= MAX_RUN_BYTES.min(self.until_wrap(later)) && self.is_stamped(later) {
+            let at = self.payload_at(self.incoming, later, len);
+            (at..at + len).step_by(LINE).for_each(|line| self.memory.prefetch(line));
+            self.memory.prefetch(self.slot_ahead(self.incoming, later));
+        }
+    }
+
+    #[inline]
+    fn is_stamped(&self, position: Position) -> bool {
+        self.memory.load(self.slot(self.incoming, position), Acquire) == position.frames.wrapping_add(1)
+    }
+
     #[inline]
     fn fits(&self, len: usize) -> bool {
         let next = self.layout.after(self.written, len);
@@ -311,6 +351,11 @@ impl<M: RingMemory> Ring<M> {
     #[inline]
     fn slot(&self, direction: usize, position: Position) -> usize {
         direction + SLOTS_AT + (position.frames as usize & (self.layout.slots - 1)) * LINE
+    }
+
+    #[inline]
+    fn slot_ahead(&self, direction: usize, position: Position) -> usize {
+        self.slot(direction, Position { frames: position.frames.wrapping_add(SLOTS_AHEAD), ..position })
     }
 
     #[inline]
