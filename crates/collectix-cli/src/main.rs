@@ -5,6 +5,7 @@ mod doctor;
 mod inspect;
 mod run;
 mod sim;
+mod status;
 mod text;
 mod verify;
 mod workload;
@@ -36,6 +37,8 @@ enum Command {
     Sim(sim::Args),
     /// Say what this machine offers, and why anything is off
     Doctor,
+    /// Show what every rank of a running job is doing, and name the straggler
+    Status(status::Args),
     /// Merge flight records, and say who was waiting for whom
     Inspect(inspect::Args),
 }
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Verify(args) => conclude(verify::main(&args)),
         Command::Sim(args) => conclude(sim::main(&args)),
         Command::Doctor => conclude(doctor::main()),
+        Command::Status(args) => conclude(status::main(&args)),
         Command::Inspect(args) => conclude(inspect::main(&args)),
     }
 }
@@ -58,7 +62,11 @@ fn conclude(outcome: Outcome) -> ExitCode {
 }
 
 fn fail(why: &dyn Display, code: u8) -> ExitCode {
-    // One write keeps the ranks' messages apart, and `eprintln!` would panic if stderr were closed.
-    let _ = io::stderr().write_all(text::printable(&format!("collectix: {why}\n")).as_bytes());
+    tell(why);
     ExitCode::from(code)
+}
+
+fn tell(what: &dyn Display) {
+    // One write keeps the ranks' messages apart, and `eprintln!` would panic if stderr were closed.
+    let _ = io::stderr().write_all(text::printable(&format!("collectix: {what}\n")).as_bytes());
 }

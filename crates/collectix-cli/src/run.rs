@@ -1,5 +1,6 @@
 //! `collectix run`: start the ranks of a job on this machine.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
@@ -7,9 +8,21 @@ use collectix::launch::{Failure, Job};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many ranks to start
+    /// How many ranks to start on this host
     #[arg(short = 'n', long, value_name = "N")]
     ranks: usize,
+
+    /// How many hosts the job has. Run this command on each, with the same COLLECTIX_TOKEN
+    #[arg(long, value_name = "N", requires_all = ["node_rank", "master"])]
+    nnodes: Option<usize>,
+
+    /// Which of those hosts this is, from 0
+    #[arg(long, value_name = "K", requires = "nnodes")]
+    node_rank: Option<usize>,
+
+    /// An address of host 0, and a free port there
+    #[arg(long, value_name = "HOST:PORT", requires = "nnodes")]
+    master: Option<String>,
 
     /// Let the other ranks go on when one fails
     #[arg(long)]
@@ -30,11 +43,27 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
-    let job = Job::new(args.ranks, program).args(arguments).pin(args.pin);
+    let mut job = Job::new(args.ranks, program).args(arguments).pin(args.pin);
+    if let (Some(count), Some(node_rank), Some(master)) = (args.nnodes, args.node_rank, args.master) {
+        job = job.nodes(count, node_rank, master);
+        if count > 1 && std::env::var("COLLECTIX_TOKEN").unwrap_or_default().trim().is_empty() {
+            crate::tell(
+                &"COLLECTIX_TOKEN is not set, so whoever reaches the master while the ranks meet can join them",
+            );
+        }
+    }
     conclude(job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run())
 }
 
-/// Reports a job's failure, and exits as the rank that failed first did.
+/// Reports a job's failure with what its flight records show, and exits as the rank that failed first did.
 pub fn conclude(outcome: Result<(), Failure>) -> ExitCode {
-    outcome.map_or_else(|failure| crate::fail(&failure, failure.exit_code()), |()| ExitCode::SUCCESS)
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    let (records, is_orderly) = failure.flight_records();
+    if let Some(verdict) = crate::inspect::verdict(records).filter(|_| !is_orderly) {
+        crate::tell(&verdict.trim_end());
+    }
+    for folder in BTreeSet::from_iter(records.iter().filter_map(|record| record.parent())) {
+        crate::tell(&format_args!("the flight records are in {}", folder.display()));
+    }
+    crate::fail(&failure, failure.exit_code())
 }

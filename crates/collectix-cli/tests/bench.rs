@@ -179,3 +179,19 @@ fn a_size_beyond_the_memory_is_refused() {
         assert!(output.status.code() == Some(1) && errors.contains("no memory for"), "{call}: {errors}");
     }
 }
+
+#[test]
+fn the_link_and_the_algorithm_that_were_measured_are_named() {
+    let route = |arguments| {
+        Vec::from_iter(rows(arguments).iter().map(|row| format!("{} {}", row["link"], row["algorithm"])))
+    };
+    assert_eq!(route("all_reduce -n 3 --transport tcp --algorithm bruck --sizes 1K"), [r#""tcp" "bruck""#]);
+    assert_eq!(route("send_recv -n 2 --transport local --sizes 1K"), [r#""local" null"#]);
+    let table = printed("all_reduce -n 2 --transport local --sizes 16,1M");
+    let [heading, _, short, long] = Vec::from_iter(table.lines())[..] else { panic!("{table}") };
+    assert!(
+        heading.contains("over local")
+            && short.ends_with("recursive_doubling")
+            && long.ends_with("halving_doubling")
+    );
+}

@@ -173,6 +173,10 @@ pub struct Options {
     /// Whether the call's buffers may overlap those of another pending call, as PyTorch's tensors may. It then starts
     /// only when the calls before it have ended.
     pub may_alias: bool,
+    /// Whether the call waits for a peer for as long as that peer answers. The timeout then bounds only a peer's silence.
+    pub is_patient: bool,
+    /// Whether a send or a receive that loses its peer, or expires, fails alone and leaves its group healthy.
+    pub is_isolated: bool,
 }
 
 impl Options {
@@ -186,6 +190,8 @@ impl Options {
             strict: false,
             stream_wait: false,
             may_alias: false,
+            is_patient: false,
+            is_isolated: false,
         }
     }
 }

@@ -1,5 +1,5 @@
 //! What engines tell each other beside the frames. A control message never queues behind data, and none is sent
-//! while all is well.
+//! while calls move and none is cancelled.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,10 @@ pub enum ControlMessage {
     Ping,
     /// A rank cannot open sockets. Each rank that learns this passes it on.
     Shortage(Box<Shortage>),
+    /// Asks the receiver to forget the sender's offer of this number, unless a receive has matched it.
+    Retract { offer: u32 },
+    /// Says that the offer has been forgotten. For one that had been matched, the acceptance is the answer.
+    Retracted { offer: u32 },
 }
 
 /// A rank's report that it has run out of descriptors or memory.

@@ -1,17 +1,20 @@
 //! Runs the shared channel of each link, and hands its frames to [`P2p`] or [`Rma`].
 
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::fault::Fault;
 use crate::frame::{Corrupt, GroupId, Kind};
 use crate::link::{Arrival, Link};
 use crate::mux::{Channel, Mux, SHARED};
 use crate::operation::Operation;
-use crate::p2p::P2p;
+use crate::p2p::{OfferId, P2p};
 use crate::recorder::Record;
 use crate::rma::{Rma, RmaOp};
 use crate::signature::Method;
-use crate::transfer::{Tracker, Transfer, TransferEvent, TransferId};
+use crate::transfer::{Tracker, Transfer, TransferEvent, TransferId, is_watch};
 
 /// One visit to a peer reads at most this many frames.
 const BURST_FRAMES: usize = 16;
@@ -21,6 +24,10 @@ pub struct Dispatcher<O> {
     me: usize,
     p2p: P2p<O>,
     pub rma: Rma<O>,
+    /// The calls that only wait for their group to fail, by group and serial.
+    watches: BTreeMap<(GroupId, u64), Transfer<O>>,
+    /// The serials of the receives that have been abandoned since the last tick, and already had a message.
+    abandoned: FxHashSet<u64>,
     tracker: Tracker<O>,
     /// How many transfers have been started.
     started: u64,
@@ -35,7 +42,11 @@ pub struct TransferStatus {
     pub peer: Option<usize>,
     pub timeout: Duration,
     /// Its timeout does not run yet.
+    pub is_deferred: bool,
+    /// It expires only if its peer is silent. A message is patient only until it has been matched.
     pub is_patient: bool,
+    pub is_isolated: bool,
+    pub is_abandoned: bool,
     pub stalled_since: Duration,
     pub is_matched: bool,
     pub is_signal_wait: bool,
@@ -50,6 +61,8 @@ impl<O: Operation> Dispatcher<O> {
             me,
             p2p: P2p::new(me),
             rma: Rma::new(me),
+            watches: BTreeMap::new(),
+            abandoned: FxHashSet::default(),
             tracker: Tracker::new(),
             started: 0,
             unvisited: Vec::new(),
@@ -61,34 +74,90 @@ impl<O: Operation> Dispatcher<O> {
         self.tracker.readers.is_empty()
     }
 
+    /// How many calls only wait for their group to fail. They do not keep the dispatcher from being idle.
+    #[inline]
+    pub fn watch_count(&self) -> usize {
+        self.watches.len()
+    }
+
     /// How many peers have transfers pending.
     #[inline]
     pub fn peer_count(&self) -> usize {
         self.tracker.readers.len()
     }
 
-    /// Starts a one-sided call if there is an `op`, and otherwise a send or a receive.
+    /// Starts a one-sided call if there is an `op`, and otherwise a send, a receive or a watch.
     pub fn start(&mut self, mut transfer: Transfer<O>, op: Option<RmaOp>) -> TransferId {
         self.started += 1;
         transfer.serial = self.started;
-        let id = transfer.id();
+        let mut id = transfer.id();
+        if is_watch(&transfer.record) {
+            self.watches.insert((id.group, id.serial), transfer);
+            return id;
+        }
         self.tracker.add_reader(transfer.peer());
         match op {
             Some(op) => self.rma.start(transfer, op),
-            None if transfer.record.signature.method() == Some(Method::Send) => self.p2p.send(transfer),
+            None if transfer.record.signature.method() == Some(Method::Send) => {
+                id.offer = Some(self.p2p.send(transfer))
+            }
             None => self.p2p.recv(transfer, &mut self.tracker),
         }
         id
     }
 
-    /// Cancels a wait for a signal. An unmatched receive is cancelled only if its group `is_closing`, or once it is.
+    /// Cancels a watch or a wait for a signal. An unmatched receive is cancelled only if its group `is_closing`, or once it is.
     pub fn abandon(&mut self, id: TransferId, is_closing: bool) {
+        if let Some(watch) = self.watches.remove(&(id.group, id.serial)) {
+            return self.tracker.cancel(watch);
+        }
         self.rma.signal_waits.cancel(id.serial, &mut self.tracker);
-        self.p2p.abandon(id, is_closing, &mut self.tracker);
+        if id.offer.is_none() && !self.p2p.abandon(id, is_closing, &mut self.tracker) {
+            self.abandoned.insert(id.serial);
+        }
     }
 
-    pub fn cancel_abandoned(&mut self, group: GroupId) {
+    /// Cancels what must not keep a closed group from ending.
+    pub fn close(&mut self, group: GroupId) {
+        self.take_watches(group).into_iter().for_each(|watch| self.tracker.cancel(watch));
         self.p2p.cancel_abandoned(group, &mut self.tracker);
+    }
+
+    /// As [`P2p::cancel`].
+    pub fn cancel(&mut self, id: TransferId) -> Option<OfferId> {
+        self.p2p.cancel(id, &mut self.tracker)
+    }
+
+    /// As [`P2p::handle_retract`].
+    pub fn handle_retract(&mut self, offer: OfferId) -> bool {
+        self.p2p.handle_retract(offer, &mut self.tracker)
+    }
+
+    pub fn handle_retracted(&mut self, offer: OfferId) {
+        self.p2p.handle_retracted(offer);
+    }
+
+    /// Stops waiting for the retracted offers of a peer that has gone.
+    pub fn handle_disconnect(&mut self, peer: usize) {
+        self.p2p.set_draining(peer, false, &mut self.tracker);
+    }
+
+    /// Fails some of a group's sends and receives, each with the fault under its serial. Returns the offers that their
+    /// receivers must be asked to retract.
+    pub fn fail_alone(&mut self, group: GroupId, mut faults: FxHashMap<u64, Fault>) -> Vec<OfferId> {
+        let mut offers = Vec::new();
+        for transfer in self.p2p.withdraw(group, |transfer| faults.contains_key(&transfer.serial)) {
+            let is_on_offer = transfer.mark > 0 && !transfer.is_matched;
+            offers.extend(transfer.peer().zip(transfer.offer).filter(|_| is_on_offer));
+            let fault = faults.remove(&transfer.serial).expect("it was chosen by its serial");
+            self.tracker.fail_alone(transfer, fault);
+        }
+        offers
+    }
+
+    fn take_watches(&mut self, group: GroupId) -> Vec<Transfer<O>> {
+        let keys = Vec::from_iter(self.watches.range((group, 0)..=(group, u64::MAX)).map(|(&key, _)| key));
+        keys.iter().filter_map(|key| self.watches.remove(key)).collect()
     }
 
     /// Reads every link from now on, because any member of this group may access this rank at any time.
@@ -157,8 +226,9 @@ impl<O: Operation> Dispatcher<O> {
     ) -> Result<bool, Corrupt> {
         match Kind::from_repr(arrival.header.kind) {
             Some(Kind::Access | Kind::Reply) => return self.rma.handle_frame(channel, arrival),
-            Some(Kind::Offer) if !has_ended(arrival.header.group) => {
-                self.p2p.handle_offer(channel.peer(), &arrival.header, &mut self.tracker)?
+            Some(Kind::Offer) => {
+                let has_ended = has_ended(arrival.header.group);
+                self.p2p.handle_offer(channel.peer(), &arrival.header, has_ended, &mut self.tracker)?
             }
             _ => {}
         }
@@ -173,11 +243,14 @@ impl<O: Operation> Dispatcher<O> {
     }
 
     pub fn poll_events(&mut self) -> Vec<TransferEvent<O>> {
+        if self.is_idle() {
+            self.abandoned.clear();
+        }
         std::mem::take(&mut self.tracker.events)
     }
 
     pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer<O>> {
-        self.p2p.transfers().chain(self.rma.transfers())
+        self.p2p.transfers().chain(self.rma.transfers()).chain(self.watches.values_mut())
     }
 
     /// Notes which transfers have stalled by `now`, and describes them all. A device's error becomes an event.
@@ -188,7 +261,10 @@ impl<O: Operation> Dispatcher<O> {
             .filter(|transfer| transfer.has_advanced())
             .for_each(|transfer| advances.note(transfer));
 
+        let abandoned = std::mem::take(&mut self.abandoned);
         let describe = |transfer: &mut Transfer<O>| {
+            transfer.is_abandoned |=
+                abandoned.contains(&transfer.serial) && transfer.record.signature.is_message();
             let starts_timeout =
                 transfer.leniency.patience.take_if(|patience| patience.has_ended()).is_some();
             if starts_timeout || advances.explain_wait_of(transfer) {
@@ -200,10 +276,12 @@ impl<O: Operation> Dispatcher<O> {
             TransferStatus {
                 record: transfer.record,
                 serial: transfer.serial,
-
                 peer: transfer.peer(),
                 timeout: transfer.timeout,
-                is_patient: transfer.leniency.patience.is_some(),
+                is_deferred: transfer.leniency.patience.is_some(),
+                is_patient: transfer.is_patient && !transfer.is_matched && !transfer.awaits_device,
+                is_isolated: transfer.is_isolated,
+                is_abandoned: transfer.is_abandoned,
                 stalled_since: *transfer.stalled_since.get_or_insert(now),
                 is_matched: transfer.is_matched,
                 is_signal_wait: transfer.record.signature.method() == Some(Method::WaitUntil),
@@ -211,7 +289,12 @@ impl<O: Operation> Dispatcher<O> {
                 needs_peer: !transfer.awaits_device || transfer.done < transfer.bytes,
             }
         };
-        self.p2p.transfers().chain(self.rma.transfers()).map(describe).collect()
+        self.p2p
+            .transfers()
+            .chain(self.rma.transfers())
+            .chain(self.watches.values_mut())
+            .map(describe)
+            .collect()
     }
 
     /// Drops all that is kept for a group that has no transfers. This does not look at other groups' transfers.
@@ -223,10 +306,10 @@ impl<O: Operation> Dispatcher<O> {
     /// Drops all that is kept for a group, and returns its transfers.
     pub fn withdraw(&mut self, group: GroupId) -> Vec<Transfer<O>> {
         self.forget(group);
-        let mut withdrawn = Vec::new();
-        self.p2p.withdraw(group, &mut withdrawn);
+        let mut withdrawn = self.p2p.withdraw(group, |_| true);
+        withdrawn.extend(self.take_watches(group));
         self.rma.withdraw(group, &mut withdrawn);
-        withdrawn.iter().for_each(|transfer| self.tracker.remove_reader(transfer.peer()));
+        withdrawn.iter().for_each(|transfer| self.tracker.remove(transfer));
         withdrawn
     }
 }

@@ -104,6 +104,9 @@ pub struct PeerRecord {
     pub waited_ns: u64,
     /// How it went away, if it has.
     pub departure: Option<String>,
+    /// The type of the link to it, such as `shm`, if one is open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
 }
 
 /// Why some bytes are not a [`Dump`].

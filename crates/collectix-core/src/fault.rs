@@ -1,4 +1,4 @@
-//! Why a group failed. Every fault names who is to blame, by world rank.
+//! Why a group or a single message failed. Every fault names who is to blame, by world rank.
 
 use std::any::Any;
 use std::fmt;
@@ -37,6 +37,10 @@ pub enum Fault {
     LeftOut { peer: usize },
     /// This rank reaches too few members to decide anything, as these do not answer.
     NoQuorum { peer: usize, silent: Vec<usize> },
+    /// A call was cancelled before it had any effect. This never fails a group.
+    Cancelled,
+    /// A receive of any length could not take a message. This never fails a group.
+    Declined { sender: usize, receiver: usize, send: Signature, receive: Signature },
 }
 
 /// Why a call failed.
@@ -44,8 +48,10 @@ pub enum Fault {
 pub struct Failure {
     /// The name of its group.
     pub group: Arc<str>,
-    /// What is wrong with the group.
+    /// What went wrong.
     pub fault: Arc<Fault>,
+    /// Only this call has failed, and not its group.
+    pub is_alone: bool,
     /// The peers that the call was waiting for.
     pub(crate) awaited: Vec<usize>,
 }
@@ -162,6 +168,8 @@ impl Fault {
             | Self::Timeout { .. }
             | Self::NoMemory { .. }
             | Self::Aborted { .. }
+            | Self::Cancelled
+            | Self::Declined { .. }
             | Self::LeftOut { .. } => {}
         }
     }
@@ -171,6 +179,9 @@ impl Fault {
         match self {
             Self::Mismatch { calls, .. } => calls.iter().map(|call| call.peer).collect(),
             Self::NoQuorum { silent, .. } if !silent.is_empty() => silent.clone(),
+            Self::Cancelled => Vec::new(),
+            Self::Declined { receiver, send, receive, .. } if fits(*send, *receive) => vec![*receiver],
+            Self::Declined { sender: peer, .. } => vec![*peer],
             Self::Timeout { stalled: StalledRank { peer, .. }, .. }
             | Self::NoQuorum { peer, .. }
             | Self::LeftOut { peer }
@@ -210,17 +221,8 @@ impl fmt::Display for Fault {
                     write!(f, "rank {peer} broke the protocol: it sent {what}")
                 }
             },
-            Self::Timeout { stalled: StalledRank { peer, state }, after, expired } => {
-                let state = match state {
-                    Stall::Silent => "is silent: it may be stopped or cut off",
-                    Stall::HearsNobody => "is silent: it hears no other rank, and may be cut off",
-                    Stall::Absent => "is alive but has not made the call",
-                    Stall::Device => "is waiting for its device, where a kernel, a copy or the driver hangs",
-                    Stall::Library => "is waiting for its device, in a kernel of the vendor's library",
-                    Stall::Missing => "took no part in an agreement",
-                    Stall::Slow => "is alive but makes no progress",
-                };
-                write!(f, "timed out after {after:?}: rank {peer} {state}")?;
+            Self::Timeout { stalled, after, expired } => {
+                write!(f, "timed out after {after:?}: {stalled}")?;
                 expired.iter().try_for_each(|call| write!(f, "\n  the call that expired: {call}"))
             }
             Self::NoSender { peer, after, expired } => {
@@ -235,11 +237,43 @@ impl fmt::Display for Fault {
                 write!(f, "rank {peer} reaches too few members to go on")?;
                 if silent.is_empty() { Ok(()) } else { write!(f, ": no answer from {}", name_ranks(silent)) }
             }
+            Self::Cancelled => f.write_str("it was cancelled, and has had no effect"),
+            &Self::Declined { sender, receiver, send, receive } => {
+                write!(f, "rank {receiver} declined {send} from rank {sender}: ")?;
+                if send.dtype != receive.dtype {
+                    write!(f, "its {receive} takes another type")
+                } else if fits(send, receive) {
+                    write!(f, "it has no memory for {} bytes", send.bytes())
+                } else {
+                    write!(f, "{} bytes are over its limit of {}", send.bytes(), receive.bytes())
+                }
+            }
             Self::Aborted { peer } => write!(f, "rank {peer} aborted the group"),
             Self::Device { peer, message } => write!(f, "the device of rank {peer} failed: {message}"),
             Self::Panic { peer, message } => write!(f, "rank {peer} panicked: {message}"),
         }
     }
+}
+
+impl fmt::Display for StalledRank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { peer, state } = self;
+        let state = match state {
+            Stall::Silent => "is silent: it may be stopped or cut off",
+            Stall::HearsNobody => "is silent: it hears no other rank, and may be cut off",
+            Stall::Absent => "is alive but has not made the call",
+            Stall::Device => "is waiting for its device, where a kernel, a copy or the driver hangs",
+            Stall::Library => "is waiting for its device, in a kernel of the vendor's library",
+            Stall::Missing => "took no part in an agreement",
+            Stall::Slow => "is alive but makes no progress",
+        };
+        write!(f, "rank {peer} {state}")
+    }
+}
+
+/// Whether a message has the type of a receive of any length, and is within its limit.
+pub(crate) fn fits(send: Signature, receive: Signature) -> bool {
+    send.dtype == receive.dtype && { send.count } <= { receive.count }
 }
 
 pub(crate) fn truncate(text: &mut String) {

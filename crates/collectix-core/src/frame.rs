@@ -86,7 +86,7 @@ impl Header {
     pub const PARTIAL: u8 = 1;
     /// The receiver owes a [`Kind::Credit`] for this frame.
     pub const WANTS_CREDIT: u8 = 2;
-    /// A reply to an access whose buffer has been freed.
+    /// A reply to an access whose buffer has been freed, or a [`Kind::Accept`] that declines its offer.
     pub const REFUSED: u8 = 4;
     /// In a collective, the sender votes yes on the question of offloading it, and so has every rank that it has heard
     /// from. In an offer, the vendor's library could carry the send.

@@ -25,6 +25,8 @@ pub struct OpenGroup<O> {
     pub refused: Option<Box<RefusedTransfers>>,
     /// The user has dropped the group, and it ends with its last call.
     pub is_closing: bool,
+    /// The same for a group that has lanes and for each of them. They fail together.
+    pub lane_root: Option<GroupId>,
 }
 
 impl<O> OpenGroup<O> {
@@ -41,8 +43,12 @@ impl<O> OpenGroup<O> {
         fault: &Arc<Fault>,
         awaited: Vec<usize>,
     ) -> Finished<O> {
-        let failure =
-            Failure { group: Arc::clone(&self.queue.roster.name), fault: Arc::clone(fault), awaited };
+        let failure = Failure {
+            group: Arc::clone(&self.queue.roster.name),
+            fault: Arc::clone(fault),
+            is_alone: false,
+            awaited,
+        };
         Finished { record, operation, result: Err(Box::new(failure)) }
     }
 }

@@ -54,6 +54,11 @@ pub trait Link {
     /// held in this process, where they would be lost if it ended.
     fn flush(&mut self) -> usize;
 
+    /// The name of this type of link, for reports.
+    fn kind(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether both ends see the same memory, so that a frame arrives whole.
     fn is_in_memory(&self) -> bool {
         false

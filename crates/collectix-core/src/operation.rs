@@ -21,6 +21,12 @@ pub trait Operation {
     /// The buffers, or `None` if the call is only being timed and moves no bytes.
     fn buffers(&mut self) -> Option<&mut dyn Buffers>;
 
+    /// Makes the output of a receive [of any length](crate::signature::Signature::ANY_LENGTH) this long. Returns whether
+    /// there was memory for it.
+    fn reserve(&mut self, _bytes: usize) -> bool {
+        false
+    }
+
     /// The steps of a collective that was submitted [with stages](Call::with_stages).
     fn stages(&mut self) -> Option<&mut dyn Stages> {
         None

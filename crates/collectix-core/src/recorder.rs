@@ -37,14 +37,19 @@ impl Record {
 
     /// As a timeout names the call of world rank `me`: `recv(4 × u8, tag 7) from rank 2, by rank 0 at src/main.rs:9`.
     pub(crate) fn describe(&self, me: usize) -> String {
-        let Self { signature, origin, .. } = self;
+        format!("{}, by rank {me} at {}", self.name(), self.origin)
+    }
+
+    /// The call, with its number or its other end.
+    pub(crate) fn name(&self) -> String {
+        let signature = self.signature;
         let is_inbound = matches!(signature.method(), Some(Method::Recv | Method::Get));
         let place = match (self.seq, self.peer) {
             (Some(seq), _) => format!(" #{seq}"),
             (None, Some(peer)) => format!(" {} rank {peer}", if is_inbound { "from" } else { "to" }),
             (None, None) => String::new(),
         };
-        format!("{signature}{place}, by rank {me} at {origin}")
+        format!("{signature}{place}")
     }
 }
 
@@ -68,7 +73,7 @@ impl Recorder {
     }
 
     /// Oldest first.
-    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> + ExactSizeIterator {
         self.0.iter()
     }
 }

@@ -25,7 +25,7 @@ pub struct Roster {
     subset: Option<Subset>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Subset {
     peers: Vec<usize>,
     ranks: FxHashMap<usize, usize>,
@@ -50,6 +50,11 @@ impl Roster {
         let peers: Vec<usize> = ranks.iter().map(|&rank| self.peer(rank)).collect();
         let ranks = peers.iter().enumerate().map(|(rank, &peer)| (peer, rank)).collect();
         Some(Self { id, name, rank, topology, subset: Some(Subset { peers, ranks }) })
+    }
+
+    /// Another group of the same members.
+    pub fn duplicate(&self, id: GroupId, name: Arc<str>) -> Self {
+        Self { id, name, rank: self.rank, topology: Arc::clone(&self.topology), subset: self.subset.clone() }
     }
 
     /// The number of members.

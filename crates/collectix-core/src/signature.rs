@@ -55,6 +55,7 @@ pub enum Method {
     Atomic,
     Quiet,
     WaitUntil,
+    Failed,
 }
 
 impl Method {
@@ -117,6 +118,7 @@ impl Method {
                 | Self::Shrink
                 | Self::Quiet
                 | Self::WaitUntil
+                | Self::Failed
         )
     }
 }
@@ -137,7 +139,8 @@ pub struct Signature {
     pub root: u32,
     /// The number of elements, as the caller would count them.
     pub count: u64,
-    /// A hash of whatever else must agree: uneven lengths, or the name of a user's operator.
+    /// A hash of whatever else must agree: uneven lengths, or the name of a user's operator. For a send or a
+    /// receive, a union of [`Signature::VALUE`], [`Signature::ANY_LENGTH`] and [`Signature::INBOX`].
     pub digest: u32,
 }
 
@@ -148,6 +151,13 @@ impl Signature {
     pub const VOTE: u8 = u8::MAX - 1;
     /// The root of a call that has none.
     pub const NO_ROOT: u32 = u32::MAX;
+
+    /// The bytes of the message are a serialised value.
+    pub const VALUE: u32 = 1;
+    /// The receive takes a message of any length up to its count, and declines any other.
+    pub const ANY_LENGTH: u32 = 2;
+    /// The receive is that of an inbox, which may stand for the whole life of a program.
+    pub const INBOX: u32 = 4;
 
     /// A call with no operator, root or algorithm.
     #[inline]
@@ -175,7 +185,30 @@ impl Signature {
 
     /// Whether this is a [placeholder](Self::placeholder).
     pub fn is_placeholder(&self) -> bool {
-        self.dtype == Self::NONE && matches!(self.method(), Some(Method::Send | Method::Recv))
+        self.dtype == Self::NONE && self.is_message()
+    }
+
+    /// Whether this is a send or a receive.
+    #[inline]
+    pub fn is_message(&self) -> bool {
+        matches!(self.method(), Some(Method::Send | Method::Recv))
+    }
+
+    /// Whether this is a send or a receive that has the flag.
+    #[inline]
+    pub fn is_message_with(&self, flag: u32) -> bool {
+        self.is_message() && self.digest & flag != 0
+    }
+
+    /// The name of the method that the user called.
+    pub fn name(&self) -> String {
+        let method = self.method().map(|method| method.to_string()).unwrap_or_default();
+        match [Self::VALUE, Self::INBOX].map(|flag| self.is_message_with(flag)) {
+            [false, false] => method,
+            [true, false] => method + "_value",
+            [false, true] => "inbox".to_owned(),
+            [true, true] => "value_inbox".to_owned(),
+        }
     }
 
     /// The method, unless the bytes came from a stranger.
@@ -217,13 +250,17 @@ impl fmt::Display for Signature {
             return f.write_str("something unknown to this version");
         };
         let Self { root, count, .. } = *self;
-        let root_name = if matches!(method, Method::Send | Method::Recv) { "tag" } else { "root" };
+        let root_name = if self.is_message() { "tag" } else { "root" };
+        let elements = match self.is_message_with(Self::ANY_LENGTH) {
+            true => dtype.to_string(),
+            false => format!("{count} × {dtype}"),
+        };
         let arguments = [
             OpKind::from_code(self.op).map(|op| op.to_string()),
-            method.has_elements().then(|| format!("{count} × {dtype}")),
+            (method.has_elements() && !self.is_message_with(Self::VALUE)).then_some(elements),
             (root != Self::NO_ROOT || root_name == "tag").then(|| format!("{root_name} {root}")),
         ];
-        write!(f, "{method}({})", arguments.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        write!(f, "{}({})", self.name(), arguments.into_iter().flatten().collect::<Vec<_>>().join(", "))
     }
 }
 

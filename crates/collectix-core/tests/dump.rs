@@ -50,7 +50,14 @@ fn sample() -> Dump {
             GroupRecord { id: "9c".into(), name: "pair".into(), members: Some(vec![1, 3]), ..<_>::default() },
         ],
         calls: vec![done, failed, pending],
-        peers: vec![PeerRecord { rank: 2, bytes_sent: 4000, bytes_received: 3000, waited_ns: 7, departure }],
+        peers: vec![PeerRecord {
+            rank: 2,
+            bytes_sent: 4000,
+            bytes_received: 3000,
+            waited_ns: 7,
+            departure,
+            link: None,
+        }],
     }
 }
 

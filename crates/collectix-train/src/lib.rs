@@ -41,6 +41,9 @@
 //! The futures run under any executor. A program that has none can wrap each in [`block_on`]. They work on the
 //! model in short slices and yield in between, so other tasks keep running. Each method says where that cannot be done.
 
+#[macro_use]
+mod cancel_safety;
+
 mod bucket;
 #[cfg(feature = "burn")]
 pub mod burn;

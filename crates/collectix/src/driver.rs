@@ -56,6 +56,6 @@ impl DrivenRank {
 
     /// The flight record, with times by the runtime's clock.
     pub fn dump(&self) -> Dump {
-        self.0.dump(None)
+        self.0.dump(None, usize::MAX)
     }
 }

@@ -35,6 +35,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,
+    /// The engine has failed only this call, and not its group.
+    is_alone: bool,
     /// Behind a lock only so that errors are `Sync` whatever the buffer.
     buffer: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -42,7 +44,8 @@ struct Details {
 /// The kinds of [`Error`].
 ///
 /// `Mismatch`, `PeerLost`, `Timeout`, `Aborted`, `Panic` and `Device` fail the whole group, on every rank and for
-/// every later call. So does `System`, if a rank has no memory for a collective.
+/// every later call. So does `System`, if a rank has no memory for a collective. The exception is a message on an
+/// [isolated](crate::Group::isolated) clone, which fails alone with `PeerLost` or `Timeout`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -72,6 +75,8 @@ pub enum ErrorKind {
     InvalidData,
     /// The operating system refused a thread, a socket, a file or memory.
     System,
+    /// A send or a receive was [cancelled](crate::Work::cancel), and has had no effect. The group is unharmed.
+    Cancelled,
 }
 
 impl Error {
@@ -95,7 +100,13 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), ranks: Vec::new(), buffer: Mutex::new(None) }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            ranks: Vec::new(),
+            is_alone: false,
+            buffer: Mutex::new(None),
+        }))
     }
 
     #[cold]
@@ -105,7 +116,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn from_failure(record: &Record, failure: &Failure, flight_record: Option<&Path>) -> Self {
-        let (Record { seq, signature, .. }, Failure { group, fault, .. }) = (record, failure);
+        let (Record { seq, signature, .. }, Failure { group, fault, is_alone, .. }) = (record, failure);
         let kind = match **fault {
             Fault::Mismatch { .. } => ErrorKind::Mismatch,
             Fault::Lost { .. } => ErrorKind::PeerLost,
@@ -115,8 +126,10 @@ impl Error {
             Fault::NoMemory { .. } => ErrorKind::System,
             Fault::Panic { .. } => ErrorKind::Panic,
             Fault::LeftOut { .. } | Fault::NoQuorum { .. } => ErrorKind::Excluded,
+            Fault::Cancelled => ErrorKind::Cancelled,
+            Fault::Declined { .. } => ErrorKind::InvalidData,
         };
-        let method = signature.method().map(|method| method.to_string()).unwrap_or_default();
+        let (method, flight_record) = (signature.name(), flight_record.filter(|_| !is_alone));
         let number = seq.map(|seq| format!(" #{seq}")).unwrap_or_default();
         let earlier = match **fault {
             Fault::Mismatch { seq: Some(at), .. } if *seq != Some(at) => format!("at call #{at}, "),
@@ -124,8 +137,15 @@ impl Error {
         };
         let more =
             flight_record.map(|file| format!("\n  flight record: {}", file.display())).unwrap_or_default();
-        Self::new(kind, format!("{method}{number} on group \"{group}\": {earlier}{fault}{more}"))
-            .blaming(fault.culprits())
+        let mut error =
+            Self::new(kind, format!("{method}{number} on group \"{group}\": {earlier}{fault}{more}"));
+        error.0.is_alone = *is_alone;
+        error.blaming(fault.culprits())
+    }
+
+    /// Whether the group of the call that failed can still be used.
+    pub(crate) fn spares_group(&self) -> bool {
+        self.0.is_alone || self.kind() == ErrorKind::InvalidData
     }
 
     /// The same error, without the buffer.

@@ -26,10 +26,12 @@
 //! - A call takes its [`Buffer`] and returns a [`Work`], which gives the buffer back. Await it under
 //!   any executor, or `wait()` for it with none. [`Group::blocking`] borrows slices instead.
 //! - Ranks that disagree on a call get an [`Error`] that shows both calls. A rank that dies or falls
-//!   behind for too long is named in an error. Nothing waits for ever.
+//!   behind for too long is named in an error. Only a [patient](Group::patient) call waits without a limit, and
+//!   only for a rank that is alive.
 //! - Every rank gets the same bits. [`ReduceOp`] has the arithmetic.
 
 mod actor;
+#[macro_use]
 mod api;
 mod bootstrap;
 mod buffer;
@@ -49,6 +51,8 @@ mod platform;
 mod progress;
 mod runtime;
 mod secret;
+#[doc(hidden)]
+pub mod status;
 pub mod store;
 mod telemetry;
 mod transport;
@@ -65,8 +69,8 @@ pub use collectix_core::rma::Compare;
 pub use self::api::untyped;
 pub use self::api::work::Work;
 pub use self::api::{
-    Atom, Blocking, BlockingSymmetric, Builder, DeviceSymmetric, Group, Signal, Sparse, Strided, Symmetric,
-    Transfer,
+    Atom, Blocking, BlockingSymmetric, Builder, DeviceSymmetric, Group, Inbox, Signal, Sparse, Strided,
+    Symmetric, Transfer,
 };
 pub use self::bootstrap::UniqueId;
 pub use self::bootstrap::settings::Transport;
@@ -79,6 +83,8 @@ pub use self::runtime::worker::dispose;
 ///
 /// Ranks may start in any order. The work ends once all have arrived. [`Builder`] lists the variables,
 /// and sets the same things from code.
+#[doc = cancel_safety!(join)]
+#[track_caller]
 pub fn init() -> Work<Group> {
     Builder::new().init()
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const COLLECTIX: &str = "fuzz launch driver api bootstrap actor progress gpu transport store telemetry net runtime device buffer platform error secret codec deadline";
+const COLLECTIX: &str = "fuzz launch status driver api bootstrap actor progress gpu transport store telemetry net runtime device buffer platform error secret codec deadline";
 const CORE: &str =
     "fuzz engine membership detector group collective dispatch p2p rma transfer mux connection";
 
@@ -11,7 +11,7 @@ const CORE: &str =
 const REEXPORTS: [(&str, &str); 3] = [
     (
         "api",
-        "Atom Blocking BlockingSymmetric Builder DeviceSymmetric Group Signal Sparse Strided Symmetric Work init local untyped",
+        "Atom Blocking BlockingSymmetric Builder DeviceSymmetric Group Inbox Signal Sparse Strided Symmetric Work init local untyped",
     ),
     ("buffer", "Buffer BufferMut Elements ElementsMut ForeignBuffer SharedBuffer"),
     ("error", "Error ErrorKind Result"),

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use collectix::{Group, ReduceOp};
 
+use super::route::Route;
 use crate::Outcome;
 use crate::workload::{Api, Number, Trial};
 
@@ -15,6 +16,7 @@ pub struct Figure {
     /// The size of the whole buffer, after rounding to elements and parts.
     pub bytes: usize,
     pub seconds: f64,
+    pub route: Route,
 }
 
 /// One rank's side of what is timed.
@@ -23,6 +25,10 @@ pub trait Timed {
     /// Makes calls back to back.
     fn repeat(&mut self, api: Api, calls: usize) -> collectix::Result<()>;
     fn check(&mut self, api: Api) -> Outcome;
+    /// Whether its check may end with a collective that was timed.
+    fn is_collective(&self) -> bool {
+        false
+    }
 }
 
 impl<T: Number> Timed for Trial<T> {
@@ -38,6 +44,10 @@ impl<T: Number> Timed for Trial<T> {
         self.refill()?;
         self.repeat(api, 1)?;
         self.check()
+    }
+
+    fn is_collective(&self) -> bool {
+        true
     }
 }
 
@@ -59,7 +69,8 @@ pub fn measure(group: &Group, api: Api, mut trial: impl Timed) -> Outcome<Figure
     batches.sort_by(f64::total_cmp);
 
     trial.check(api)?;
-    // No figure is printed unless every rank's check has passed.
-    group.blocking().barrier()?;
-    Ok(Figure { bytes: trial.bytes(), seconds: batches[BATCHES / 2] })
+    let algorithm = trial.is_collective().then(|| Route::last_algorithm(group)).flatten();
+    // No figure is printed unless every rank's check has passed, and so every rank has come to this collective.
+    let route = Route::gather(group, algorithm)?;
+    Ok(Figure { bytes: trial.bytes(), seconds: batches[BATCHES / 2], route })
 }

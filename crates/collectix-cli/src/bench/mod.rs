@@ -4,6 +4,7 @@ mod device;
 mod measure;
 mod one_sided;
 mod report;
+mod route;
 
 use std::process::ExitCode;
 use std::sync::LazyLock;

@@ -39,6 +39,8 @@ impl<'a> Report<'a> {
                 "dtype": dtype.to_string(),
                 "device": spelling(&args.device),
                 "api": api,
+                "link": figure.route.link,
+                "algorithm": figure.route.algorithm,
                 "time_us": time_us,
                 "algbw_gbs": algorithm_bandwidth,
                 "busbw_gbs": bus_bandwidth,
@@ -48,17 +50,19 @@ impl<'a> Report<'a> {
         if !std::mem::replace(&mut self.has_heading, true) {
             let noun = if ranks == 1 { "rank" } else { "ranks" };
             let place = if args.device != Place::Cpu { ", in GPU memory" } else { "" };
-            writeln!(out, "{op} of {dtype} on {ranks} {noun}, {api}{place}")?;
+            let link = figure.route.link.as_ref().map(|link| format!(" over {link}")).unwrap_or_default();
+            writeln!(out, "{op} of {dtype} on {ranks} {noun}{link}, {api}{place}")?;
             writeln!(
                 out,
-                "{:>12} {:>12} {:>14} {:>14}",
+                "{:>12} {:>12} {:>14} {:>14}  algorithm",
                 "size", "time (µs)", "algbw (GB/s)", "busbw (GB/s)"
             )?;
         }
         writeln!(
             out,
-            "{:>12} {time_us:>12.2} {algorithm_bandwidth:>14.3} {bus_bandwidth:>14.3}",
-            size::show(bytes)
+            "{:>12} {time_us:>12.2} {algorithm_bandwidth:>14.3} {bus_bandwidth:>14.3}  {}",
+            size::show(bytes),
+            figure.route.algorithm.as_deref().unwrap_or("none")
         )
     }
 }

@@ -22,6 +22,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_PORTS", Some("any")),
     ("COLLECTIX_TRANSPORT", Some("auto")),
     ("COLLECTIX_TIMEOUT", Some("600 seconds")),
+    ("COLLECTIX_WARN_AFTER", Some("30 seconds")),
     ("COLLECTIX_CHECKSUM", Some("between hosts")),
     ("COLLECTIX_QUORUM", Some("survivors")),
     ("COLLECTIX_SPIN", Some("1")),
@@ -50,7 +51,11 @@ pub fn examine(report: &mut Report) -> io::Result<()> {
     }
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
-        if name.starts_with("COLLECTIX_") && VARIABLES.iter().all(|(known, _)| *known != name) {
+        // The launcher sets the one that is left out here.
+        if name.starts_with("COLLECTIX_")
+            && name != "COLLECTIX_LAUNCH"
+            && VARIABLES.iter().all(|(known, _)| *known != name)
+        {
             report.fact(&name, "ignored: there is no such setting")?;
         }
     }

@@ -50,6 +50,12 @@ impl<'a> WaitGraph<'a> {
         Self { job, waits, ends }
     }
 
+    /// The ranks that were waited for and waited for nobody, and the cycles.
+    pub fn into_ends(self) -> (BTreeSet<usize>, Vec<Ranks>) {
+        let (_, cycles) = self.order();
+        (self.ends, cycles)
+    }
+
     /// The waiting ranks, nearest to an end first, and the cycles that the rest of them lead into.
     fn order(&self) -> (Vec<usize>, Vec<Ranks>) {
         let mut waiters = BTreeMap::<usize, Vec<usize>>::new();

@@ -5,25 +5,28 @@
 mod chain;
 mod clock;
 mod diagnosis;
-mod format;
+pub mod format;
 mod group;
 mod load;
-mod ranks;
+pub mod ranks;
 mod report;
 mod straggler;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use collectix_core::dump::Dump;
+use collectix_core::dump::{CallRecord, Dump};
 
+use self::chain::WaitGraph;
 use self::group::Group;
+use self::ranks::Ranks;
 use self::report::Report;
+use self::straggler::Stragglers;
 use crate::Outcome;
 use crate::text::printable;
 
@@ -65,6 +68,24 @@ pub fn main(args: &Args) -> Outcome {
         save_timeline(&job, path).map_err(|why| format!("cannot write {}: {why}", path.display()))?;
     }
     Ok(())
+}
+
+/// The report on the latest job among these records, if any can be read.
+pub fn verdict(records: &[PathBuf]) -> Option<String> {
+    Some(Report(&Job::merge(&load::latest_job(records).0)?).to_string())
+}
+
+/// The ranks at which the waits of these calls end, and the circles that they lead into. Each call comes with its rank.
+pub fn follow_waits(
+    dumps: &BTreeMap<usize, Dump>,
+    calls: Vec<(usize, &CallRecord)>,
+) -> (BTreeSet<usize>, Vec<Ranks>) {
+    Job::merge(dumps).map(|job| WaitGraph::follow(&job, calls).into_ends()).unwrap_or_default()
+}
+
+/// The rank that has cost the others the most by coming last to the recorded calls, and a sentence that says so.
+pub fn slowest_rank(dumps: &BTreeMap<usize, Dump>) -> Option<(usize, String)> {
+    Stragglers::find(&Job::merge(dumps)?.groups).costliest()
 }
 
 fn save_timeline(job: &Job, path: &Path) -> Outcome {

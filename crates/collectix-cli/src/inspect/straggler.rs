@@ -53,6 +53,11 @@ impl<'a> Stragglers<'a> {
         all
     }
 
+    /// The rank that has cost the most time, and its line of the report.
+    pub fn costliest(&self) -> Option<(usize, String)> {
+        self.found.first().map(|straggler| (straggler.rank, straggler.to_string()))
+    }
+
     fn examine(&mut self, group: &'a Group<'a>) {
         let indices = group.parts.values().take(1).flat_map(|part| part.collectives.keys());
         let mut arrivals: Vec<_> = indices.filter_map(|&index| last_arrival(group, index)).collect();

@@ -25,4 +25,4 @@ mod workspace;
 pub use self::executor::{ExecError, ForeignFrame};
 pub use self::fast_path::ShortCall;
 pub use self::planner::Refusal;
-pub use self::queue::{Queue, precedes};
+pub use self::queue::{Queue, QueuedCall, precedes};

@@ -27,6 +27,7 @@ use crate::roster::Roster;
 pub struct QueuedCall<O> {
     pub record: Record,
     pub timeout: Duration,
+    pub is_patient: bool,
     pub operation: O,
     pub(super) program: Arc<Program>,
     pub(super) skip: Skip,
@@ -136,8 +137,8 @@ impl<O: Operation> Queue<O> {
             .then_some(&self.waits[..])
     }
 
-    pub fn running_timeout(&mut self) -> Option<&mut Duration> {
-        self.calls.front_mut().map(|call| &mut call.timeout)
+    pub fn running(&mut self) -> Option<&mut QueuedCall<O>> {
+        self.calls.front_mut()
     }
 
     /// Queues a call, and completes its record. A call that is refused takes no number.
@@ -166,6 +167,7 @@ impl<O: Operation> Queue<O> {
         self.calls.push_back(QueuedCall {
             record,
             timeout,
+            is_patient: options.is_patient,
             operation,
             program,
             skip,

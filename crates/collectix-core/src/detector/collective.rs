@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::reach::Expiry;
 use super::{Detector, GRACE, LostPeer, View, first_hand, probe_pause, silence, watchdog};
-use crate::collective::precedes;
+use crate::collective::{QueuedCall, precedes};
 use crate::control::WaitChain;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
@@ -34,6 +34,7 @@ pub struct StalledCall {
     pub askers: FxHashMap<usize, u32>,
     /// How many changes they have been told of since `probed_at`.
     changes_told: u8,
+    is_reported: bool,
 }
 
 impl StalledCall {
@@ -45,7 +46,7 @@ impl StalledCall {
 impl Detector {
     /// Notes that a group's running collective is pending. Returns whether it has not moved for its whole timeout.
     pub fn is_overdue<O: Operation>(&mut self, group: &OpenGroup<O>, now: Duration) -> bool {
-        let Some(call) = group.queue.calls().front() else { return false };
+        let Some(call) = group.queue.calls().front().filter(|call| !call.is_patient) else { return false };
         let stall = &mut watchdog(&mut self.watchdogs, group).stall;
         now - stall.get_or_insert_with(|| StalledCall::new(group.queue.progress(), now)).since >= call.timeout
     }
@@ -59,7 +60,9 @@ impl Detector {
         lost: &[LostPeer],
     ) -> Option<Fault> {
         let (group, now) = (view.groups.open.get(&id)?, view.timers.now());
-        let (seq, timeout) = (group.queue.seq(), group.queue.calls().front()?.timeout);
+        let (seq, QueuedCall { record, timeout, is_patient, .. }) =
+            (group.queue.seq(), group.queue.calls().front()?);
+        let (timeout, is_patient) = (*timeout, *is_patient);
         let watchdog = watchdog(&mut self.watchdogs, group);
         if let Some(mismatch) = &mut watchdog.mismatch {
             // Only the other rank knows its source line, so it is waited for until it has gone or is silent.
@@ -79,9 +82,12 @@ impl Detector {
         stall.silent =
             awaited.iter().copied().filter(|&peer| self.reach.is_silent(view.timers, peer, limit)).collect();
         let has_expired = view.timers.has_passed(stall.since, timeout);
-        if view.timers.has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout)) {
+        if view
+            .timers
+            .has_passed(stall.probed_at, probe_pause(stall.probed_at - stall.since, timeout, is_patient))
+        {
             (stall.probed_at, stall.changes_told) = (now, 0);
-            view.timers.tick_within(probe_pause(now - stall.since, timeout));
+            view.timers.tick_within(probe_pause(now - stall.since, timeout, is_patient));
             awaited.iter().for_each(|&peer| self.reach.probe(view, peer, id, seq));
             if let Some(&suspect) = stall.silent.first() {
                 let roster = &group.queue.roster;
@@ -93,11 +99,23 @@ impl Detector {
                 );
             }
         }
+        let must_report =
+            view.has_waited_long(stall.since) && !std::mem::replace(&mut stall.is_reported, true);
         let slow = awaited.first().map(|&peer| StalledRank { peer, state: Stall::Slow });
         let stalled = self.update_blame(view, group).map(|blame| blame.stalled).or(slow)?;
+        if must_report {
+            view.report_long_wait(record, is_patient, stalled);
+        }
         let is_hopeless =
             !stalled.state.is_on_device() && self.reach.has_lasting_shortage(group, view.now_ns, timeout);
-        let record = &group.queue.calls().front().filter(|_| has_expired || is_hopeless)?.record;
+        let waits_for_own_device = stalled == StalledRank { peer: view.me, state: Stall::Device };
+        let stalled = if is_hopeless || has_expired && (!is_patient || waits_for_own_device) {
+            stalled
+        } else {
+            let is_gone =
+                |peer: &usize| is_patient && self.reach.is_silent_for_good(view.timers, *peer, timeout);
+            StalledRank { peer: awaited.into_iter().find(is_gone)?, state: Stall::Silent }
+        };
         Some(self.reach.explain(view, group, Expiry { record, stalled, after: timeout }))
     }
 

@@ -17,14 +17,14 @@ mod view;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::collective::StalledCall;
 use self::probe::PendingMismatch;
 use self::reach::Reach;
 use self::timers::LONGEST_TICK;
 pub use self::timers::Timers;
-pub use self::view::{Verdict, View};
+pub use self::view::{LongWait, Verdict, View};
 use crate::control::{ControlMessage, WaitChain};
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
@@ -35,6 +35,8 @@ use crate::operation::Operation;
 
 /// A call is first probed when it has been still for this long.
 const FIRST_PROBE: Duration = Duration::from_millis(100);
+/// A patient call may stand for days, so it is probed only this often in the end.
+const PATIENT_PROBE: Duration = Duration::from_secs(5);
 /// A peer whose heartbeat takes this long is silent, unless the call's timeout calls for less.
 const SILENCE: Duration = Duration::from_secs(5);
 /// How long an error is held back, because a better explanation may be on its way.
@@ -54,7 +56,10 @@ pub struct Detector {
     /// The first few ranks that were seen or said to have died.
     deaths: Vec<usize>,
     transfers_checked_at: Duration,
-    transfers_probed_at: Duration,
+    /// When the pending transfers of each group with each peer, or with any, last caused a probe.
+    transfers_probed_at: FxHashMap<(GroupId, Option<usize>), Duration>,
+    /// The serials of the pending transfers whose long wait has been reported.
+    reported_transfers: FxHashSet<u64>,
 }
 
 /// What is known of why a group's calls are not moving.
@@ -112,7 +117,11 @@ impl Detector {
         message: ControlMessage,
     ) {
         match message {
-            ControlMessage::Heartbeat | ControlMessage::Ping | ControlMessage::Paxos { .. } => {}
+            ControlMessage::Heartbeat
+            | ControlMessage::Ping
+            | ControlMessage::Paxos { .. }
+            | ControlMessage::Retract { .. }
+            | ControlMessage::Retracted { .. } => {}
             ControlMessage::Shortage(shortage) if shortage.peer == view.me => {}
             ControlMessage::Shortage(shortage) => self.reach.handle_shortage(view, *shortage),
             ControlMessage::Probe { group, seq } => self.answer_probe(view, peer, group, seq),
@@ -190,6 +199,9 @@ fn silence(timeout: Duration) -> Duration {
 
 /// How long to leave between probes of a call that has been still for `stalled`. A probe wakes two threads on both
 /// sides, so a long wait asks less often, but always several times before its deadline.
-fn probe_pause(stalled: Duration, timeout: Duration) -> Duration {
-    stalled.clamp(FIRST_PROBE, LONGEST_TICK).min(timeout / 8).max(Duration::from_millis(1))
+fn probe_pause(stalled: Duration, timeout: Duration, is_patient: bool) -> Duration {
+    stalled
+        .clamp(FIRST_PROBE, if is_patient { PATIENT_PROBE } else { LONGEST_TICK })
+        .min(timeout / 8)
+        .max(Duration::from_millis(1))
 }

@@ -106,6 +106,12 @@ impl Reach {
         self.is_unanswered_for(timers, peer, silence(timeout))
     }
 
+    /// Whether a patient call should give a peer up. The peer may have stopped just after a probe, and the next comes an
+    /// eighth of the timeout later at most. So this holds within the timeout of its stopping.
+    pub fn is_silent_for_good(&self, timers: &mut Timers, peer: usize, timeout: Duration) -> bool {
+        self.is_unanswered_for(timers, peer, timeout - timeout / 8)
+    }
+
     /// Whether several peers have been asked for a quarter of the timeout, and none at all has been heard meanwhile.
     pub fn hears_nobody(&self, timers: &mut Timers, timeout: Duration) -> bool {
         self.unheard_since.is_some_and(|since| timers.has_passed(since, timeout / 4))

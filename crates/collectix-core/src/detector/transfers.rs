@@ -1,17 +1,20 @@
 //! Watches the pending sends, receives and one-sided calls.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::reach::Expiry;
-use super::{Detector, GRACE, LostPeer, SHORT_GRACE, Timers, View, first_hand, probe_pause, watchdog};
+use super::{
+    Detector, GRACE, LostPeer, SHORT_GRACE, Timers, Verdict, View, first_hand, probe_pause, watchdog,
+};
 use crate::dispatch::TransferStatus;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::group::OpenGroup;
 use crate::link::Link;
 use crate::operation::Operation;
+use crate::transfer::{is_standing, is_watch};
 
 /// The members that could end a wait for any rank. This is worked out once for each group and tick.
 struct Senders {
@@ -19,9 +22,10 @@ struct Senders {
     remaining: Vec<usize>,
     /// The lowest other member, if every other member has gone or closed the group.
     all_left: Option<usize>,
+    /// The lowest member that this rank has yet to deal with.
+    stranger: Option<usize>,
     /// A member has gone, and not in good order.
     fault: Option<Fault>,
-    are_probed: bool,
 }
 
 impl Detector {
@@ -36,7 +40,7 @@ impl Detector {
         is_due
     }
 
-    /// Probes the peers that transfers wait for, and fails the groups of those that cannot end. Nothing more will
+    /// Probes the peers that transfers wait for, and fails those that cannot end, or their groups. Nothing more will
     /// come from the `lost` peers.
     pub fn check_transfers<L: Link + ?Sized, O: Operation>(
         &mut self,
@@ -46,52 +50,77 @@ impl Detector {
     ) {
         self.watchdogs.values_mut().for_each(|watchdog| watchdog.transfer_blame = None);
         let lost_by_peer: FxHashMap<usize, &LostPeer> = lost.iter().map(|lost| (lost.peer, lost)).collect();
-        let (mut senders, mut faults, mut probes) = (FxHashMap::default(), Vec::new(), BTreeSet::new());
+        let (mut senders, mut faults, mut due) = (FxHashMap::default(), Vec::new(), BTreeSet::new());
         for transfer in transfers {
             let Some(group) = view.groups.open.get(&transfer.record.group) else { continue };
-            let probe = |peer| (peer, transfer.record.group, group.queue.next_seq());
-            let fault = if let Some(peer) = transfer.peer {
-                let fault = self.check_with_peer(view, transfer, peer, lost_by_peer.get(&peer).copied());
-                if fault.is_none() && peer != view.me && self.is_probe_due(view.timers, transfer) {
-                    probes.insert(probe(peer));
+            let lost_peer = transfer.peer.and_then(|peer| lost_by_peer.get(&peer).copied());
+            // Nothing waits for an abandoned receive, so there is nothing to find out.
+            let is_ignored = transfer.is_abandoned && !transfer.is_matched;
+            let fault = match transfer.peer {
+                _ if is_ignored => lost_peer.map(LostPeer::fault),
+                Some(peer) => self.check_with_peer(view, transfer, peer, lost_peer),
+                None => {
+                    let senders = senders
+                        .entry(transfer.record.group)
+                        .or_insert_with(|| self.senders(view, group, lost));
+                    self.check_with_any(view, group, transfer, senders)
                 }
-                fault
-            } else {
-                let senders =
-                    senders.entry(transfer.record.group).or_insert_with(|| self.senders(view, group, lost));
-                if self.is_probe_due(view.timers, transfer)
-                    && !std::mem::replace(&mut senders.are_probed, true)
-                {
-                    probes.extend(senders.remaining.iter().copied().map(probe));
-                }
-                self.check_with_any(view, group, transfer, senders)
             };
-            faults.extend(fault.map(|fault| (transfer.serial, transfer.record.group, fault)));
+            if fault.is_none() && !is_ignored && self.is_probe_due(view.timers, transfer) {
+                due.insert((transfer.record.group, transfer.peer));
+            }
+            faults.extend(fault.map(|fault| (transfer, fault)));
+        }
+
+        let mut probes = BTreeSet::new();
+        for &(group, peer) in &due {
+            let (peers, seq) =
+                (senders.get(&group).filter(|_| peer.is_none()), view.groups.open[&group].queue.next_seq());
+            let peers = peers.map_or(peer.as_slice(), |senders| &senders.remaining);
+            probes.extend(peers.iter().filter(|&&peer| peer != view.me).map(|&peer| (peer, group, seq)));
         }
         let is_suspect = |&(peer, ..): &(usize, _, _)| self.reach.is_silent(view.timers, peer, 2 * GRACE);
         if let Some((suspect, ..)) = probes.iter().copied().find(is_suspect)
             && let Some(timeout) = transfers.iter().map(|transfer| transfer.timeout).min()
         {
-            // A dial would fail if the member has left, and a receive from any rank would take that for a death.
+            // Dialling members only to have witnesses would give a receive from any rank links that it has no use for.
             self.reach.ping_witnesses(view, suspect, timeout, std::iter::empty());
         }
-        for (peer, group, seq) in probes {
-            self.transfers_probed_at = view.timers.now();
-            self.reach.probe(view, peer, group, seq);
-        }
-        // A group keeps its first fault, which should be that of its oldest call.
-        faults.sort_by_key(|&(serial, ..)| serial);
-        faults.into_iter().for_each(|(_, group, fault)| view.fail(group, fault));
+        probes.into_iter().for_each(|(peer, group, seq)| self.reach.probe(view, peer, group, seq));
+        self.transfers_probed_at.extend(due.into_iter().map(|key| (key, view.timers.now())));
+        self.forget_ended(transfers);
+        give_verdicts(view, faults);
     }
 
     fn is_probe_due(&self, timers: &mut Timers, transfer: &TransferStatus) -> bool {
-        let TransferStatus { stalled_since: since, timeout, .. } = *transfer;
-        let pause = probe_pause(self.transfers_probed_at.saturating_sub(since), timeout);
-        let is_due = timers.has_passed(since.max(self.transfers_probed_at), pause);
+        let TransferStatus { stalled_since: since, timeout, is_patient, .. } = *transfer;
+        let probed_at = self.transfers_probed_at.get(&(transfer.record.group, transfer.peer));
+        let probed_at = probed_at.map_or(since, |&at| at.max(since));
+        let is_due = timers.has_passed(probed_at, probe_pause(probed_at - since, timeout, is_patient));
         if is_due {
-            timers.tick_within(probe_pause(timers.now() - since, timeout));
+            timers.tick_within(probe_pause(timers.now() - since, timeout, is_patient));
         }
         is_due
+    }
+
+    /// Drops what is kept for transfers that are no longer pending.
+    fn forget_ended(&mut self, transfers: &[TransferStatus]) {
+        if !self.transfers_probed_at.is_empty() {
+            let pending =
+                FxHashSet::from_iter(transfers.iter().map(|transfer| (transfer.record.group, transfer.peer)));
+            self.transfers_probed_at.retain(|key, _| pending.contains(key));
+        }
+        if !self.reported_transfers.is_empty() {
+            let pending = FxHashSet::from_iter(transfers.iter().map(|transfer| transfer.serial));
+            self.reported_transfers.retain(|serial| pending.contains(serial));
+        }
+    }
+
+    /// Whether a transfer's long wait is to be reported now. That is so only once.
+    fn must_report<L: ?Sized, O>(&mut self, view: &mut View<L, O>, transfer: &TransferStatus) -> bool {
+        !(transfer.is_deferred || transfer.is_abandoned || is_standing(&transfer.record))
+            && view.has_waited_long(transfer.stalled_since)
+            && self.reported_transfers.insert(transfer.serial)
     }
 
     /// Checks a transfer whose other end is known.
@@ -105,7 +134,8 @@ impl Detector {
         let group = view.groups.open.get(&transfer.record.group)?;
         let watchdog = watchdog(&mut self.watchdogs, group);
         let (timers, timeout) = (&mut *view.timers, transfer.timeout);
-        let has_expired = has_expired(timers, transfer);
+        let has_expired = has_expired(timers, transfer)
+            || transfer.is_patient && self.reach.is_silent_for_good(timers, peer, timeout);
         let heard = watchdog.transfer_answers.get(&peer).copied().filter(|blame| blame.hops > 0);
         let is_suspect = self.reach.is_silent(timers, peer, timeout.min(2 * GRACE));
         // A transfer may wait in the background and hold nothing up, so only silence and this rank's own device
@@ -115,6 +145,7 @@ impl Detector {
             false if transfer.awaits_device => Some(first_hand(view.me, Stall::Device)),
             false => heard.filter(|blame| blame.stalled.state.is_silence()),
         };
+        let silent = silent.filter(|_| !transfer.is_isolated && !transfer.is_abandoned);
         watchdog.transfer_blame =
             watchdog.transfer_blame.into_iter().chain(silent).min_by_key(|blame| blame.hops);
 
@@ -127,9 +158,7 @@ impl Detector {
         }
         let is_hopeless = self.reach.has_lasting_shortage(group, view.now_ns, timeout)
             && self.reach.is_silent(timers, peer, timeout);
-        let stalled = if !has_expired && !is_hopeless {
-            return None;
-        } else if transfer.awaits_device {
+        let stalled = if transfer.awaits_device {
             StalledRank { peer: view.me, state: Stall::Device }
         } else if self.reach.is_silent(timers, peer, timeout) {
             StalledRank { peer, state: Stall::Silent }
@@ -137,31 +166,59 @@ impl Detector {
             let state = if transfer.is_matched { Stall::Slow } else { Stall::Absent };
             heard.map_or(StalledRank { peer, state }, |blame| blame.stalled)
         };
-        Some(self.reach.explain(view, group, Expiry { record: &transfer.record, stalled, after: timeout }))
+        if self.must_report(view, transfer) {
+            view.report_long_wait(&transfer.record, transfer.is_patient, stalled);
+        }
+        let expiry = Expiry { record: &transfer.record, stalled, after: timeout };
+        (has_expired || is_hopeless).then(|| self.reach.explain(view, group, expiry))
     }
 
-    /// Checks a receive from any rank, or a wait for a signal.
+    /// Checks a receive from any rank, a wait for a signal, or a watch.
     fn check_with_any<L: Link + ?Sized, O: Operation>(
-        &self,
+        &mut self,
         view: &mut View<L, O>,
         group: &OpenGroup<O>,
         transfer: &TransferStatus,
         senders: &Senders,
     ) -> Option<Fault> {
-        let after = transfer.timeout;
-        // A receive may still be matched by its own rank, so only a wait for a signal fails when all have left.
-        let left = senders.all_left.filter(|_| transfer.is_signal_wait);
-        let left = left.map(|peer| Fault::Lost { peer, how: DisconnectReason::Left });
-        let expired = has_expired(view.timers, transfer).then(|| {
-            match senders.remaining.iter().find(|&&peer| self.reach.is_silent(view.timers, peer, after)) {
-                Some(&peer) => {
-                    let stalled = StalledRank { peer, state: Stall::Silent };
-                    self.reach.explain(view, group, Expiry { record: &transfer.record, stalled, after })
-                }
-                None => Fault::NoSender { peer: view.me, after, expired: transfer.record.describe(view.me) },
+        let (record, after) = (&transfer.record, transfer.timeout);
+        if let Some(fault) = senders.fault.as_ref().filter(|_| !transfer.is_isolated) {
+            return Some(fault.clone());
+        }
+        // A receive may still be matched by its own rank, so one with a deadline waits even when all have left.
+        if (transfer.is_signal_wait || transfer.is_patient) && !is_watch(record) {
+            if let Some(peer) = senders.all_left {
+                let left = Fault::Lost { peer, how: DisconnectReason::Left };
+                return Some(if is_standing(record) { Fault::Cancelled } else { left });
             }
-        });
-        senders.fault.clone().or(left).or(expired)
+            // Only a link shows whether a member is still there, and one that is there is reason enough to wait.
+            senders
+                .stranger
+                .filter(|_| senders.remaining.is_empty())
+                .into_iter()
+                .for_each(|peer| view.dial(peer));
+        }
+        let has_expired = has_expired(view.timers, transfer);
+        let is_silent = |&&peer: &&usize| match transfer.is_patient {
+            true => self.reach.is_silent_for_good(view.timers, peer, after),
+            false => self.reach.is_silent(view.timers, peer, after),
+        };
+        let silent = (has_expired || transfer.is_patient) && !transfer.is_isolated;
+        let silent = silent.then(|| senders.remaining.iter().find(is_silent)).flatten();
+        if self.must_report(view, transfer) {
+            view.report_long_wait(record, transfer.is_patient, "it waits for any rank, and none has sent");
+        }
+        match silent {
+            Some(&peer) => {
+                let stalled = StalledRank { peer, state: Stall::Silent };
+                Some(self.reach.explain(view, group, Expiry { record, stalled, after }))
+            }
+            None => has_expired.then(|| Fault::NoSender {
+                peer: view.me,
+                after,
+                expired: record.describe(view.me),
+            }),
+        }
     }
 
     fn senders<L: Link + ?Sized, O: Operation>(
@@ -172,14 +229,22 @@ impl Detector {
     ) -> Senders {
         // A member that is said to be dead may have no link here. Dialling it will tell.
         self.deaths.iter().filter(|&&dead| group.has_member(dead)).for_each(|&dead| view.dial(dead));
-        // Any other member could still send, so one that has left in good order is not missed.
-        let missed =
-            lost.iter().find(|lost| lost.how != DisconnectReason::Left && group.has_member(lost.peer));
+        // Any other member could still send, so one that has left in good order is not missed. Nor is one that was gone
+        // before it was dialled, unless a rank that had a link to it says that it died.
+        let is_missed = |lost: &&LostPeer| match lost.how {
+            DisconnectReason::Left => false,
+            DisconnectReason::Vanished => self.deaths.contains(&lost.peer),
+            _ => true,
+        };
+        let missed = lost.iter().filter(is_missed).find(|lost| group.has_member(lost.peer));
 
         let known = view.mux.peers().map(|(peer, _)| peer);
         let mut remaining: BTreeSet<usize> =
             known.filter(|&peer| peer != view.me && group.has_member(peer)).collect();
-        let lowest = remaining.first().copied().filter(|_| remaining.len() == group.queue.roster.size() - 1);
+        let roster = &group.queue.roster;
+        let mut others = (0..roster.size()).map(|rank| roster.peer(rank)).filter(|&peer| peer != view.me);
+        let stranger = others.find(|peer| !remaining.contains(peer));
+        let lowest = remaining.first().copied().filter(|_| stranger.is_none());
         let closed = &mut watchdog(&mut self.watchdogs, group).closed;
         remaining.retain(|peer| {
             !closed.get_mut(peer).is_some_and(|closed| view.timers.has_lasted(&mut closed.noticed_at, GRACE))
@@ -188,12 +253,30 @@ impl Detector {
         Senders {
             all_left: lowest.filter(|_| remaining.is_empty()),
             remaining: remaining.into_iter().collect(),
+            stranger,
             fault: missed.map(LostPeer::fault),
-            are_probed: false,
         }
     }
 }
 
 fn has_expired(timers: &mut Timers, transfer: &TransferStatus) -> bool {
-    !transfer.is_patient && timers.has_passed(transfer.stalled_since, transfer.timeout)
+    !transfer.is_deferred
+        && !transfer.is_patient
+        && timers.has_passed(transfer.stalled_since, transfer.timeout)
+}
+
+/// Fails each transfer alone if it may, and otherwise its group.
+fn give_verdicts<L: ?Sized, O>(view: &mut View<L, O>, mut faults: Vec<(&TransferStatus, Fault)>) {
+    // A group keeps its first fault, which should be that of its oldest call.
+    faults.sort_by_key(|(transfer, _)| transfer.serial);
+    let mut alone = BTreeMap::<_, FxHashMap<_, _>>::new();
+    for (transfer, fault) in faults {
+        let fault = if transfer.is_abandoned { Fault::Cancelled } else { fault };
+        if transfer.is_isolated || fault == Fault::Cancelled {
+            alone.entry(transfer.record.group).or_default().insert(transfer.serial, fault);
+        } else {
+            view.fail(transfer.record.group, fault);
+        }
+    }
+    view.verdicts.extend(alone.into_iter().map(|(group, faults)| Verdict::FailAlone(group, faults)));
 }

@@ -1,6 +1,10 @@
 //! How the detector and membership meet the rest of the engine: they read a [`View`], and return [`Verdict`]s.
 
+use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 use super::Timers;
 use crate::control::ControlMessage;
@@ -9,7 +13,7 @@ use crate::finished::Finished;
 use crate::frame::GroupId;
 use crate::group::Groups;
 use crate::mux::Mux;
-use crate::recorder::Recorder;
+use crate::recorder::{Record, Recorder};
 
 /// What the engine is asked to do. It applies verdicts in order.
 pub enum Verdict<O> {
@@ -20,6 +24,20 @@ pub enum Verdict<O> {
     /// Bring the deadlines of a group's stalled calls near.
     ShortenDeadlines(GroupId),
     Finish(Finished<O>),
+    /// Fail some of a group's sends and receives, by their serials, and not the group.
+    FailAlone(GroupId, FxHashMap<u64, Fault>),
+    ReportLongWait(LongWait),
+}
+
+/// A call that has waited for so long that the user should hear of it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct LongWait {
+    /// The file and the line that made the call.
+    pub line: (&'static str, u32),
+    /// What the call is, and whom it waits for.
+    pub text: String,
+    /// Whether the program has said that the call may wait for long.
+    pub is_patient: bool,
 }
 
 /// The engine's state, which cannot be changed through this, and the place for what is concluded from it.
@@ -34,6 +52,8 @@ pub struct View<'a, L: ?Sized, O> {
     /// Some group has a collective or a transfer pending.
     pub is_busy: bool,
     pub timers: &'a mut Timers,
+    /// After how long a wait is reported, if ever.
+    pub warn_after: Option<Duration>,
     pub verdicts: Vec<Verdict<O>>,
 }
 
@@ -48,5 +68,19 @@ impl<L: ?Sized, O> View<'_, L, O> {
 
     pub fn fail(&mut self, group: GroupId, fault: Fault) {
         self.verdicts.push(Verdict::Fail(group, Arc::new(fault)));
+    }
+
+    /// Whether a call that has been still since then should be reported.
+    pub fn has_waited_long(&mut self, since: Duration) -> bool {
+        self.warn_after.is_some_and(|limit| self.timers.has_passed(since, limit))
+    }
+
+    pub fn report_long_wait(&mut self, record: &Record, is_patient: bool, why: impl Display) {
+        let (Some(group), Some(time)) = (self.groups.open.get(&record.group), self.warn_after) else {
+            return;
+        };
+        let (call, group, origin) = (record.name(), &group.queue.roster.name, record.origin);
+        let text = format!("{call} on group \"{group}\" at {origin} has waited {time:?}: {why}");
+        self.verdicts.push(Verdict::ReportLongWait(LongWait { line: origin.line(), text, is_patient }));
     }
 }

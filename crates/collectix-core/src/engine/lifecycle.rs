@@ -1,5 +1,6 @@
 //! How a group opens, fails and is retired.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,10 +39,30 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let (id, queue) = (roster.id, Queue::new(roster));
         self.groups.open.insert(
             id,
-            OpenGroup { queue, fault: self.fatal.clone(), transfers: 0, refused: None, is_closing: false },
+            OpenGroup {
+                queue,
+                fault: self.fatal.clone(),
+                transfers: 0,
+                refused: None,
+                is_closing: false,
+                lane_root: None,
+            },
         );
         if let Some(fault) = self.groups.retired.shift_remove(&id).and_then(|retired| retired.fault) {
             self.fail(id, fault);
+        }
+    }
+
+    /// Makes a new group a lane of another, so that each fails when the other does.
+    pub fn make_lane(&mut self, id: GroupId, parent: GroupId) {
+        let Some(group) = self.groups.open.get_mut(&parent) else { return };
+        let (root, parents_fault) = (*group.lane_root.get_or_insert(parent), group.fault.clone());
+        let Some(lane) = self.groups.open.get_mut(&id) else { return };
+        lane.lane_root = Some(root);
+        match (parents_fault, lane.fault.clone()) {
+            (Some(fault), _) => self.fail(id, fault),
+            (None, Some(fault)) => self.fail(parent, fault),
+            (None, None) => {}
         }
     }
 
@@ -59,7 +80,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn close(&mut self, id: GroupId) {
         if let Some(group) = self.groups.open.get_mut(&id) {
             group.is_closing = true;
-            self.dispatcher.cancel_abandoned(id);
+            self.dispatcher.close(id);
             self.apply_transfer_events();
             self.retire_if_done(id);
         }
@@ -67,7 +88,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
 
     /// Whether every group has been closed and has ended.
     pub fn has_no_groups(&self) -> bool {
-        self.groups.open.is_empty() && self.is_idle()
+        self.groups.open.is_empty() && !self.has_calls()
     }
 
     /// Fails a group, and also ends its agreements, which an ordinary failure leaves running.
@@ -101,9 +122,19 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
     }
 
-    /// Fails an open group, here and on every member that can be told. The first fault stands.
-    pub(super) fn fail(&mut self, id: GroupId, mut fault: Arc<Fault>) {
-        let Some(group) = self.groups.open.get_mut(&id).filter(|group| group.fault.is_none()) else { return };
+    /// Fails an open group and its lanes, here and on every member that can be told. The first fault stands.
+    pub(super) fn fail(&mut self, id: GroupId, fault: Arc<Fault>) {
+        let root = self.groups.open.get(&id).and_then(|group| group.lane_root);
+        let (Some(fault), Some(_)) = (self.fail_one(id, fault), root) else { return };
+        let lanes = self.groups.open.iter().filter(|(_, group)| group.lane_root == root).map(|(&id, _)| id);
+        for lane in BTreeSet::from_iter(lanes) {
+            self.fail_one(lane, Arc::clone(&fault));
+        }
+    }
+
+    /// Returns the fault as it has been recorded, unless the group had failed before.
+    fn fail_one(&mut self, id: GroupId, mut fault: Arc<Fault>) -> Option<Arc<Fault>> {
+        let group = self.groups.open.get_mut(&id).filter(|group| group.fault.is_none())?;
         if let Some(refused) = &group.refused
             && let Fault::Mismatch { seq: None, calls } = Arc::make_mut(&mut fault)
         {
@@ -122,6 +153,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.detector.forget(id);
         self.mux.forget(id);
         self.retire_if_done(id);
+        Some(fault)
     }
 
     fn notify_members(&mut self, roster: &Roster, fault: &Arc<Fault>) {
@@ -153,13 +185,18 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let collectives = collectives.map(|call| (call.record, std::mem::take(&mut awaited), call.operation));
         let transfers = self.dispatcher.withdraw(id).into_iter();
         let transfers = transfers.map(|call| (call.record, Vec::from_iter(call.peer()), call.operation));
-        for (record, awaited, operation) in collectives.chain(transfers) {
-            let mut call = group.failure(record, operation, fault, awaited);
-            if call.operation.cancel() || self.fatal.is_some() {
-                self.finished.push(call);
-            } else {
-                self.draining.push(DrainingCall { call, since: None });
-            }
+        let failed = collectives
+            .chain(transfers)
+            .map(|(record, awaited, operation)| group.failure(record, operation, fault, awaited));
+        Vec::from_iter(failed).into_iter().for_each(|call| self.report_failed(call));
+    }
+
+    /// Reports a call that has failed, as soon as no device touches its buffers.
+    pub(super) fn report_failed(&mut self, mut call: Finished<O>) {
+        if call.operation.cancel() || self.fatal.is_some() {
+            self.finished.push(call);
+        } else {
+            self.draining.push(DrainingCall { call, since: None });
         }
     }
 

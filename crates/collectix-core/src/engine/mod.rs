@@ -9,6 +9,7 @@
 //!    [finished calls](Engine::poll_finished). A program may exit on an error, and its peers must have been told the
 //!    cause by then.
 
+mod cancel;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod lifecycle;
@@ -32,6 +33,7 @@ use self::rota::Rota;
 use crate::call::Origin;
 pub use crate::collective::Refusal;
 use crate::control::ControlMessage;
+pub use crate::detector::LongWait;
 use crate::detector::{Detector, Timers};
 use crate::dispatch::Dispatcher;
 pub use crate::fault::Failure;
@@ -59,6 +61,8 @@ pub enum Action {
     Send(usize, ControlMessage),
     /// The group of this name has just failed, so now is the time for a [dump](Engine::dump).
     GroupFailed(Arc<str>, Arc<Fault>),
+    /// Tell the user of this.
+    ReportLongWait(LongWait),
 }
 
 /// All the communication state of one rank.
@@ -66,6 +70,7 @@ pub struct Engine<L: ?Sized, O> {
     me: usize,
     now_ns: u64,
     timers: Timers,
+    warn_after: Option<Duration>,
     mux: Mux<L>,
     groups: Groups<O>,
     dispatcher: Dispatcher<O>,
@@ -99,6 +104,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             me,
             now_ns: 0,
             timers: Timers::default(),
+            warn_after: None,
             mux: Mux::new(),
             groups: Groups::new(),
             dispatcher: Dispatcher::new(me),
@@ -132,7 +138,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     }
 
     /// Starts a call. A collective that is refused takes no number, and its operation comes back at once. A send,
-    /// a receive or a one-sided call yields an id for [`Self::abandon`].
+    /// a receive or a one-sided call yields an id for [`Self::abandon`] and [`Self::cancel`].
     ///
     /// Only ticks carry an agreement on. A shrink aborts its group, and may be tried again only after it has failed.
     #[inline]
@@ -153,7 +159,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             self.finished.push(group.failure(record, operation, fault, Vec::new()));
             return Ok(None);
         }
-        let (timeout, mut transfer) = (options.timeout, None);
+        let mut transfer = None;
         match request {
             Request::Collective(call) => {
                 group.queue.push(&mut self.mux, call, options, record, operation)?;
@@ -161,11 +167,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                     self.active.push(id);
                 }
             }
-            Request::Message { .. } | Request::Rma { .. } => {
+            Request::Message { .. } | Request::Rma { .. } | Request::Watch => {
                 let op = if let Request::Rma { op, .. } = request { Some(RmaOp::clone(op)) } else { None };
                 group.transfers += 1;
                 self.transfers += 1;
-                let mut pending = Transfer::new(record, timeout, operation);
+                let mut pending = Transfer::new(record, options, operation);
                 if let Request::Message { leniency, .. } = request {
                     pending.leniency = leniency.clone();
                 }
@@ -248,7 +254,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn poll_finished(&mut self, mut receive: impl FnMut(Finished<O>, u64)) {
         for finished in self.finished.drain(..) {
             let (record, failure) = (finished.record, finished.result.as_ref().err().cloned());
-            self.recorder.push(Entry { record, ended_ns: self.now_ns, failure });
+            // A program may cancel calls all the time. They have had no effect, and would only crowd out the others.
+            let is_cancelled = failure.as_ref().is_some_and(|failure| *failure.fault == Fault::Cancelled);
+            if !is_cancelled && !matches!(finished.result, Ok(Success::Cancelled)) {
+                self.recorder.push(Entry { record, ended_ns: self.now_ns, failure });
+            }
             receive(finished, self.now_ns - record.made_ns);
         }
     }
@@ -256,7 +266,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Whether no call is pending, and no peer may make a one-sided access that this rank must serve.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        !self.has_calls() && self.dispatcher.is_idle()
+        !self.has_calls() && self.transfers == 0 && self.dispatcher.is_idle()
     }
 
     /// How many collectives a group has pending.
@@ -265,9 +275,16 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.groups.open.get(&id).map_or(0, |group| group.queue.calls().len())
     }
 
+    /// Whether any call is pending, other than watches.
     #[inline]
     fn has_calls(&self) -> bool {
-        !self.active.is_empty() || !self.parked.is_empty() || self.transfers > 0 || self.is_recovering()
+        self.is_busy() || self.is_recovering()
+    }
+
+    /// Whether a collective or a transfer is pending, other than watches.
+    #[inline]
+    fn is_busy(&self) -> bool {
+        !self.active.is_empty() || !self.parked.is_empty() || self.transfers > self.dispatcher.watch_count()
     }
 
     /// Whether an agreement is running, or failed calls are waiting to be reported.
@@ -311,14 +328,6 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         if self.groups.open.get(&id).is_some_and(|group| group.fault.is_none()) {
             self.dispatcher.serve(id);
         }
-    }
-
-    /// Notes that nobody wants a transfer's result. A wait for a signal ends at once, since no peer depends on it. A
-    /// receive that has no message yet ends when its group is closed, or it would keep this rank from leaving.
-    pub fn abandon(&mut self, id: TransferId) {
-        let is_closing = self.groups.open.get(&id.group).is_some_and(|group| group.is_closing);
-        self.dispatcher.abandon(id, is_closing);
-        self.apply_transfer_events();
     }
 
     /// Asks the peers that write this rank's signals directly to wake it. One more pass must follow before it sleeps.

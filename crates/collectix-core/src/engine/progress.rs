@@ -11,7 +11,8 @@ use super::{Engine, Submission};
 use crate::call::Call;
 use crate::collective::{ExecError, ShortCall};
 use crate::dtype::NoMemory;
-use crate::fault::Fault;
+use crate::fault::{Failure, Fault};
+use crate::finished::Finished;
 use crate::frame::GroupId;
 use crate::link::Link;
 use crate::mux::VISITS_PER_PASS;
@@ -130,14 +131,31 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 TransferEvent::Finished(finished) => {
                     let id = finished.record.group;
                     self.finished.push(finished);
-                    if let Some(group) = self.groups.open.get_mut(&id).filter(|group| group.transfers > 0) {
-                        group.transfers -= 1;
-                        self.transfers -= 1;
-                        self.retire_if_done(id);
-                    }
+                    self.count_ended_transfer(id);
+                }
+                TransferEvent::FailedAlone(record, operation, fault) => {
+                    let group =
+                        self.groups.open.get(&record.group).map(|group| Arc::clone(&group.queue.roster.name));
+                    let awaited = Vec::from_iter(record.peer.map(|peer| peer as usize));
+                    let failure = Failure {
+                        group: group.unwrap_or_default(),
+                        fault: Arc::new(fault),
+                        is_alone: true,
+                        awaited,
+                    };
+                    self.report_failed(Finished { record, operation, result: Err(Box::new(failure)) });
+                    self.count_ended_transfer(record.group);
                 }
                 TransferEvent::GroupFailed(id, fault) => self.fail(id, Arc::new(fault)),
             }
+        }
+    }
+
+    fn count_ended_transfer(&mut self, id: GroupId) {
+        if let Some(group) = self.groups.open.get_mut(&id).filter(|group| group.transfers > 0) {
+            group.transfers -= 1;
+            self.transfers -= 1;
+            self.retire_if_done(id);
         }
     }
 

@@ -28,6 +28,8 @@ pub enum Request {
         /// What to do.
         op: Box<RmaOp>,
     },
+    /// A wait for the group's failure, which meanwhile looks out for members that die or fall silent.
+    Watch,
     /// An agreement, with this rank's vote.
     Agree(bool),
     /// The agreement on who remains in the group.
@@ -40,6 +42,7 @@ impl Request {
         match self {
             Self::Collective(call) => call.signature(),
             Self::Message { signature, .. } | Self::Rma { signature, .. } => *signature,
+            Self::Watch => Signature::bare(Method::Failed),
             Self::Agree(_) => Signature::bare(Method::Agree),
             Self::Shrink => Signature::bare(Method::Shrink),
         }

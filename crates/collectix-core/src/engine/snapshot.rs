@@ -9,8 +9,8 @@ use crate::operation::Operation;
 use crate::recorder::Record;
 
 impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
-    /// The recent and pending calls, the groups and the peers. `unix_ns` is the present time.
-    pub fn dump(&mut self, job: &str, world_size: usize, unix_ns: u64) -> Dump {
+    /// The pending calls, at most so many `recent` ones, the groups and the peers. `unix_ns` is the present time.
+    pub fn dump(&mut self, (job, world_size): (&str, usize), unix_ns: u64, recent: usize) -> Dump {
         let now_ns = self.now_ns;
         let unix = |ns: u64| unix_ns.saturating_sub(now_ns - ns);
         let pending = |record: &Record, waiting_for: Vec<usize>| CallRecord {
@@ -35,6 +35,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let mut calls: Vec<_> = self
             .recorder
             .entries()
+            .skip(self.recorder.entries().len().saturating_sub(recent))
             .map(|call| ended(&call.record, call.ended_ns, call.failure.as_deref()))
             .collect();
         calls.extend(
@@ -72,6 +73,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             bytes_received: peer.received,
             waited_ns: peer.waited_ns,
             departure: peer.disconnect.clone().map(|how| Fault::Lost { peer: rank, how }.to_string()),
+            link: peer.link.as_ref().and_then(|link| link.kind()).map(str::to_owned),
         });
         let mut peers: Vec<_> = peers.collect();
         peers.sort_by_key(|peer| peer.rank);

@@ -12,6 +12,7 @@ use crate::link::Link;
 use crate::membership::{AgreementId, Membership};
 use crate::mux::SHARED;
 use crate::operation::Operation;
+use crate::transfer::is_standing;
 
 impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// One tick: checks deadlines and lost peers, sends probes, and carries agreements on. Call it right after a
@@ -26,7 +27,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         for id in self.rota.choose(busy, lost.len(), &mut self.timers, glance) {
             self.check_collective(id, &lost);
         }
-        if !self.dispatcher.is_idle() && self.detector.are_transfers_due(&mut self.timers, self.transfers) {
+        let has_transfers = self.transfers > 0 || !self.dispatcher.is_idle();
+        if has_transfers && self.detector.are_transfers_due(&mut self.timers, self.transfers) {
             self.check_transfers(lost);
         }
         if self.mux.is_over_budget() {
@@ -45,6 +47,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Takes a control message from a peer.
     pub fn handle_control(&mut self, peer: usize, message: ControlMessage) {
         self.mux.add_peer(peer);
+        match message {
+            ControlMessage::Retract { offer } => self.handle_retract((peer, offer)),
+            ControlMessage::Retracted { offer } => self.dispatcher.handle_retracted((peer, offer)),
+            _ => {}
+        }
         self.consult(|detector, membership, view| {
             detector.mark_answered(peer);
             match message {
@@ -63,6 +70,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             self.consult(|detector, _, view| detector.handle_death(view, peer));
         }
         self.membership.last_loss_ns = None;
+        self.dispatcher.handle_disconnect(peer);
         self.mux.disconnect(peer, how)
     }
 
@@ -79,6 +87,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Lets no agreement end without a majority of the members, whatever is known of the others.
     pub fn require_majority(&mut self) {
         self.membership.requires_majority = true;
+    }
+
+    /// Has each call that waits for this long reported, by [`Action::ReportLongWait`].
+    pub fn warn_after(&mut self, time: Option<Duration>) {
+        self.warn_after = time;
     }
 
     fn check_collective(&mut self, id: GroupId, lost: &[LostPeer]) {
@@ -115,7 +128,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             mux: &self.mux,
             recorder: &self.recorder,
             finished: &self.finished,
-            is_busy: !self.active.is_empty() || !self.parked.is_empty() || self.transfers > 0,
+            is_busy: self.is_busy(),
+            warn_after: self.warn_after,
             timers: &mut self.timers,
             verdicts: Vec::new(),
         };
@@ -127,6 +141,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 Verdict::Fail(id, fault) => self.handle_failure(id, fault),
                 Verdict::ShortenDeadlines(id) => self.shorten_deadlines(id),
                 Verdict::Finish(finished) => self.finished.push(finished),
+                Verdict::FailAlone(group, faults) => self.fail_alone(group, faults),
+                Verdict::ReportLongWait(wait) => self.actions.push(Action::ReportLongWait(wait)),
             }
         }
         answer
@@ -135,13 +151,14 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     fn shorten_deadlines(&mut self, id: GroupId) {
         let now = self.timers.now();
         if let Some(group) = self.groups.open.get_mut(&id)
-            && let (Some(since), Some(timeout)) =
-                (self.detector.stalled_since(group), group.queue.running_timeout())
+            && let (Some(since), Some(call)) = (self.detector.stalled_since(group), group.queue.running())
         {
-            shorten_deadline(timeout, now - since);
+            call.is_patient = false;
+            shorten_deadline(&mut call.timeout, now - since);
         }
         for transfer in self.dispatcher.transfers().filter(|transfer| transfer.record.group == id) {
-            if let Some(since) = transfer.stalled_since {
+            if let Some(since) = transfer.stalled_since.filter(|_| !is_standing(&transfer.record)) {
+                transfer.is_patient = false;
                 shorten_deadline(&mut transfer.timeout, now - since);
             }
         }

@@ -176,6 +176,18 @@ impl Agreement {
         self.members.iter().filter(|(_, member)| is_silent(member)).map(|(&rank, _)| rank).collect()
     }
 
+    /// The members that this one waits for: if it leads, those that have not voted, and otherwise the leader.
+    pub fn awaited(&self, now: Duration) -> Vec<usize> {
+        let Some(round) = &self.round else { return Vec::new() };
+        let has_not_voted = |rank: &usize| self.members.get(rank).is_none_or(Member::is_awaited);
+        let leader = (0..self.me).find(|rank| {
+            self.members.get(rank).is_none_or(|member| {
+                member.status == MemberStatus::Awaited && member.is_answering(round, now)
+            })
+        });
+        leader.map_or_else(|| (0..self.size).filter(has_not_voted).collect(), |leader| vec![leader])
+    }
+
     /// Takes the messages to send, each with its receiver.
     pub fn outbox(&mut self) -> std::vec::Drain<'_, (usize, PaxosMessage)> {
         self.outbox.drain(..)

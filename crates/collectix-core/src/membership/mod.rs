@@ -26,7 +26,7 @@ use self::suspects::{
 use self::touch::was_out_of_touch;
 use crate::control::{ControlMessage, Decision, PaxosMessage};
 use crate::detector::{Timers, Verdict, View};
-use crate::fault::{DisconnectReason, Fault};
+use crate::fault::{DisconnectReason, Fault, name_ranks};
 use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
 use crate::group::OpenGroup;
@@ -66,6 +66,8 @@ pub struct AgreementCall<O> {
 struct Participation<O> {
     agreement: Agreement,
     call: Option<(Record, O)>,
+    /// The long wait of the call has been reported.
+    is_reported: bool,
 }
 
 struct GroupAgreements<O> {
@@ -246,7 +248,7 @@ impl<O> Membership<O> {
         else {
             return self.running.remove(id);
         };
-        let Some(Participation { agreement, call }) = by_number.get_mut(&id.number) else {
+        let Some(Participation { agreement, call, is_reported }) = by_number.get_mut(&id.number) else {
             return self.running.remove(id);
         };
         let ended = mark_lost_members(agreement, view, group);
@@ -275,6 +277,23 @@ impl<O> Membership<O> {
             view.send(peer, id.message(message));
         }
         if let Some(delay) = again {
+            let has_waited_long = |record: &&Record| {
+                view.warn_after
+                    .is_some_and(|limit| Duration::from_nanos(view.now_ns - record.made_ns) >= limit)
+            };
+            if let Some(record) =
+                call.filter(has_waited_long).filter(|_| !std::mem::replace(is_reported, true))
+            {
+                let awaited = agreement
+                    .awaited(view.timers.now())
+                    .into_iter()
+                    .map(|rank| group.queue.roster.peer(rank));
+                view.report_long_wait(
+                    record,
+                    false,
+                    format!("it waits for {}", name_ranks(&Vec::from_iter(awaited))),
+                );
+            }
             view.timers.tick_within(delay);
             self.running.insert(id, view.timers.now() + delay);
         } else {
@@ -296,7 +315,7 @@ impl<O> Membership<O> {
     /// Ends this rank's call, if it has made one, with the decision or for want of one.
     fn complete<L: Link + ?Sized>(&mut self, view: &mut View<L, O>, group: &OpenGroup<O>, id: AgreementId) {
         let Some(state) = self.groups.get_mut(&id.group) else { return };
-        let Some(Participation { agreement, call }) = state.by_number.get_mut(&id.number) else {
+        let Some(Participation { agreement, call, .. }) = state.by_number.get_mut(&id.number) else {
             return;
         };
         let Some((record, operation)) = call.take() else { return };
@@ -361,7 +380,7 @@ impl<O> Membership<O> {
             if let Some(decision) = decision_of(&self.decisions, id) {
                 agreement.handle_message(roster.rank, PaxosMessage::Decided(decision));
             }
-            Participation { agreement, call: None }
+            Participation { agreement, call: None, is_reported: false }
         })
     }
 

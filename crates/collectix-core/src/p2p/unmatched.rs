@@ -7,7 +7,7 @@ use crate::frame::GroupId;
 use crate::operation::Operation;
 use crate::transfer::{Transfer, TransferId};
 
-/// An offer's sender, and its number among that sender's.
+/// The rank at the other end of an offer, and the offer's number among those between the two.
 pub type OfferId = (usize, u32);
 
 /// Both maps are ordered by group, tag, sender and age, so finding the oldest match takes no scan.
@@ -15,13 +15,11 @@ pub struct Unmatched<O> {
     receives: BTreeMap<TransferId, Transfer<O>>,
     /// Each offer is listed twice: under its sender, and under `None` for receives from any rank.
     offers: BTreeMap<TransferId, OfferId>,
-    /// How many offers have been listed.
-    arrivals: u64,
 }
 
 impl<O: Operation> Unmatched<O> {
     pub fn new() -> Self {
-        Self { receives: BTreeMap::new(), offers: BTreeMap::new(), arrivals: 0 }
+        Self { receives: BTreeMap::new(), offers: BTreeMap::new() }
     }
 
     /// Returns the receive with the oldest offer that it matches, or else keeps it.
@@ -30,16 +28,21 @@ impl<O: Operation> Unmatched<O> {
             self.receives.insert(receive.id(), receive);
             return None;
         };
-        for peer in [Some(offer.0), None] {
-            self.offers.remove(&TransferId { peer, ..listed });
-        }
+        self.remove_offer(TransferId { peer: Some(offer.0), ..listed });
         Some((offer, receive))
     }
 
-    /// Returns the oldest receive that an offer matches, or else keeps the offer.
-    pub fn add_offer(&mut self, group: GroupId, tag: u32, offer: OfferId) -> Option<Transfer<O>> {
-        self.arrivals += 1;
-        let ids = [Some(offer.0), None].map(|peer| TransferId { group, tag, peer, serial: self.arrivals });
+    /// Removes an offer, given as it was to [`Self::add_offer`].
+    pub fn remove_offer(&mut self, listed: TransferId) {
+        for peer in [listed.peer, None] {
+            self.offers.remove(&TransferId { peer, ..listed });
+        }
+    }
+
+    /// Returns the oldest receive that an offer matches, or else keeps the offer. The serial of `listed` is the
+    /// offer's place among all that have arrived.
+    pub fn add_offer(&mut self, listed: TransferId, offer: OfferId) -> Option<Transfer<O>> {
+        let ids = [listed.peer, None].map(|peer| TransferId { peer, ..listed });
         let oldest = ids.iter().filter_map(|&id| Some(*self.receives.range(of_any_age(id)).next()?.0));
         let found = oldest.min_by_key(|id| id.serial);
         if found.is_none() {
@@ -61,7 +64,11 @@ impl<O: Operation> Unmatched<O> {
     }
 
     /// Removes those of a group's receives that are wanted.
-    pub fn take_receives(&mut self, group: GroupId, is_wanted: fn(&Transfer<O>) -> bool) -> Vec<Transfer<O>> {
+    pub fn take_receives(
+        &mut self,
+        group: GroupId,
+        is_wanted: impl Fn(&Transfer<O>) -> bool,
+    ) -> Vec<Transfer<O>> {
         let wanted = self.receives.range(of_group(group)).filter(|(_, receive)| is_wanted(receive));
         let ids: Vec<TransferId> = wanted.map(|(&id, _)| id).collect();
         ids.into_iter().filter_map(|id| self.take_receive(id)).collect()
@@ -79,10 +86,6 @@ fn of_any_age(id: TransferId) -> RangeInclusive<TransferId> {
 }
 
 fn of_group(group: GroupId) -> RangeInclusive<TransferId> {
-    TransferId { group, tag: 0, peer: None, serial: 0 }..=TransferId {
-        group,
-        tag: u32::MAX,
-        peer: Some(usize::MAX),
-        serial: u64::MAX,
-    }
+    let first = TransferId { group, tag: 0, peer: None, serial: 0, offer: None };
+    first..=TransferId { tag: u32::MAX, peer: Some(usize::MAX), serial: u64::MAX, ..first }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::negotiation::Negotiation;
+use crate::call::Options;
 use crate::critical;
 use crate::dtype::{DType, sanitize_bools};
 use crate::fault::Fault;
@@ -18,7 +19,7 @@ use crate::link::{Arrival, Link, copy_units, filler};
 use crate::mux::Channel;
 use crate::operation::{Operation, Staging, Tile, Tiles};
 use crate::recorder::Record;
-use crate::signature::Method;
+use crate::signature::{Method, Signature};
 
 /// A transfer in device memory is staged in tiles of this size.
 const TILE_BYTES: usize = 1 << 20;
@@ -30,20 +31,30 @@ pub struct TransferId {
     pub(crate) tag: u32,
     pub(crate) peer: Option<usize>,
     pub(crate) serial: u64,
+    pub(crate) offer: Option<u32>,
 }
 
-/// A send, a receive, a one-sided access or a wait for a signal. Its buffer is contiguous.
+/// A send, a receive, a one-sided access, a wait for a signal, or a watch for its group's failure. Its buffer is contiguous.
 pub struct Transfer<O> {
     pub record: Record,
     /// Its place among all the transfers of this rank, in the order in which they were called.
     pub serial: u64,
+    /// For a send, its number among those to its peer.
+    pub offer: Option<u32>,
     pub timeout: Duration,
+    /// As in its [`Options`].
+    pub is_patient: bool,
+    pub is_isolated: bool,
     pub leniency: Leniency,
     pub operation: O,
     /// A send has found its receive, or a receive its send.
     pub is_matched: bool,
-    /// Nobody wants its result.
+    /// It is a receive whose result nobody wants.
     pub is_abandoned: bool,
+    /// It is an abandoned receive whose buffer does not suit its message. It reads the message and keeps nothing.
+    pub is_discarding: bool,
+    /// What it fails with, alone, once its last frame has left the process.
+    pub fault: Option<Box<Fault>>,
     pub is_staged: bool,
     /// The first tick after its last progress.
     pub stalled_since: Option<Duration>,
@@ -59,16 +70,21 @@ pub struct Transfer<O> {
 }
 
 impl<O: Operation> Transfer<O> {
-    pub fn new(record: Record, timeout: Duration, mut operation: O) -> Self {
+    pub fn new(record: Record, options: &Options, mut operation: O) -> Self {
         Self {
             record,
             serial: 0,
-            timeout,
+            offer: None,
+            timeout: options.timeout,
+            is_patient: options.is_patient,
+            is_isolated: options.is_isolated && (record.signature.is_message() || is_watch(&record)),
             leniency: Leniency::default(),
             is_staged: operation.staging().is_some(),
             operation,
             is_matched: false,
             is_abandoned: false,
+            is_discarding: false,
+            fault: None,
             stalled_since: None,
             awaits_device: false,
             device_error: None,
@@ -82,7 +98,7 @@ impl<O: Operation> Transfer<O> {
     pub fn id(&self) -> TransferId {
         // A signature has the tag in place of its root.
         let Record { group, signature, .. } = self.record;
-        TransferId { group, tag: signature.root, peer: self.peer(), serial: self.serial }
+        TransferId { group, tag: signature.root, peer: self.peer(), serial: self.serial, offer: self.offer }
     }
 
     /// The other end. A wait for a signal has none, nor has a receive from any rank until it is matched.
@@ -96,12 +112,21 @@ impl<O: Operation> Transfer<O> {
     }
 
     fn is_message(&self) -> bool {
-        matches!(self.record.signature.method(), Some(Method::Send | Method::Recv))
+        self.record.signature.is_message()
+    }
+
+    /// Makes an abandoned receive drop its message instead of storing it.
+    pub fn discard(&mut self) {
+        self.operation.cancel();
+        (self.is_discarding, self.is_staged) = (true, false);
     }
 
     /// As [`TransferTiles::ready_bytes`], for host memory too.
     pub fn ready_bytes(&mut self) -> Option<usize> {
-        let Some(staging) = self.operation.staging() else { return Some(self.bytes - self.done) };
+        let moves_bytes = !self.is_discarding && self.fault.is_none();
+        let Some(staging) = self.operation.staging().filter(|_| moves_bytes) else {
+            return Some(self.bytes - self.done);
+        };
         let is_input = matches!(self.record.signature.method(), Some(Method::Send | Method::Put));
         let ready = TransferTiles { bytes: self.bytes, is_input }.ready_bytes(staging, self.done);
         let ready = ready.map_err(|error| self.device_error = Some(error)).ok()?;
@@ -152,8 +177,8 @@ impl<O: Operation> Transfer<O> {
         land: impl FnOnce(Option<&mut [u8]>, usize) -> Option<usize>,
     ) -> Option<usize> {
         let len = if limit == 0 { 0 } else { limit.min(self.ready_bytes()?) };
-        let mut target =
-            self.operation.buffers().map(|buffers| &mut buffers.view(None, Some(self.done)).1[..len]);
+        let buffers = self.operation.buffers().filter(|_| !self.is_discarding);
+        let mut target = buffers.map(|buffers| &mut buffers.view(None, Some(self.done)).1[..len]);
         let landed = land(target.as_deref_mut(), len)?;
         if let Some(target) = target.filter(|_| self.record.signature.dtype == DType::Bool as u8) {
             sanitize_bools(&mut target[..landed]);
@@ -163,6 +188,16 @@ impl<O: Operation> Transfer<O> {
         self.stalled_since.take_if(|_| landed > 0);
         Some(landed)
     }
+}
+
+/// Whether a call only waits for its group to fail. It reads no link.
+pub fn is_watch(record: &Record) -> bool {
+    record.signature.method() == Some(Method::Failed)
+}
+
+/// Whether a call is meant to stand for as long as its program runs, as a watch and the receive of an inbox are.
+pub fn is_standing(record: &Record) -> bool {
+    is_watch(record) || record.signature.is_message_with(Signature::INBOX)
 }
 
 /// The tiles of a contiguous buffer on a device.
@@ -201,6 +236,8 @@ impl Tiles for TransferTiles {
 
 pub enum TransferEvent<O> {
     Finished(Finished<O>),
+    /// A transfer has failed, and its group has not.
+    FailedAlone(Record, O, Fault),
     GroupFailed(GroupId, Fault),
 }
 
@@ -267,8 +304,20 @@ impl<O: Operation> Tracker<O> {
         self.report(transfer, Success::Cancelled);
     }
 
+    pub fn fail_alone(&mut self, transfer: Transfer<O>, fault: Fault) {
+        self.remove(&transfer);
+        self.events.push(TransferEvent::FailedAlone(transfer.record, transfer.operation, fault));
+    }
+
+    /// Stops counting a transfer.
+    pub fn remove(&mut self, transfer: &Transfer<O>) {
+        if !is_watch(&transfer.record) {
+            self.remove_reader(transfer.peer());
+        }
+    }
+
     fn report(&mut self, transfer: Transfer<O>, success: Success) {
-        self.remove_reader(transfer.peer());
+        self.remove(&transfer);
         let Transfer { record, operation, .. } = transfer;
         self.events.push(TransferEvent::Finished(Finished { record, operation, result: Ok(success) }));
     }

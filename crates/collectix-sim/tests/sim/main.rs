@@ -7,6 +7,7 @@ mod faults;
 mod programs;
 mod queues;
 mod replay;
+mod services;
 mod splits;
 mod symmetric;
 mod timing;

@@ -62,6 +62,7 @@ pub struct Replica {
 impl Replica {
     /// Checks that all ranks have the same parameters and options, and overwrites all parameters and running
     /// states with rank 0's. A parameter that needs no gradient now can never be trained by this replica.
+    #[doc = cancel_safety!(start)]
     pub async fn new<M: Module>(group: &Group, model: &mut M, options: Options) -> Result<Self> {
         let specs = list_params(model).into_iter().map(|entry| entry.spec).collect();
         let sync = Synchronizer::without_broadcast(group, specs, options, None).await?;
@@ -72,6 +73,7 @@ impl Replica {
 
     /// Overwrites all parameters and running states with rank 0's, between steps. The states differ between
     /// ranks until then.
+    #[doc = cancel_safety!(step)]
     pub async fn broadcast<M: Module>(&mut self, model: &mut M) -> Result<()> {
         let mut weights = HashMap::new();
         for entry in list_params(model) {
@@ -92,6 +94,7 @@ impl Replica {
 
     /// Ends a step: replaces the model's gradients with the mean over the samples of all ranks, the
     /// [accumulated](Self::accumulate) ones included. A parameter that no rank has used gets none.
+    #[doc = cancel_safety!(step)]
     pub async fn average(
         &mut self,
         model: &impl Module,
@@ -115,6 +118,7 @@ impl Replica {
     }
 
     /// Averages metrics, as [`Synchronizer::mean`] does.
+    #[doc = cancel_safety!(step)]
     pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
         self.sync.mean(metrics, samples).await
     }

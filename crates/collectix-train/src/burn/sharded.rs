@@ -20,6 +20,7 @@ impl Replica {
     ///
     /// `optimizer` gets state for only that share. It must treat each element on its own, as SGD and Adam do
     /// and Muon and LAMB do not. It is only borrowed, so its whole update runs on the polling thread.
+    #[doc = cancel_safety!(step)]
     pub async fn step_sharded<M: Module>(
         &mut self,
         optimizer: &mut ModuleOptimizer,

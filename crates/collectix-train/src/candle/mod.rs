@@ -67,6 +67,7 @@ pub struct Replica {
 impl Replica {
     /// Checks that all ranks have the same variables and options, and overwrites all variables with rank 0's.
     /// Build the model first, since that fills `map`.
+    #[doc = cancel_safety!(start)]
     pub async fn new(group: &Group, map: &VarMap, options: Options) -> Result<Self> {
         let named = BTreeMap::from_iter(map.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
         let mut seen = HashSet::new();
@@ -85,6 +86,7 @@ impl Replica {
     }
 
     /// Overwrites all variables with rank 0's, between steps. Running statistics differ between ranks until then.
+    #[doc = cancel_safety!(step)]
     pub async fn broadcast(&mut self) -> Result<()> {
         for var in &self.vars {
             let mut own = Vec::new();
@@ -103,6 +105,7 @@ impl Replica {
 
     /// Ends a step: replaces the variables' gradients with the mean over the samples of all ranks, the
     /// [accumulated](Self::accumulate) ones included. A variable that no rank has used gets none.
+    #[doc = cancel_safety!(step)]
     pub async fn average(&mut self, grads: &mut GradStore, samples: usize) -> Result<Step> {
         self.push_all(PassKind::Average, grads, samples).await?;
         let step = self.sync.finish().await?;
@@ -120,6 +123,7 @@ impl Replica {
     }
 
     /// Averages metrics, as [`Synchronizer::mean`] does.
+    #[doc = cancel_safety!(step)]
     pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
         self.sync.mean(metrics, samples).await
     }

@@ -81,6 +81,7 @@ impl Replica {
     /// the weights, and gathers the others'. If the [norm](Step::norm) is not finite, nothing is updated.
     ///
     /// The optimiser is only borrowed, so its whole update runs on the polling thread.
+    #[doc = cancel_safety!(step)]
     pub async fn step_sharded<O: Optimizer<Config: Clone>>(
         &mut self,
         optimizer: &mut ShardedOptimizer<O>,

@@ -2,8 +2,6 @@
 //!
 //! A framework converts only whole tensors, so the loops here yield between tensors rather than between slices.
 
-use collectix::Work;
-
 use super::gather::PieceSource;
 use super::{Phase, Synchronizer};
 use crate::error::refuse;
@@ -33,13 +31,20 @@ impl<F: FnMut(&Piece, &mut [f32]) -> Result<()>> PieceSource for ReadPiece<F> {
 
 impl Synchronizer {
     /// Broadcasts rank 0's tensor as bytes, so that weights of any type arrive exactly.
-    pub(crate) fn broadcast(&self, bytes: Vec<u8>) -> Work<LargeVec<u8>> {
-        self.elastic.internal.broadcast(bytes.into(), 0)
+    /// A drop aborts the group, or a second attempt would pair its first tensor with the others' next.
+    pub(crate) async fn broadcast(&mut self, bytes: Vec<u8>) -> Result<LargeVec<u8>> {
+        let (phase, guard) = (self.phase, self.run());
+        let first = self.elastic.internal.broadcast(bytes.into(), 0).await?;
+        self.phase = guard.end(phase);
+        Ok(first)
     }
 
     /// Must follow the last tensor's [`broadcast`](Self::broadcast).
     pub(crate) async fn end_broadcast(&mut self) -> Result<()> {
-        self.elastic.await_all().await
+        let (phase, guard) = (self.phase, self.run());
+        self.elastic.await_all().await?;
+        self.phase = guard.end(phase);
+        Ok(())
     }
 
     pub(crate) fn specs(&self) -> &[Spec] {

@@ -49,6 +49,7 @@ impl Synchronizer {
     ///
     /// Every rank calls it in every step, also one that has run out of batches, and applies the update like
     /// the others. With [`survive`](crate::Options::survive), it ends a step on all survivors or on none.
+    #[doc = cancel_safety!(step)]
     pub async fn finish(&mut self) -> Result<Step> {
         self.expect("finish", &[Phase::Idle, Phase::Accumulating, Phase::Sending])?;
         self.is_averaged.fill(false);

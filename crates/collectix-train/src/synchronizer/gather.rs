@@ -14,6 +14,7 @@ impl Synchronizer {
     ///
     /// If a rank is lost before all have its pieces, the survivors keep those as they were before the step.
     /// Weights that are not a slice or a `Vec` are [copied whole](Values), on the polling thread.
+    #[doc = cancel_safety!(step)]
     pub async fn gather<V: Values>(&mut self, weights: impl IntoIterator<Item = V>) -> Result<()> {
         self.expect("gather", &[Phase::Idle, Phase::Updating])?;
         let (mut weights, specs) = (Vec::from_iter(weights), &self.layout.specs);

@@ -76,6 +76,7 @@ impl Synchronizer {
     /// with [`survive`](Options::survive), since rank 0's weights may have no other copy.
     ///
     /// Weights that are not a slice or a `Vec` are [copied whole](crate::Values), on the polling thread.
+    #[doc = cancel_safety!(start)]
     pub async fn new<'a>(
         group: &Group,
         parameters: impl IntoIterator<Item = Parameter<'a>>,
@@ -153,6 +154,7 @@ impl Synchronizer {
 
     /// Averages metrics, such as a loss, that are each a mean over this rank's `samples`. All ranks call it,
     /// at any time but between `begin` and `finish`. If none has a sample, the result is NaN.
+    #[doc = cancel_safety!(step)]
     pub async fn mean<const N: usize>(&mut self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
         let phase = self.expect("mean", &[Phase::Idle, Phase::Accumulating, Phase::Updating])?;
         // A mean over no samples is often NaN, which a weight of zero would not remove.

@@ -7,6 +7,7 @@ use collectix::Group;
 use collectix::launch::{self, Job};
 use collectix_train::{Options, Sampler, block_on};
 
+use crate::drop_after::drop_after;
 use crate::{Learner, POISON, on_ranks};
 
 /// Makes a test of each function below, for one framework.
@@ -17,7 +18,8 @@ macro_rules! tests {
             accumulation_and_empty_shares_match_one_process,
             the_survivors_go_on_with_identical_weights,
             a_sharded_step_that_overflows_updates_nothing,
-            the_step_must_suit_the_options
+            the_step_must_suit_the_options,
+            a_future_that_is_dropped_at_any_await_misleads_no_rank
         );
     };
     ($learner:ty: $($test:ident),*) => {$(
@@ -153,4 +155,26 @@ pub fn the_step_must_suit_the_options<L: Learner>() {
             assert_eq!(learner.step(&[0], sharded).await.unwrap().completed(), 1);
         }
     });
+}
+
+pub fn a_future_that_is_dropped_at_any_await_misleads_no_rank<L: Learner>() {
+    let expected = alone::<L>([vec![0, 1]]);
+    for sharded in [false, true] {
+        let is_whole = |&pendings: &usize| {
+            let outcomes = on_ranks(2, async |group| {
+                let mut learner = L::new(group.rank());
+                let train = async {
+                    learner.join(&group, Options::new().sharded(sharded)).await?;
+                    learner.step(&[group.rank()], sharded).await
+                };
+                let outcome = drop_after(if group.rank() == 0 { pendings } else { usize::MAX }, train).await;
+                if let Some(Ok(_)) = outcome {
+                    assert!(distance(&learner.weights(), &expected) <= ROUNDING);
+                }
+                outcome.is_some()
+            });
+            outcomes[0]
+        };
+        assert!((1..1000).find(is_whole).is_some_and(|pendings| pendings > 1));
+    }
 }

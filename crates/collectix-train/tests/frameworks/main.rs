@@ -3,6 +3,8 @@
 mod both;
 mod burn;
 mod candle;
+#[path = "../synchronizer/drop_after.rs"]
+mod drop_after;
 mod tensor_parallel;
 
 use collectix::Group;

@@ -1,7 +1,9 @@
 //! The synchroniser and the sampler, with no framework.
 
 mod averaging;
+mod cancelling;
 mod device;
+mod drop_after;
 mod misuse;
 mod pacing;
 mod recovery;

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collectix_core::call::{Options, Vendor};
+use collectix_core::call::{Options, Origin, Vendor};
 use collectix_core::frame::GroupId;
 use collectix_core::roster::Roster;
 
 use super::Group;
 use super::work::Work;
-use crate::bootstrap::settings::{JoinConfig, RankConfig, Settings, StoreChoice, Transport, check_size};
-use crate::bootstrap::{self, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
+use crate::bootstrap::settings::{Settings, StoreChoice, Transport, check_size};
+use crate::bootstrap::{self, LongJoin, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
 use crate::error::{Error, Result};
 use crate::platform::environment::Environment;
 use crate::secret::Secret;
@@ -38,6 +38,7 @@ const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`spin`](Self::spin) | `COLLECTIX_SPIN` | `1` |
+/// | [`warn_after`](Self::warn_after) | `COLLECTIX_WARN_AFTER`, in seconds or `off` | 30 |
 /// | [`reproducible`](Self::reproducible) | `COLLECTIX_REPRODUCIBLE` | `0` |
 /// | | `COLLECTIX_STRICT`, to compare the source lines of collectives | `0` |
 /// | | `COLLECTIX_STREAM_WAIT`, to queue staged device calls ahead, so that [`wait_on`](crate::Work::wait_on) never blocks | `0` |
@@ -150,6 +151,12 @@ impl Builder {
         Self { settings: Settings { spin: Some(spin), ..self.settings } }
     }
 
+    /// Sets after how long a call or a join that is waiting says for whom, or with `None` that it does not. The line goes
+    /// to `tracing` if the program has a subscriber, and otherwise to standard error.
+    pub fn warn_after(self, time: Option<Duration>) -> Self {
+        Self { settings: Settings { warn_after: Some(time), ..self.settings } }
+    }
+
     /// Turns on [reproducible](Group::reproducible) reductions for the whole group.
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self { settings: Settings { reproducible: Some(reproducible), ..self.settings } }
@@ -173,11 +180,14 @@ impl Builder {
     ///
     /// This only copies the environment and starts a thread, which does everything that may block. So even an
     /// error in the settings is reported by the `Work`.
+    #[doc = cancel_safety!(join)]
+    #[track_caller]
     pub fn init(self) -> Work<Group> {
-        let (environment, (sender, work)) = (Environment::capture(), Work::oneshot());
+        let (environment, origin, (sender, work)) =
+            (Environment::capture(), Origin::caller(), Work::oneshot());
         // The worker will not do: a rank takes its network namespace and its cores from the caller's thread.
         let thread = std::thread::Builder::new().name("collectix-init".into());
-        match thread.spawn(move || _ = sender.send(Ok(self.init_blocking(&environment)))) {
+        match thread.spawn(move || _ = sender.send(Ok(self.init_blocking(&environment, origin)))) {
             Ok(_) => work,
             Err(error) => Work::ready(Err(cannot_join(error))),
         }
@@ -194,46 +204,54 @@ impl Builder {
         let environment = Environment::capture();
         self.settings.options(&environment)?;
         self.settings.join_config(&environment)?;
-        self.settings.rank_config(&environment, DumpDir::Nowhere).map(drop)
+        self.settings.rank_config(&environment, false).map(drop)
     }
 
     fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
         let options = self.settings.options(environment)?;
-        let started =
-            bootstrap::start_local_ranks(ranks, self.settings.rank_config(environment, DumpDir::Nowhere)?)?;
+        let started = bootstrap::start_local_ranks(ranks, self.settings.rank_config(environment, false)?)?;
         started.map(|started| Ok(open_world(&started?, options))).collect()
     }
 
-    fn init_blocking(self, environment: &Environment) -> Result<Group> {
+    fn init_blocking(self, environment: &Environment, origin: Origin) -> Result<Group> {
         let options = self.settings.options(environment)?;
         let Some((config, source)) = self.settings.join_config(environment)? else {
             return Ok(self.open_local(1, environment)?.remove(0));
         };
-        let rank_config = self.settings.rank_config(environment, DumpDir::Temporary)?;
+        let rank_config = self.settings.rank_config(environment, true)?;
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(cannot_join)?;
-        let mut rendezvous = Rendezvous::start(&config, source, options.timeout)?;
+        let long_join = LongJoin::new((config.rank, config.size), &source, rank_config.warn_after);
+        let mut rendezvous = Rendezvous::start(&config, source, options.timeout, long_join.clone())?;
         runtime.block_on(async {
-            let joined = join(&mut rendezvous, config, options, rank_config).await.map_err(add_own_shortage);
+            let joined = match long_join
+                .watch(origin, bootstrap::start_rank(&rendezvous, config, rank_config))
+                .await
+            {
+                Ok(started) => connect(&mut rendezvous, started, options, origin).await,
+                Err(error) => Err(error),
+            };
+            let joined = joined.map_err(add_own_shortage);
             rendezvous.close_store().await;
             joined
         })
     }
 }
 
-async fn join(
+/// Opens the world once every rank is known to have started.
+async fn connect(
     rendezvous: &mut Rendezvous,
-    config: JoinConfig,
+    started: StartedRank,
     options: Options,
-    rank_config: RankConfig,
+    origin: Origin,
 ) -> Result<Group> {
-    let started = bootstrap::start_rank(rendezvous, config, rank_config).await?;
     let world = open_world(&started, options);
     let roster = Roster::all(JOINING, "joining".into(), started.rank.id(), started.topology);
-    let joining = Group::open(started.rank, roster, Options::new(options.timeout));
+    let joining =
+        Group { origin: Some(origin), ..Group::open(started.rank, roster, Options::new(options.timeout)) };
 
     rendezvous.finish(joining.barrier().await).await?;
     // After this barrier, no rank needs the store.

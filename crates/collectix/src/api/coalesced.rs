@@ -16,6 +16,7 @@ use crate::{Buffer, BufferMut, Element, ReduceOp, Work};
 /// buffers are not copied together. All ranks must pass buffers of the same lengths in the same order.
 impl Group {
     /// [`all_reduce`](Self::all_reduce) on each buffer.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_reduce_coalesced<B: BufferMut + 'static>(
         &self,
@@ -31,6 +32,7 @@ impl Group {
     }
 
     /// [`broadcast`](Self::broadcast) on each buffer.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn broadcast_coalesced<B: BufferMut + 'static>(&self, buffers: Vec<B>, root: usize) -> Work<Vec<B>> {
         self.start_on_lists(
@@ -42,6 +44,7 @@ impl Group {
     }
 
     /// [`all_gather_into`](Self::all_gather_into) from each part to the whole of the same index.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_coalesced<I, O>(&self, parts: Vec<I>, wholes: Vec<O>) -> Work<(Vec<I>, Vec<O>)>
     where
@@ -54,6 +57,7 @@ impl Group {
     }
 
     /// [`reduce_scatter_into`](Self::reduce_scatter_into) from each whole to the part of the same index.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce_scatter_coalesced<I, O>(
         &self,
@@ -76,6 +80,7 @@ impl Group {
     /// Reduces all ranks' replicas together, and leaves the result in every one of them. This is for a
     /// rank that drives several GPUs. The replicas are device buffers of one length, and every rank has
     /// equally many. An average divides by the number of all replicas.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_reduce_replicas<B: BufferMut + 'static>(
         &self,

@@ -15,6 +15,7 @@ use crate::{Buffer, BufferMut, DType, ReduceOp, Work};
 /// end to end, in the order of their ranks.
 impl Group {
     /// Reduces the buffers element by element, and leaves the result on every rank.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     #[inline]
     pub fn all_reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
@@ -22,30 +23,35 @@ impl Group {
     }
 
     /// Reduces the buffers into the root's. The others are left as they were.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp, root: usize) -> Work<B> {
         self.start_in_place(Descriptor::of(Reduce).op(op).root(root), buffer)
     }
 
     /// Copies the root's buffer into everyone's.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn broadcast<B: BufferMut + 'static>(&self, buffer: B, root: usize) -> Work<B> {
         self.start_in_place(Descriptor::of(Broadcast).root(root), buffer)
     }
 
     /// Leaves on each rank the reduction of its own buffer and those of all lower ranks.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
         self.start_in_place(Descriptor::of(Scan).op(op), buffer)
     }
 
     /// Leaves on each rank the reduction of the buffers of all lower ranks. Rank 0's is left as it was.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn exclusive_scan<B: BufferMut + 'static>(&self, buffer: B, op: ReduceOp) -> Work<B> {
         self.start_in_place(Descriptor::of(ExclusiveScan).op(op), buffer)
     }
 
     /// Ends on no rank until all have called it.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn barrier(&self) -> Work<()> {
         self.start(
@@ -64,12 +70,14 @@ impl Group {
     /// }
     /// # Ok::<(), collectix::Error>(())
     /// ```
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather<I: Buffer + 'static>(&self, part: I) -> Work<Vec<I::Element>> {
         self.start_allocating(Descriptor::of(AllGather), part, 0)
     }
 
     /// [`all_gather`](Self::all_gather) into `whole`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_into<I, O>(&self, part: I, whole: O) -> Work<(I, O)>
     where
@@ -80,12 +88,14 @@ impl Group {
     }
 
     /// Gives the root the whole, and the others an empty vector.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather<I: Buffer + 'static>(&self, part: I, root: usize) -> Work<Vec<I::Element>> {
         self.start_allocating(Descriptor::of(Gather).root(root), part, 0)
     }
 
     /// [`gather`](Self::gather) into `whole`, which is ignored except at the root.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather_into<I, O>(&self, part: I, whole: O, root: usize) -> Work<(I, O)>
     where
@@ -96,6 +106,7 @@ impl Group {
     }
 
     /// Gives each rank its part, of `part_len` elements, of the root's `whole`. The others' is ignored.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn scatter<I: Buffer + 'static>(
         &self,
@@ -107,6 +118,7 @@ impl Group {
     }
 
     /// [`scatter`](Self::scatter) into `part`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn scatter_into<I, O>(&self, whole: I, part: O, root: usize) -> Work<(I, O)>
     where
@@ -118,12 +130,14 @@ impl Group {
 
     /// Reduces the wholes element by element, and gives each rank its part of the result. For a length
     /// that the ranks do not divide, there is [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce_scatter<I: Buffer + 'static>(&self, whole: I, op: ReduceOp) -> Work<Vec<I::Element>> {
         self.start_allocating(Descriptor::of(ReduceScatter).op(op), whole, 0)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) into `part`. The whole is left as it was.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce_scatter_into<I, O>(&self, whole: I, part: O, op: ReduceOp) -> Work<(I, O)>
     where
@@ -134,12 +148,14 @@ impl Group {
     }
 
     /// Sends part `r` of `input` to rank `r`. Part `r` of the result is what rank `r` sent here.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_to_all<I: Buffer + 'static>(&self, input: I) -> Work<Vec<I::Element>> {
         self.start_allocating(Descriptor::of(AllToAll), input, 0)
     }
 
     /// [`all_to_all`](Self::all_to_all) into `output`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_to_all_into<I, O>(&self, input: I, output: O) -> Work<(I, O)>
     where

@@ -50,6 +50,10 @@ impl<T: Send, A: Send, R> Composite<R> for Join<T, A, R> {
         self.works.iter().find_map(Work::error)
     }
 
+    fn cancel(&self) {
+        self.works.iter().for_each(Work::cancel);
+    }
+
     fn poll(&mut self, context: &mut Context) -> Poll<Result<R>> {
         while let (Some(work), Some(folded)) = (self.works.front_mut(), &mut self.folded) {
             (self.fold)(folded, ready!(Pin::new(work).poll(context)));
@@ -227,6 +231,12 @@ impl<A: Send, T: Send> Composite<T> for Chain<A, T> {
 
     fn error(&self) -> Option<Error> {
         self.second(|_| false)?.error()
+    }
+
+    fn cancel(&self) {
+        if let Phase::First(first, _) = &*self.0.borrow() {
+            first.cancel();
+        }
     }
 
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>> {

@@ -1,5 +1,9 @@
 //! The public API: [`Group`] and its calls, [`Work`](crate::Work), and symmetric memory.
 
+#[macro_use]
+mod cancel_safety;
+
+mod any_length;
 mod blocking;
 mod builder;
 mod coalesced;
@@ -9,16 +13,20 @@ mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gathering;
+mod inbox;
 mod memory;
 mod p2p;
+mod receipt;
 mod recovery;
 mod refusal;
+mod service;
 mod sparse;
 mod subgroup;
 mod submit;
 mod symmetric;
 mod uneven;
 pub mod untyped;
+mod value_messages;
 mod values;
 pub(crate) mod work;
 
@@ -29,17 +37,16 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use collectix_core::call::{Options, Origin, Vendor};
-
+use collectix_core::dump::Dump;
 use collectix_core::fault::Fault;
-
 use collectix_core::roster::Roster;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 pub use self::blocking::Blocking;
 pub use self::builder::Builder;
-
+pub use self::inbox::Inbox;
 pub use self::p2p::Transfer;
-
 pub use self::sparse::Sparse;
 use self::subgroup::ChildCounters;
 use self::submit::hand_back;
@@ -49,14 +56,13 @@ use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::GroupDevices;
 use crate::progress::Rank;
-
 use crate::{Algorithm, Element, SharedBuffer};
 
 /// One rank's membership of a group.
 ///
 /// All members must make the same collective calls in the same order. The order is fixed when a call
 /// is made, not when it is awaited, and any number may be in flight. Clones are the same membership
-/// and share that order. The rank leaves the group when the last clone has been dropped and its
+/// and share that order, so give each task a [`lane`](Self::lane). The rank leaves the group when the last clone has been dropped and its
 /// calls have ended. It does not wait for a receive whose [`Work`](crate::Work) was dropped before its message came.
 ///
 /// ```
@@ -87,6 +93,8 @@ struct Member {
     rank: Arc<Rank>,
     roster: Arc<Roster>,
     children: Mutex<ChildCounters>,
+    /// They stay open, so that a lane which is asked for again carries on with its order.
+    lanes: Mutex<FxHashMap<String, Arc<Member>>>,
     rma: Mutex<RmaState>,
     copy_queue: Arc<CopyQueue>,
     devices: GroupDevices,
@@ -183,8 +191,8 @@ impl Group {
     }
 
     /// Fails every pending and later call on this group, here and on the other members. Each
-    /// [`Work`](crate::Work) ends within a fraction of a second, whatever the others do. Other groups are not
-    /// affected.
+    /// [`Work`](crate::Work) ends within a fraction of a second, whatever the others do. Its lanes fail with it.
+    /// Other groups are not affected.
     pub fn abort(&self) {
         let Member { rank, roster, .. } = &*self.member;
         rank.with_engine(|engine| engine.abort(roster.id, &Arc::new(Fault::Aborted { peer: rank.id() })));
@@ -205,6 +213,12 @@ impl Group {
         })
     }
 
+    /// The same record, in memory. For `collectix bench` only.
+    #[doc(hidden)]
+    pub fn flight_record(&self) -> Dump {
+        self.member.rank.dump(None, usize::MAX)
+    }
+
     pub(crate) fn open(rank: Arc<Rank>, roster: Roster, options: Options) -> Self {
         let roster = Arc::new(roster);
         rank.with_engine(|engine| {
@@ -221,6 +235,7 @@ impl Group {
                 rank,
                 roster,
                 children: Mutex::default(),
+                lanes: Mutex::default(),
                 rma: Mutex::default(),
                 copy_queue: Arc::default(),
                 devices: GroupDevices::default(),

@@ -4,21 +4,20 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use collectix_core::engine::{Envelope, Success};
+use collectix_core::engine::{Envelope, Request, Success};
 use collectix_core::leniency::{Leniency, Patience};
 use collectix_core::operation::Buffers;
 use collectix_core::signature::{Method, Signature};
 
 use super::memory::{NOTHING, Pair, Sink, Source};
+use super::receipt::Receipt;
 use super::{Group, hand_back};
-
 use crate::buffer::len;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Extents;
 use crate::progress::OwnedBuffers;
 use crate::progress::lend_all;
 use crate::{Buffer, BufferMut, Element, Work};
-use collectix_core::engine::Request;
 
 /// Whether this process has ever had a send or a receive refused. Until then, none looks for placeholders.
 static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
@@ -51,7 +50,7 @@ pub enum Transfer<S, R = S> {
 ///
 /// A send matches the receive with its tag, in whatever order they were made. Messages from one rank
 /// with one tag match in order. Both sides must have the same type and length. These calls have no
-/// place in the order of the collectives, and run beside them.
+/// place in the order of the collectives, and run beside them. An [`inbox`](Self::inbox) takes messages of any length.
 ///
 /// ```
 /// let groups = collectix::local(2)?;
@@ -64,6 +63,7 @@ pub enum Transfer<S, R = S> {
 impl Group {
     /// Sends to a rank, which may be this one. However short the message, this ends only once a receive
     /// has matched it.
+    #[doc = cancel_safety!(send)]
     #[track_caller]
     pub fn send<B: Buffer + 'static>(&self, buffer: B, to: usize, tag: u32) -> Work<B> {
         let request = self.message(Method::Send, &buffer, Some(to), tag);
@@ -71,6 +71,7 @@ impl Group {
     }
 
     /// Receives from a rank.
+    #[doc = cancel_safety!(recv)]
     #[track_caller]
     pub fn recv<B: BufferMut + 'static>(&self, buffer: B, from: usize, tag: u32) -> Work<B> {
         let request = self.message(Method::Recv, &buffer, Some(from), tag);
@@ -78,6 +79,7 @@ impl Group {
     }
 
     /// Receives from whichever rank sends with this tag, and says which that was.
+    #[doc = cancel_safety!(recv)]
     #[track_caller]
     pub fn recv_any<B: BufferMut + 'static>(&self, buffer: B, tag: u32) -> Work<(B, usize)> {
         let (request, group) = (self.message(Method::Recv, &buffer, None, tag), self.clone());
@@ -91,6 +93,7 @@ impl Group {
 
     /// Runs the transfers together, so that no order among them can deadlock, and returns their buffers
     /// in the order given. If any is refused, none starts.
+    #[doc = cancel_safety!(batch)]
     #[track_caller]
     pub fn batch<B: BufferMut + 'static>(
         &self,
@@ -104,9 +107,11 @@ impl Group {
                 return Work::ready(Err(error.returning(buffers)));
             }
         };
-        let mut works = Vec::new();
+        let (mut works, receipt) = (Vec::new(), Receipt::default());
         for (request, transfer) in requests.into_iter().zip(transfers) {
-            works.push(self.start(Ok(request), BatchItem(transfer), |item, result| {
+            let receipt = matches!(transfer, Transfer::Recv { .. }).then(|| receipt.clone());
+            works.push(self.start(Ok(request), BatchItem(transfer), move |item, result| {
+                receipt.iter().for_each(|receipt| receipt.note(&result));
                 Ok((item.0.into_buffer(), result.err()))
             }));
         }
@@ -117,7 +122,9 @@ impl Group {
             buffers.extend(buffer);
             *first_error = first_error.take().or(error);
         };
-        Work::join(works, collect, |(buffers, error)| hand_back(buffers, error.map_or(Ok(()), Err)))
+        let all =
+            Work::join(works, collect, |(buffers, error)| hand_back(buffers, error.map_or(Ok(()), Err)));
+        receipt.guard(self, all)
     }
 
     #[track_caller]
@@ -200,7 +207,7 @@ impl Group {
         Envelope { is_send, tag, peer: rank.and_then(|rank| self.world_rank(rank)) }
     }
 
-    fn check_address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
+    pub(super) fn check_address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
         let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
         let signature = Signature { root: tag, ..message };

@@ -46,6 +46,7 @@ impl Group {
     /// which is apart from that of the collectives. A member that is shrinking counts as passing `false`.
     ///
     /// If some member took no part, the answer still holds, and the group has failed.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn agree(&self, yes: bool) -> Work<bool> {
         self.start(Ok(Request::Agree(yes)), Pair(NOTHING, NOTHING), |_, result| {
@@ -58,6 +59,7 @@ impl Group {
     /// A member that dies meanwhile may still be in it, in which case its first call fails and it can
     /// be shrunk in turn. At most one side of a partition gets a group: the one with more than half the
     /// members, or with exactly half and rank 0. Fewer will do if all the rest are known to be dead.
+    #[doc = cancel_safety!(subgroup)]
     #[track_caller]
     pub fn shrink(&self) -> Work<Group> {
         if self.member.is_shrinking.swap(true, Relaxed) {

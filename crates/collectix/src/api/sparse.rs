@@ -59,6 +59,7 @@ impl Group {
     /// assert_eq!(second.wait()?, sum);
     /// # Ok::<(), collectix::Error>(())
     /// ```
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_reduce_sparse<T: Element>(
         &self,
@@ -77,6 +78,7 @@ impl Group {
 
     /// [`all_reduce_sparse`](Self::all_reduce_sparse) that copies nothing large on the calling thread. The two forms
     /// match each other across ranks. If the call is refused, the error holds `(indices, values)`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_reduce_sparse_owned<T: Element>(
         &self,

@@ -1,5 +1,7 @@
 //! Groups made from groups. They share their rank's actors and links, so making one opens nothing.
 
+use std::sync::Arc;
+
 use collectix_core::algorithm::Collective::AllGather;
 use collectix_core::call::Options;
 use collectix_core::fault::Fault;
@@ -8,9 +10,9 @@ use collectix_core::layout::Layout;
 use collectix_core::signature::{Method, stable_hash};
 use rustc_hash::FxHashMap;
 
-use super::Group;
 use super::descriptor::Descriptor;
 use super::memory::Pair;
+use super::{Group, Member};
 use crate::error::{Error, Result};
 use crate::{DType, Work};
 
@@ -25,7 +27,7 @@ pub(super) struct ChildCounters {
 /// # Subgroups
 ///
 /// A subgroup has its own order of calls and fails on its own. Its calls advance side by side with
-/// those of other groups. It inherits the timeout, the reproducibility and the stream of the clone that made it,
+/// those of other groups. It inherits the settings, such as the timeout and the stream, of the clone that made it,
 /// and may outlive its parent.
 impl Group {
     /// Divides the group by `color`, and ranks each new group by `key` and then by the old rank. This is
@@ -37,6 +39,7 @@ impl Group {
     /// assert_eq!((halves[4].rank(), halves[4].size()), (2, 3));
     /// # Ok::<(), collectix::Error>(())
     /// ```
+    #[doc = cancel_safety!(subgroup)]
     #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Work<Group> {
         let parent = self.automatic();
@@ -73,6 +76,7 @@ impl Group {
 
     /// Makes a group of the listed ranks, numbered in that order. Only they call it, all with the same
     /// list, and nothing is sent. Groups with the same list must be made in the same order on all of them.
+    #[doc = cancel_safety!(subgroup)]
     pub fn new_group(&self, ranks: &[usize]) -> Work<Group> {
         Work::ready(self.member.rank.check_process().and(self.check_members(ranks)).and_then(|()| {
             let list = stable_hash(ranks.iter().map(|&rank| rank as u64));
@@ -84,6 +88,35 @@ impl Group {
             };
             self.child(stable_hash([1, serial, list]), &name, ranks)
         }))
+    }
+
+    /// The same members, with an order of calls of its own, so that a task's collectives cannot pair with another task's.
+    ///
+    /// Lanes match by name, in whatever order the ranks make them. Making one sends nothing, and asking for a name again
+    /// gives the same lane. It has its own tags too, and the settings of this clone. Unlike a subgroup, a lane is part of its
+    /// group: when one of them fails or is aborted, they all are. The group keeps its lanes until it is dropped.
+    ///
+    /// ```
+    /// use collectix::ReduceOp::Sum;
+    ///
+    /// let groups = collectix::local(2)?;
+    /// let first = [groups[0].lane("loss").all_reduce([1], Sum), groups[0].lane("count").all_reduce([100], Sum)];
+    /// assert_eq!(groups[1].lane("count").all_reduce([100], Sum).wait()?, [200]);
+    /// assert_eq!(groups[1].lane("loss").all_reduce([1], Sum).wait()?, [2]);
+    /// # for work in first { work.wait()?; }
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    #[must_use]
+    pub fn lane(&self, name: &str) -> Group {
+        let Member { rank, roster, lanes, .. } = &*self.member;
+        let open = || {
+            let id = self.child_id(stable_hash([2].into_iter().chain(name.bytes().map(u64::from))));
+            let lane = self.derive(roster.duplicate(id, format!("{}/{name}", roster.name).into()));
+            rank.with_engine(|engine| engine.make_lane(id, roster.id));
+            lane.member
+        };
+        let member = Arc::clone(lanes.lock().entry(name.to_owned()).or_insert_with(open));
+        Self { member, ..self.clone() }
     }
 
     /// A clone that leaves the algorithm to the cost model.

@@ -21,6 +21,7 @@ use crate::{Buffer, BufferMut, ReduceOp, Work};
 /// ```
 impl Group {
     /// [`all_gather`](Self::all_gather) of parts with these lengths.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_uneven<I: Buffer + 'static>(
         &self,
@@ -31,6 +32,7 @@ impl Group {
     }
 
     /// [`all_gather_uneven`](Self::all_gather_uneven) into `whole`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_uneven_into<I, O>(&self, part: I, whole: O, lengths: &[usize]) -> Work<(I, O)>
     where
@@ -41,6 +43,7 @@ impl Group {
     }
 
     /// [`gather`](Self::gather) of parts with these lengths.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather_uneven<I: Buffer + 'static>(
         &self,
@@ -52,6 +55,7 @@ impl Group {
     }
 
     /// [`gather_uneven`](Self::gather_uneven) into `whole`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather_uneven_into<I, O>(&self, part: I, whole: O, lengths: &[usize], root: usize) -> Work<(I, O)>
     where
@@ -62,6 +66,7 @@ impl Group {
     }
 
     /// [`scatter`](Self::scatter) of parts with these lengths.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn scatter_uneven<I: Buffer + 'static>(
         &self,
@@ -73,6 +78,7 @@ impl Group {
     }
 
     /// [`scatter_uneven`](Self::scatter_uneven) into `part`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn scatter_uneven_into<I, O>(&self, whole: I, part: O, lengths: &[usize], root: usize) -> Work<(I, O)>
     where
@@ -83,6 +89,7 @@ impl Group {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) of parts with these lengths.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce_scatter_uneven<I: Buffer + 'static>(
         &self,
@@ -94,6 +101,7 @@ impl Group {
     }
 
     /// [`reduce_scatter_uneven`](Self::reduce_scatter_uneven) into `part`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn reduce_scatter_uneven_into<I, O>(
         &self,
@@ -111,6 +119,7 @@ impl Group {
 
     /// [`all_to_all`](Self::all_to_all) that sends `sent[r]` elements to rank `r` and receives `received[r]`
     /// from it. Here alone each rank has its own lengths, and each pair of ranks must agree.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_to_all_uneven<I: Buffer + 'static>(
         &self,
@@ -122,6 +131,7 @@ impl Group {
     }
 
     /// [`all_to_all_uneven`](Self::all_to_all_uneven) into `output`.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_to_all_uneven_into<I, O>(
         &self,

@@ -1,5 +1,6 @@
 //! Collectives on anything that serde can serialise.
 
+use std::fmt::Display;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -17,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::job::Job;
 
 /// Decoding this much takes about one time slice of a future, so more is left to the worker.
-const INLINE_DECODE_BYTES: usize = 4 << 10;
+pub(super) const INLINE_DECODE_BYTES: usize = 4 << 10;
 
 const ALL_GATHER: Pattern = Pattern { method: Method::AllGatherValue, collective: AllGather, root: None };
 
@@ -53,6 +54,7 @@ impl Group {
     /// Gives every rank the root's value. The others' is ignored, and may be `None`.
     ///
     /// Serde runs on the caller's thread. For a large value, use [`broadcast_value_owned`](Self::broadcast_value_owned).
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(
         &self,
@@ -67,6 +69,7 @@ impl Group {
     /// Gives the root every rank's value, and the others an empty vector.
     ///
     /// Serde runs on the caller's thread. For a large value, use [`gather_value_owned`](Self::gather_value_owned).
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather_value<V: Serialize + DeserializeOwned>(&self, value: &V, root: usize) -> Work<Vec<V>> {
         self.start_borrowed(gather(root), Ok(Some(value)), |method, gathering| decode_all(method, gathering))
@@ -75,12 +78,14 @@ impl Group {
     /// Gives every rank every rank's value.
     ///
     /// Serde runs on the caller's thread. For a large value, use [`all_gather_value_owned`](Self::all_gather_value_owned).
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_value<V: Serialize + DeserializeOwned>(&self, value: &V) -> Work<Vec<V>> {
         self.start_borrowed(ALL_GATHER, Ok(Some(value)), |method, gathering| decode_all(method, gathering))
     }
 
     /// [`broadcast_value`](Self::broadcast_value) with serde on a background thread.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn broadcast_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
         &self,
@@ -93,6 +98,7 @@ impl Group {
     }
 
     /// [`gather_value`](Self::gather_value) with serde on a background thread.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn gather_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
         &self,
@@ -103,6 +109,7 @@ impl Group {
     }
 
     /// [`all_gather_value`](Self::all_gather_value) with serde on a background thread.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather_value_owned<V: Serialize + DeserializeOwned + Send + 'static>(
         &self,
@@ -177,7 +184,7 @@ impl Group {
 }
 
 /// No value makes no bytes.
-fn encode(method: Method, value: Option<&impl Serialize>) -> Encoded {
+pub(super) fn encode(method: impl Display, value: Option<&impl Serialize>) -> Encoded {
     let mut output = Output::default();
     match (value.map_or(Ok(()), |value| ciborium::into_writer(value, &mut output)), output.lack) {
         (_, Some(lack)) => Err(EncodeError::NoMemory(lack)),
@@ -220,7 +227,7 @@ fn decode_first<V: DeserializeOwned>(method: Method, gathering: &Gathering) -> R
     Ok(decode_all(method, gathering)?.remove(0))
 }
 
-pub(super) fn decode<V: DeserializeOwned>(method: Method, sender: usize, bytes: &[u8]) -> Result<V> {
+pub(super) fn decode<V: DeserializeOwned>(method: impl Display, sender: usize, bytes: &[u8]) -> Result<V> {
     ciborium::from_reader(bytes).map_err(|error| {
         let why = match error {
             ciborium::de::Error::Semantic(_, why) => why,

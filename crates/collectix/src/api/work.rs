@@ -20,7 +20,8 @@ use crate::runtime::budget::{self, Coop};
 ///
 /// The call began when it was made, and advances whether or not anybody looks at it. Dropping or
 /// forgetting its `Work` is safe and cancels nothing, because the peers still need the call; only the
-/// result is lost. So a `Work` may also be raced against a timer or another future.
+/// result is lost. To race a call against a timer or another future, race `&mut work`, and keep the `Work`.
+/// Only a send or a receive can be [cancelled](Self::cancel).
 ///
 /// ```
 /// use std::time::Duration;
@@ -72,6 +73,8 @@ pub(crate) trait Composite<T>: Send {
 
     fn error(&self) -> Option<Error>;
 
+    fn cancel(&self) {}
+
     /// Must be ready once `is_completed` or `wait_within` has returned `true`.
     fn poll(&mut self, context: &mut Context) -> Poll<Result<T>>;
 }
@@ -101,6 +104,31 @@ impl<T> Work<T> {
             Some(State::Ready(_)) | None => true,
         });
         self.is_known_complete.get()
+    }
+
+    /// Cancels a send or a receive that has not been matched, or those of a batch. It does nothing to any other call.
+    ///
+    /// This does not wait, and the `Work` then tells the outcome. Either it fails with [`ErrorKind::Cancelled`] and
+    /// [gives its buffer back](Error::take_buffer), and the other end will never see it. Or it had been matched, and ends as
+    /// usual. A send learns which from its receiver's rank, whose program need not be in any call.
+    ///
+    /// ```
+    /// let groups = collectix::local(2)?;
+    /// let unwanted = groups[0].send(vec![1], 1, 7);
+    /// unwanted.cancel();
+    /// assert_eq!(unwanted.wait().unwrap_err().kind(), collectix::ErrorKind::Cancelled);
+    ///
+    /// let sent = groups[0].send(vec![2], 1, 7);
+    /// assert_eq!(groups[1].recv(vec![0], 0, 7).wait()?, [2]);
+    /// # sent.wait()?;
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    pub fn cancel(&self) {
+        match &self.state {
+            Some(State::Running { rank, ticket, .. }) if rank.check_process().is_ok() => rank.cancel(*ticket),
+            Some(State::Composite(composite)) => composite.cancel(),
+            _ => {}
+        }
     }
 
     /// Makes what is queued on `stream` from now on wait for the result, or returns the call's error.

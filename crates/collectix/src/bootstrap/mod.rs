@@ -8,6 +8,7 @@ mod client;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod id;
+mod long_join;
 mod master;
 mod messages;
 mod participant;
@@ -21,6 +22,7 @@ mod store_source;
 mod tests;
 mod version;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use collectix_core::frame::GroupId;
@@ -28,6 +30,7 @@ use collectix_core::topology::Topology;
 use tokio::sync::oneshot;
 
 pub use self::id::UniqueId;
+pub(crate) use self::long_join::LongJoin;
 pub(crate) use self::rendezvous::Rendezvous;
 use self::settings::{JoinConfig, RankConfig};
 pub(crate) use self::store_source::StoreSource;
@@ -39,6 +42,7 @@ use crate::platform::files;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
 use crate::telemetry::FlightLog;
+use crate::transport::observation::{Entry, observer_key};
 
 /// A rank whose actors are running. They run until a group has been opened on the rank and closed again.
 pub(crate) struct StartedRank {
@@ -49,7 +53,7 @@ pub(crate) struct StartedRank {
 /// Starts `size` ranks in this process, each when the iterator reaches it.
 pub(crate) fn start_local_ranks(
     size: usize,
-    RankConfig { dump_dir, spins }: RankConfig,
+    RankConfig { dump_dir, spins, warn_after, .. }: RankConfig,
 ) -> Result<impl Iterator<Item = Result<StartedRank>>> {
     let schedulers: Vec<PendingActor<Scheduler>> = (0..size).map(|_| PendingActor::new()).collect();
     let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade().recipient()).collect();
@@ -64,6 +68,7 @@ pub(crate) fn start_local_ranks(
     let start = move |(me, scheduler)| {
         let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
         rank.configure(policy, flight.clone());
+        rank.with_engine(|engine| engine.warn_after(warn_after));
         Ok(StartedRank { rank, topology: Arc::clone(&topology) })
     };
     Ok(schedulers.into_iter().enumerate().map(start))
@@ -73,10 +78,19 @@ pub(crate) fn start_local_ranks(
 pub(crate) async fn start_rank(
     rendezvous: &Rendezvous,
     config: JoinConfig,
-    RankConfig { dump_dir, spins }: RankConfig,
+    RankConfig { dump_dir, spins, warn_after, launch }: RankConfig,
 ) -> Result<StartedRank> {
-    let JoinConfig { rank: me, size, transport: link, credentials, checksums, requires_majority, .. } =
-        config;
+    let JoinConfig {
+        rank: me,
+        size,
+        transport: link,
+        credentials,
+        token,
+        tls_folder,
+        checksums,
+        requires_majority,
+        ..
+    } = config;
     let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
 
@@ -86,7 +100,8 @@ pub(crate) async fn start_rank(
         me,
         size,
         key: rendezvous.key,
-        credentials,
+        credentials: credentials.clone(),
+        token,
         required_link: link.required_link(),
         checksums,
         timeout: rendezvous.timeout,
@@ -109,7 +124,21 @@ pub(crate) async fn start_rank(
     } else {
         WaitPolicy::never_spin()
     };
-    rank.configure(policy, FlightLog::new(directory.job(), size, dump_dir));
+    let flight = FlightLog::new(directory.job(), size, dump_dir);
+    let absolute = |path: Option<&Path>| std::path::absolute(path?).ok();
+    let entry = Entry {
+        job: directory.job(),
+        rank: me,
+        endpoint: directory.0[me].endpoint.clone(),
+        observer_key: observer_key(&credentials.secret, &directory),
+        tls_folder: absolute(tls_folder.as_deref()),
+        launch,
+        dump_dir: absolute(flight.dir()),
+    };
+    rank.configure(policy, flight);
+    rank.with_engine(|engine| engine.warn_after(warn_after));
+    // A rank that cannot be listed still works, and can still be asked at its address.
+    entry.publish().into_iter().for_each(|listing| address.do_send(TransportInput::Listed(listing)));
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use flume::RecvTimeoutError;
 
+use super::long_join::LongJoin;
 use super::messages::{ClientMessage, Placement, StoreChannel};
 use super::registry::{Claim, JoinError};
 use super::settings::{JoinConfig, Transport};
@@ -56,6 +57,7 @@ pub(super) struct Participant {
     pub source: StoreSource,
     pub timeout: Duration,
     pub deadline: Deadline,
+    pub long_join: LongJoin,
     /// Known once a TCP store has been reached.
     pub path: Option<StoreRoute>,
     pub milestones: flume::Sender<Milestone>,

@@ -108,6 +108,10 @@ impl Registry {
         }
     }
 
+    pub fn absent(&self) -> Vec<usize> {
+        self.claims.empty()
+    }
+
     pub fn timeout_error(&self, timeout: Duration) -> JoinError {
         let (ranks, problem) = match self.claims.empty() {
             ranks if ranks.is_empty() => (self.infos.empty(), "arrived, but did not go on"),

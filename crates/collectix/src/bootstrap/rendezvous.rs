@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout_at;
 
 use super::cannot_join;
+use super::long_join::LongJoin;
 use super::participant::{LINGER, Milestone, Participant};
 use super::registry::JoinError;
 use super::settings::{JoinConfig, Transport};
@@ -42,7 +43,12 @@ pub(crate) struct Rendezvous {
 
 impl Rendezvous {
     /// Serves the store, if that falls to this rank, and starts the store's thread.
-    pub fn start(config: &JoinConfig, source: StoreSource, timeout: Duration) -> Result<Self> {
+    pub fn start(
+        config: &JoinConfig,
+        source: StoreSource,
+        timeout: Duration,
+        long_join: LongJoin,
+    ) -> Result<Self> {
         let &JoinConfig { rank, size, transport, .. } = config;
         let key = getrandom::u64().map_err(|error| cannot_join(error.into()))?;
         let deadline = Deadline::after(timeout);
@@ -57,6 +63,7 @@ impl Rendezvous {
             source,
             timeout,
             deadline,
+            long_join,
             path: None,
             milestones: milestones.0,
             connected: connected.1,

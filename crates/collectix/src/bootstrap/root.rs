@@ -89,6 +89,9 @@ impl Root<'_> {
                     }
                 }
             }
+            if self.participant.long_join.until_look() == Some(Duration::ZERO) {
+                self.participant.long_join.note_absent(&self.registry.absent());
+            }
             if !has_sent_directory && deadline.has_passed() {
                 return Err(self.registry.timeout_error(self.participant.timeout).into());
             }

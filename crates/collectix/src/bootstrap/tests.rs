@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::LongJoin;
 use super::master::Master;
 use super::settings::Settings;
 use super::version::Version;
@@ -26,7 +27,9 @@ fn arrive(job: usize, rank: usize, source: StoreSource) -> JoinHandle<Result<Ren
     let environment = Environment::new(variables.map(|(name, value)| (name.into(), value.to_string())));
     let (config, _) = Settings::default().join_config(&environment).unwrap().unwrap();
     thread::spawn(move || {
-        let rendezvous = Rendezvous::start(&config, source, LIMIT).map_err(|error| error.to_string())?;
+        let long_join = LongJoin::new((config.rank, config.size), &source, None);
+        let rendezvous =
+            Rendezvous::start(&config, source, LIMIT, long_join).map_err(|error| error.to_string())?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         runtime.block_on(rendezvous.listener()).map_err(|error| error.to_string())?;
         Ok(rendezvous)

@@ -55,7 +55,7 @@ mod tests {
             let cause = Cause::Ended { rank, status: ExitStatusExt::from_raw(status) };
             blame.record(cause, start + Duration::from_millis(millis));
         }
-        Failure(blame.into_result().unwrap_err()).rank().unwrap()
+        Failure::from(blame.into_result().unwrap_err()).rank().unwrap()
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use crate::platform::process::Signal;
@@ -14,24 +15,44 @@ use crate::platform::process::Signal;
 /// assert_eq!((failure.rank(), failure.exit_code()), (Some(0), 127));
 /// ```
 #[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Failure(pub(super) Cause);
+#[error("{cause}")]
+pub struct Failure {
+    pub(super) cause: Cause,
+    pub(super) records: Vec<PathBuf>,
+    /// Every rank exited with status 0, as a service does that shuts down on a signal.
+    pub(super) is_orderly: bool,
+}
+
+#[doc(hidden)]
+impl From<Cause> for Failure {
+    fn from(cause: Cause) -> Self {
+        Self { cause, records: Vec::new(), is_orderly: false }
+    }
+}
 
 impl Failure {
     /// The rank at fault, if one was.
     pub fn rank(&self) -> Option<usize> {
-        match self.0 {
+        match self.cause {
             Cause::Start { rank, .. } | Cause::Ended { rank, .. } | Cause::Wait { rank, .. } => Some(rank),
-            Cause::NoRanks | Cause::Setup(_) | Cause::Output(_) | Cause::Interrupted(_) => None,
+            Cause::NoRanks | Cause::Nodes(_) | Cause::Setup(_) | Cause::Output(_) | Cause::Interrupted(_) => {
+                None
+            }
         }
+    }
+
+    /// The flight records that the job has left, and whether every rank exited with status 0. For `collectix run` only.
+    #[doc(hidden)]
+    pub fn flight_records(&self) -> (&[PathBuf], bool) {
+        (&self.records, self.is_orderly)
     }
 
     /// What a launcher should exit with, by the shell's conventions. Never zero.
     ///
     /// That is the rank's own code, 128 plus the number of a signal, 127 for a program that was not found,
-    /// 126 for one that could not start, 2 for a job of no ranks, and otherwise 1.
+    /// 126 for one that could not start, 2 for a job that is described wrongly, and otherwise 1.
     pub fn exit_code(&self) -> u8 {
-        match &self.0 {
+        match &self.cause {
             Cause::Ended { status, .. } => match Signal::that_caused(*status) {
                 Some(signal) => signal.exit_code(),
                 None => status.code().and_then(|code| code.try_into().ok()).unwrap_or(1),
@@ -39,7 +60,7 @@ impl Failure {
             Cause::Interrupted(signal) => signal.exit_code(),
             Cause::Start { error, .. } if error.kind() == io::ErrorKind::NotFound => 127,
             Cause::Start { .. } => 126,
-            Cause::NoRanks => 2,
+            Cause::NoRanks | Cause::Nodes(_) => 2,
             Cause::Setup(_) | Cause::Wait { .. } | Cause::Output(_) => 1,
         }
     }
@@ -49,6 +70,8 @@ impl Failure {
 pub(super) enum Cause {
     #[error("a job needs at least one rank")]
     NoRanks,
+    #[error("{0}")]
+    Nodes(String),
     #[error("could not prepare the job: {0}")]
     Setup(io::Error),
     #[error("rank {rank} could not start `{}`: {error}", program.display())]

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
+use std::ops::Range;
 use std::process::Stdio;
 use std::{env, fmt, panic, thread};
 
@@ -10,7 +10,10 @@ use tokio::process::Command;
 use tokio::runtime;
 
 use super::failure::{Cause, Failure};
+use super::nodes::Nodes;
+use super::records::Records;
 use super::supervisor;
+use crate::bootstrap::settings::LAUNCH_VARIABLE;
 use crate::secret;
 
 const TOKEN: &str = "COLLECTIX_TOKEN";
@@ -34,6 +37,7 @@ pub struct Job {
     pub(super) prefix_output: bool,
     pub(super) keep_going: bool,
     pub(super) pin: bool,
+    pub(super) nodes: Option<Nodes>,
     /// `None` stands for the current executable.
     program: Option<OsString>,
     args: Vec<OsString>,
@@ -59,6 +63,7 @@ impl Job {
             prefix_output: true,
             keep_going: false,
             pin: false,
+            nodes: None,
             program,
             args: Vec::new(),
             env: Vec::new(),
@@ -98,13 +103,23 @@ impl Job {
         self
     }
 
+    /// Makes these ranks one host's share of a job on `count` hosts, each of which runs as many. This host is number
+    /// `node_rank`, and host 0 has the first ranks. `master` is an address of host 0 and a free port there, as `HOST:PORT`.
+    ///
+    /// The hosts cannot share a fresh token, so set `COLLECTIX_TOKEN` to the same secret on all of them.
+    pub fn nodes(mut self, count: usize, node_rank: usize, master: impl Into<String>) -> Self {
+        self.nodes = Some(Nodes { count, own: node_rank, master: master.into() });
+        self
+    }
+
     /// Starts the ranks, and blocks until all have ended. It needs no async runtime, and works inside one.
     ///
     /// When a rank fails, the others have a second to end by themselves. They are then sent `SIGTERM`, and
     /// five seconds later `SIGKILL`.
     ///
     /// Until this returns, `SIGINT`, `SIGTERM` and `SIGHUP` go to the ranks instead of to this program's
-    /// own handlers. `SIGKILL` follows after five seconds, or at a second Ctrl-C.
+    /// own handlers. `SIGKILL` follows after five seconds, or at a second Ctrl-C. Before the first signal
+    /// is sent, the flight record of each running rank is written, which takes up to 1.5 s if a rank is stopped.
     ///
     /// A rank's descendants end with it, and all ranks end with this process however it dies. Only a
     /// descendant that leaves its process group, as a daemon does, is let go. On Windows none is, and
@@ -115,7 +130,7 @@ impl Job {
     /// Whichever came first: a rank that failed or could not start, or an interruption.
     pub fn run(&self) -> Result<(), Failure> {
         if self.ranks == 0 {
-            return Err(Failure(Cause::NoRanks));
+            return Err(Cause::NoRanks.into());
         }
         // A thread of its own, because the caller's may already be driving a runtime.
         thread::scope(|scope| {
@@ -123,27 +138,41 @@ impl Job {
             let launcher = launcher.spawn_scoped(scope, || self.run_here()).map_err(Cause::Setup)?;
             launcher.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
         })
-        .map_err(Failure)
     }
 
-    fn run_here(&self) -> Result<(), Cause> {
+    fn run_here(&self) -> Result<(), Failure> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build().map_err(Cause::Setup)?;
-        let mut job = self.clone();
-        if env::var_os(TOKEN).is_none_or(|token| token.to_string_lossy().trim().is_empty()) {
+        let nonce = || secret::nonce().map(hex::encode).map_err(Cause::Setup);
+        let (mut job, launch) = (self.clone(), nonce()?[..8].to_owned());
+        job.env.push((LAUNCH_VARIABLE.into(), launch.clone().into()));
+        if self.variable(TOKEN).is_none() && self.nodes.as_ref().is_none_or(|nodes| nodes.count == 1) {
             // First, so that one given to `env` replaces it.
-            job.env.insert(0, (TOKEN.into(), hex::encode(secret::nonce().map_err(Cause::Setup)?).into()));
+            job.env.insert(0, (TOKEN.into(), nonce()?.into()));
         }
-        let outcome = runtime.block_on(supervisor::run(&job));
+        let mut records = Records::new(launch, self.variable("COLLECTIX_DUMP_DIR").map(Into::into));
+        let outcome = runtime.block_on(supervisor::run(&job, &mut records));
         // Where pipes are read on blocking threads, a daemon may keep one of those forever.
         runtime.shutdown_background();
-        outcome
+        outcome.map_err(|failure| Failure { records: records.find(), ..failure })
+    }
+
+    /// The value that a variable has for the ranks.
+    fn variable(&self, name: &str) -> Option<String> {
+        let set = self.env.iter().rfind(|(own, _)| own == name).map(|(_, value)| value.clone());
+        let value = set.or_else(|| env::var_os(name))?.to_string_lossy().trim().to_owned();
+        Some(value).filter(|value| !value.is_empty())
+    }
+
+    /// The ranks that run on this host.
+    pub(super) fn own_ranks(&self) -> Range<usize> {
+        self.nodes.as_ref().map_or(0..self.ranks, |nodes| nodes.own_ranks(self.ranks))
     }
 
     pub(super) fn program(&self) -> io::Result<OsString> {
         self.program.clone().map_or_else(|| env::current_exe().map(Into::into), Ok)
     }
 
-    pub(super) fn command(&self, program: &OsStr, rank: usize, master: SocketAddr) -> Command {
+    pub(super) fn command(&self, program: &OsStr, rank: usize, (host, port): &(String, u16)) -> Command {
         // Ranks run in the background, where reading the terminal would suspend them.
         let reads_input = rank == 0 && !io::stdin().is_terminal();
         let mut command = Command::new(program);
@@ -151,11 +180,11 @@ impl Job {
             .args(&self.args)
             .envs(self.env.iter().cloned())
             .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", rank.to_string())
-            .env("WORLD_SIZE", self.ranks.to_string())
+            .env("LOCAL_RANK", (rank - self.own_ranks().start).to_string())
+            .env("WORLD_SIZE", (self.ranks * self.nodes.as_ref().map_or(1, |nodes| nodes.count)).to_string())
             .env("LOCAL_WORLD_SIZE", self.ranks.to_string())
-            .env("MASTER_ADDR", master.ip().to_string())
-            .env("MASTER_PORT", master.port().to_string())
+            .env("MASTER_ADDR", host)
+            .env("MASTER_PORT", port.to_string())
             // Inherited from torchrun, it would claim that an agent already serves the master port.
             .env_remove("TORCHELASTIC_USE_AGENT_STORE")
             .stdin(if reads_input { Stdio::inherit() } else { Stdio::null() })

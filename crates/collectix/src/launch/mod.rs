@@ -18,9 +18,11 @@ mod blame;
 mod failure;
 mod job;
 mod lines;
+mod nodes;
 mod output;
 mod port;
 mod rank;
+mod records;
 mod supervisor;
 
 pub use failure::Failure;

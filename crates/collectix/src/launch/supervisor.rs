@@ -1,7 +1,6 @@
 //! Runs a job: starts the ranks, and decides when and how firmly to stop them.
 
 use std::future;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::sync::{broadcast, mpsc};
@@ -10,10 +9,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
 use super::blame::FirstFailure;
-use super::failure::Cause;
+use super::failure::{Cause, Failure};
 use super::output::Output;
 use super::port::Port;
 use super::rank::RankProcess;
+use super::records::Records;
 use crate::platform::affinity;
 use crate::platform::process::{Interrupts, ProcessSpawner, Signal};
 
@@ -22,8 +22,14 @@ const EXIT_WINDOW: Duration = Duration::from_secs(1);
 /// How long a rank has between being asked to stop and being killed.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub(super) async fn run(job: &Job) -> Result<(), Cause> {
-    let port = Port::reserve().map_err(Cause::Setup)?;
+pub(super) async fn run(job: &Job, records: &mut Records) -> Result<(), Failure> {
+    let (master, _reserved) = match &job.nodes {
+        Some(nodes) => (nodes.check(job.ranks).map_err(Cause::Nodes)?, None),
+        None => {
+            let port = Port::reserve().map_err(Cause::Setup)?;
+            ((port.address.ip().to_string(), port.address.port()), Some(port))
+        }
+    };
     let (output, mut output_errors) = Output::start().map_err(Cause::Setup)?;
     let (failures, failed) = mpsc::unbounded_channel();
     let mut supervisor = Supervisor {
@@ -33,10 +39,12 @@ pub(super) async fn run(job: &Job) -> Result<(), Cause> {
         signals: broadcast::Sender::new(16),
         next_signal: None,
         interrupted: false,
+        has_rank_failed: false,
+        records: Some(records),
         blame: FirstFailure::default(),
     };
 
-    if let Err(cause) = supervisor.start(port.address, output, failures).await {
+    if let Err(cause) = supervisor.start(&master, output, failures).await {
         supervisor.record(cause);
         supervisor.send(Signal::KILL);
     }
@@ -44,10 +52,11 @@ pub(super) async fn run(job: &Job) -> Result<(), Cause> {
     supervisor.flush().await;
 
     // Lost output comes first: it is why the ranks found their pipes closed.
-    match output_errors.try_recv() {
+    let outcome = match output_errors.try_recv() {
         Ok(error) => Err(Cause::Output(error)),
         Err(_) => supervisor.blame.into_result(),
-    }
+    };
+    outcome.map_err(|cause| Failure { is_orderly: !supervisor.has_rank_failed, ..cause.into() })
 }
 
 struct Supervisor<'a> {
@@ -58,24 +67,27 @@ struct Supervisor<'a> {
     /// What the ranks will be sent, and when, unless they end first.
     next_signal: Option<(Signal, Instant)>,
     interrupted: bool,
+    has_rank_failed: bool,
+    /// Taken when the records are collected, which is done only before the first signal.
+    records: Option<&'a mut Records>,
     blame: FirstFailure,
 }
 
 impl Supervisor<'_> {
     async fn start(
         &mut self,
-        master: SocketAddr,
+        master: &(String, u16),
         output: Output,
         failures: mpsc::UnboundedSender<Cause>,
     ) -> Result<(), Cause> {
         let program = self.job.program().map_err(Cause::Setup)?;
         let spawner = ProcessSpawner::new().map_err(Cause::Setup)?;
         let processors = self.job.pin.then(affinity::allowed_processors).transpose().map_err(Cause::Setup)?;
-        for rank in 0..self.job.ranks {
+        for (local_rank, rank) in self.job.own_ranks().enumerate() {
             let command = self.job.command(&program, rank, master);
             let tree = match &processors {
                 Some(all) => {
-                    affinity::confining_to(share(all, rank, self.job.ranks), || spawner.spawn(command))
+                    affinity::confining_to(share(all, local_rank, self.job.ranks), || spawner.spawn(command))
                 }
                 None => spawner.spawn(command),
             };
@@ -95,13 +107,25 @@ impl Supervisor<'_> {
         loop {
             tokio::select! {
                 biased;
-                signal = self.interrupts.next() => self.interrupt(signal),
+                signal = self.interrupts.next() => {
+                    self.collect_records().await;
+                    self.interrupt(signal);
+                }
                 failure = failed.recv() => match failure {
                     Some(cause) => self.fail(cause),
                     None => return,
                 },
-                signal = when_due(self.next_signal) => self.send(signal),
+                signal = when_due(self.next_signal) => {
+                    self.collect_records().await;
+                    self.send(signal);
+                }
             }
+        }
+    }
+
+    async fn collect_records(&mut self) {
+        if let Some(records) = self.records.take() {
+            records.collect().await;
         }
     }
 
@@ -115,6 +139,7 @@ impl Supervisor<'_> {
     }
 
     fn fail(&mut self, cause: Cause) {
+        self.has_rank_failed = true;
         self.record(cause);
         if !self.job.keep_going {
             self.next_signal.get_or_insert((Signal::TERMINATE, Instant::now() + EXIT_WINDOW));

@@ -17,4 +17,8 @@ pub(crate) mod fork;
 #[cfg_attr(windows, path = "host/windows.rs")]
 #[cfg_attr(not(any(target_os = "linux", windows)), path = "host/other.rs")]
 pub(crate) mod host;
+#[cfg_attr(target_os = "linux", path = "listing/linux.rs")]
+#[cfg_attr(windows, path = "listing/windows.rs")]
+#[cfg_attr(not(any(target_os = "linux", windows)), path = "listing/other.rs")]
+pub(crate) mod listing;
 pub(crate) mod process;

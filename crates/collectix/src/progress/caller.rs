@@ -3,14 +3,16 @@
 use std::task::Waker;
 use std::time::Duration;
 
+use collectix_core::call::Origin;
 use collectix_core::engine::{Request, Submission};
 use collectix_core::operation::Buffers;
 use collectix_core::roster::Roster;
+use collectix_core::signature::{Method, Signature};
 use tracing::Span;
 
 use super::Rank;
 use super::lock::{Deferred, Guard};
-use super::slots::{LONG_CALL_BYTES, Outcome};
+use super::slots::{LONG_CALL_BYTES, Outcome, Pace};
 use super::spin::{Limits, SpinOutcome, spin};
 use super::state::catch_panic;
 use super::task::{OpBuffers, Task};
@@ -91,21 +93,29 @@ impl Caller<'_> {
     #[inline]
     fn submit(&mut self, buffers: OpBuffers, mut device: Option<Box<DeviceCall>>) -> usize {
         let (state, request) = (&mut *self.state, self.request);
-        let bytes = match request {
-            Request::Collective(call) => call.bytes(self.roster.size()),
-            _ => request.signature().bytes(),
+        let signature = request.signature();
+        let of_length = |bytes| if bytes >= LONG_CALL_BYTES { Pace::Long } else { Pace::Short };
+        let pace = match request {
+            Request::Collective(call) => of_length(call.bytes(self.roster.size())),
+            Request::Watch => Pace::Passive,
+            _ if signature.is_message_with(Signature::ANY_LENGTH) => Pace::Short,
+            _ => of_length(signature.bytes()),
         };
-        let ticket = state.slots.insert(bytes >= LONG_CALL_BYTES, device.is_some());
+        let ticket = state.slots.insert(pace, device.is_some());
         let moves_payload = !self.rank.is_timing_only
-            || request.signature().method().is_none_or(|method| method.reads_its_payload());
+            || signature.method().is_none_or(|method| method.reads_its_payload())
+            || signature.is_message_with(Signature::VALUE);
         device.iter_mut().for_each(|device| device.take_turn());
         let task = Task { ticket, buffers, device, moves_payload, span: self.span.take() };
         state.stalled_since = None;
         match state.engine.handle_call(self.submission, request, task) {
             Ok(None) => {}
-            Ok(Some(transfer)) => state.slots.set_transfer(ticket, transfer),
+            Ok(Some(transfer)) => {
+                let receive = (signature.method() == Some(Method::Recv)).then_some(self.submission.origin);
+                state.slots.set_transfer(ticket, transfer, receive);
+            }
             Err((task, why)) => {
-                state.slots.fill(ticket, (task.release(), Err(Error::invalid(request.signature(), why))));
+                state.slots.fill(ticket, (task.release(), Err(Error::invalid(signature, why))));
             }
         }
         if matches!(request, Request::Agree(_) | Request::Shrink) {
@@ -187,6 +197,20 @@ impl Rank {
         self.lock().slots.collect(ticket)
     }
 
+    /// Cancels a send or a receive, unless it has been matched.
+    pub fn cancel(&self, ticket: usize) {
+        let mut state = self.lock();
+        if let Some(transfer) = state.slots.pending_transfer(ticket) {
+            state.update_now(|engine| engine.cancel(transfer));
+            state.leave_work();
+        }
+    }
+
+    /// Warns that the receive at `origin` has taken a message which its program will never see.
+    pub fn note_discard(&self, origin: Origin, sender: usize) {
+        self.lock().note_discard(Some((origin, sender)));
+    }
+
     /// Gives up a call's result. The call still runs if the peers may need it.
     pub fn abandon(&self, ticket: usize) {
         let mut state = self.lock();
@@ -196,6 +220,7 @@ impl Rank {
         if let Some(transfer) = transfer {
             state.update(|engine| engine.abandon(transfer));
         }
+        state.note_discard(slot.as_ref().and_then(|slot| slot.received()));
         drop(state);
         if let Some(slot) = slot.filter(|slot| slot.is_heavy) {
             self.runtime.spawn_blocking(Box::new(|| drop(slot)));
@@ -240,5 +265,5 @@ fn sleep_on(state: &mut Guard, ticket: usize, waker: &Waker) {
     // Waking a replaced waker is harmless, and drops it outside the lock.
     let replaced = state.slots.set_waker(ticket, waker);
     state.deferred.extend(replaced.map(Deferred::Wake));
-    state.wake_scheduler();
+    if state.slots.is_passive(ticket) { state.leave_work() } else { state.wake_scheduler() }
 }

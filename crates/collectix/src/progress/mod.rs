@@ -10,6 +10,7 @@ mod caller;
 mod core_sharing;
 mod handover;
 mod lock;
+mod notices;
 mod outbox;
 mod policy;
 mod slots;
@@ -129,6 +130,10 @@ impl Rank {
             TransportEvent::Shortage { what } => {
                 self.lock().update_now(|engine| engine.handle_shortage(what))
             }
+            TransportEvent::Observed { recent, reply } => {
+                _ = reply.send(self.dump(Some(flight::unix_ns()), recent));
+                return false;
+            }
             TransportEvent::Stopped => {
                 self.lock().update(|engine| engine.abort_all("its transport stopped".to_owned()))
             }
@@ -168,15 +173,15 @@ impl Rank {
     }
 
     /// The flight record. Its times count back from `unix_ns`, or else they are those of the runtime's clock.
-    pub fn dump(&self, unix_ns: Option<u64>) -> Dump {
+    /// It has at most so many `recent` calls beside the pending ones.
+    pub fn dump(&self, unix_ns: Option<u64>, recent: usize) -> Dump {
         let state = &mut *self.lock();
         let now_ns = state.read_clock();
-        let (job, world_size) = state.flight.job();
-        state.engine.dump(job, world_size, unix_ns.unwrap_or(now_ns))
+        state.engine.dump(state.flight.job(), unix_ns.unwrap_or(now_ns), recent)
     }
 
     pub fn write_flight_record(&self, dir: &Path) -> io::Result<PathBuf> {
-        flight::write(&self.dump(Some(flight::unix_ns())), dir)
+        flight::write(&self.dump(Some(flight::unix_ns()), usize::MAX), dir, "partial")
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::task::Waker;
 use std::time::Duration;
 
+use collectix_core::call::Origin;
 use collectix_core::engine::{Success, TransferId};
 use slab::Slab;
 
@@ -21,11 +22,32 @@ pub(super) struct Slot {
     status: Status,
     /// Whether the buffers may take long to drop.
     pub is_heavy: bool,
-    is_long: bool,
+    pace: Pace,
     /// For how much longer a future may drive the call.
     inline_time: Duration,
     /// The engine's name for the call, if that is a send, a receive or a one-sided call.
     transfer: Option<TransferId>,
+    /// Where the call was made, if it is a receive.
+    receive: Option<Origin>,
+}
+
+/// How much driving a call needs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pace {
+    /// Its future drives it for a while.
+    Short,
+    /// The Scheduler drives it.
+    Long,
+    /// It moves nothing, so nobody spins for it.
+    Passive,
+}
+
+impl Slot {
+    /// The source line and the sender, if this is a receive that has got its message.
+    pub fn received(&self) -> Option<(Origin, usize)> {
+        let Status::Done((_, Ok(Success::Peer(sender)))) = self.status else { return None };
+        Some((self.receive?, sender))
+    }
 }
 
 enum Status {
@@ -57,22 +79,28 @@ pub(super) struct Slots {
 
 impl Slots {
     #[inline]
-    pub fn insert(&mut self, is_long: bool, is_on_device: bool) -> usize {
-        let inline_time = if is_long { Duration::ZERO } else { INLINE_TIME };
+    pub fn insert(&mut self, pace: Pace, is_on_device: bool) -> usize {
+        let (is_long, inline_time) =
+            (pace == Pace::Long, if pace == Pace::Short { INLINE_TIME } else { Duration::ZERO });
         self.long_calls += usize::from(is_long);
         self.are_long_calls_moving |= is_long;
         self.slots.insert(Slot {
             status: Status::Pending(None),
-            is_long,
+            pace,
             is_heavy: is_long || is_on_device,
             inline_time,
             transfer: None,
+            receive: None,
         })
     }
 
     #[inline]
-    pub fn set_transfer(&mut self, ticket: usize, id: TransferId) {
-        self.slots[ticket].transfer = Some(id);
+    pub fn set_transfer(&mut self, ticket: usize, id: TransferId, receive: Option<Origin>) {
+        (self.slots[ticket].transfer, self.slots[ticket].receive) = (Some(id), receive);
+    }
+
+    pub fn is_passive(&self, ticket: usize) -> bool {
+        self.slots[ticket].pace == Pace::Passive
     }
 
     pub fn pending_transfer(&self, ticket: usize) -> Option<TransferId> {
@@ -131,7 +159,7 @@ impl Slots {
     pub fn set_waker(&mut self, ticket: usize, waker: &Waker) -> Option<Waker> {
         let slot = &mut self.slots[ticket];
         let Status::Pending(current) = &mut slot.status else { return None };
-        if current.is_none() {
+        if current.is_none() && slot.pace != Pace::Passive {
             self.sleepers += 1;
             self.handed_over += usize::from(slot.inline_time.is_zero());
         }
@@ -145,7 +173,7 @@ impl Slots {
     #[inline]
     pub fn fill(&mut self, ticket: usize, outcome: Outcome) -> Receiver {
         let waker = self.take_waker(ticket);
-        self.long_calls -= usize::from(self.slots[ticket].is_long);
+        self.long_calls -= usize::from(self.slots[ticket].pace == Pace::Long);
         self.are_long_calls_moving &= self.long_calls > 0;
         match std::mem::replace(&mut self.slots[ticket].status, Status::Done(outcome)) {
             Status::Abandoned => Receiver::Nobody(self.slots.remove(ticket)),
@@ -176,8 +204,10 @@ impl Slots {
         let slot = &mut self.slots[ticket];
         let Status::Pending(waker) = &mut slot.status else { return None };
         let waker = waker.take()?;
-        self.sleepers -= 1;
-        self.handed_over -= usize::from(slot.inline_time.is_zero());
+        if slot.pace != Pace::Passive {
+            self.sleepers -= 1;
+            self.handed_over -= usize::from(slot.inline_time.is_zero());
+        }
         Some(waker)
     }
 }
@@ -189,11 +219,11 @@ mod tests {
     #[test]
     fn a_short_call_is_driven_inline_unless_a_long_one_is_moving() {
         let mut slots = Slots::default();
-        let short = slots.insert(false, false);
+        let short = slots.insert(Pace::Short, false);
         slots.note_turn(true);
         assert_eq!(slots.inline_time(short), INLINE_TIME);
 
-        slots.insert(true, false);
+        slots.insert(Pace::Long, false);
         assert_eq!(slots.inline_time(short), Duration::ZERO);
         slots.note_turn(false);
         assert_eq!(slots.inline_time(short), INLINE_TIME);

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use collectix_core::call::Origin;
 use collectix_core::engine::{Action, Finished};
 use collectix_core::fault::describe_panic;
 
@@ -12,12 +13,13 @@ use super::burst::Burst;
 use super::core_sharing::CoreSharing;
 use super::handover::Handover;
 use super::lock::Deferred;
+use super::notices::Notices;
 use super::outbox::Outbox;
 use super::policy::WaitPolicy;
 use super::slots::{Receiver, Slot, Slots};
 use crate::error::Error;
 use crate::runtime::Runtime;
-use crate::telemetry::{FlightLog, Meters};
+use crate::telemetry::{FlightLog, Meters, announce};
 
 pub(super) struct State {
     id: usize,
@@ -27,6 +29,7 @@ pub(super) struct State {
     pub outbox: Outbox,
     pub meters: Meters,
     pub flight: FlightLog,
+    notices: Notices,
     pub policy: WaitPolicy,
     pub core_sharing: CoreSharing,
     pub handover: Handover,
@@ -52,6 +55,7 @@ impl State {
             outbox: Outbox::default(),
             meters: Meters::new(id),
             flight: FlightLog::default(),
+            notices: Notices::default(),
             policy: WaitPolicy::default(),
             core_sharing: CoreSharing::default(),
             handover: Handover::default(),
@@ -105,6 +109,13 @@ impl State {
             match action {
                 Action::Dial(peer) => self.runtime.dial(peer),
                 Action::Send(peer, message) => self.outbox.send(peer, message),
+                Action::ReportLongWait(wait) => {
+                    let (rank, text) = (self.id, self.notices.long_wait(wait, self.runtime.now_ns()));
+                    // The Scheduler must not wait for a full pipe.
+                    text.into_iter().for_each(|text| {
+                        self.runtime.spawn_blocking(Box::new(move || announce(rank, &text)))
+                    });
+                }
                 Action::GroupFailed(group, fault) => {
                     self.runtime.note_failure(&fault);
                     let rank = self.id;
@@ -127,7 +138,9 @@ impl State {
             return None;
         }
         let now_ns = self.read_clock();
-        self.flight.poll(now_ns, &self.runtime, |job, size, unix_ns| self.engine.dump(job, size, unix_ns))
+        self.flight.poll(now_ns, &self.runtime, |job, size, unix_ns| {
+            self.engine.dump((job, size), unix_ns, usize::MAX)
+        })
     }
 
     #[inline]
@@ -136,6 +149,7 @@ impl State {
             return;
         }
         self.read_clock();
+        let mut discards = Vec::new();
         self.engine.poll_finished(|Finished { record, operation: mut task, result }, time_ns| {
             self.meters.call_ended(&record, result.is_ok(), time_ns);
             self.runtime.note_call(&record, result.is_ok(), time_ns);
@@ -144,14 +158,27 @@ impl State {
                 result.map_err(|failure| Error::from_failure(&record, &failure, self.flight.last_file()));
             match self.slots.fill(task.ticket, (task.release(), result)) {
                 Receiver::Caller(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
-                Receiver::Nobody(slot) if slot.is_heavy => {
-                    self.runtime.spawn_blocking(Box::new(|| drop(slot)))
+                Receiver::Nobody(slot) => {
+                    discards.extend(slot.received());
+                    match slot.is_heavy {
+                        true => self.runtime.spawn_blocking(Box::new(|| drop(slot))),
+                        false => self.unwanted.push(slot),
+                    }
                 }
-                Receiver::Nobody(slot) => self.unwanted.push(slot),
             }
         });
+        self.note_discard(discards);
         if self.say_goodbye_if_ended() || !self.unwanted.is_empty() {
             self.wake_scheduler();
+        }
+    }
+
+    /// Warns of the receives, each given with its sender, that have taken a message for nobody.
+    #[inline]
+    pub fn note_discard(&mut self, receives: impl IntoIterator<Item = (Origin, usize)>) {
+        for (origin, sender) in receives {
+            let (rank, text) = (self.id, self.notices.discard(origin, sender));
+            self.deferred.extend(text.map(|text| Deferred::Run(Box::new(move || announce(rank, &text)))));
         }
     }
 

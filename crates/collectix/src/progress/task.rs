@@ -19,6 +19,11 @@ pub(crate) trait OwnedBuffers: Buffers + Any + Send {
         Extents::default()
     }
 
+    /// As [`Operation::reserve`].
+    fn reserve(&mut self, _bytes: usize) -> bool {
+        false
+    }
+
     /// The steps of a call that has several.
     fn stages(&mut self) -> Option<&mut dyn Stages> {
         None
@@ -75,6 +80,10 @@ impl Operation for Task {
     fn buffers(&mut self) -> Option<&mut dyn Buffers> {
         let tiles = self.device.as_mut().and_then(|device| device.tiles());
         self.moves_payload.then(|| tiles.unwrap_or_else(|| self.buffers.get()))
+    }
+
+    fn reserve(&mut self, bytes: usize) -> bool {
+        if let OpBuffers::Owned(buffers) = &mut self.buffers { buffers.reserve(bytes) } else { false }
     }
 
     #[inline]

@@ -18,7 +18,10 @@ use crate::runtime::Runtime;
 /// Where flight records go when a group fails.
 #[derive(Clone, Debug)]
 pub(crate) enum DumpDir {
-    Temporary,
+    /// A new folder. Its name has that of the launch, if `collectix run` has given one, so that the launcher finds it.
+    Temporary {
+        launch: Option<String>,
+    },
     At(PathBuf),
     Nowhere,
 }
@@ -50,7 +53,9 @@ impl FlightLog {
     pub fn new(job: u64, world_size: usize, dir: DumpDir) -> Self {
         let job = format!("{job:016x}");
         let on_failure = match dir {
-            DumpDir::Temporary => Some(std::env::temp_dir().join(format!("collectix-{job}"))),
+            DumpDir::Temporary { launch } => {
+                Some(std::env::temp_dir().join(folder_prefix(launch.as_deref()) + &job))
+            }
             DumpDir::At(dir) => Some(dir),
             DumpDir::Nowhere => None,
         };
@@ -60,6 +65,11 @@ impl FlightLog {
     /// The job's name and its number of ranks, which every record states.
     pub fn job(&self) -> (&str, usize) {
         (&self.job, self.world_size)
+    }
+
+    /// Where records go, if they are written.
+    pub fn dir(&self) -> Option<&Path> {
+        self.on_failure.as_deref()
     }
 
     /// Where the record of the latest failure is, if it has been written.
@@ -96,7 +106,7 @@ impl FlightLog {
             let (scheduler, exit_delay) = (Arc::clone(runtime), ExitDelay::new(HOLD));
             runtime.spawn_blocking(Box::new(move || {
                 let warn = |error: &io::Error| tracing::warn!(target: "collectix", dir = %dir.display(), %error, "no flight record");
-                result.get_or_init(|| write(&dump, &dir).inspect_err(warn).ok());
+                result.get_or_init(|| write(&dump, &dir, "partial").inspect_err(warn).ok());
                 drop(exit_delay);
                 scheduler.wake_scheduler();
             }));
@@ -111,17 +121,23 @@ impl FlightLog {
     }
 }
 
+/// How the name of a temporary folder of records begins.
+pub(crate) fn folder_prefix(launch: Option<&str>) -> String {
+    launch.map_or_else(|| "collectix-".to_owned(), |launch| format!("collectix-{launch}-"))
+}
+
 /// The present time, as a flight record gives it.
 pub(crate) fn unix_ns() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
-/// Writes a record into `dir`, and returns the file.
-pub(crate) fn write(dump: &Dump, dir: &Path) -> io::Result<PathBuf> {
+/// Writes a record into `dir`, and returns the file. Until it is whole it has the extension `unfinished`, which must
+/// differ between writers.
+pub(crate) fn write(dump: &Dump, dir: &Path, unfinished: &str) -> io::Result<PathBuf> {
     assert_may_block("writing a flight record");
     let file = dir.join(format!("rank-{}.json", dump.rank));
     // A rank that is killed while writing must not leave half a record in place of a whole one.
-    let partial = file.with_extension("partial");
+    let partial = file.with_extension(unfinished);
     fs::create_dir_all(dir)?;
     fs::write(&partial, dump.to_json())?;
     fs::rename(partial, &file)?;

@@ -70,6 +70,7 @@ impl CallMeters {
 
 /// The counters of the payload bytes that one link carries.
 pub(crate) struct LinkMeters {
+    pub kind: &'static str,
     pub sent: Counter,
     pub received: Counter,
 }
@@ -82,6 +83,6 @@ impl LinkMeters {
             let (rank, peer) = (rank.to_string(), peer.to_string());
             counter!("collectix_link_bytes_total", "rank" => rank, "peer" => peer, "link" => kind, "direction" => direction)
         };
-        Self { sent: count("sent"), received: count("received") }
+        Self { kind, sent: count("sent"), received: count("received") }
     }
 }

@@ -23,7 +23,7 @@ pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signatu
     if LevelFilter::current() >= Level::DEBUG { open(rank, group, call()) } else { None }
 }
 
-/// Logs a warning that the user has asked for. A program that has set no `tracing` subscriber gets it on stderr.
+/// Logs a warning that the user must not miss. A program that has set no `tracing` subscriber gets it on stderr.
 pub(crate) fn announce(rank: usize, text: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!(target: "collectix", rank, "{text}");

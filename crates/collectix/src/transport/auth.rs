@@ -16,6 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::observation;
 use super::resumable::Connection;
 use super::stream::{MaybeTlsStream, append_encrypted};
 use crate::codec;
@@ -78,6 +79,13 @@ pub(crate) struct AuthenticatedStream {
     stream: MaybeTlsStream,
     secret: Secret,
     challenges: [Nonce; 2],
+}
+
+/// Who has dialled a rank.
+pub(crate) enum Caller<T> {
+    Member(AuthenticatedStream, T),
+    /// It has yet to prove itself.
+    Observer(MaybeTlsStream),
 }
 
 impl JobCredentials {
@@ -146,7 +154,10 @@ impl Authenticator {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), true).await?;
         let ours = secret::nonce()?;
         send_with_preamble(&mut stream, &ours).await?;
-        let (theirs, mac): (Nonce, Mac) = read_after_preamble(&mut stream).await?;
+        if read_preamble(&mut stream).await? != PREAMBLE {
+            return Err(wrong_peer());
+        }
+        let (theirs, mac): (Nonce, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
         let challenges = [ours, theirs];
         if !self.secret.verify(&mac, "acceptor", &challenges) {
             return Err(wrong_peer());
@@ -154,19 +165,21 @@ impl Authenticator {
         Ok(AuthenticatedStream { stream, secret: self.secret.clone(), challenges })
     }
 
-    /// Returns the dialler's hello, once the dialler has proved that it belongs to the job.
-    pub async fn accept<T: Serialize + DeserializeOwned>(
-        &self,
-        socket: TcpStream,
-    ) -> io::Result<(AuthenticatedStream, T)> {
+    /// Reads who has dialled. A member's hello is returned only once the member has proved that it belongs to the job.
+    pub async fn accept<T: Serialize + DeserializeOwned>(&self, socket: TcpStream) -> io::Result<Caller<T>> {
         let mut stream = MaybeTlsStream::open(socket, self.tls.as_ref(), false).await?;
-        let challenges: [Nonce; 2] = [read_after_preamble(&mut stream).await?, secret::nonce()?];
+        match read_preamble(&mut stream).await? {
+            PREAMBLE => {}
+            observation::PREAMBLE => return Ok(Caller::Observer(stream)),
+            _ => return Err(wrong_peer()),
+        }
+        let challenges: [Nonce; 2] = [codec::read(&mut stream, MESSAGE_LIMIT).await?, secret::nonce()?];
         send_with_preamble(&mut stream, &(challenges[1], self.secret.sign("acceptor", &challenges))).await?;
         let (hello, mac): (T, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
         if !self.secret.verify(&mac, "dialler", &(challenges, &hello)) {
             return Err(wrong_peer());
         }
-        Ok((AuthenticatedStream { stream, secret: self.secret.clone(), challenges }, hello))
+        Ok(Caller::Member(AuthenticatedStream { stream, secret: self.secret.clone(), challenges }, hello))
     }
 }
 
@@ -211,13 +224,10 @@ async fn send_with_preamble(stream: &mut MaybeTlsStream, message: &impl Serializ
     stream.send(&[&PREAMBLE[..], &codec::encode(message)].concat()).await
 }
 
-async fn read_after_preamble<T: DeserializeOwned>(stream: &mut MaybeTlsStream) -> io::Result<T> {
+async fn read_preamble(stream: &mut MaybeTlsStream) -> io::Result<[u8; PREAMBLE.len()]> {
     let mut preamble = [0; PREAMBLE.len()];
     stream.read_exact(&mut preamble).await?;
-    if preamble != PREAMBLE {
-        return Err(wrong_peer());
-    }
-    codec::read(stream, MESSAGE_LIMIT).await
+    Ok(preamble)
 }
 
 fn wrong_peer() -> io::Error {
@@ -252,7 +262,9 @@ mod tests {
     }
 
     async fn answer(listener: &TcpListener, pass: Authenticator) -> Option<u8> {
-        let (stream, hello) = pass.accept(listener.accept().await.unwrap().0).await.ok()?;
+        let Ok(Caller::Member(stream, hello)) = pass.accept(listener.accept().await.unwrap().0).await else {
+            return None;
+        };
         stream.reply_and_close(&());
         Some(hello)
     }

@@ -14,6 +14,7 @@ pub(crate) mod dialler;
 pub(crate) mod directory;
 pub(crate) mod handshake;
 pub(crate) mod local;
+pub(crate) mod observation;
 pub(crate) mod resumable;
 pub(crate) mod session_task;
 pub(crate) mod shm;
@@ -23,8 +24,10 @@ pub(crate) mod tcp;
 use std::sync::Arc;
 
 use collectix_core::control::ControlMessage;
+use collectix_core::dump::Dump;
 use collectix_core::fault::DisconnectReason;
 use futures::future::BoxFuture;
+use tokio::sync::oneshot;
 
 /// A link that can wake its rank.
 pub trait Link: collectix_core::link::Link + Send {
@@ -71,6 +74,8 @@ pub enum TransportEvent {
     Shortage { what: String },
     /// A peer has gone, or can never be reached.
     Disconnected { peer: usize, reason: DisconnectReason },
+    /// An observer wants the rank's flight record, with at most so many calls that have ended.
+    Observed { recent: usize, reply: oneshot::Sender<Dump> },
     /// The transport itself has stopped, as it does after a panic.
     Stopped,
 }

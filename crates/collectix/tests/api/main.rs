@@ -7,18 +7,23 @@ mod cluster;
 mod reference;
 
 mod buffers;
+mod cancel_safety;
+mod cancelling;
 mod coalesced;
 mod collectives;
 mod executors;
 mod huge;
 mod in_flight;
+mod inbox;
 mod joining;
+mod lanes;
 mod mail;
 mod mismatches;
 #[cfg(target_os = "linux")]
 mod no_memory;
 mod numerics;
 mod pairing;
+mod patience;
 mod pipelining;
 mod refusals;
 mod refused_transfers;

@@ -7,6 +7,7 @@ use std::{env, thread};
 
 use collectix::ReduceOp::Sum;
 use collectix::{Builder, Group, Transport};
+use futures::FutureExt;
 
 use crate::cluster::{TIMEOUT, finish, in_processes, in_processes_with, usage};
 use crate::reference::{assert_healthy, message};
@@ -144,4 +145,28 @@ fn a_thousand_local_ranks_all_reduce_within_a_gigabyte() {
         println!("1,024 ranks: {:.2?}, {} MiB", start.elapsed(), usage::peak_resident_bytes() >> 20);
         assert!(usage::peak_resident_bytes() < 1 << 30);
     });
+}
+
+#[test]
+fn an_idle_service_neither_spins_nor_polls() {
+    const IDLE: Duration = Duration::from_secs(4);
+    for transport in [Transport::Shm, Transport::Tcp] {
+        in_processes(3, transport, |group| {
+            let (mut inbox, mut failed) = (group.inbox::<u8>(0), group.failed());
+            assert!(inbox.recv().now_or_never().is_none() && (&mut failed).now_or_never().is_none());
+            // Probes are frequent at first.
+            thread::sleep(IDLE / 4);
+            let (cpu_time, sleeps) = (usage::cpu_time(), usage::sleeps());
+            thread::sleep(IDLE);
+            let percent = 100.0 * (usage::cpu_time() - cpu_time).as_secs_f64() / IDLE.as_secs_f64();
+            let wakings = (usage::sleeps() - sleeps) as f64 / IDLE.as_secs_f64();
+            println!(
+                "idling over {transport} took {percent:.2}% of a core, and {wakings:.0} wakings a second"
+            );
+            let most_percent = if env::var_os("TEST_STRICT_TIMING").is_some() { 0.5 } else { 10.0 };
+            assert!(percent < most_percent && wakings < 100.0);
+            drop((inbox, failed));
+            group.barrier().wait().unwrap();
+        });
+    }
 }

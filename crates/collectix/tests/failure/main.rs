@@ -24,6 +24,8 @@ mod mismatches;
 #[cfg(target_os = "linux")]
 mod networks;
 #[cfg(unix)]
+mod services;
+#[cfg(unix)]
 mod shrinking;
 #[cfg(unix)]
 mod soak;

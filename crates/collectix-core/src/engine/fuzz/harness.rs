@@ -156,7 +156,7 @@ impl Harness {
         }
         for engine in &mut self.engines {
             engine.mux.peers().for_each(|(_, peer)| _ = peer.audit());
-            engine.dump("job", size, 0);
+            engine.dump(("job", size), 0, usize::MAX);
         }
     }
 
@@ -166,6 +166,7 @@ impl Harness {
             match action {
                 Action::Dial(peer) => self.directions[rank][peer].is_dialled = true,
                 Action::Send(peer, message) => self.directions[rank][peer].control.push_back(message),
+                Action::ReportLongWait(_) => {}
                 Action::GroupFailed(_, fault) => assert!(self.is_tampered, "{fault}"),
             }
         }

@@ -10,6 +10,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
 use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,11 +31,13 @@ use self::tasks::Tasks;
 use super::TransportRequest;
 use crate::net::{self, PendingHandshakes};
 use crate::platform::exit::{ExitDelay, ExitHook};
-use crate::transport::auth::{AuthenticatedStream, JobCredentials};
+use crate::secret::Secret;
+use crate::transport::auth::{AuthenticatedStream, Caller, JobCredentials};
 use crate::transport::control::Packet;
 use crate::transport::dialler::Dialler;
 use crate::transport::directory::{Directory, Route};
 use crate::transport::handshake::{Established, Hello, Incoming};
+use crate::transport::observation::Responder;
 use crate::transport::session_task::{SessionEvent, SessionTask};
 use crate::transport::{ControlChannel, TransportEvent};
 
@@ -47,6 +50,8 @@ pub(crate) struct TransportConfig {
     /// This process's key in the directory.
     pub key: u64,
     pub credentials: JobCredentials,
+    /// Admits observers from any host.
+    pub token: Option<Secret>,
     /// The only type of link that may be dialled, if the user has chosen one.
     pub required_link: Option<&'static str>,
     /// Whether the frames that this rank sends have checksums. Unless that is set, those to other hosts do.
@@ -65,6 +70,10 @@ pub(crate) struct Transport {
     connections: Connections<Incoming, Established>,
     peers: FxHashMap<usize, Peer>,
     unauthenticated: PendingHandshakes,
+    /// Present once the directory has come.
+    responder: Option<Rc<Responder>>,
+    /// Keeps the rank in the list of those that are running.
+    listing: Option<File>,
     tasks: Tasks,
     shortage: ShortageWatch,
     linger: Linger,
@@ -82,6 +91,7 @@ pub(crate) enum TransportInput {
     Timeout(usize, Attempt),
     Session(usize, SessionEvent),
     Directory(Arc<Directory>),
+    Listed(File),
     /// The process is exiting, and waits for as long as this delay exists.
     Exiting(ExitDelay),
     LingerExpired,
@@ -105,6 +115,8 @@ impl Transport {
             on_directory: Some(on_directory),
             peers: FxHashMap::default(),
             unauthenticated: PendingHandshakes::default(),
+            responder: None,
+            listing: None,
             tasks: Tasks::new(address.clone()),
             _exit_hook: linger::delay_exit(address),
         }
@@ -183,11 +195,15 @@ impl Transport {
 
     fn authenticate(&mut self, socket: TcpStream) {
         let authenticator = self.config.credentials.for_acceptor(self.config.key);
-        let task = self.tasks.spawn(async move {
-            let (stream, hello) =
-                tokio::time::timeout(HELLO_TIMEOUT, authenticator.accept(socket)).await.ok()?.ok()?;
-            Some(TransportInput::Hello(stream, hello))
-        });
+        let responder = self.responder.clone();
+        let greet = async move {
+            match authenticator.accept(socket).await.ok()? {
+                Caller::Member(stream, hello) => return Some(TransportInput::Hello(stream, hello)),
+                Caller::Observer(stream) => _ = responder?.respond(stream).await,
+            }
+            None
+        };
+        let task = self.tasks.spawn(async { tokio::time::timeout(HELLO_TIMEOUT, greet).await.ok()? });
         self.unauthenticated.admit(task);
     }
 
@@ -248,6 +264,10 @@ impl Transport {
     fn take_directory(&mut self, directory: Arc<Directory>) {
         if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.config.size) {
             self.directory = Some(Arc::clone(&directory));
+            let TransportConfig { credentials, token, scheduler, .. } = &self.config;
+            let responder =
+                Responder::new(Arc::clone(&directory), &credentials.secret, token.clone(), scheduler.clone());
+            self.responder = Some(Rc::new(responder));
             [1, 2].into_iter().for_each(|child| self.forward_directory(2 * self.config.me + child));
             let _ = waiter.send(directory);
         }
@@ -323,6 +343,7 @@ impl Handler<TransportInput> for Transport {
             TransportInput::Timeout(peer, attempt) => self.connections.handle_timeout(peer, attempt),
             TransportInput::Session(peer, event) => self.take_session_event(peer, event),
             TransportInput::Directory(directory) => self.take_directory(directory),
+            TransportInput::Listed(listing) => self.listing = Some(listing),
             TransportInput::Exiting(_until_lingering) => {
                 self.linger.hold_exit();
                 self.begin_lingering();

@@ -29,6 +29,7 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
     let listener = crate::net::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
     let config = TransportConfig {
+        token: None,
         me: 0,
         size: 2,
         key: KEY,

@@ -102,6 +102,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     /// Writes `source` into rank `to`'s copy.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn put<B: Buffer<Element = T> + 'static>(
         &self,
@@ -113,6 +114,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     /// Puts, and then changes a signal of the same rank.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn put_signal<B>(&self, source: B, to: usize, at: impl Into<Strided>, signal: Signal) -> Work<B>
     where
@@ -122,6 +124,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     /// Fills `target` from rank `from`'s copy.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn get<B>(&self, mut target: B, from: usize, at: impl Into<Strided>) -> Work<B>
     where

@@ -79,6 +79,7 @@ impl Group {
     ///
     /// The ranks must agree on the type, the length and the name. The name catches those that make two
     /// buffers of one size in different orders.
+    #[doc = cancel_safety!(subgroup)]
     #[track_caller]
     pub fn symmetric<T: Element + Pod>(&self, name: &str, len: usize) -> Work<Symmetric<T>> {
         if let Err(error) = self.member.rank.check_process() {

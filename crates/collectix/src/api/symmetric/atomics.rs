@@ -43,36 +43,42 @@ atoms!(i32, u32, i64, u64);
 /// Each changes element `at` of rank `on`'s copy, and returns what it was.
 impl<T: Atom> Symmetric<T> {
     /// Adds, wrapping.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn fetch_add(&self, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(self.update(Change::Add, value, at), on)
     }
 
     /// Bitwise and.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn fetch_and(&self, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(self.update(Change::And, value, at), on)
     }
 
     /// Bitwise or.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn fetch_or(&self, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(self.update(Change::Or, value, at), on)
     }
 
     /// Bitwise exclusive or.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn fetch_xor(&self, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(self.update(Change::Xor, value, at), on)
     }
 
     /// Replaces it.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn swap(&self, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(self.update(Change::Swap, value, at), on)
     }
 
     /// Replaces it if it is `expected`.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn compare_swap(&self, expected: T, value: T, on: usize, at: usize) -> Work<T> {
         self.fetch(Update { expected: expected.widen(), ..self.update(Change::CompareSwap, value, at) }, on)

@@ -51,6 +51,7 @@ enum Stage {
 /// ranks read each other's copies in place, as they do a [`SharedBuffer`](crate::SharedBuffer).
 impl<T: Element + Pod> Symmetric<T> {
     /// Leaves every copy with the reduction of all.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_reduce(&self, op: ReduceOp) -> Work<()> {
         let (group, method) = (self.group(), Method::SymmetricAllReduce);
@@ -61,6 +62,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     /// Leaves every copy as the root's.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn broadcast(&self, root: usize) -> Work<()> {
         let usual =
@@ -69,6 +71,7 @@ impl<T: Element + Pod> Symmetric<T> {
     }
 
     /// Cuts the buffer into a part for each rank, and leaves part `r` of every copy as rank `r` has it.
+    #[doc = cancel_safety!(collective)]
     #[track_caller]
     pub fn all_gather(&self) -> Work<()> {
         let (group, descriptor) = (self.group(), Descriptor::of(AllGather));

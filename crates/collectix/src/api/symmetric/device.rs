@@ -62,6 +62,7 @@ impl Group {
     /// Makes a [`DeviceSymmetric`] buffer of `len` zeros on every member, each on the device that it names. This is a
     /// collective, as [`symmetric`](Self::symmetric) is. The worker allocates and zeroes the memory, so
     /// this returns at once, and the call keeps its place in the group's order.
+    #[doc = cancel_safety!(subgroup)]
     #[track_caller]
     pub fn symmetric_on<T: Element + Pod>(
         &self,
@@ -106,6 +107,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     }
 
     /// Writes `source` into rank `to`'s copy.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn put<B: Buffer<Element = T> + 'static>(
         &self,
@@ -117,6 +119,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     }
 
     /// Puts, and then changes a signal of the same rank. With an empty source it only signals, in the stream's order.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn put_signal<B>(&self, source: B, to: usize, at: impl Into<Strided>, signal: Signal) -> Work<B>
     where
@@ -126,6 +129,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     }
 
     /// Fills `target` from rank `from`'s copy.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn get<B: BufferMut<Element = T> + 'static>(
         &self,
@@ -142,6 +146,7 @@ impl<T: Element + Pod> DeviceSymmetric<T> {
     }
 
     /// As [`Symmetric::quiet`](super::Symmetric::quiet), which covers these puts too.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn quiet(&self) -> Work<()> {
         self.copies.importers.quiet()

@@ -40,6 +40,7 @@ impl RmaState {
 impl<T: Element + Pod> Symmetric<T> {
     /// Ends when all this rank's earlier puts, to any buffer of the group, have taken effect. Call it before
     /// a barrier that should publish them, and before the process exits.
+    #[doc = cancel_safety!(access)]
     #[track_caller]
     pub fn quiet(&self) -> Work<()> {
         let group = &self.shared.group;

@@ -56,12 +56,14 @@ impl Symmetric<u64> {
     }
 
     /// Ends when element `at` compares so, with its value.
+    #[doc = cancel_safety!(wait)]
     #[track_caller]
     pub fn wait_until(&self, at: usize, compare: Compare) -> Work<u64> {
         self.start_wait(&[at], compare, |(_, value)| value)
     }
 
     /// Ends when any of these elements compares so, with its index and its value.
+    #[doc = cancel_safety!(wait)]
     #[track_caller]
     pub fn wait_until_any(&self, among: &[usize], compare: Compare) -> Work<(usize, u64)> {
         self.start_wait(among, compare, |found| found)

@@ -24,6 +24,9 @@ pub(crate) struct JoinConfig {
     pub job: Option<String>,
     pub transport: Transport,
     pub credentials: JobCredentials,
+    /// What the credentials were made from. `collectix status` proves itself with the same.
+    pub token: Option<Secret>,
+    pub tls_folder: Option<PathBuf>,
     pub network: Network,
     /// Whether frames over TCP have checksums, if the user has said.
     pub checksums: Option<bool>,
@@ -41,9 +44,8 @@ impl Settings {
         let majority = environment.or(None, "COLLECTIX_QUORUM", "survivors or majority", is_majority)?;
         let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
         let source = self.store_source(environment, size, &launcher, &network)?;
-        let token =
-            || environment.text("COLLECTIX_TOKEN").map(|token| Secret::default().derive(token.as_bytes()));
-        let mut secret = self.token.clone().or_else(token).unwrap_or_default();
+        let token = self.token(environment);
+        let mut secret = token.clone().unwrap_or_default();
         if let StoreSource::Id(id) = &source {
             secret = secret.derive(&id.secret);
         }
@@ -54,6 +56,8 @@ impl Settings {
                 job: launcher.job,
                 transport: transport.unwrap_or_default(),
                 credentials: JobCredentials { secret, tls },
+                token,
+                tls_folder: self.tls_folder(environment),
                 network,
                 checksums,
                 requires_majority: majority == Some(true),
@@ -62,13 +66,21 @@ impl Settings {
         )))
     }
 
-    fn tls_config(&self, environment: &Environment) -> Result<Option<TlsConfig>> {
-        let folder = self.tls.clone().or_else(|| environment.text("COLLECTIX_TLS").map(PathBuf::from));
+    pub fn token(&self, environment: &Environment) -> Option<Secret> {
+        let derive = |token: String| Secret::default().derive(token.as_bytes());
+        self.token.clone().or_else(|| environment.text("COLLECTIX_TOKEN").map(derive))
+    }
+
+    fn tls_folder(&self, environment: &Environment) -> Option<PathBuf> {
+        self.tls.clone().or_else(|| environment.text("COLLECTIX_TLS").map(PathBuf::from))
+    }
+
+    pub fn tls_config(&self, environment: &Environment) -> Result<Option<TlsConfig>> {
         let load = |folder: PathBuf| {
             TlsConfig::load(&folder)
                 .map_err(|why| invalid(format!("COLLECTIX_TLS={}: {why}", folder.display())))
         };
-        folder.map(load).transpose()
+        self.tls_folder(environment).map(load).transpose()
     }
 
     fn identity(&self, environment: &Environment) -> Result<Option<(usize, usize, Launcher)>> {

@@ -24,6 +24,12 @@ use crate::telemetry::DumpDir;
 
 /// How long a call may make no progress, unless that is set.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// After how long a wait is reported, unless that is set.
+const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(30);
+
+/// The variable by which `collectix run` tells its own ranks from the host's other ones.
+pub(crate) const LAUNCH_VARIABLE: &str = "COLLECTIX_LAUNCH";
+
 /// The most ranks in a job. The directory of all their addresses must fit in a control message.
 pub const MAX_RANKS: usize = 1 << 17;
 
@@ -77,6 +83,7 @@ pub(crate) struct Settings {
     pub vendor: Option<Vendor>,
     pub dump_dir: Option<DumpDir>,
     pub spin: Option<bool>,
+    pub warn_after: Option<Option<Duration>>,
 }
 
 /// The settings that concern only the rank itself.
@@ -84,21 +91,39 @@ pub(crate) struct Settings {
 pub(crate) struct RankConfig {
     pub dump_dir: DumpDir,
     pub spins: bool,
+    pub warn_after: Option<Duration>,
+    pub launch: Option<String>,
 }
 
 impl Settings {
-    pub fn rank_config(&self, environment: &Environment, default_dump_dir: DumpDir) -> Result<RankConfig> {
+    /// Unless that is set, only a rank that `has_peers` in other processes writes flight records.
+    pub fn rank_config(&self, environment: &Environment, has_peers: bool) -> Result<RankConfig> {
         let read = |text: &str| {
             Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })
         };
         let dump_dir = environment.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?;
         let spin = environment.or(self.spin, "COLLECTIX_SPIN", "0 or 1", switch)?;
-        Ok(RankConfig { dump_dir: dump_dir.unwrap_or(default_dump_dir), spins: spin != Some(false) })
+        let seconds_or_off =
+            |text: &str| seconds(text).map(Some).or((switch(text) == Some(false)).then_some(None));
+        let warn_after = environment.or(
+            self.warn_after,
+            "COLLECTIX_WARN_AFTER",
+            "a positive number of seconds, or off",
+            seconds_or_off,
+        )?;
+        let launch =
+            environment.text(LAUNCH_VARIABLE).filter(|name| name.chars().all(|it| it.is_ascii_hexdigit()));
+        let usual_dir =
+            if has_peers { DumpDir::Temporary { launch: launch.clone() } } else { DumpDir::Nowhere };
+        Ok(RankConfig {
+            dump_dir: dump_dir.unwrap_or(usual_dir),
+            spins: spin != Some(false),
+            warn_after: warn_after.unwrap_or(Some(DEFAULT_WARN_AFTER)),
+            launch,
+        })
     }
 
     pub fn options(&self, environment: &Environment) -> Result<Options> {
-        let seconds =
-            |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero());
         let timeout =
             environment.or(self.timeout, "COLLECTIX_TIMEOUT", "a positive number of seconds", seconds)?;
         if timeout == Some(Duration::ZERO) {
@@ -107,16 +132,19 @@ impl Settings {
         let reproducible = environment.or(self.reproducible, "COLLECTIX_REPRODUCIBLE", "0 or 1", switch)?;
         Ok(Options {
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
-            algorithm: None,
             reproducible: reproducible == Some(true),
             vendor: environment
                 .or(self.vendor, "COLLECTIX_VENDOR", "auto, off or required", parse)?
                 .unwrap_or_default(),
             strict: environment.or(None, "COLLECTIX_STRICT", "0 or 1", switch)? == Some(true),
             stream_wait: environment.or(None, "COLLECTIX_STREAM_WAIT", "0 or 1", switch)? == Some(true),
-            may_alias: false,
+            ..Options::new(DEFAULT_TIMEOUT)
         })
     }
+}
+
+fn seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero())
 }
 
 pub(crate) fn check_size(name: &str, size: usize) -> Result<()> {

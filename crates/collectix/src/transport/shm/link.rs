@@ -72,6 +72,10 @@ impl collectix_core::link::Link for RingLink {
         true
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some(self.meters.kind)
+    }
+
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         match self.ring.peek()? {
             Some(arrival) if Borrower::handles(&arrival.header) => self.borrower.peek(&mut self.ring),

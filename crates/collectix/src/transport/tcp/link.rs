@@ -90,6 +90,10 @@ impl collectix_core::link::Link for TcpLink {
         stream.held()
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some(self.meters.kind)
+    }
+
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         if self.head.is_none() {
             self.fill(Header::SIZE, SMALL - Header::SIZE);

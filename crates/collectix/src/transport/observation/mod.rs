@@ -1,0 +1,54 @@
+//! Lets `collectix status` and the launcher ask a running rank what it is doing, at the port that the rank has anyway.
+//!
+//! An *observer* is no member of the job. It asks one question on each connection, and no question changes anything.
+//! Invariants:
+//!
+//! - An observer proves itself with the job's token, or with the job's *observer key*. Only members can compute that key,
+//!   and they [list](Entry) it for their own user. So a job with no token can be observed only from its own hosts.
+//! - Neither the observer key nor any answer is of use in joining the job, or in passing for a member.
+//! - The observer proves itself first, so a stranger gets nothing on which to test guesses of the token.
+
+mod entry;
+mod observer;
+mod responder;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::entry::Entry;
+pub use self::observer::Unanswered;
+pub(crate) use self::observer::{Members, Observer};
+pub(crate) use self::responder::Responder;
+use super::directory::Directory;
+use crate::net::Endpoint;
+use crate::secret::{Mac, Secret};
+
+/// Opens an observer's connection, in place of a member's preamble. The last byte is the version of what follows.
+pub(super) const PREAMBLE: [u8; 8] = *b"cllobs\0\x01";
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Members,
+    /// The rank's flight record, with at most so many calls that have ended.
+    Record {
+        recent: usize,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Members {
+        job: u64,
+        endpoints: Vec<Endpoint>,
+    },
+    /// As JSON, which has a stable format.
+    Record(String),
+}
+
+/// The members' keys are secret even in a job that has no token, and cannot be worked out from this.
+pub(crate) fn observer_key(job_secret: &Secret, directory: &Directory) -> Mac {
+    job_secret.sign("observer", &Vec::from_iter(directory.0.iter().map(|peer| peer.key)))
+}
+
+fn secret_of_key(key: &Mac) -> Secret {
+    Secret::default().derive(key)
+}
