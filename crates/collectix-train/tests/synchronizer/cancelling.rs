@@ -12,11 +12,12 @@ fn a_step_that_is_dropped_at_any_await_spends_its_synchroniser_and_misleads_no_r
         let is_whole = |&pendings: &usize| {
             let outcomes = on_ranks(2, async |group| {
                 let mut toy = Toy::start(&group, options.clone(), 0.0).await.unwrap();
+                group.barrier().await.unwrap();
                 let limit = if group.rank() == 0 { pendings } else { usize::MAX };
                 let step = async {
                     toy.step(&[group.rank()]).await?;
                     assert_eq!(toy.sync.mean([group.rank() as f64], 1).await?, [0.5]);
-                    Result::Ok(())
+                    Result::<()>::Ok(())
                 };
                 let outcome = drop_after(limit, step).await;
                 match outcome {

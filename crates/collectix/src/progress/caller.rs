@@ -170,7 +170,9 @@ impl Rank {
             state.deferred.extend(unneeded.map(Deferred::Wake));
             return Polled::Yield;
         }
-        sleep_on(&mut state, ticket, waker);
+        // Waking it would poll this future again, for ever if its executor makes a new waker for each poll.
+        let replaced = sleep_on(&mut state, ticket, waker);
+        state.deferred.extend(replaced.map(|waker| Deferred::Run(Box::new(|| drop(waker)))));
         Polled::Sleep
     }
 
@@ -235,7 +237,9 @@ impl Rank {
         let left = || allowed.saturating_sub(Duration::from_nanos(spent()));
         let limits = Limits { slice: allowed, stall: state.policy.blocked_caller };
         if drive(state, ticket, limits) == SpinOutcome::Stalled {
-            sleep_on(state, ticket, &self.runtime.unparker());
+            // A task that has polled the call must poll it again, to get its waker back in place.
+            let replaced = sleep_on(state, ticket, &self.runtime.unparker());
+            state.deferred.extend(replaced.map(Deferred::Wake));
             while !state.slots.is_done(ticket) && !left().is_zero() {
                 state.unlocked(|| self.runtime.park(left()));
             }
@@ -260,10 +264,13 @@ fn drive(state: &mut Guard, ticket: usize, limits: Limits) -> SpinOutcome {
     outcome
 }
 
-/// Hands a call to the Scheduler, which wakes `waker` when the call has ended.
-fn sleep_on(state: &mut Guard, ticket: usize, waker: &Waker) {
-    // Waking a replaced waker is harmless, and drops it outside the lock.
-    let replaced = state.slots.set_waker(ticket, waker);
-    state.deferred.extend(replaced.map(Deferred::Wake));
-    if state.slots.is_passive(ticket) { state.leave_work() } else { state.wake_scheduler() }
+/// Hands a call to the Scheduler, which wakes `waker` when the call has ended. Returns the waker that this replaces, which
+/// must not be dropped under the lock.
+fn sleep_on(state: &mut Guard, ticket: usize, waker: &Waker) -> Option<Waker> {
+    if state.slots.is_passive(ticket) {
+        state.leave_work()
+    } else {
+        state.wake_scheduler()
+    }
+    state.slots.set_waker(ticket, waker)
 }

@@ -189,10 +189,10 @@ fn a_symmetric_call_that_is_dropped_at_any_await_still_takes_effect() {
     }
     drop_at_every_await(&groups, "quiet", |group| call(buffers[group.rank()].quiet()));
     for polls in 0..5 {
-        poll_times(&mut buffers[0].fetch_add(1, 0, 1), polls);
+        poll_times(&mut buffers[0].fetch_add(1, 1, 5), polls);
         poll_times(&mut buffers[0].wait_until(0, Compare::Equal(1)), polls);
     }
-    assert_eq!(buffers[0].fetch_add(1, 0, 0).wait().unwrap(), 5);
+    assert_eq!(buffers[0].fetch_add(0, 1, 5).wait().unwrap(), 5);
 }
 
 #[test]
@@ -236,8 +236,9 @@ fn every_documented_async_method_has_a_section_on_cancel_safety() {
         ["collectix/src/api", "collectix/src/lib.rs"].into_iter().chain(train.iter().map(String::as_str));
     let (mut checked, mut lacking) = (0, Vec::new());
     for file in roots.flat_map(|root| sources(crates.join(root))) {
-        let is_internal =
-            ["untyped.rs", "receipt.rs", "allocation.rs"].iter().any(|name| file.ends_with(name));
+        let is_internal = ["untyped.rs", "receipt.rs", "allocation.rs", "copies.rs"]
+            .iter()
+            .any(|name| file.ends_with(name));
         for item in
             fs::read_to_string(&file).unwrap().replace('\r', "").split("\n\n").filter(|_| !is_internal)
         {

@@ -54,14 +54,16 @@ fn a_patient_wait_names_a_rank_that_dies_at_once() {
 
 /// Client 2 makes one request, and then meets its fate without reading the answer. Clients 1 and 3 go on.
 fn serve_through(fate: fn() -> !, kind: ErrorKind) {
-    stage::run(4, |group| {
-        let group = group.isolated();
+    // At its exit the server waits for a stopped client for as long as the job's timeout.
+    let jobs = stage::jobs(4).map(|job| job.timeout(3 * TIMEOUT));
+    let serve = |group: &Group| {
+        let group = group.isolated().patient();
         if group.rank() == 0 {
             let (mut failed, mut errors) = (group.failed(), Vec::new());
             for request in block_on_stream(group.inbox::<usize>(0).take(1 + 2 * 5)) {
                 let (request, client) = request.unwrap();
                 let hasty = if client == 2 { group.with_timeout(TIMEOUT) } else { group.clone() };
-                errors.extend(hasty.patient().send(vec![request[0] + 1; LARGE], client, 1).wait().err());
+                errors.extend(hasty.send(vec![request[0] + 1; LARGE], client, 1).wait().err());
             }
             let [error] = &errors[..] else { panic!("{errors:?}") };
             assert_blames(error, kind, 2, "");
@@ -75,7 +77,8 @@ fn serve_through(fate: fn() -> !, kind: ErrorKind) {
             assert!(group.recv(vec![0_usize; LARGE], 0, 1).wait().unwrap() == vec![number + 1; LARGE]);
             board::read("fault");
         }
-    });
+    };
+    jobs.into_iter().for_each(|job| job.run(serve));
 }
 
 #[test]
