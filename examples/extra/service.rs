@@ -175,7 +175,8 @@ fn it_idles_past_its_timeout_cancels_a_request_and_shuts_down_on_sigterm() {
     use std::process::{Command, Stdio};
 
     if std::env::var_os("TEST_IS_COPY").is_some() {
-        return drop(main().unwrap());
+        main().unwrap();
+        return;
     }
     let mut launcher = Command::new(std::env::current_exe().unwrap());
     launcher.args(["--nocapture", "--quiet"]).env("TEST_IS_COPY", "1").env("COLLECTIX_DUMP_DIR", "off");

@@ -8,6 +8,7 @@ macro_rules! cancel_safety {
     };
     (step) => {
         "\n# Cancel safety\n\nThis is not cancel safe, and never wrong in silence. If the future is dropped after its first \
-        poll, every later call here is refused, and the other ranks get an error from this call or their next."
+        poll, every later call here is refused. The other ranks get an error from this call or their next, or with \
+        `Options::survive` go on once this rank has left."
     };
 }

@@ -15,13 +15,20 @@ fn a_step_that_is_dropped_at_any_await_spends_its_synchroniser_and_misleads_no_r
                 group.barrier().await.unwrap();
                 let limit = if group.rank() == 0 { pendings } else { usize::MAX };
                 let step = async {
-                    toy.step(&[group.rank()]).await?;
-                    assert_eq!(toy.sync.mean([group.rank() as f64], 1).await?, [0.5]);
-                    Result::<()>::Ok(())
+                    let samples = toy.step(&[group.rank()]).await?.samples();
+                    Result::<_>::Ok((samples, toy.sync.mean([group.rank() as f64], 1).await?))
                 };
                 let outcome = drop_after(limit, step).await;
                 match outcome {
-                    Some(Ok(())) => toy::assert_close(&toy.weights, &toy::alone([vec![0, 1]], 0.0), 1e-4),
+                    // With `survive`, rank 1 goes on alone once rank 0 has left.
+                    Some(Ok((samples, mean))) => {
+                        assert_eq!(mean, [1.0 / toy.sync.group().size() as f64]);
+                        toy::assert_close(
+                            &toy.weights,
+                            &toy::alone([Vec::from_iter(2 - samples as usize..2)], 0.0),
+                            1e-4,
+                        );
+                    }
                     Some(Err(_)) => assert_eq!(group.rank(), 1),
                     None => assert!(toy.sync.begin(1).unwrap_err().to_string().contains("cancelled")),
                 }

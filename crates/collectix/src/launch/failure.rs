@@ -15,25 +15,27 @@ use crate::platform::process::Signal;
 /// assert_eq!((failure.rank(), failure.exit_code()), (Some(0), 127));
 /// ```
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct Failure {
-    pub(super) cause: Cause,
-    pub(super) records: Vec<PathBuf>,
+#[error("{0}")]
+pub struct Failure(pub(super) Cause, pub(super) Aftermath);
+
+#[derive(Debug, Default)]
+pub(super) struct Aftermath {
+    pub records: Vec<PathBuf>,
     /// Every rank exited with status 0, as a service does that shuts down on a signal.
-    pub(super) is_orderly: bool,
+    pub is_orderly: bool,
 }
 
 #[doc(hidden)]
 impl From<Cause> for Failure {
     fn from(cause: Cause) -> Self {
-        Self { cause, records: Vec::new(), is_orderly: false }
+        Self(cause, Aftermath::default())
     }
 }
 
 impl Failure {
     /// The rank at fault, if one was.
     pub fn rank(&self) -> Option<usize> {
-        match self.cause {
+        match self.0 {
             Cause::Start { rank, .. } | Cause::Ended { rank, .. } | Cause::Wait { rank, .. } => Some(rank),
             Cause::NoRanks | Cause::Nodes(_) | Cause::Setup(_) | Cause::Output(_) | Cause::Interrupted(_) => {
                 None
@@ -44,7 +46,7 @@ impl Failure {
     /// The flight records that the job has left, and whether every rank exited with status 0. For `collectix run` only.
     #[doc(hidden)]
     pub fn flight_records(&self) -> (&[PathBuf], bool) {
-        (&self.records, self.is_orderly)
+        (&self.1.records, self.1.is_orderly)
     }
 
     /// What a launcher should exit with, by the shell's conventions. Never zero.
@@ -52,7 +54,7 @@ impl Failure {
     /// That is the rank's own code, 128 plus the number of a signal, 127 for a program that was not found,
     /// 126 for one that could not start, 2 for a job that is described wrongly, and otherwise 1.
     pub fn exit_code(&self) -> u8 {
-        match &self.cause {
+        match &self.0 {
             Cause::Ended { status, .. } => match Signal::that_caused(*status) {
                 Some(signal) => signal.exit_code(),
                 None => status.code().and_then(|code| code.try_into().ok()).unwrap_or(1),

@@ -9,7 +9,7 @@ use std::{env, fmt, panic, thread};
 use tokio::process::Command;
 use tokio::runtime;
 
-use super::failure::{Cause, Failure};
+use super::failure::{Aftermath, Cause, Failure};
 use super::nodes::Nodes;
 use super::records::Records;
 use super::supervisor;
@@ -153,7 +153,9 @@ impl Job {
         let outcome = runtime.block_on(supervisor::run(&job, &mut records));
         // Where pipes are read on blocking threads, a daemon may keep one of those forever.
         runtime.shutdown_background();
-        outcome.map_err(|failure| Failure { records: records.find(), ..failure })
+        outcome.map_err(|Failure(cause, aftermath)| {
+            Failure(cause, Aftermath { records: records.find(), ..aftermath })
+        })
     }
 
     /// The value that a variable has for the ranks.

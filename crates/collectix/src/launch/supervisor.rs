@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
 use super::blame::FirstFailure;
-use super::failure::{Cause, Failure};
+use super::failure::{Aftermath, Cause, Failure};
 use super::output::Output;
 use super::port::Port;
 use super::rank::RankProcess;
@@ -56,7 +56,9 @@ pub(super) async fn run(job: &Job, records: &mut Records) -> Result<(), Failure>
         Ok(error) => Err(Cause::Output(error)),
         Err(_) => supervisor.blame.into_result(),
     };
-    outcome.map_err(|cause| Failure { is_orderly: !supervisor.has_rank_failed, ..cause.into() })
+    outcome.map_err(|cause| {
+        Failure(cause, Aftermath { records: Vec::new(), is_orderly: !supervisor.has_rank_failed })
+    })
 }
 
 struct Supervisor<'a> {
