@@ -18,6 +18,10 @@ use crate::transfer::{Tracker, Transfer, TransferEvent, TransferId, is_watch};
 
 /// One visit to a peer reads at most this many frames.
 const BURST_FRAMES: usize = 16;
+/// For each receive from any rank, this many links are read on average, even if it finds an offer waiting.
+const LINKS_PER_RECEIVE: usize = 16;
+/// A message that has not advanced for this long no longer holds up its inbox.
+const INBOX_STALL: Duration = Duration::from_millis(90);
 
 /// All of a rank's pending transfers.
 pub struct Dispatcher<O> {
@@ -33,6 +37,9 @@ pub struct Dispatcher<O> {
     started: u64,
     /// The peers that the current sweep has yet to visit, the next one last.
     unvisited: Vec<usize>,
+    /// How many receives from any rank have been started since every link was last read. Those that match at once read
+    /// only their sender's link, so a sender with a backlog would keep the others' offers from being seen.
+    receives_from_any: usize,
 }
 
 /// What the failure detector may know of a transfer.
@@ -66,6 +73,7 @@ impl<O: Operation> Dispatcher<O> {
             tracker: Tracker::new(),
             started: 0,
             unvisited: Vec::new(),
+            receives_from_any: 0,
         }
     }
 
@@ -96,6 +104,7 @@ impl<O: Operation> Dispatcher<O> {
             return id;
         }
         self.tracker.add_reader(transfer.peer());
+        self.receives_from_any += usize::from(transfer.peer().is_none());
         match op {
             Some(op) => self.rma.start(transfer, op),
             None if transfer.record.signature.method() == Some(Method::Send) => {
@@ -181,7 +190,8 @@ impl<O: Operation> Dispatcher<O> {
         if self.unvisited.is_empty() {
             let readers = &self.tracker.readers;
             self.unvisited.extend(readers.keys().flatten());
-            if readers.contains_key(&None) {
+            if readers.contains_key(&None) || self.receives_from_any * LINKS_PER_RECEIVE >= mux.peer_count() {
+                self.receives_from_any = 0;
                 let others =
                     mux.peers().map(|(peer, _)| peer).filter(|&peer| !readers.contains_key(&Some(peer)));
                 self.unvisited.extend(others);
@@ -269,6 +279,13 @@ impl<O: Operation> Dispatcher<O> {
                 transfer.leniency.patience.take_if(|patience| patience.has_ended()).is_some();
             if starts_timeout || advances.explain_wait_of(transfer) {
                 transfer.stalled_since = None;
+            }
+            if let (Some(rules), Some(since), Some(sender)) =
+                (&transfer.leniency.inbox, transfer.stalled_since, transfer.peer())
+                && now - since >= INBOX_STALL
+                && rules.stalled_on.set(sender).is_ok()
+            {
+                (rules.on_stall)();
             }
             if let Some(message) = transfer.device_error.take() {
                 self.tracker.fail(transfer.record.group, Fault::Device { peer: self.me, message });

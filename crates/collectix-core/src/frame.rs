@@ -29,6 +29,8 @@ pub struct GroupId {
 impl GroupId {
     /// The group of all ranks, as they first joined.
     pub const WORLD: Self = Self { key: 0, epoch: 0 };
+    /// The group on which ranks make sure that all have joined, so that the world's calls are numbered from the user's first.
+    pub const JOINING: Self = Self { key: 1, epoch: 0 };
 }
 
 impl fmt::Display for GroupId {

@@ -1,22 +1,41 @@
-//! The ways in which a send or a receive may depart from the usual rules. PyTorch's programs rely on both.
+//! The ways in which a send or a receive may depart from the usual rules, for PyTorch's programs and for inboxes.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use crate::dtype::DType;
 use crate::signature::Signature;
 
 /// By default, a message's timeout runs from its call, and both ends must have the same type and length.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Leniency {
     /// Holds the timeout back. A peer's death still fails the call at once.
     pub patience: Option<Patience>,
     /// A receive may be longer than its message, and either end may be plain bytes where the other has a type.
     pub takes_what_fits: bool,
+    /// Present for the receive of an inbox.
+    pub inbox: Option<Arc<InboxRules>>,
+}
+
+/// How one receive of an inbox keeps any sender from holding up the others. Ranks are world ranks.
+pub struct InboxRules {
+    /// Senders take turns, so of those that wait, the next after this one is chosen.
+    pub last_sender: Option<usize>,
+    /// The senders whose earlier messages are still under way.
+    pub excluded: Vec<usize>,
+    /// The engine sets this to the sender if its message stops arriving. The inbox then posts another receive.
+    pub stalled_on: OnceLock<usize>,
+    /// The engine then calls this, under the rank's lock.
+    pub on_stall: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl Leniency {
+    /// Whether a receive from any rank may match an offer of this one.
+    pub(crate) fn admits(&self, sender: usize) -> bool {
+        self.inbox.as_ref().is_none_or(|rules| !rules.excluded.contains(&sender))
+    }
+
     /// Whether a receive may take a message.
     pub(crate) fn accepts(&self, receive: Signature, send: Signature) -> bool {
         if !self.takes_what_fits || send.is_placeholder() {

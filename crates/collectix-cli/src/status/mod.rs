@@ -95,7 +95,7 @@ fn ask(wanted: &str) -> Outcome<Vec<Summary>> {
 }
 
 fn is_address(wanted: &str) -> bool {
-    !wanted.chars().all(|character| character.is_ascii_hexdigit())
+    wanted.contains([':', '.'])
 }
 
 fn describe_absence(wanted: &str) -> String {
@@ -103,6 +103,8 @@ fn describe_absence(wanted: &str) -> String {
         _ if is_address(wanted) => format!("nothing listens at {wanted}"),
         "" => "this user has no job with a rank on this host. For one elsewhere, give a rank's HOST:PORT"
             .to_owned(),
-        _ => format!("this user has no job on this host whose id starts with {wanted}"),
+        _ => format!(
+            "this user has no job on this host whose id starts with {wanted}. A rank's address is HOST:PORT"
+        ),
     }
 }

@@ -4,6 +4,7 @@ use super::Engine;
 use crate::algorithm::Algorithm;
 use crate::dump::{CallRecord, CallState, Dump, FaultRecord, GroupRecord, PeerRecord};
 use crate::fault::{Failure, Fault};
+use crate::frame::GroupId;
 use crate::link::Link;
 use crate::operation::Operation;
 use crate::recorder::Record;
@@ -36,6 +37,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             .recorder
             .entries()
             .skip(self.recorder.entries().len().saturating_sub(recent))
+            .filter(|call| call.record.group != GroupId::JOINING || call.failure.is_some())
             .map(|call| ended(&call.record, call.ended_ns, call.failure.as_deref()))
             .collect();
         calls.extend(

@@ -110,6 +110,10 @@ impl<L: Link + ?Sized> Mux<L> {
         self.peers.iter().map(|(&peer, state)| (peer, state))
     }
 
+    pub fn peer_count(&self) -> usize {
+        self.peers.len()
+    }
+
     /// The peers other than `me` that have a link, or will have one soon.
     pub fn connected_peers(&self, me: usize) -> impl Iterator<Item = usize> {
         self.peers()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use crate::frame::GroupId;
+use crate::leniency::InboxRules;
 use crate::operation::Operation;
 use crate::transfer::{Transfer, TransferId};
 
@@ -22,14 +23,32 @@ impl<O: Operation> Unmatched<O> {
         Self { receives: BTreeMap::new(), offers: BTreeMap::new() }
     }
 
-    /// Returns the receive with the oldest offer that it matches, or else keeps it.
+    /// Returns the receive with the oldest offer that it matches, or for an inbox the next in turn. Otherwise keeps it.
     pub fn add_receive(&mut self, receive: Transfer<O>) -> Option<(OfferId, Transfer<O>)> {
-        let Some((&listed, &offer)) = self.offers.range(of_any_age(receive.id())).next() else {
+        let found = match &receive.leniency.inbox {
+            Some(rules) => self.next_in_turn(receive.id(), rules),
+            None => self.offers.range(of_any_age(receive.id())).next(),
+        };
+        let Some((&listed, &offer)) = found else {
             self.receives.insert(receive.id(), receive);
             return None;
         };
         self.remove_offer(TransferId { peer: Some(offer.0), ..listed });
         Some((offer, receive))
+    }
+
+    /// The oldest offer of the first sender after the last, going round.
+    fn next_in_turn(&self, receive: TransferId, rules: &InboxRules) -> Option<(&TransferId, &OfferId)> {
+        let key = |peer, serial| TransferId { peer: Some(peer), serial, ..receive };
+        let first_from = |mut lowest| loop {
+            let found @ (_, &(sender, _)) =
+                self.offers.range(key(lowest, 0)..=key(usize::MAX, u64::MAX)).next()?;
+            if !rules.excluded.contains(&sender) {
+                return Some(found);
+            }
+            lowest = sender + 1;
+        };
+        rules.last_sender.and_then(|last| first_from(last + 1)).or_else(|| first_from(0))
     }
 
     /// Removes an offer, given as it was to [`Self::add_offer`].
@@ -43,7 +62,9 @@ impl<O: Operation> Unmatched<O> {
     /// offer's place among all that have arrived.
     pub fn add_offer(&mut self, listed: TransferId, offer: OfferId) -> Option<Transfer<O>> {
         let ids = [listed.peer, None].map(|peer| TransferId { peer, ..listed });
-        let oldest = ids.iter().filter_map(|&id| Some(*self.receives.range(of_any_age(id)).next()?.0));
+        let oldest = ids.iter().filter_map(|&id| {
+            Some(*self.receives.range(of_any_age(id)).find(|(_, it)| it.leniency.admits(offer.0))?.0)
+        });
         let found = oldest.min_by_key(|id| id.serial);
         if found.is_none() {
             self.offers.extend(ids.map(|id| (id, offer)));

@@ -191,7 +191,7 @@ impl Shard {
 
 /// Returns the numbers of output and input features.
 fn check_parameters(weight: &Tensor, bias: Option<&Tensor>) -> Result<(usize, usize)> {
-    let &[outputs @ 1.., inputs @ 1..] = weight.dims() else {
+    let &[outputs @ (1..), inputs @ (1..)] = weight.dims() else {
         refuse!(
             "a weight needs the shape [outputs, inputs], neither of them zero, and got {:?}",
             weight.dims()

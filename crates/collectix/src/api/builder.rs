@@ -20,9 +20,6 @@ use crate::secret::Secret;
 use crate::store::Store;
 use crate::telemetry::DumpDir;
 
-/// The group that carries the barriers of start-up, so that the user's first call is the world's first.
-const JOINING: GroupId = GroupId { key: 1, epoch: 0 };
-
 /// Forms a group. What is not set here is read from the environment.
 ///
 /// | method | variable | default |
@@ -249,7 +246,7 @@ async fn connect(
     origin: Origin,
 ) -> Result<Group> {
     let world = open_world(&started, options);
-    let roster = Roster::all(JOINING, "joining".into(), started.rank.id(), started.topology);
+    let roster = Roster::all(GroupId::JOINING, "joining".into(), started.rank.id(), started.topology);
     let joining =
         Group { origin: Some(origin), ..Group::open(started.rank, roster, Options::new(options.timeout)) };
 

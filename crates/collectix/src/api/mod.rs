@@ -164,7 +164,7 @@ impl Group {
     /// every byte that it sends them, so keep the buffer and use it for call after call.
     ///
     /// This is not a collective, and it does not wait. Between hosts the buffer works as a `Vec` does. So does one that
-    /// cannot be shared, such as a buffer of under 16 KiB, or a process's 257th.
+    /// cannot be shared, such as a buffer of under 16 KiB, or one beyond the process's share of 256.
     ///
     /// ```
     /// use collectix::ReduceOp;

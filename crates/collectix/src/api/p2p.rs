@@ -207,7 +207,7 @@ impl Group {
         Envelope { is_send, tag, peer: rank.and_then(|rank| self.world_rank(rank)) }
     }
 
-    pub(super) fn check_address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
+    fn check_address(&self, message: Signature, rank: Option<usize>, tag: u32) -> Result<Request> {
         let method = message.method().expect("the signature was made here");
         let rank = rank.map(|rank| self.check_rank(method, "the other end", rank)).transpose()?;
         let signature = Signature { root: tag, ..message };

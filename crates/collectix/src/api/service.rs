@@ -33,10 +33,10 @@ impl Group {
 
     /// A clone whose sends and receives fail alone. A peer that dies, leaves or times out fails only the messages to and
     /// from it, with [`PeerLost`](ErrorKind::PeerLost) or [`Timeout`](ErrorKind::Timeout), and the group stays healthy. An
-    /// inbox, a receive from any rank and [`failed`](Self::failed) go on with the other members.
+    /// inbox, a receive from any rank and [`failed`](Self::failed) go on with the other members, and do not report the loss.
     ///
     /// A call that is not made on such a clone still fails the group on all its members. So a server and its clients should
-    /// all use one. Collectives need every member, and are not affected.
+    /// all use one, and a client should await its answers with a receive from the server. Collectives need every member, and are not affected.
     ///
     /// ```
     /// let [server, client, gone] = collectix::local(3)?.try_into().unwrap();

@@ -160,7 +160,7 @@ impl Untyped {
         let signature = Signature::new(method, self.dtype, lengths.sum());
         let mut request = self.group.address(signature, rank, tag)?;
         if let Request::Message { leniency, .. } = &mut request {
-            *leniency = Leniency { patience: Some(patience), takes_what_fits: true };
+            *leniency = Leniency { patience: Some(patience), takes_what_fits: true, inbox: None };
         }
         Ok(request)
     }

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::RwLock;
 use slab::Slab;
 
-use crate::platform::fork;
 use crate::platform::host::{self, Mapping, MemoryHandle, MemoryName};
+use crate::platform::{files, fork};
 
 /// How many allocations are listed at most. Each keeps a file descriptor open.
 pub(crate) const MAX_LISTED: usize = 256;
@@ -68,7 +68,8 @@ impl LendableMemory {
         let (mapping, name, handle) = host::create_memory(len)?;
         let start = mapping.as_mut_ptr().addr();
         let mut listings = LISTINGS.write();
-        if listings.len() == MAX_LISTED {
+        // The program and the links need descriptors too.
+        if listings.len() >= MAX_LISTED.min(files::descriptor_limit() / 4) {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         let (index, serial) = (listings.vacant_key(), CHANGES.fetch_add(1, Relaxed).wrapping_add(1));

@@ -19,7 +19,8 @@ use crate::platform::host;
 /// collective that it was given to. Any part of it may go to any call, on any group, and the other ranks may pass any kind
 /// of buffer to the same call. The result has the same bits as on a `Vec`.
 ///
-/// A child that the process forks shares the elements with its parent, and does not get a copy.
+/// A forked child may not get a copy of the elements. It may see its parent's later writes, and zeros once the parent has
+/// dropped the buffer. So copy what a child needs before the fork.
 pub struct SharedBuffer<T>(Storage<T>);
 
 enum Storage<T> {

@@ -205,3 +205,24 @@ fn a_step_whose_value_was_refused_is_a_mismatch_for_a_receive_and_nothing_to_an_
     let _sent = send_steps(&groups[1], 2);
     assert_eq!(groups[0].recv_value::<u32>(1, 2).wait().unwrap_err().kind(), ErrorKind::Mismatch);
 }
+
+#[test]
+fn a_sender_with_a_backlog_does_not_keep_another_from_its_turn() {
+    with_every_link(3, |groups| {
+        for [busy, other] in [[1, 2], [2, 1]] {
+            let mut inbox = groups[0].inbox::<u8>(1);
+            let backlog = Vec::from_iter((0..200).map(|_| groups[busy].send([0_u8], 0, 1)));
+            (0..50).for_each(|_| drop(next(&mut inbox)));
+            let single = groups[other].send([1_u8], 0, 1);
+            // Any call that waited for the offer to arrive would also read its link.
+            std::thread::sleep(Duration::from_millis(200));
+            let senders = Vec::from_iter((0..151).map(|_| next(&mut inbox).1));
+            assert!(
+                senders[..3].contains(&other),
+                "it came {:?}th",
+                senders.iter().position(|&it| it == other)
+            );
+            finish(backlog.into_iter().chain([single]));
+        }
+    });
+}

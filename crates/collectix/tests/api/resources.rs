@@ -110,7 +110,7 @@ fn a_rank_that_is_told_not_to_spin_sleeps_in_every_wait() {
                 }
                 assert_eq!(group.all_reduce([1_u32], Sum).wait().unwrap(), [2]);
             }
-            let sleeps = (usage::sleeps() - sleeps) as usize;
+            let sleeps = usage::sleeps() - sleeps;
             assert!(sleeps >= CALLS, "{sleeps} sleeps");
         });
     }

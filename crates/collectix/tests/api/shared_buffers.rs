@@ -109,3 +109,17 @@ fn a_buffer_too_large_for_memory_is_refused() {
         assert_healthy(&group);
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn shared_buffers_leave_the_program_most_of_its_descriptors() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    in_processes(2, SHM, |group| {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) }).unwrap();
+        let mut buffers = Vec::from_iter((0..200).map(|_| group.alloc::<u32>(LEN).unwrap()));
+        let files = Vec::from_iter((0..40).map(|_| std::fs::File::open("/dev/null").unwrap()));
+        buffers[199].fill(1);
+        group.blocking().all_reduce(&mut buffers[199], ReduceOp::Sum).unwrap();
+        assert_eq!((files.len(), buffers[199][0]), (40, 2));
+    });
+}

@@ -106,3 +106,30 @@ fn a_dropped_receive_does_not_fail_the_group_when_its_sender_dies() {
         assert_eq!((sent.wait().unwrap(), received.wait().unwrap()), ([7], [7_u8]));
     });
 }
+
+#[test]
+fn a_sender_that_pauses_in_mid_message_holds_up_no_other_and_keeps_its_order() {
+    stage::run(3, |group| match group.rank() {
+        0 => {
+            let mut inbox = block_on_stream(group.inbox::<usize>(0)).map(Result::unwrap);
+            board::read("fault");
+            // Rank 1 stops a moment after its mark.
+            std::thread::sleep(Duration::from_millis(200));
+            board::mark("serving");
+            assert_eq!([inbox.next(), inbox.next()], [Some((vec![0], 2)), Some((vec![1], 2))]);
+            fate::resume(1);
+            assert!(inbox.next() == Some((vec![7; LARGE], 1)) && inbox.next() == Some((vec![8], 1)));
+        }
+        1 => {
+            let sends = [group.send(vec![7_usize; LARGE], 0, 0), group.send(vec![8], 0, 0)];
+            board::mark("fault");
+            fate::pause();
+            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        }
+        _ => {
+            board::read("serving");
+            std::thread::sleep(Duration::from_millis(50));
+            (0..2_usize).for_each(|number| drop(group.send(vec![number], 0, 0).wait().unwrap()));
+        }
+    });
+}

@@ -146,7 +146,7 @@ pub(super) fn invent(
             let message = |method, peer| Request::Message {
                 signature: Signature { root: tag, ..Signature::new(method, dtype, len) },
                 peer,
-                leniency: Leniency { takes_what_fits: number.is_multiple_of(2), patience: None },
+                leniency: Leniency { takes_what_fits: number.is_multiple_of(2), ..Leniency::default() },
             };
             let mut ends = vec![
                 part(from, message(Method::Send, Some(to)), of(from, 0..len), None, Vec::new()),

@@ -18,6 +18,11 @@ pub(crate) fn unlock(file: &File) -> io::Result<()> {
     file.unlock()
 }
 
+/// How many descriptors this process may have open.
+pub(crate) fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
 /// Lets this process open `wanted` descriptors, or else returns the most that it may.
 pub(crate) fn allow_descriptors(wanted: u64) -> Result<(), u64> {
     let limit = getrlimit(Resource::Nofile);

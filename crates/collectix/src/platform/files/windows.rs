@@ -15,6 +15,10 @@ pub(crate) fn unlock(file: &File) -> io::Result<()> {
         .or_else(|error| if error.raw_os_error() == Some(LOCK_VIOLATION) { Ok(()) } else { Err(error) })
 }
 
+pub(crate) fn descriptor_limit() -> usize {
+    usize::MAX
+}
+
 pub(crate) fn allow_descriptors(_wanted: u64) -> Result<(), u64> {
     Ok(())
 }
