@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::net::tls::{TlsConfig, TlsSession};
+use crate::platform::host;
 
 const CHUNK: usize = 4096;
 /// The kernel probes a connection that has been idle for this long, so that no firewall or NAT forgets it.
@@ -28,6 +29,9 @@ impl MaybeTlsStream {
     pub async fn open(socket: TcpStream, tls: Option<&TlsConfig>, is_dialler: bool) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
+        if socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback()) {
+            host::skip_pacing(&socket);
+        }
         let session = tls.map(|tls| tls.session(is_dialler).map(Arc::new)).transpose()?;
         let mut this = Self { socket, session: session.clone() };
         let Some(session) = session else { return Ok(this) };

@@ -57,7 +57,7 @@ fn alter(choices: &mut Choices, mut frame: Frame) -> Option<Frame> {
 
 fn message(choices: &mut Choices) -> ControlMessage {
     let (group, seq) = (group(choices), choices.pick(&[1, 2, 3, 0, 1 << 31, u32::MAX]));
-    match choices.below(10) {
+    match choices.below(12) {
         0 => ControlMessage::Probe { group, seq },
         1 => {
             let blame = choices
@@ -69,6 +69,8 @@ fn message(choices: &mut Choices) -> ControlMessage {
         3 => ControlMessage::Failed { group, fault: Arc::new(fault(choices)) },
         4 => ControlMessage::Died { peer: rank(choices) },
         5 => ControlMessage::Outlived { group, seq, dead: ranks(choices) },
+        6 => ControlMessage::Retract { offer: seq },
+        7 => ControlMessage::Retracted { offer: seq },
         _ => ControlMessage::Paxos {
             group,
             number: choices.pick(&[0, 0, 1, 1000, u64::MAX - 1, u64::MAX]),

@@ -23,6 +23,12 @@ pub(crate) const CAN_REBIND: bool = true;
 /// A refused dial fails at once here anyway.
 pub(crate) fn fail_at_first_refusal(_socket: &tokio::net::TcpSocket) {}
 
+/// Turns pacing off for a connection that never leaves the host. BBR would set a timer for each of its segments, though
+/// there is no queue to protect. Any user may choose Reno, and a refusal only leaves the system's choice.
+pub(crate) fn skip_pacing(socket: &tokio::net::TcpStream) {
+    _ = socket2::SockRef::from(socket).set_tcp_congestion(b"reno");
+}
+
 pub(crate) type Mapping = MmapRaw;
 
 /// Makes a socket readable only once it holds this many bytes, or has ended.

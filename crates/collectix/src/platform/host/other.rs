@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) const SEND_FLAGS: i32 = 0;
 pub(crate) const CAN_REBIND: bool = true;
 
+/// Only Linux lets a socket choose its congestion control.
+pub(crate) fn skip_pacing(_socket: &tokio::net::TcpStream) {}
+
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
 /// A refused dial fails at once here anyway.

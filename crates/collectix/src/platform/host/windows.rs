@@ -21,6 +21,9 @@ pub(crate) const SEND_FLAGS: i32 = 0;
 /// Here `SO_REUSEADDR` would take the port from whoever has it.
 pub(crate) const CAN_REBIND: bool = false;
 
+/// Only Linux lets a socket choose its congestion control.
+pub(crate) fn skip_pacing(_socket: &tokio::net::TcpStream) {}
+
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
 /// Windows answers a refusal by dialling again for two seconds, which would delay the news of a death. This switches
