@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use collectix::launch::{self, Job};
-use collectix::{Builder, ErrorKind, Group, ReduceOp, Work};
+use collectix::{ErrorKind, Group, ReduceOp, Work};
 use futures::stream::{self, FuturesUnordered, Stream, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -147,7 +147,7 @@ fn shutdown_signal() -> io::Result<impl Future<Output = ()>> {
 async fn serve() -> Outcome {
     // Every rank is signalled, but only the front end acts on that. The stages go on until its `Stop` reaches them.
     let shutdown = shutdown_signal()?;
-    let group = Builder::new().timeout(TIMEOUT).init().await?.patient();
+    let group = collectix::init().await?.with_timeout(TIMEOUT).patient();
     let served = match (group.rank(), group.size()) {
         (_, 1) => return Err("a pipeline needs two ranks or more".into()),
         (0, _) => front_end(&group, shutdown).await?,

@@ -5,19 +5,24 @@
 #![cfg(target_os = "linux")]
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::{self, Child, Command, Output, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use collectix::{Group, ReduceOp, launch};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use serde_json::Value;
+use socket2::{Domain, Socket, Type};
 
 const COLLECTIX: &str = env!("CARGO_BIN_EXE_collectix");
 const PATIENCE: Duration = Duration::from_secs(60);
 const TOKEN: &str = "open sesame";
+
+/// The test with 64 ranks keeps the cores busy for seconds, so it does not run beside the one that counts seconds.
+static CORES: Mutex<()> = Mutex::new(());
 
 struct Launcher {
     child: Child,
@@ -159,6 +164,7 @@ fn status_names_the_one_stopped_rank_of_64() {
         }
         group.barrier().wait().unwrap();
     });
+    let _cores = CORES.lock();
     let mut job = Launcher::start("-n 64", &[]);
     let id = job.after("job ");
     job.after("stopping");
@@ -171,7 +177,11 @@ fn status_names_the_one_stopped_rank_of_64() {
 
 /// Two launchers stand for two hosts. Returns them, the job's id, and rank 3's address.
 fn on_two_nodes(token: &str) -> ([Launcher; 2], String, String) {
-    let master = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    // While this socket is bound, rank 0 can listen on its port, and no other test is given it.
+    let reserved = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    reserved.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    reserved.set_reuse_address(true).unwrap();
+    let master = reserved.local_addr().unwrap().as_socket().unwrap();
     let start = |node| format!("-n 2 --nnodes 2 --node-rank {node} --master {master}");
     let mut nodes = [0, 1].map(|node| Launcher::start(&start(node), &[("COLLECTIX_TOKEN", token)]));
     let id = nodes[0].after("job ");
@@ -259,7 +269,7 @@ fn a_job_that_fails_gets_a_verdict_unless_records_are_off() {
 
 #[test]
 fn a_long_wait_prints_one_line_unless_that_is_switched_off() {
-    const LATENESS: Duration = Duration::from_millis(2500);
+    const LATENESS: Duration = Duration::from_secs(4);
     if env::var("RANK").is_ok_and(|rank| rank == "2") {
         thread::sleep(LATENESS);
     }
@@ -278,9 +288,10 @@ fn a_long_wait_prints_one_line_unless_that_is_switched_off() {
         }
         barrier.wait().and(agreement.wait()).unwrap();
     });
-    let mut jobs = ["1", "off"].map(|setting| Launcher::start("-n 3", &[("COLLECTIX_WARN_AFTER", setting)]));
+    let _cores = CORES.lock();
+    let mut jobs = ["2", "off"].map(|setting| Launcher::start("-n 3", &[("COLLECTIX_WARN_AFTER", setting)]));
     let (code, output) = jobs[0].finish();
-    let lines = Vec::from_iter(output.lines().filter(|line| line.contains("has waited 1s: ")));
+    let lines = Vec::from_iter(output.lines().filter(|line| line.contains("has waited 2s: ")));
     let count = |rank: usize, call: &str, why: &str| {
         let start = format!("collectix: rank {rank}: {call} at crates/collectix-cli/tests/running_job.rs:");
         lines.iter().filter(|line| line.contains(&start) && line.ends_with(why)).count()
@@ -305,7 +316,7 @@ fn a_dropped_receive_says_once_for_each_line_that_it_has_discarded_a_message() {
             if group.rank() == 1 {
                 (0..3).for_each(|tag| group.send_value(&[7; 5000][..], 0, tag).wait().unwrap());
             } else {
-                drop(group.recv([0_u8], 1, 0));
+                drop(group.recv(vec![0_u8; 5003], 1, 0));
                 let arrived = group.recv_any(vec![0_u8; 5003], 1);
                 let decoded = group.recv_value::<Vec<u8>>(1, 2);
                 assert!(arrived.wait_timeout(PATIENCE) && decoded.wait_timeout(PATIENCE));

@@ -62,8 +62,9 @@ use crate::{Algorithm, Element, SharedBuffer};
 ///
 /// All members must make the same collective calls in the same order. The order is fixed when a call
 /// is made, not when it is awaited, and any number may be in flight. Clones are the same membership
-/// and share that order, so give each task a [`lane`](Self::lane). The rank leaves the group when the last clone has been dropped and its
-/// calls have ended. It does not wait for a receive whose [`Work`](crate::Work) was dropped before its message came.
+/// and share that order, so give each task a [`lane`](Self::lane). The rank leaves the group when the last clone has been
+/// dropped and its calls have ended. It does not wait for a receive whose [`Work`](crate::Work) was dropped before its
+/// message came.
 ///
 /// ```
 /// use collectix::ReduceOp;

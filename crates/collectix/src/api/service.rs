@@ -36,7 +36,8 @@ impl Group {
     /// inbox, a receive from any rank and [`failed`](Self::failed) go on with the other members, and do not report the loss.
     ///
     /// A call that is not made on such a clone still fails the group on all its members. So a server and its clients should
-    /// all use one, and a client should await its answers with a receive from the server. Collectives need every member, and are not affected.
+    /// all use one, and a client should await its answers with a receive from the server. Collectives need every member, and
+    /// are not affected.
     ///
     /// ```
     /// let [server, client, gone] = collectix::local(3)?.try_into().unwrap();

@@ -209,6 +209,7 @@ fn a_step_whose_value_was_refused_is_a_mismatch_for_a_receive_and_nothing_to_an_
 #[test]
 fn a_sender_with_a_backlog_does_not_keep_another_from_its_turn() {
     with_every_link(3, |groups| {
+        finish(groups.iter().map(|group| group.all_to_all(vec![0_u8; 3000])));
         for [busy, other] in [[1, 2], [2, 1]] {
             let mut inbox = groups[0].inbox::<u8>(1);
             let backlog = Vec::from_iter((0..200).map(|_| groups[busy].send([0_u8], 0, 1)));
