@@ -10,9 +10,10 @@ A virtual machine's cores move between one chiplet and two, which changes times 
 and after each run finds them "near" or "far", and only runs with the same placement are compared. Near is the
 closest placement that the probes have seen.
 
-The speed-up at a size is the fastest peer's time over ours. "bare" and "mapped", two spinning processes with no
-library, are yardsticks and not peers. With --memory shared, the peers' buffers stay on the heap. With --api
-torch the peer is Gloo: install crates/collectix-torch into the peers' venv. Measure on an idle machine.
+The speed-up at a size is the fastest peer's time over ours. "bare" and "mapped", two spinning processes
+with no library, are yardsticks and not peers. With --memory shared, the peers' buffers stay on the heap.
+With --api torch the peer is Gloo: install crates/collectix-torch into the peers' venv. Measure on an idle
+machine.
 """
 
 import argparse
@@ -34,7 +35,7 @@ PEERS = Path(os.environ.get("COLLECTIX_PEERS", CACHE / "collectix-peers"))
 OPS = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
 SIZES = "16,1024,65536,1048576,16777216,67108864"
 YARDSTICKS = ("bare", "mapped")
-# Without these, glibc gives an MPI's scratch memory back after each call, and its long calls time page faults.
+# Without these, glibc frees an MPI's scratch memory after each call, and its long calls time page faults.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 # A row needs this many runs of every contender.
 SAMPLES = 3
@@ -197,7 +198,9 @@ def parse_args() -> argparse.Namespace:
 def main() -> int:
     args = parse_args()
     names = list(contenders(args.sizes, args))
-    print(f"{args.op}, {args.ranks} ranks, {args.transport}, {args.api}, {args.memory}: microseconds per call")
+    print(
+        f"{args.op}, {args.ranks} ranks, {args.transport}, {args.api}, {args.memory}: microseconds per call"
+    )
     print(f"{'cores':>6}{'bytes':>10}" + "".join(f"{name:>11}" for name in [*names, "speed-up"]))
     speedups = defaultdict(list)
     for (placement, size), row in sorted(sample(args).items()):
@@ -209,7 +212,9 @@ def main() -> int:
             line += f"{speedups[size][-1]:>10.2f}x"
         print(line)
     if len(speedups) < len(args.sizes.split(",")):
-        print("no speed-up for some size: collectix did not run, or the cores moved too often for these rounds")
+        print(
+            "no speed-up for some size: collectix did not run, or the cores moved too often for these rounds"
+        )
         return int(bool(args.mean or args.worst))
     mean = statistics.geometric_mean(map(statistics.geometric_mean, speedups.values()))
     worst = min(map(min, speedups.values()))

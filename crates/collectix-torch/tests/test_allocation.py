@@ -1,5 +1,7 @@
 """Tensors from `allocate_tensor`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +17,7 @@ def allocate(size, dtype=torch.float32, device=CPU):
 
 
 def is_in_shared_memory(tensor):
-    with open("/proc/self/maps") as maps:
+    with Path("/proc/self/maps").open() as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:collectix" in line]
     return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
 
