@@ -28,6 +28,10 @@ pub struct Args {
     #[arg(long)]
     keep_going: bool,
 
+    /// Replace a rank that fails, up to N times in all, while the others go on. The program must call `grow`
+    #[arg(long, value_name = "N")]
+    max_restarts: Option<usize>,
+
     /// Confine each rank to an equal share of the processors
     #[arg(long)]
     pin: bool,
@@ -52,7 +56,17 @@ pub fn main(args: Args) -> ExitCode {
             );
         }
     }
-    conclude(job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run())
+    if let Some(count) = args.max_restarts {
+        job = job.max_restarts(count);
+    }
+    let outcome = job.keep_going(args.keep_going).prefix_output(!args.no_prefix).run();
+    if args.max_restarts.is_none() && outcome.as_ref().is_err_and(Failure::has_stopped_survivors) {
+        crate::tell(
+            &"the ranks that outlived the failure were stopped. To keep them, use --max-restarts N, which also replaces \
+              the one that failed, or --keep-going",
+        );
+    }
+    conclude(outcome)
 }
 
 /// Reports a job's failure with what its flight records show, and exits as the rank that failed first did.

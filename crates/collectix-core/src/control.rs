@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::{CallReport, Fault, StalledRank};
 use crate::frame::GroupId;
+use crate::growth::{Applicant, Nomination, are_bounded};
 
 /// A message between two engines.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,7 +61,7 @@ pub struct WaitChain {
 }
 
 /// The outcome of an agreement. Its ranks are ranks of the group.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
     /// The members that died or did not vote in time, in ascending order.
     pub missing: Vec<usize>,
@@ -68,6 +69,23 @@ pub struct Decision {
     pub dead: Vec<usize>,
     /// Whether all the other members voted yes.
     pub approved: bool,
+    /// The processes that a `grow` admits, in the order of their new ranks.
+    pub admitted: Vec<Applicant>,
+}
+
+/// A member's say in an agreement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Vote {
+    /// The argument of `agree`. A member that shrinks votes yes.
+    Plain(bool),
+    /// The member grows, which counts as yes. It replaces the nomination whenever its applicants change.
+    Grow(Arc<Nomination>),
+}
+
+impl Vote {
+    pub(crate) fn nomination(&self) -> Option<&Nomination> {
+        if let Self::Grow(nomination) = self { Some(nomination) } else { None }
+    }
 }
 
 /// A message of one agreement.
@@ -75,9 +93,9 @@ pub struct Decision {
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum PaxosMessage {
     /// Asks for a `Here`, and says how much longer the vote stays open.
-    Hello { vote: Option<bool>, open_for: Duration },
+    Hello { vote: Option<Vote>, open_for: Duration },
     /// The answer, with the member's vote if it has cast one.
-    Here { vote: Option<bool> },
+    Here { vote: Option<Vote> },
     /// Follows a `Here` if the member has been in another call, which may be what keeps it from voting.
     Busy,
     /// From a proposer to an acceptor.
@@ -101,14 +119,19 @@ impl PaxosMessage {
         let are_ranks = |ranks: &[usize]| {
             ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_none_or(|&last| last < size)
         };
-        let is_valid = |decision: &Decision| are_ranks(&decision.missing) && are_ranks(&decision.dead);
+        let is_valid = |decision: &Decision| {
+            are_ranks(&decision.missing) && are_ranks(&decision.dead) && are_bounded(&decision.admitted)
+        };
         match self {
             Self::Request(PaxosRequest { value, dead, .. }) => {
                 are_ranks(dead) && value.iter().all(|value| is_valid(value))
             }
             Self::Response(response) => response.accepted.iter().all(|(_, value)| is_valid(value)),
             Self::Decided(decision) => is_valid(decision),
-            Self::Hello { .. } | Self::Here { .. } | Self::Busy | Self::Gone => true,
+            Self::Hello { vote, .. } | Self::Here { vote } => {
+                vote.as_ref().and_then(Vote::nomination).is_none_or(|it| are_bounded(&it.applicants))
+            }
+            Self::Busy | Self::Gone => true,
         }
     }
 }

@@ -18,7 +18,7 @@ pub struct Dump {
     pub job: String,
     /// Who wrote it.
     pub rank: usize,
-    /// The number of ranks in the job.
+    /// The number of ranks that the job started with. One that has joined later has a higher rank.
     pub world_size: usize,
     /// When it was written.
     pub written_ns: u64,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::control::Decision;
 use crate::fault::Failure;
 use crate::recorder::Record;
+use crate::roster::Roster;
 
 /// A call that has ended, with its operation.
 pub struct Finished<O> {
@@ -29,6 +30,8 @@ pub enum Success {
     Signal(usize, u64),
     /// A call that was abandoned before anything depended on it yields nothing.
     Cancelled,
-    /// An agreement yields a decision that includes this rank.
+    /// An `agree` yields a decision that includes this rank.
     Decided(Arc<Decision>),
+    /// A `shrink` or a `grow` yields the next group, which has yet to be opened.
+    Regrouped(Arc<Roster>),
 }

@@ -27,6 +27,8 @@ pub struct OpenGroup<O> {
     pub is_closing: bool,
     /// The same for a group that has lanes and for each of them. They fail together.
     pub lane_root: Option<GroupId>,
+    /// The transitional group that its `grow` has opened. That one is closed when this one ends.
+    pub transition: Option<GroupId>,
 }
 
 impl<O> OpenGroup<O> {
@@ -64,11 +66,18 @@ pub struct Groups<O> {
     pub open: FxHashMap<GroupId, OpenGroup<O>>,
     /// Oldest first.
     pub retired: IndexMap<GroupId, RetiredGroup, FxBuildHasher>,
+    /// How many world ranks the job is known to have given out.
+    pub world_size: usize,
 }
 
 impl<O> Groups<O> {
     pub fn new() -> Self {
-        Self { open: FxHashMap::default(), retired: IndexMap::default() }
+        Self { open: FxHashMap::default(), retired: IndexMap::default(), world_size: 0 }
+    }
+
+    /// Whether no group has this peer, or ever will. That cannot be said of a newcomer that this rank has yet to hear of.
+    pub fn is_former_member(&self, peer: usize) -> bool {
+        peer < self.world_size && !self.open.values().any(|group| group.has_member(peer))
     }
 
     /// Whether a group has failed or been closed, as opposed to being open or yet to be opened.

@@ -9,7 +9,7 @@
 //!
 //! | module | its job |
 //! | --- | --- |
-//! | `membership` | `agree` and `shrink`, by Paxos |
+//! | `membership` | `agree`, `shrink` and `grow`, by Paxos |
 //! | `detector` | Timers, probes, blame and news of deaths |
 //! | `group` | The table of open and ended groups |
 //! | `collective` | A group's queue, its planner and executor, the fast path and offload |
@@ -39,6 +39,7 @@ pub mod frame;
 #[doc(hidden)]
 pub mod fuzz;
 mod group;
+pub mod growth;
 pub mod layout;
 pub mod leniency;
 pub mod link;

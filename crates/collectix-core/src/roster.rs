@@ -1,13 +1,17 @@
 //! Who belongs to a group.
 //!
 //! A *rank* is a position within a group. A *peer* is a rank of the world, which is how links,
-//! control messages and errors name a process.
+//! control messages and errors name a process. A process that joins a running job gets the next
+//! world rank that has never been used.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
+use crate::control::Decision;
 use crate::frame::GroupId;
+use crate::signature::stable_hash;
 use crate::topology::Topology;
 
 /// A group as one of its members sees it.
@@ -21,9 +25,55 @@ pub struct Roster {
     pub rank: usize,
     /// Which members share a host.
     pub topology: Arc<Topology>,
+    /// How many world ranks the job had given out when this group was made.
+    pub world_size: usize,
+    /// Whether this member joined the job while it was running.
+    pub is_newcomer: bool,
+    /// Present only for a [transitional group](crate::growth).
+    pub transition: Option<Transition>,
     /// Absent for a group of all ranks, so that no rank stores a list as long as the world.
     subset: Option<Subset>,
 }
+
+/// What sets a transitional group apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transition {
+    /// How many of the first ranks were members before.
+    pub voters: usize,
+    /// The id of the group that the programs will get.
+    pub outcome: GroupId,
+}
+
+/// A transitional group, as it is described to its newcomers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TransitionalGroup {
+    id: GroupId,
+    transition: Transition,
+    /// Each member's world rank, and the label of its host.
+    members: Vec<(usize, u64)>,
+    is_oversubscribed: bool,
+    world_size: usize,
+}
+
+impl TransitionalGroup {
+    /// The group as the newcomer of this world rank sees it. Returns nothing if it has no such newcomer.
+    pub fn roster_of(&self, peer: usize) -> Option<Roster> {
+        let subset = Subset::new(self.members.iter().map(|&(peer, _)| peer).collect());
+        let topology = Topology::labelled(self.members.iter().map(|&(_, host)| host));
+        Some(Roster {
+            id: self.id,
+            name: WORLD_NAME.into(),
+            rank: *subset.ranks.get(&peer).filter(|&&rank| rank >= self.transition.voters)?,
+            topology: Arc::new(topology.oversubscribed(self.is_oversubscribed)),
+            world_size: self.world_size,
+            is_newcomer: true,
+            transition: Some(self.transition),
+            subset: Some(subset),
+        })
+    }
+}
+
+const WORLD_NAME: &str = "world";
 
 #[derive(Clone, Debug)]
 struct Subset {
@@ -31,30 +81,89 @@ struct Subset {
     ranks: FxHashMap<usize, usize>,
 }
 
+impl Subset {
+    fn new(peers: Vec<usize>) -> Self {
+        Self { ranks: peers.iter().enumerate().map(|(rank, &peer)| (peer, rank)).collect(), peers }
+    }
+}
+
 impl Roster {
     /// The group of all ranks.
     pub fn world(rank: usize, topology: Arc<Topology>) -> Self {
-        Self::all(GroupId::WORLD, "world".into(), rank, topology)
+        Self::all(GroupId::WORLD, WORLD_NAME.into(), rank, topology)
     }
 
     /// Another group of all ranks.
     pub fn all(id: GroupId, name: Arc<str>, rank: usize, topology: Arc<Topology>) -> Self {
-        Self { id, name, rank, topology, subset: None }
+        let world_size = topology.ranks();
+        Self { id, name, rank, topology, world_size, is_newcomer: false, transition: None, subset: None }
     }
 
     /// The group of the given distinct ranks of this one, in that order, if this member is among them.
     pub fn subgroup(&self, id: GroupId, name: Arc<str>, ranks: &[usize]) -> Option<Self> {
         let rank = ranks.iter().position(|&rank| rank == self.rank)?;
-        let hosts = ranks.iter().map(|&rank| self.topology.host_of(rank));
-        let topology = Arc::new(Topology::new(hosts).oversubscribed(self.topology.is_oversubscribed()));
-        let peers: Vec<usize> = ranks.iter().map(|&rank| self.peer(rank)).collect();
-        let ranks = peers.iter().enumerate().map(|(rank, &peer)| (peer, rank)).collect();
-        Some(Self { id, name, rank, topology, subset: Some(Subset { peers, ranks }) })
+        Some(self.listing(id, name, rank, &Vec::from_iter(ranks.iter().map(|&rank| self.member(rank)))))
     }
 
     /// Another group of the same members.
     pub fn duplicate(&self, id: GroupId, name: Arc<str>) -> Self {
-        Self { id, name, rank: self.rank, topology: Arc::clone(&self.topology), subset: self.subset.clone() }
+        Self { id, name, topology: Arc::clone(&self.topology), subset: self.subset.clone(), ..*self }
+    }
+
+    /// The group that a decision to shrink or to grow makes of this one. This member must not be missing from it.
+    pub(crate) fn successor(&self, decision: &Decision) -> Self {
+        let stays = |rank: &usize| decision.missing.binary_search(rank).is_err();
+        let mut members = Vec::from_iter((0..self.size()).filter(stays).map(|rank| self.member(rank)));
+        let (rank, voters) = ((0..self.rank).filter(stays).count(), members.len());
+        let next = GroupId { epoch: self.id.epoch + 1, ..self.id };
+        let outcome = self.transition.map_or(next, |transition| transition.outcome);
+        if decision.admitted.is_empty() {
+            return self.listing(outcome, Arc::clone(&self.name), rank, &members);
+        }
+        members.extend((self.world_size..).zip(decision.admitted.iter().map(|applicant| applicant.host)));
+        // If all who know this decision die, the rest may make another. Its group must not pass for this one.
+        let peers = members.iter().map(|&(peer, _)| peer as u64);
+        let keys = decision.admitted.iter().map(|applicant| applicant.key);
+        let key = stable_hash([self.id.key, self.id.epoch.into()].into_iter().chain(peers).chain(keys));
+        Self {
+            world_size: self.world_size + decision.admitted.len(),
+            transition: Some(Transition { voters, outcome }),
+            ..self.listing(GroupId { key, epoch: 0 }, Arc::clone(&self.name), rank, &members)
+        }
+    }
+
+    /// The description for the newcomers, if this is a transitional group.
+    pub fn as_transitional(&self) -> Option<TransitionalGroup> {
+        Some(TransitionalGroup {
+            id: self.id,
+            transition: self.transition?,
+            members: (0..self.size()).map(|rank| self.member(rank)).collect(),
+            is_oversubscribed: self.topology.is_oversubscribed(),
+            world_size: self.world_size,
+        })
+    }
+
+    /// The id under which the programs know this group or, if it is transitional, will know its outcome.
+    pub fn public_id(&self) -> GroupId {
+        self.transition.map_or(self.id, |transition| transition.outcome)
+    }
+
+    /// Whether this is the world, or what has become of it. If subgroups could grow too, two of them might give out the
+    /// same world rank.
+    pub fn can_grow(&self) -> bool {
+        ({ self.public_id().key }) == { GroupId::WORLD.key }
+    }
+
+    /// A member's world rank, and the label of its host.
+    fn member(&self, rank: usize) -> (usize, u64) {
+        (self.peer(rank), self.topology.label_of(rank))
+    }
+
+    fn listing(&self, id: GroupId, name: Arc<str>, rank: usize, members: &[(usize, u64)]) -> Self {
+        let topology = Topology::labelled(members.iter().map(|&(_, host)| host));
+        let topology = Arc::new(topology.oversubscribed(self.topology.is_oversubscribed()));
+        let subset = Some(Subset::new(members.iter().map(|&(peer, _)| peer).collect()));
+        Self { id, name, rank, topology, transition: None, subset, ..*self }
     }
 
     /// The number of members.

@@ -56,6 +56,7 @@ pub enum Method {
     Quiet,
     WaitUntil,
     Failed,
+    Grow,
 }
 
 impl Method {
@@ -116,6 +117,7 @@ impl Method {
                 | Self::Split
                 | Self::Agree
                 | Self::Shrink
+                | Self::Grow
                 | Self::Quiet
                 | Self::WaitUntil
                 | Self::Failed

@@ -10,6 +10,8 @@ use rustc_hash::FxHashMap;
 pub struct Topology {
     host_of: Vec<usize>,
     hosts: Vec<Vec<usize>>,
+    /// One for each host. A newcomer is placed by these.
+    labels: Vec<u64>,
     smallest_host: usize,
     largest_host: usize,
     is_oversubscribed: bool,
@@ -18,16 +20,24 @@ pub struct Topology {
 impl Topology {
     /// Takes one key for each rank; ranks with equal keys share a host.
     pub fn new<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Self {
+        let mut labels = FxHashMap::default();
+        Self::labelled(keys.into_iter().zip(0..).map(|(key, rank)| *labels.entry(key).or_insert(rank)))
+    }
+
+    /// Takes the label of each rank's host. Unlike a key, a label is kept.
+    pub fn labelled(labels: impl IntoIterator<Item = u64>) -> Self {
         let mut numbers = FxHashMap::default();
         let mut topology = Self {
             host_of: Vec::new(),
             hosts: Vec::new(),
+            labels: Vec::new(),
             smallest_host: 0,
             largest_host: 0,
             is_oversubscribed: false,
         };
-        for (rank, key) in keys.into_iter().enumerate() {
-            let host = *numbers.entry(key).or_insert_with(|| {
+        for (rank, label) in labels.into_iter().enumerate() {
+            let host = *numbers.entry(label).or_insert_with(|| {
+                topology.labels.push(label);
                 topology.hosts.push(Vec::new());
                 topology.hosts.len() - 1
             });
@@ -64,6 +74,11 @@ impl Topology {
     /// The host that runs `rank`.
     pub fn host_of(&self, rank: usize) -> usize {
         self.host_of[rank]
+    }
+
+    /// The label of the host that runs `rank`.
+    pub fn label_of(&self, rank: usize) -> u64 {
+        self.labels[self.host_of[rank]]
     }
 
     /// The ranks of each host, in ascending order.

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind};
 /// How many ranks are described.
 const SHOWN: usize = 100;
 
-pub fn explain(why: Stall, ranks: &[DrivenRank], run: RunId) -> Error {
+pub fn explain(why: Stall, ranks: &[Option<DrivenRank>], run: RunId) -> Error {
     let program_states = run.with(|world| world.program_states()).unwrap_or_default();
     let (kind, mut message) = match why {
         Stall::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
@@ -24,8 +24,10 @@ pub fn explain(why: Stall, ranks: &[DrivenRank], run: RunId) -> Error {
     };
     let (stuck, gone): (Vec<usize>, Vec<usize>) =
         (0..program_states.len()).partition(|&rank| program_states[rank] == ProgramState::Running);
-    for &rank in stuck.iter().take(SHOWN) {
-        let waits = waits(&ranks[rank].dump());
+    let rank_of = |&node: &usize| run.with(|world| world.rank_of(node)).unwrap_or(node);
+    for node in stuck.iter().take(SHOWN) {
+        let (rank, driven) = (rank_of(node), ranks.get(*node).and_then(Option::as_ref));
+        let waits = driven.map_or_else(|| vec!["to be admitted".to_owned()], |driven| waits(&driven.dump()));
         if waits.is_empty() {
             _ = write!(message, "\n  rank {rank} is in no call");
         }
@@ -40,12 +42,12 @@ pub fn explain(why: Stall, ranks: &[DrivenRank], run: RunId) -> Error {
         (ProgramState::Paused, "paused"),
     ] {
         let ranks: Vec<usize> =
-            gone.iter().copied().filter(|&rank| program_states[rank] == program_state).collect();
+            gone.iter().filter(|&&node| program_states[node] == program_state).map(rank_of).collect();
         if !ranks.is_empty() {
             _ = write!(message, "\n  {fate}: {}", name_ranks(&ranks));
         }
     }
-    Error::new(kind, message).blaming(stuck)
+    Error::new(kind, message).blaming(stuck.iter().map(rank_of).collect())
 }
 
 /// Leaves out collectives that are merely queued behind another.

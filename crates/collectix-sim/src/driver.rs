@@ -5,10 +5,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use collectix::Group;
 use collectix::driver::{Copier, CopyRequest, DrivenRank, NextWake};
+use collectix::{Group, Work};
 use collectix_core::call::Options;
 use collectix_core::fault::describe_panic;
+use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 use rustc_hash::FxHashMap;
 
@@ -20,19 +21,42 @@ use crate::{Error, ErrorKind, Report, Simulation, deadlock_report, device};
 /// How many steps pass between two reports of progress.
 const WATCH_EVERY: u64 = 1 << 14;
 
-struct Driver<'a, T> {
+/// How a process comes by its group.
+pub enum Start {
+    Founder(Group),
+    Newcomer(Box<Work<Group>>),
+}
+
+impl Start {
+    /// Returns nothing for a newcomer whose admission has come to nothing.
+    pub async fn group(self) -> Option<Group> {
+        match self {
+            Self::Founder(group) => Some(group),
+            Self::Newcomer(joining) => joining.await.ok(),
+        }
+    }
+}
+
+/// Makes the task of a process.
+type Starter<'a, 's, T> = &'s dyn Fn(Start) -> Task<'a, Option<T>>;
+
+/// The lists have one entry for each process.
+struct Driver<'a, 's, T> {
+    start: Starter<'a, 's, T>,
+    options: Options,
     run: RunId,
     guard: WorldGuard,
-    ranks: Vec<DrivenRank>,
-    /// A program is absent only while it runs.
-    programs: Vec<Option<Program<'a, T>>>,
+    /// A newcomer has no rank until it has been admitted.
+    ranks: Vec<Option<DrivenRank>>,
+    /// A program is also absent while it runs.
+    programs: Vec<Option<Program<'a, Option<T>>>>,
     stacks: Stacks,
     copiers: FxHashMap<usize, Copier>,
 }
 
 pub fn run<'a, T: 'a>(
     simulation: &Simulation,
-    start: &dyn Fn(Group) -> Task<'a, T>,
+    start: Starter<'a, '_, T>,
     watch: &mut dyn FnMut(u64),
 ) -> Result<Report<T>, Error> {
     let trace_file = simulation.trace_file.as_deref().map(crate::trace::File::create).transpose()?;
@@ -44,41 +68,50 @@ pub fn run<'a, T: 'a>(
     outcome.map_err(|error| error.within(format_args!("seed {}, at {moment:?}", simulation.seed)))?;
     written?;
 
-    let returned = |program: &mut Option<Program<T>>| match program
-        .take_if(|program| matches!(program, Program::Returned(_)))
-    {
-        Some(Program::Returned(result)) => Some(result),
-        _ => None,
-    };
+    let mut results = Vec::from_iter((0..simulation.ranks).map(|_| None));
+    for (node, program) in driver.programs.iter_mut().enumerate() {
+        if let Some(Program::Returned(result @ Some(_))) = program {
+            results[world.rank_of(node)] = result.take();
+        }
+    }
     let report = Report {
-        results: driver.programs.iter_mut().map(returned).collect(),
+        results,
         elapsed: Duration::from_nanos(world.last_return),
         trace_hash: world.trace.hash(),
         messages: world.messages,
         connection_stats: world.connection_stats,
     };
-    let is_blocked = |program: &Option<Program<T>>| matches!(program, Some(Program::Blocked(_)));
+    let is_blocked = |program: &Option<Program<_>>| matches!(program, Some(Program::Blocked(_)));
     if simulation.leaks && !driver.programs.iter().any(is_blocked) {
         std::mem::forget((driver, world));
     }
     Ok(report)
 }
 
-impl<'a, T: 'a> Driver<'a, T> {
-    fn new(simulation: &Simulation, start: &dyn Fn(Group) -> Task<'a, T>) -> Result<Self, Error> {
+impl<'a, 's, T: 'a> Driver<'a, 's, T> {
+    fn new(simulation: &Simulation, start: Starter<'a, 's, T>) -> Result<Self, Error> {
         let world = World::new(simulation);
         let (run, guard) = (world.run(), WorldGuard::begin(world)?);
-        let hosts = (0..simulation.ranks).map(|rank| simulation.network.host_of(rank));
-        let topology = Arc::new(Topology::new(hosts));
+        let hosts = (0..simulation.ranks).map(|rank| simulation.network.host_of(rank) as u64);
+        let topology = Arc::new(Topology::labelled(hosts));
         let options = Options::new(simulation.timeout);
         let (ranks, programs) = (0..simulation.ranks)
             .map(|rank| {
                 let runtime = Arc::new(SimulatedRuntime::new(&guard, rank));
                 let (driven, group) = DrivenRank::start(rank, Arc::clone(&topology), options, runtime);
-                (driven, Some(Program::Awaiting(start(group))))
+                (Some(driven), Some(Program::Awaiting(start(Start::Founder(group)))))
             })
             .unzip();
-        Ok(Self { run, guard, ranks, programs, stacks: Stacks::default(), copiers: FxHashMap::default() })
+        Ok(Self {
+            start,
+            options,
+            run,
+            guard,
+            ranks,
+            programs,
+            stacks: Stacks::default(),
+            copiers: FxHashMap::default(),
+        })
     }
 
     fn world<R>(&self, visit: impl FnOnce(&mut World) -> R) -> R {
@@ -90,8 +123,9 @@ impl<'a, T: 'a> Driver<'a, T> {
             match self.world(World::next_step) {
                 Step::Poll(rank) => self.poll(rank)?,
                 Step::Turn(rank) => self.take_turn(rank),
+                Step::Join(node, roster) => self.join(node, *roster),
                 Step::Deliver(rank, event) => {
-                    if self.ranks[rank].handle_event(event) {
+                    if self.rank(rank).handle_event(event) {
                         self.world(|world| world.wake_scheduler(rank));
                     }
                 }
@@ -107,6 +141,20 @@ impl<'a, T: 'a> Driver<'a, T> {
         Ok(())
     }
 
+    fn rank(&self, node: usize) -> &DrivenRank {
+        self.ranks[node].as_ref().expect("a newcomer takes no step before it has been admitted")
+    }
+
+    fn join(&mut self, node: usize, roster: Roster) {
+        let runtime = Arc::new(SimulatedRuntime::new(&self.guard, node));
+        let (driven, joining) = DrivenRank::join(roster, self.options, runtime);
+        let processes = self.ranks.len().max(node + 1);
+        self.ranks.resize(processes, None);
+        self.programs.resize_with(processes, || None);
+        self.ranks[node] = Some(driven);
+        self.programs[node] = Some(Program::Awaiting((self.start)(Start::Newcomer(Box::new(joining)))));
+    }
+
     fn poll(&mut self, rank: usize) -> Result<(), Error> {
         let program = self.programs[rank].take().expect("no program polls another");
         let program = program.advance(self.run.waker(rank), &mut self.stacks).map_err(|error| {
@@ -114,16 +162,20 @@ impl<'a, T: 'a> Driver<'a, T> {
             Error::new(ErrorKind::System, format!("no stack for rank {rank} ({error}): {why}"))
         })?;
         if let Program::Panicked(panic) = &program {
+            let rank = self.world(|world| world.rank_of(rank));
             let message = format!("rank {rank} panicked: {}", describe_panic(&**panic));
             return Err(Error::new(ErrorKind::Panic, message).blaming(vec![rank]));
         }
-        self.world(|world| world.end_poll(rank, matches!(program, Program::Returned(_))));
+        self.world(|world| world.end_poll(rank, matches!(program, Program::Returned(Some(_)))));
+        if let Program::Returned(None) = program {
+            self.world(|world| world.apply_again(rank));
+        }
         self.programs[rank] = Some(program);
         Ok(())
     }
 
     fn take_turn(&self, rank: usize) {
-        match self.ranks[rank].take_turn() {
+        match self.rank(rank).take_turn() {
             NextWake::Idle => self.world(|world| world.set_wake_time(rank, NEVER)),
             NextWake::Busy => self.world(|world| world.wake_scheduler(rank)),
             NextWake::Sleep { at_most, .. } => {
@@ -131,7 +183,7 @@ impl<'a, T: 'a> Driver<'a, T> {
                     world.set_wake_time(rank, world.after(at_most.max(Duration::from_nanos(1))))
                 });
             }
-            NextWake::Ended => self.ranks[rank].stop("its scheduler stopped"),
+            NextWake::Ended => self.rank(rank).stop("its scheduler stopped"),
         }
     }
 
@@ -143,9 +195,9 @@ impl<'a, T: 'a> Driver<'a, T> {
 }
 
 /// Ends every call before the programs are dropped, because those that are blocked must wake to unwind.
-impl<T> Drop for Driver<'_, T> {
+impl<T> Drop for Driver<'_, '_, T> {
     fn drop(&mut self) {
         self.guard.end();
-        self.ranks.iter().for_each(|driven| driven.stop("the simulation is over"));
+        self.ranks.iter().flatten().for_each(|driven| driven.stop("the simulation is over"));
     }
 }

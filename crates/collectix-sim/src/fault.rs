@@ -139,7 +139,8 @@ impl Fault {
         Self { window, ..self }
     }
 
-    /// It heals after this long, which a crash cannot.
+    /// It heals after this long. For a crash, that starts a new process on the same host, which joins the running job. Its
+    /// program starts once the members have [grown](collectix::Group::grow), with the group that they made.
     pub fn lasting(self, duration: Duration) -> Self {
         Self { duration: Some(duration), ..self }
     }
@@ -151,7 +152,6 @@ impl Fault {
     pub(crate) fn check(&self, size: usize) -> Result<(), Error> {
         let problem = match (&self.kind, self.kind.ranks().iter().find(|&&rank| rank >= size)) {
             (_, Some(rank)) => format!("there is no rank {rank} among {size}"),
-            (FaultKind::Crash(_), _) if self.duration.is_some() => "it cannot heal; use a pause".to_owned(),
             (FaultKind::Straggler(_, factor) | FaultKind::SlowLink(_, factor), _)
                 if !(1.0..=1e9).contains(factor) =>
             {

@@ -34,7 +34,8 @@ pub struct ConnectionStats {
 }
 
 impl<T> Report<T> {
-    /// What each rank returned. There is nothing for one that crashed, or was paused for good, before that.
+    /// What each rank returned. There is nothing for one that crashed, or was paused for good, before that. Of a
+    /// rank that was restarted, the last process to return counts.
     pub fn results(&self) -> &[Option<T>] {
         &self.results
     }

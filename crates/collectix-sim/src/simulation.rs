@@ -112,6 +112,6 @@ impl Simulation {
             return Err(Error::settings(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
         self.faults.iter().try_for_each(|fault| fault.check(self.ranks))?;
-        driver::run(self, &|group| Box::pin(async { program(group).await }), &mut watch)
+        driver::run(self, &|start| Box::pin(async { Some(program(start.group().await?).await) }), &mut watch)
     }
 }

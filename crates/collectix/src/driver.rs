@@ -10,7 +10,6 @@ use collectix_core::dump::Dump;
 use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 
-use crate::Group;
 pub use crate::bootstrap::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
 pub use crate::gpu::{Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
@@ -19,6 +18,7 @@ pub use crate::runtime::Runtime;
 pub use crate::runtime::budget::unconstrained;
 use crate::telemetry::{DumpDir, FlightLog};
 pub use crate::transport::{ControlChannel, Link, TransportEvent, Wake};
+use crate::{Group, Work};
 
 /// A rank whose owner does the work of its actors, on one thread and by the owner's clock.
 #[derive(Clone)]
@@ -32,11 +32,21 @@ impl DrivenRank {
         options: Options,
         runtime: Arc<dyn GpuRuntime>,
     ) -> (Self, Group) {
-        let rank = Arc::new(Rank::new(me, runtime));
+        Self::open(Roster::world(me, topology), options, runtime)
+    }
+
+    /// Starts a newcomer in its transitional group. The work yields the group that its program gets.
+    pub fn join(roster: Roster, options: Options, runtime: Arc<dyn GpuRuntime>) -> (Self, Work<Group>) {
+        let (rank, transitional) = Self::open(roster, options, runtime);
+        (rank, transitional.grow())
+    }
+
+    fn open(roster: Roster, options: Options, runtime: Arc<dyn GpuRuntime>) -> (Self, Group) {
+        let rank = Arc::new(Rank::new(roster.peer(roster.rank), runtime));
         // A counter for each pair of ranks would slow a large simulation by a tenth.
         rank.disable_wait_metrics();
-        rank.configure(WaitPolicy::never_spin(), FlightLog::new(0, topology.ranks(), DumpDir::Nowhere));
-        (Self(Arc::clone(&rank)), Group::open(rank, Roster::world(me, topology), options))
+        rank.configure(WaitPolicy::never_spin(), FlightLog::new(0, roster.world_size, DumpDir::Nowhere));
+        (Self(Arc::clone(&rank)), Group::open(rank, roster, options))
     }
 
     /// Passes on an event that a Scheduler would receive, and returns whether a turn is due.

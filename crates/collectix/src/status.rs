@@ -2,6 +2,7 @@
 //!
 //! **This module is internal**, and may change in any release.
 
+use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use collectix_core::dump::Dump;
@@ -32,8 +33,8 @@ pub struct Job {
 pub struct Snapshot {
     /// As in its flight records.
     pub job: String,
-    /// In the order of the ranks.
-    pub ranks: Vec<RankSnapshot>,
+    /// The members of its latest group, by world rank.
+    pub ranks: BTreeMap<usize, RankSnapshot>,
 }
 
 /// One rank's part of a [`Snapshot`].
@@ -80,7 +81,7 @@ impl Job {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.map_err(|error| Unanswered::Failed(error.to_string()))?.block_on(async {
             let Members { job, endpoints } = self.observer.members(&self.addresses).await?;
-            let ask = async |(rank, endpoint): (usize, &Endpoint)| {
+            let ask = async |&(rank, ref endpoint): &(usize, Endpoint)| {
                 let address = endpoint.addresses.first().map(|&ip| SocketAddr::new(ip, endpoint.port));
                 (
                     rank,
@@ -90,15 +91,8 @@ impl Job {
                     },
                 )
             };
-            let answers = futures::stream::iter(endpoints.iter().enumerate())
-                .map(ask)
-                .buffer_unordered(RANKS_ASKED_AT_ONCE);
-            let mut answers: Vec<_> = answers.collect().await;
-            answers.sort_by_key(|&(rank, _)| rank);
-            Ok(Snapshot {
-                job: format!("{job:016x}"),
-                ranks: answers.into_iter().map(|(_, answer)| answer).collect(),
-            })
+            let answers = futures::stream::iter(&endpoints).map(ask).buffer_unordered(RANKS_ASKED_AT_ONCE);
+            Ok(Snapshot { job: format!("{job:016x}"), ranks: answers.collect().await })
         })
     }
 }

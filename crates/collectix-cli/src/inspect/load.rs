@@ -69,7 +69,10 @@ pub fn read(path: &Path) -> Outcome<Dump> {
         return Err(format!("at {MAX_MIB} MiB or more, it is too large for a flight record").into());
     }
     let dump = Dump::from_json(&bytes)?;
-    if dump.rank >= dump.world_size {
+    // A process that has joined later has a rank beyond the job's first size.
+    let is_listed =
+        dump.groups.iter().flat_map(|group| &group.members).any(|members| members.contains(&dump.rank));
+    if dump.rank >= dump.world_size && !is_listed {
         return Err(format!("it claims to be rank {} in a world of {}", dump.rank, dump.world_size).into());
     }
     Ok(dump)

@@ -16,7 +16,11 @@ pub struct Report<'a>(pub &'a Job<'a>);
 impl Report<'_> {
     fn write_dumps(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Job { id, world_size, dumps, .. } = self.0;
-        write!(f, "job {id}: dumps from {} of {}", dumps.len(), counted(*world_size, "rank"))?;
+        let newcomers = dumps.range(world_size..).count();
+        write!(f, "job {id}: dumps from {} of {}", dumps.len() - newcomers, counted(*world_size, "rank"))?;
+        if newcomers > 0 {
+            write!(f, " and from {}", counted(newcomers, "newcomer"))?;
+        }
         // Dumps from different moments can disagree with nothing wrong, so the reader should know.
         let times = || dumps.values().map(|dump| dump.written_ns);
         match times().max().zip(times().min()) {

@@ -15,15 +15,15 @@ const MAX_ROWS: usize = 128;
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "job {}: {}", self.job, counted(self.ranks.len(), "rank"))?;
-        let mut answering = self.ranks.iter().enumerate().filter(|(_, rank)| rank.activity.is_ok());
+        let mut answering = self.ranks.iter().filter(|(_, rank)| rank.activity.is_ok());
         match answering.find_map(|(rank, status)| Some((rank, status.address?))) {
             Some((rank, address)) => writeln!(f, ", of which rank {rank} listens at {address}")?,
             None => writeln!(f)?,
         }
-        let rows = Ranks::by_key(self.ranks.iter().map(describe).enumerate());
+        let rows = Ranks::by_key(self.ranks.iter().map(|(&rank, status)| (rank, describe(status))));
         let width = rows.iter().take(MAX_ROWS).map(|(ranks, _)| ranks.to_string().len()).max().unwrap_or(0);
         for (ranks, text) in rows.iter().take(MAX_ROWS) {
-            let statuses = self.ranks.iter().enumerate().filter(|&(rank, _)| ranks.contains(rank));
+            let statuses = self.ranks.iter().filter(|&(&rank, _)| ranks.contains(rank));
             let calls = statuses.filter_map(|(_, status)| status.activity.as_ref().ok()?.shown());
             let age = calls.map(|call| call.age).max().map(|age| format!("{age:.1?}")).unwrap_or_default();
             writeln!(f, "  {:width$}  {age:>8}  {text}", ranks.to_string())?;
@@ -75,7 +75,7 @@ impl Summary {
                 "waiting_for": record.waiting_for,
             })
         };
-        let rank = |(rank, RankStatus { address, activity }): (usize, &RankStatus)| {
+        let rank = |(rank, RankStatus { address, activity }): (&usize, &RankStatus)| {
             let state = match activity {
                 Ok(Activity { current: Some(_), .. }) => "in_call",
                 Ok(_) => "no_call",
@@ -96,7 +96,7 @@ impl Summary {
         let fault = |(group, message): &(String, String)| json!({ "group": group, "message": message });
         json!({
             "job": self.job,
-            "ranks": Vec::from_iter(self.ranks.iter().enumerate().map(rank)),
+            "ranks": Vec::from_iter(self.ranks.iter().map(rank)),
             "faults": Vec::from_iter(self.faults.iter().map(fault)),
             "straggler": self.straggler.as_ref().map(|straggler| json!({ "ranks": straggler.ranks, "why": straggler.why })),
         })

@@ -15,7 +15,8 @@ const LEAST_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Summary {
     pub job: String,
-    pub ranks: Vec<RankStatus>,
+    /// By world rank.
+    pub ranks: BTreeMap<usize, RankStatus>,
     /// Each failed group's name and fault.
     pub faults: BTreeSet<(String, String)>,
     pub straggler: Option<Straggler>,
@@ -48,10 +49,10 @@ pub struct Straggler {
 
 impl Summary {
     pub fn new(Snapshot { job, ranks }: Snapshot) -> Self {
-        let (mut dumps, mut statuses) = (BTreeMap::new(), Vec::new());
-        for (rank, answer) in ranks.into_iter().enumerate() {
+        let (mut dumps, mut statuses) = (BTreeMap::new(), BTreeMap::new());
+        for (rank, answer) in ranks {
             let activity = answer.record.map(|dump| Activity::of(dumps.entry(rank).or_insert(dump)));
-            statuses.push(RankStatus { address: answer.address, activity });
+            statuses.insert(rank, RankStatus { address: answer.address, activity });
         }
         let groups = dumps.values().flat_map(|dump| &dump.groups);
         let faults = groups
@@ -89,7 +90,10 @@ fn is_standing(call: &CallRecord) -> bool {
     ["inbox(", "value_inbox(", "failed("].iter().any(|method| call.call.starts_with(method))
 }
 
-fn find_straggler(ranks: &[RankStatus], mut dumps: BTreeMap<usize, Dump>) -> Option<Straggler> {
+fn find_straggler(
+    ranks: &BTreeMap<usize, RankStatus>,
+    mut dumps: BTreeMap<usize, Dump>,
+) -> Option<Straggler> {
     let blame = |ranks: Vec<usize>, [one, several]: [&str; 2]| {
         let why = format!(
             "{} {}",
@@ -98,7 +102,8 @@ fn find_straggler(ranks: &[RankStatus], mut dumps: BTreeMap<usize, Dump>) -> Opt
         );
         (!ranks.is_empty()).then_some(Straggler { ranks, why })
     };
-    let silent = (0..ranks.len()).filter(|&rank| matches!(ranks[rank].activity, Err(Unanswered::Silent)));
+    let silent =
+        ranks.keys().copied().filter(|&rank| matches!(ranks[&rank].activity, Err(Unanswered::Silent)));
     let stopped =
         ["does not answer, and may be stopped or cut off", "do not answer, and may be stopped or cut off"];
     if let Some(straggler) = blame(silent.collect(), stopped) {
@@ -117,7 +122,7 @@ fn find_straggler(ranks: &[RankStatus], mut dumps: BTreeMap<usize, Dump>) -> Opt
     let awaited =
         ["is waited for, and waits for no rank itself", "are waited for, and wait for no rank themselves"];
     let circle =
-        Vec::from_iter((0..ranks.len()).filter(|&rank| cycles.iter().any(|cycle| cycle.contains(rank))));
+        Vec::from_iter(ranks.keys().copied().filter(|&rank| cycles.iter().any(|cycle| cycle.contains(rank))));
     blame(Vec::from_iter(ends), awaited)
         .or(blame(circle, ["waits for itself", "wait for each other"]))
         .or(slowest)

@@ -37,7 +37,7 @@ fn summarise<const N: usize>(answers: [Result<Vec<CallRecord>, Unanswered>; N]) 
     };
     Summary::new(Snapshot {
         job: "7f3a".into(),
-        ranks: answers.into_iter().enumerate().map(answer).collect(),
+        ranks: answers.into_iter().enumerate().map(answer).enumerate().collect(),
     })
 }
 

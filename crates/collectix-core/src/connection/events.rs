@@ -36,6 +36,8 @@ pub enum Rejection {
     Closed,
     /// The acceptor has ended, and opens no new link.
     Left,
+    /// The acceptor has yet to hear that the dialler was admitted to the job.
+    Unknown,
 }
 
 /// What a driver saw when a handshake failed, or when an open connection did.
@@ -68,7 +70,7 @@ impl Ending {
     pub fn is_final(&self) -> bool {
         match self {
             Self::Goodbye | Self::Refused | Self::Declined(_) | Self::Corrupt(_) => true,
-            Self::Rejected(rejection) => *rejection != Rejection::Crossed,
+            Self::Rejected(rejection) => matches!(rejection, Rejection::Closed | Rejection::Left),
             Self::Finished | Self::HungUp | Self::Silent | Self::Damaged | Self::Failed(_) => false,
         }
     }

@@ -18,6 +18,13 @@ impl Detector {
         if dead == view.me || self.deaths.len() == DEATH_LIMIT || self.deaths.contains(&dead) {
             return;
         }
+        // News of a rank that no group has any more could only circle. A newcomer whose admission was lost knows other
+        // processes by the members' world ranks, so it keeps quiet until it has been confirmed.
+        let mut rosters = view.groups.open.values().map(|group| &group.queue.roster).peekable();
+        let is_unconfirmed = rosters.peek().is_some() && rosters.all(|roster| roster.transition.is_some());
+        if is_unconfirmed || view.groups.is_former_member(dead) {
+            return;
+        }
         self.deaths.push(dead);
         for peer in view.mux.connected_peers(view.me).filter(|&peer| peer != dead) {
             view.send(peer, ControlMessage::Died { peer: dead });

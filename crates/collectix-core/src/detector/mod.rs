@@ -24,7 +24,7 @@ use self::probe::PendingMismatch;
 use self::reach::Reach;
 use self::timers::LONGEST_TICK;
 pub use self::timers::Timers;
-pub use self::view::{LongWait, Verdict, View};
+pub use self::view::{LongWait, Regrouping, Verdict, View};
 use crate::control::{ControlMessage, WaitChain};
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
 use crate::frame::GroupId;
@@ -53,7 +53,7 @@ pub struct Detector {
     reach: Reach,
     /// When a tick first saw each disconnection.
     disconnected_at: FxHashMap<usize, Duration>,
-    /// The first few ranks that were seen or said to have died.
+    /// The first few ranks that were seen or said to have died, since the group that had the earlier ones has ended.
     deaths: Vec<usize>,
     transfers_checked_at: Duration,
     /// When the pending transfers of each group with each peer, or with any, last caused a probe.
@@ -169,6 +169,12 @@ impl Detector {
 
     pub fn forget(&mut self, group: GroupId) {
         self.watchdogs.remove(&group);
+    }
+
+    /// Forgets the peers that have gone, of those that `is_former` says no group has any more.
+    pub fn forget_peers(&mut self, is_former: impl Fn(usize) -> bool) {
+        self.deaths.retain(|&peer| !is_former(peer));
+        self.disconnected_at.retain(|&peer, _| !is_former(peer));
     }
 }
 

@@ -7,11 +7,12 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::Timers;
-use crate::control::ControlMessage;
+use crate::control::{ControlMessage, Decision};
 use crate::fault::Fault;
 use crate::finished::Finished;
 use crate::frame::GroupId;
 use crate::group::Groups;
+use crate::growth::Sizes;
 use crate::mux::Mux;
 use crate::recorder::{Record, Recorder};
 
@@ -24,9 +25,20 @@ pub enum Verdict<O> {
     /// Bring the deadlines of a group's stalled calls near.
     ShortenDeadlines(GroupId),
     Finish(Finished<O>),
+    Regroup(Regrouping<O>),
     /// Fail some of a group's sends and receives, by their serials, and not the group.
     FailAlone(GroupId, FxHashMap<u64, Fault>),
     ReportLongWait(LongWait),
+}
+
+/// A `shrink` or a `grow` whose agreement in `group` has ended with a decision that includes this rank.
+pub struct Regrouping<O> {
+    pub group: GroupId,
+    pub decision: Arc<Decision>,
+    /// Absent for a `shrink`.
+    pub sizes: Option<Sizes>,
+    pub record: Record,
+    pub operation: O,
 }
 
 /// A call that has waited for so long that the user should hear of it.

@@ -36,6 +36,7 @@ pub(super) struct DrainingCall<O> {
 impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Makes a group ready for calls. Frames that peers have already sent for it are kept.
     pub fn open(&mut self, roster: Arc<Roster>) {
+        self.groups.world_size = self.groups.world_size.max(roster.world_size);
         let (id, queue) = (roster.id, Queue::new(roster));
         self.groups.open.insert(
             id,
@@ -46,6 +47,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 refused: None,
                 is_closing: false,
                 lane_root: None,
+                transition: None,
             },
         );
         if let Some(fault) = self.groups.retired.shift_remove(&id).and_then(|retired| retired.fault) {
@@ -93,6 +95,9 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
 
     /// Fails a group, and also ends its agreements, which an ordinary failure leaves running.
     pub fn abort(&mut self, id: GroupId, fault: &Arc<Fault>) {
+        if let Some(transition) = self.transition_of(id) {
+            self.abort(transition, fault);
+        }
         self.fail(id, Arc::clone(fault));
         let Some(group) = self.groups.open.get(&id) else { return };
         for (record, operation) in self.membership.abort(id) {
@@ -231,5 +236,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         self.detector.forget(id);
         self.dispatcher.forget(id);
         self.mux.forget(id);
+        group.transition.into_iter().for_each(|transition| self.close(transition));
+        self.release_former_members();
     }
 }

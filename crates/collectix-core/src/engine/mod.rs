@@ -15,6 +15,7 @@ pub(crate) mod fuzz;
 mod lifecycle;
 mod parking;
 mod progress;
+mod regroup;
 mod request;
 mod rota;
 mod snapshot;
@@ -28,6 +29,7 @@ use smallvec::SmallVec;
 use self::lifecycle::{DrainingCall, PendingNotify};
 use self::parking::Parked;
 use self::progress::SweepState;
+use self::regroup::Applicants;
 pub use self::request::{Request, Submission};
 use self::rota::Rota;
 use crate::call::Origin;
@@ -41,6 +43,7 @@ use crate::fault::Fault;
 pub use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
 use crate::group::Groups;
+use crate::growth::Applicant;
 use crate::link::Link;
 use crate::membership::{AgreementCall, Membership};
 pub use crate::mux::LinkWait;
@@ -49,11 +52,12 @@ use crate::operation::Operation;
 use crate::recorder::{Entry, Record, Recorder};
 pub use crate::refused::Envelope;
 use crate::rma::{Exposed, RmaOp};
+use crate::roster::Roster;
 use crate::transfer::Transfer;
 pub use crate::transfer::TransferId;
 
 /// What the engine asks of its driver.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Action {
     /// Open a link to this peer, and answer with [`Engine::handle_link`] or [`Engine::handle_disconnect`].
     Dial(usize),
@@ -63,6 +67,10 @@ pub enum Action {
     GroupFailed(Arc<str>, Arc<Fault>),
     /// Tell the user of this.
     ReportLongWait(LongWait),
+    /// The job has these members now. The last of them are the given newcomers, which must be told so.
+    Regrouped(Arc<Roster>, Vec<Applicant>),
+    /// Drop what is kept for this peer, which has gone and is in no group.
+    Release(usize),
 }
 
 /// All the communication state of one rank.
@@ -76,6 +84,7 @@ pub struct Engine<L: ?Sized, O> {
     dispatcher: Dispatcher<O>,
     detector: Detector,
     membership: Membership<O>,
+    applicants: Applicants,
     recorder: Recorder,
 
     /// A group that has collectives queued is either active or parked.
@@ -110,6 +119,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             dispatcher: Dispatcher::new(me),
             detector: Detector::default(),
             membership: Membership::new(),
+            applicants: Applicants::default(),
             recorder: Recorder::default(),
             active: SmallVec::new(),
             parked: Parked::default(),
@@ -140,7 +150,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     /// Starts a call. A collective that is refused takes no number, and its operation comes back at once. A send,
     /// a receive or a one-sided call yields an id for [`Self::abandon`] and [`Self::cancel`].
     ///
-    /// Only ticks carry an agreement on. A shrink aborts its group, and may be tried again only after it has failed.
+    /// Only ticks carry an agreement on. A shrink aborts its group. A shrink or a grow may be tried again only after
+    /// it has failed.
     #[inline]
     pub fn handle_call(
         &mut self,
@@ -154,8 +165,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             record.peer = peer.map(|peer| peer as u32);
         }
         let group = self.groups.open.get_mut(&id).expect("calls are made on open groups");
-        let is_agreement = matches!(request, Request::Agree(_) | Request::Shrink);
-        if let Some(fault) = if is_agreement { &self.fatal } else { &group.fault } {
+        if let Some(fault) = if request.is_agreement() { &self.fatal } else { &group.fault } {
             self.finished.push(group.failure(record, operation, fault, Vec::new()));
             return Ok(None);
         }
@@ -180,11 +190,19 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 transfer = (!record.signature.is_placeholder()).then_some(id);
             }
             &Request::Agree(vote) => {
-                self.membership.start(&group.queue.roster, Some(vote), AgreementCall { record, operation })
+                self.membership.start_agreeing(&group.queue.roster, vote, AgreementCall { record, operation })
             }
             Request::Shrink => {
-                self.membership.start(&group.queue.roster, None, AgreementCall { record, operation });
+                self.membership.start_regrouping(
+                    &group.queue.roster,
+                    None,
+                    AgreementCall { record, operation },
+                );
                 self.fail(id, Arc::new(Fault::Aborted { peer: self.me }));
+            }
+            &Request::Grow(sizes) => {
+                let (roster, nomination) = (&group.queue.roster, Some(self.applicants.nominate(sizes)));
+                self.membership.start_regrouping(roster, nomination, AgreementCall { record, operation });
             }
         }
         self.sweep.has_new_call = true;

@@ -2,6 +2,7 @@
 
 use crate::call::{Call, Options, Origin};
 use crate::frame::GroupId;
+use crate::growth::Sizes;
 use crate::leniency::Leniency;
 use crate::rma::RmaOp;
 use crate::signature::{Method, Signature};
@@ -34,6 +35,8 @@ pub enum Request {
     Agree(bool),
     /// The agreement on who remains in the group.
     Shrink,
+    /// The agreement on who remains and who is admitted.
+    Grow(Sizes),
 }
 
 impl Request {
@@ -45,7 +48,14 @@ impl Request {
             Self::Watch => Signature::bare(Method::Failed),
             Self::Agree(_) => Signature::bare(Method::Agree),
             Self::Shrink => Signature::bare(Method::Shrink),
+            Self::Grow(_) => Signature::bare(Method::Grow),
         }
+    }
+
+    /// Whether the call is an agreement, which only ticks carry on and which works on a group that has failed.
+    #[inline]
+    pub fn is_agreement(&self) -> bool {
+        matches!(self, Self::Agree(_) | Self::Shrink | Self::Grow(_))
     }
 }
 

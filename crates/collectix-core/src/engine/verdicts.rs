@@ -71,7 +71,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         }
         self.membership.last_loss_ns = None;
         self.dispatcher.handle_disconnect(peer);
-        self.mux.disconnect(peer, how)
+        let is_news = self.mux.disconnect(peer, how);
+        if self.groups.is_former_member(peer) {
+            self.release_former_members();
+        }
+        is_news
     }
 
     /// Notes why the link to a peer has not opened yet. The transport goes on dialling.
@@ -141,6 +145,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 Verdict::Fail(id, fault) => self.handle_failure(id, fault),
                 Verdict::ShortenDeadlines(id) => self.shorten_deadlines(id),
                 Verdict::Finish(finished) => self.finished.push(finished),
+                Verdict::Regroup(regrouping) => self.regroup(regrouping),
                 Verdict::FailAlone(group, faults) => self.fail_alone(group, faults),
                 Verdict::ReportLongWait(wait) => self.actions.push(Action::ReportLongWait(wait)),
             }

@@ -11,8 +11,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::paxos::{Acceptor, Proposer, is_quorum};
-use crate::control::{Decision, PaxosMessage};
+use super::paxos::{Acceptor, Electorate, Proposer};
+use crate::control::{Decision, PaxosMessage, Vote};
+use crate::growth::{self, Nomination, Sizes};
 
 /// Once a vote has closed, the members get as long to decide as it was open, within these bounds.
 pub const DECISION_TIME: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
@@ -21,6 +22,10 @@ pub const DECISION_TIME: (Duration, Duration) = (Duration::from_secs(3), Duratio
 const RECONNECTION: Duration = Duration::from_secs(1);
 /// Once too few members are left for a quorum, a decision that was made before has this long to arrive.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// How long the members wait for a newcomer's vote at most. A newcomer that is left out applies again.
+const NEWCOMER_DEADLINE: Duration = Duration::from_secs(3);
+/// How long a newcomer keeps its own vote open at most. Its transitional group may be one that no living member knows.
+const NEWCOMER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum MemberStatus {
@@ -33,10 +38,10 @@ enum MemberStatus {
     Dead,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Member {
     status: MemberStatus,
-    vote: Option<bool>,
+    vote: Option<Vote>,
     was_busy: bool,
     hello_sent_at: Option<Duration>,
     /// When the first of the unanswered hellos was sent.
@@ -56,7 +61,7 @@ impl Member {
 /// One member's part in one decision.
 pub struct Agreement {
     me: usize,
-    size: usize,
+    electorate: Electorate,
     /// Only the members of which something is known.
     members: BTreeMap<usize, Member>,
     /// How long the vote stays open. The next step turns this into a deadline.
@@ -78,6 +83,7 @@ pub struct Agreement {
 
 #[derive(Clone, Copy)]
 struct Round {
+    opened: Duration,
     vote_closes: Duration,
     gives_up: Duration,
     /// How long the leader waits for a busy member after the vote has closed. It does not grow when another member closes
@@ -89,13 +95,13 @@ struct Round {
 
 impl Agreement {
     /// An agreement that only answers questions, until this member votes or is asked to lead.
-    pub fn new(me: usize, size: usize) -> Self {
+    pub fn new(me: usize, electorate: Electorate) -> Self {
         let (members, open_for, round, ready_since, cut_off_at, acceptor, decision, outbox) =
             Default::default();
-        let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, size));
+        let (heard, proposer) = (BTreeSet::from([me]), Proposer::new(me, electorate));
         Self {
             me,
-            size,
+            electorate,
             members,
             open_for,
             round,
@@ -111,10 +117,21 @@ impl Agreement {
     }
 
     /// Casts this member's vote, unless it has, and gives the others `timeout` to cast theirs.
-    pub fn vote(&mut self, yes: bool, timeout: Duration) {
-        self.member(self.me).vote.get_or_insert(yes);
+    pub fn vote(&mut self, vote: Vote, timeout: Duration) {
+        self.note_vote(self.me, Some(vote));
         self.members.values_mut().for_each(|member| member.hello_sent_at = None);
-        self.open_round(timeout);
+        self.open_round(if self.is_voter(self.me) { timeout } else { timeout.min(NEWCOMER_TIMEOUT) });
+    }
+
+    /// The sizes that this member has voted to grow to, if it has.
+    pub fn sizes(&self) -> Option<Sizes> {
+        Some(self.members.get(&self.me)?.vote.as_ref()?.nomination()?.sizes)
+    }
+
+    /// Replaces this member's nomination, and tells the leader at the next step.
+    pub fn renominate(&mut self, nomination: Arc<Nomination>) {
+        self.note_vote(self.me, Some(Vote::Grow(nomination)));
+        self.members.range_mut(..self.me).for_each(|(_, member)| member.hello_sent_at = None);
     }
 
     /// Notes that this member is in another call. That call may be waiting for the same rank as the vote, so the
@@ -148,7 +165,7 @@ impl Agreement {
         let is_present =
             |rank: &usize| self.members.get(rank).is_none_or(|member| member.status < MemberStatus::Absent);
         if self.members.values().any(|member| member.status >= MemberStatus::Absent)
-            && !is_quorum(&(0..self.size).filter(is_present).collect(), &[], self.size)
+            && !self.electorate.is_quorum(&(0..self.electorate.size).filter(is_present).collect(), &[])
             && let Some(round) = &mut self.round
         {
             round.gives_up = round.gives_up.min(now + LAST_CHANCE);
@@ -185,7 +202,8 @@ impl Agreement {
                 member.status == MemberStatus::Awaited && member.is_answering(round, now)
             })
         });
-        leader.map_or_else(|| (0..self.size).filter(has_not_voted).collect(), |leader| vec![leader])
+        leader
+            .map_or_else(|| (0..self.electorate.size).filter(has_not_voted).collect(), |leader| vec![leader])
     }
 
     /// Takes the messages to send, each with its receiver.
@@ -196,7 +214,7 @@ impl Agreement {
     /// Takes a message from another member.
     pub fn handle_message(&mut self, from: usize, message: PaxosMessage) {
         // The dead are not listened to, because a quorum may have been formed without them.
-        if self.member(from).status == MemberStatus::Dead || !message.is_valid(self.size) {
+        if self.member(from).status == MemberStatus::Dead || !message.is_valid(self.electorate.size) {
             return;
         }
         self.member(from).silent_since = None;
@@ -210,12 +228,13 @@ impl Agreement {
         match message {
             PaxosMessage::Hello { vote, open_for } => {
                 self.note_vote(from, vote);
-                if from > self.me {
+                if from > self.me && self.is_voter(from) {
                     self.open_round(open_for);
                 }
-                let Member { vote, was_busy, .. } = *self.member(self.me);
+                let own = self.member(self.me);
+                let (vote, is_busy) = (own.vote.clone(), own.was_busy && own.vote.is_none());
                 self.outbox.push((from, PaxosMessage::Here { vote }));
-                self.outbox.extend((was_busy && vote.is_none()).then_some((from, PaxosMessage::Busy)));
+                self.outbox.extend(is_busy.then_some((from, PaxosMessage::Busy)));
             }
             PaxosMessage::Busy => self.member(from).was_busy = true,
             PaxosMessage::Here { vote } => self.note_vote(from, vote),
@@ -234,7 +253,7 @@ impl Agreement {
     pub fn step(&mut self, now: Duration) -> Option<Duration> {
         let round = self.start_round(now)?;
         let is_leading = (0..self.me).all(|rank| !self.may_lead(rank, &round, now));
-        if is_leading {
+        if is_leading && self.is_voter(self.me) {
             self.lead(&round, now);
         }
         if self.decision.is_some() || now >= round.gives_up {
@@ -252,7 +271,8 @@ impl Agreement {
             let decision_time = open_for.clamp(DECISION_TIME.0, DECISION_TIME.1);
             let (gives_up, overtime) = (vote_closes.saturating_add(decision_time), decision_time / 2);
             let interval = (open_for / 8).clamp(Duration::from_millis(25), Duration::from_millis(200));
-            let round = self.round.get_or_insert(Round { vote_closes, gives_up, overtime, interval });
+            let round =
+                self.round.get_or_insert(Round { opened: now, vote_closes, gives_up, overtime, interval });
             round.vote_closes = round.vote_closes.min(vote_closes);
             // The member that opened the round may have a longer timeout than this one.
             round.gives_up = round.gives_up.min(vote_closes.saturating_add(DECISION_TIME.1));
@@ -270,21 +290,24 @@ impl Agreement {
     }
 
     fn lead(&mut self, round: &Round, now: Duration) {
+        if now - round.opened >= NEWCOMER_DEADLINE {
+            (self.electorate.voters..self.electorate.size).for_each(|rank| self.suspect(rank));
+        }
         let (mut is_complete, mut is_overtime_due, mut answering) = (true, false, 0);
         // If an awaited member is silent, the leader itself may be the one that is cut off. Asking all will tell.
         let asks_all =
             self.members.values().any(|member| member.is_awaited() && !member.is_answering(round, now));
-        for rank in 0..self.size {
-            let member @ Member { status, vote, was_busy, .. } = *self.member(rank);
-            let is_awaited = member.is_awaited();
+        for rank in 0..self.electorate.size {
+            let member = &*self.member(rank);
+            let (status, has_voted, is_awaited) = (member.status, member.vote.is_some(), member.is_awaited());
             is_complete &= !is_awaited;
-            is_overtime_due |= is_awaited && was_busy;
+            is_overtime_due |= is_awaited && member.was_busy;
             answering += usize::from(status >= MemberStatus::Absent || member.is_answering(round, now));
-            if rank != self.me && (asks_all || vote.is_none()) && status != MemberStatus::Dead {
+            if rank != self.me && (asks_all || !has_voted) && status != MemberStatus::Dead {
                 self.say_hello(rank, round, now);
             }
         }
-        if 2 * answering <= self.size {
+        if 2 * answering <= self.electorate.size {
             self.cut_off_at = Some(now);
         }
         // A leader's connections are replaced one by one after it was cut off, so the votes get overtime then too.
@@ -300,14 +323,9 @@ impl Agreement {
         if !self.may_leave_out_the_rest(&dead, round, now) {
             return;
         }
-        let counts =
-            |rank, member: &Member| member.status != MemberStatus::Dead && self.expelled != Some(rank);
-        let votes =
-            || self.members.iter().map(|(&rank, member)| member.vote.filter(|_| counts(rank, member)));
-        let missing = votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect();
-        let own =
-            Arc::new(Decision { missing, dead: dead.clone(), approved: votes().flatten().all(|yes| yes) });
-        let living = (0..self.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
+        let Some(own) = self.count_votes(&dead, now >= round.vote_closes) else { return };
+        let living =
+            (0..self.electorate.size).filter(|rank| *rank != self.me && dead.binary_search(rank).is_err());
 
         while let Some(request) = self.proposer.next_request(&own, &dead, now, round.interval) {
             self.outbox.extend(living.clone().map(|rank| (rank, PaxosMessage::Request(request.clone()))));
@@ -319,6 +337,22 @@ impl Agreement {
         }
     }
 
+    /// What this member proposes as the leader. Returns nothing while a `grow` waits for more applicants.
+    fn count_votes(&self, dead: &[usize], has_closed: bool) -> Option<Arc<Decision>> {
+        let counts =
+            |rank, member: &Member| member.status != MemberStatus::Dead && self.expelled != Some(rank);
+        let votes = || {
+            self.members.iter().map(|(&rank, member)| member.vote.as_ref().filter(|_| counts(rank, member)))
+        };
+        let admitted = growth::select(&Vec::from_iter(votes().flatten().map(Vote::nomination)));
+        Some(Arc::new(Decision {
+            admitted: admitted.or_else(|| (has_closed || self.proposer.has_begun()).then(Vec::new))?,
+            missing: votes().enumerate().filter(|(_, vote)| vote.is_none()).map(|(rank, _)| rank).collect(),
+            dead: dead.to_vec(),
+            approved: votes().flatten().all(|vote| *vote != Vote::Plain(false)),
+        }))
+    }
+
     /// A leader that was cut off would leave out members that are well. So it proposes nothing until it reaches a
     /// quorum, and then gives the other members' votes time to arrive.
     fn may_leave_out_the_rest(&mut self, dead: &[usize], round: &Round, now: Duration) -> bool {
@@ -327,7 +361,7 @@ impl Agreement {
         if self.members.values().all(is_settled) {
             return true;
         }
-        if !is_quorum(&reached.copied().collect(), dead, self.size) {
+        if !self.electorate.is_quorum(&reached.copied().collect(), dead) {
             self.ready_since = None;
             return false;
         }
@@ -337,7 +371,7 @@ impl Agreement {
     }
 
     fn say_hello(&mut self, rank: usize, round: &Round, now: Duration) {
-        let vote = self.member(self.me).vote;
+        let vote = self.member(self.me).vote.clone();
         let member = self.member(rank);
         if member.hello_sent_at.is_none_or(|at| now - at >= round.interval) {
             member.hello_sent_at = Some(now);
@@ -351,13 +385,20 @@ impl Agreement {
         self.open_for = Some(self.open_for.map_or(open_for, |earlier| earlier.min(open_for)));
     }
 
-    fn note_vote(&mut self, rank: usize, vote: Option<bool>) {
-        let member = self.member(rank);
-        member.vote = member.vote.or(vote);
+    /// A member's first vote stands, except that the latest nomination counts.
+    fn note_vote(&mut self, rank: usize, vote: Option<Vote>) {
+        let known = &mut self.member(rank).vote;
+        if vote.is_some() && !matches!(known, Some(Vote::Plain(_))) {
+            *known = vote;
+        }
+    }
+
+    fn is_voter(&self, rank: usize) -> bool {
+        rank < self.electorate.voters
     }
 
     fn lower_status(&mut self, rank: usize, status: MemberStatus) {
-        if rank != self.me && rank < self.size {
+        if rank != self.me && rank < self.electorate.size {
             let member = self.member(rank);
             member.status = member.status.max(status);
         }

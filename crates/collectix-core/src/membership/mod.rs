@@ -1,4 +1,4 @@
-//! Runs an [`Agreement`] for each `agree` call, and one for the shrinking of a group.
+//! Runs an [`Agreement`] for each `agree` call, and one for the `shrink` or `grow` that ends a group's membership.
 //!
 //! Agreements use only control messages, so they work on a group that has failed. A rank takes part in an agreement
 //! before its program has made the call, and remembers the decision afterwards for members that ask late.
@@ -18,25 +18,26 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::agreement::Agreement;
-use self::paxos::is_quorum;
+use self::paxos::Electorate;
 use self::running::Running;
 use self::suspects::{
     blamed_rank, groups_with_blamed_member, mark_lost_members, missing_member, silent_again,
 };
 use self::touch::was_out_of_touch;
-use crate::control::{ControlMessage, Decision, PaxosMessage};
-use crate::detector::{Timers, Verdict, View};
+use crate::control::{ControlMessage, Decision, PaxosMessage, Vote};
+use crate::detector::{Regrouping, Timers, Verdict, View};
 use crate::fault::{DisconnectReason, Fault, name_ranks};
 use crate::finished::{Finished, Success};
 use crate::frame::GroupId;
 use crate::group::OpenGroup;
+use crate::growth::{Nomination, Sizes};
 use crate::link::Link;
 use crate::operation::Operation;
 use crate::recorder::Record;
 use crate::roster::Roster;
 
-/// The number of a group's one shrinking. Other agreements count from zero.
-const SHRINK: u64 = u64::MAX;
+/// The number of a group's one `shrink` or `grow`. Other agreements count from zero.
+const REGROUP: u64 = u64::MAX;
 /// How far ahead of its own `agree` calls a rank follows those of other members.
 const LOOKAHEAD: u64 = 1024;
 /// How many decisions are remembered.
@@ -56,7 +57,7 @@ impl AgreementId {
     }
 }
 
-/// This rank's own `agree` or `shrink` call.
+/// This rank's own `agree`, `shrink` or `grow` call.
 pub struct AgreementCall<O> {
     pub record: Record,
     pub operation: O,
@@ -135,17 +136,43 @@ impl<O> Membership<O> {
         })
     }
 
-    /// Starts an `agree` call with this vote, or a `shrink` call with none. The next tick carries it on.
-    pub fn start(&mut self, roster: &Roster, vote: Option<bool>, call: AgreementCall<O>) {
+    /// Starts an `agree` call. The next tick carries it on.
+    pub fn start_agreeing(&mut self, roster: &Roster, yes: bool, call: AgreementCall<O>) {
         let state = self.groups.entry(roster.id).or_default();
-        if let Some(vote) = vote.filter(|_| state.in_flight == WINDOW) {
-            return state.queued.push_back((vote, call));
+        if state.in_flight == WINDOW {
+            return state.queued.push_back((yes, call));
         }
-        state.in_flight += usize::from(vote.is_some());
-        let number = if vote.is_some() { state.made } else { SHRINK };
-        state.made += u64::from(vote.is_some());
+        let number = state.made;
+        (state.made, state.in_flight) = (number + 1, state.in_flight + 1);
+        self.start(roster, number, Vote::Plain(yes), call);
+    }
+
+    /// Starts a `grow` call, or with no nomination a `shrink` call. The next tick carries it on.
+    pub fn start_regrouping(
+        &mut self,
+        roster: &Roster,
+        nomination: Option<Arc<Nomination>>,
+        call: AgreementCall<O>,
+    ) {
+        self.start(roster, REGROUP, nomination.map_or(Vote::Plain(true), Vote::Grow), call);
+    }
+
+    /// Gives this rank's pending `grow` the nomination that `nominate` makes for its sizes.
+    pub fn renominate(&mut self, nominate: impl Fn(Sizes) -> Arc<Nomination>) {
+        for id in Vec::from_iter(self.running.ids().filter(|id| id.number == REGROUP)) {
+            let participation = self.groups.get_mut(&id.group).and_then(|it| it.by_number.get_mut(&REGROUP));
+            if let Some(Participation { agreement, .. }) = participation
+                && let Some(sizes) = agreement.sizes()
+            {
+                agreement.renominate(nominate(sizes));
+                self.running.insert(id, Duration::ZERO);
+            }
+        }
+    }
+
+    fn start(&mut self, roster: &Roster, number: u64, vote: Vote, call: AgreementCall<O>) {
         let participation = self.join(roster, number);
-        participation.agreement.vote(vote.unwrap_or(true), call.record.timeout);
+        participation.agreement.vote(vote, call.record.timeout);
         participation.call = Some((call.record, call.operation));
     }
 
@@ -182,20 +209,20 @@ impl<O> Membership<O> {
         if id.number < state.made && !state.by_number.contains_key(&id.number) {
             return self.handle_late_message(view, peer, id, message);
         }
-        let is_followed = id.number == SHRINK || id.number < state.made + LOOKAHEAD;
+        let is_followed = id.number == REGROUP || id.number < state.made + LOOKAHEAD;
         let Some(from) = group.queue.roster.rank_of(peer).filter(|_| is_followed) else { return };
         if let PaxosMessage::Decided(decision) = &message {
             state.was_left_out |= decision.missing.contains(&group.queue.roster.rank);
         }
-        // A member that has gone on to shrink will never make this `agree` call, so it votes against.
-        let is_shrinking = state.by_number.get(&SHRINK).is_some_and(|shrink| shrink.call.is_some());
+        // A member that has gone on to shrink or grow will never make this `agree` call, so it votes against.
+        let is_regrouping = state.by_number.get(&REGROUP).is_some_and(|it| it.call.is_some());
         let votes_against =
-            is_shrinking && id.number != SHRINK && id.number >= state.made + state.queued.len() as u64;
+            is_regrouping && id.number != REGROUP && id.number >= state.made + state.queued.len() as u64;
 
         let agreement = &mut self.join(&group.queue.roster, id.number).agreement;
         if let PaxosMessage::Hello { open_for, .. } = message {
             if votes_against {
-                agreement.vote(false, open_for);
+                agreement.vote(Vote::Plain(false), open_for);
             }
             // The vote has closed, and a stalled call may be what keeps this rank from voting.
             if view.is_busy && open_for.is_zero() {
@@ -256,7 +283,7 @@ impl<O> Membership<O> {
         // Members that formed a quorum may have gone on without this rank before they ended. Then they stay merely
         // absent, so that this rank cannot go on as well.
         let are_dead = !self.requires_majority
-            && !(is_quorum(&ended, &[], group.queue.roster.size())
+            && !(Electorate::of(&group.queue.roster).is_quorum(&ended, &[])
                 && (*was_left_out || was_out_of_touch(view, group, call, self.last_loss_ns)));
         if are_dead {
             ended.iter().for_each(|&rank| agreement.mark_dead(rank));
@@ -266,7 +293,7 @@ impl<O> Membership<O> {
         if let Some(rank) = blamed_rank(group).filter(|_| !*is_blame_lifted) {
             agreement.suspect(rank);
         }
-        if let Some(rank) = silent_again(&self.decisions, group).filter(|_| id.number == SHRINK) {
+        if let Some(rank) = silent_again(&self.decisions, group).filter(|_| id.number == REGROUP) {
             agreement.expel(rank);
         }
         latest.iter().flat_map(|decision| &decision.missing).for_each(|&rank| agreement.suspect(rank));
@@ -284,15 +311,12 @@ impl<O> Membership<O> {
             if let Some(record) =
                 call.filter(has_waited_long).filter(|_| !std::mem::replace(is_reported, true))
             {
-                let awaited = agreement
-                    .awaited(view.timers.now())
-                    .into_iter()
-                    .map(|rank| group.queue.roster.peer(rank));
-                view.report_long_wait(
-                    record,
-                    false,
-                    format!("it waits for {}", name_ranks(&Vec::from_iter(awaited))),
-                );
+                let awaited = agreement.awaited(view.timers.now()).into_iter();
+                let awaited = match Vec::from_iter(awaited.map(|rank| group.queue.roster.peer(rank))) {
+                    none if none.is_empty() && agreement.sizes().is_some() => "more newcomers".to_owned(),
+                    peers => name_ranks(&peers),
+                };
+                view.report_long_wait(record, false, format!("it waits for {awaited}"));
             }
             view.timers.tick_within(delay);
             self.running.insert(id, view.timers.now() + delay);
@@ -307,7 +331,7 @@ impl<O> Membership<O> {
     fn start_queued(&mut self, roster: &Roster, timers: &mut Timers) {
         let state = self.groups.get_mut(&roster.id).filter(|state| state.in_flight < WINDOW);
         if let Some((vote, call)) = state.and_then(|state| state.queued.pop_front()) {
-            self.start(roster, Some(vote), call);
+            self.start_agreeing(roster, vote, call);
             timers.tick_within(Duration::ZERO);
         }
     }
@@ -319,8 +343,8 @@ impl<O> Membership<O> {
             return;
         };
         let Some((record, operation)) = call.take() else { return };
-        let (roster, timeout, decision) =
-            (&group.queue.roster, record.timeout, agreement.decision().cloned());
+        let (roster, timeout) = (&group.queue.roster, record.timeout);
+        let (decision, sizes) = (agreement.decision().cloned(), agreement.sizes());
         let outcome = match &decision {
             None => {
                 let silent = agreement.silent().into_iter().map(|rank| roster.peer(rank)).collect();
@@ -331,7 +355,7 @@ impl<O> Membership<O> {
             }
             Some(decision) => Ok(Arc::clone(decision)),
         };
-        if id.number != SHRINK {
+        if id.number != REGROUP {
             state.by_number.remove(&id.number);
             state.in_flight -= 1;
         }
@@ -350,10 +374,19 @@ impl<O> Membership<O> {
             self.remember(id, decision);
         }
         // No collective can succeed without the missing members, so the group fails and none waits for them.
-        let (fault, finished) = match outcome {
+        let (fault, verdict) = match outcome {
             Ok(decision) => (
                 missing_member(view, roster, &decision, timeout),
-                Finished { record, operation, result: Ok(Success::Decided(decision)) },
+                match id.number {
+                    REGROUP => {
+                        Verdict::Regroup(Regrouping { group: id.group, decision, sizes, record, operation })
+                    }
+                    _ => Verdict::Finish(Finished {
+                        record,
+                        operation,
+                        result: Ok(Success::Decided(decision)),
+                    }),
+                },
             ),
             Err(fault) => {
                 // The other members are not excluded themselves, so they get another kind of error.
@@ -363,11 +396,11 @@ impl<O> Membership<O> {
                 };
                 (
                     Some(Fault::Lost { peer: view.me, how }),
-                    group.failure(record, operation, &fault.into(), Vec::new()),
+                    Verdict::Finish(group.failure(record, operation, &fault.into(), Vec::new())),
                 )
             }
         };
-        view.verdicts.push(Verdict::Finish(finished));
+        view.verdicts.push(verdict);
         fault.into_iter().for_each(|fault| view.fail(id.group, fault));
     }
 
@@ -376,7 +409,7 @@ impl<O> Membership<O> {
         let id = AgreementId { group: roster.id, number };
         self.running.insert(id, Duration::ZERO);
         self.groups.entry(roster.id).or_default().by_number.entry(number).or_insert_with(|| {
-            let mut agreement = Agreement::new(roster.rank, roster.size());
+            let mut agreement = Agreement::new(roster.rank, Electorate::of(roster));
             if let Some(decision) = decision_of(&self.decisions, id) {
                 agreement.handle_message(roster.rank, PaxosMessage::Decided(decision));
             }

@@ -3,12 +3,37 @@
 //! A quorum is a majority, or exactly half of the members including rank 0, or every member that is not dead. Any
 //! two quorums share a member, unless all who knew the earlier outcome have died. The third kind lets the last
 //! surviving rank go on. A minority that is merely cut off never has a quorum.
+//!
+//! In a [transitional group](crate::growth) only the earlier members count towards a majority, and a quorum of the third
+//! kind must have one of them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::control::{Ballot, Decision, PaxosRequest, PaxosResponse};
+use crate::roster::Roster;
+
+/// The members of a group, of which the first `voters` count towards a majority.
+#[derive(Clone, Copy)]
+pub struct Electorate {
+    pub size: usize,
+    pub voters: usize,
+}
+
+impl Electorate {
+    pub fn of(roster: &Roster) -> Self {
+        let size = roster.size();
+        Self { size, voters: roster.transition.map_or(size, |transition| transition.voters) }
+    }
+
+    pub fn is_quorum(self, members: &BTreeSet<usize>, dead: &[usize]) -> bool {
+        let voters = members.len() - members.range(self.voters..).count();
+        let tie_break = usize::from(members.contains(&0));
+        let is_present_or_dead = |rank| members.contains(&rank) || dead.binary_search(&rank).is_ok();
+        2 * voters + tie_break > self.voters || voters > 0 && (0..self.size).all(is_present_or_dead)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Acceptor(PaxosResponse);
@@ -25,7 +50,7 @@ impl Acceptor {
 
 pub(super) struct Proposer {
     me: usize,
-    size: usize,
+    electorate: Electorate,
     next_round: u64,
     phase: Option<BallotPhase>,
 }
@@ -41,8 +66,12 @@ struct BallotPhase {
 }
 
 impl Proposer {
-    pub fn new(me: usize, size: usize) -> Self {
-        Self { me, size, next_round: 0, phase: None }
+    pub fn new(me: usize, electorate: Electorate) -> Self {
+        Self { me, electorate, next_round: 0, phase: None }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.phase.is_some()
     }
 
     pub fn handle_response(&mut self, from: usize, PaxosResponse { promised, accepted }: PaxosResponse) {
@@ -102,12 +131,6 @@ impl Proposer {
     }
 
     fn has_quorum(&self, BallotPhase { granted, request, .. }: &BallotPhase) -> bool {
-        is_quorum(granted, &request.dead, self.size)
+        self.electorate.is_quorum(granted, &request.dead)
     }
-}
-
-pub(super) fn is_quorum(members: &BTreeSet<usize>, dead: &[usize], size: usize) -> bool {
-    let tie_break = usize::from(members.contains(&0));
-    2 * members.len() + tie_break > size
-        || (0..size).all(|rank| members.contains(&rank) || dead.binary_search(&rank).is_ok())
 }

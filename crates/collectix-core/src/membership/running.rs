@@ -26,6 +26,10 @@ impl Running {
         self.by_id.is_empty()
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = AgreementId> {
+        self.by_time.iter().map(|&(_, id)| id)
+    }
+
     pub fn insert(&mut self, id: AgreementId, due: Duration) {
         self.remove(id);
         self.by_id.insert(id, due);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agreement::Agreement;
-use super::{AgreementId, SHRINK, decision_of};
+use super::{AgreementId, REGROUP, decision_of};
 use crate::control::Decision;
 use crate::detector::View;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
@@ -79,7 +79,7 @@ pub fn silent_again<O>(
         matches!(group.fault.as_deref()?, Fault::Timeout { stalled, .. } if !stalled.state.is_silence());
     let (rank, id) = (blamed_rank(group).filter(|_| !is_late)?, group.queue.roster.id);
     let shrunk_from = GroupId { epoch: id.epoch.checked_sub(1)?, ..id };
-    let last_shrink = decision_of(decisions, AgreementId { group: shrunk_from, number: SHRINK })?;
+    let last_shrink = decision_of(decisions, AgreementId { group: shrunk_from, number: REGROUP })?;
     let has_stepped =
         decisions.iter().any(|(agreement, decision)| agreement.group == id && decision.approved);
     (last_shrink.missing.is_empty() && !has_stepped).then_some(rank)

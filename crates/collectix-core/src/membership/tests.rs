@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agreement::{Agreement, DECISION_TIME};
-use crate::control::{Decision, PaxosMessage};
+use super::paxos::Electorate;
+use crate::control::{Decision, PaxosMessage, Vote};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -32,7 +33,7 @@ struct Network {
 impl Network {
     fn new(size: usize, seed: u64) -> Self {
         Self {
-            agreements: (0..size).map(|me| Agreement::new(me, size)).collect(),
+            agreements: (0..size).map(|me| among(me, size)).collect(),
             is_dead: vec![false; size],
             side: vec![false; size],
             channels: (0..size).map(|_| (0..size).map(|_| VecDeque::new()).collect()).collect(),
@@ -86,7 +87,7 @@ impl Network {
     }
 
     fn vote_yes(&mut self, ranks: impl IntoIterator<Item = usize>) {
-        ranks.into_iter().for_each(|rank| self.agreements[rank].vote(true, TIMEOUT));
+        ranks.into_iter().for_each(|rank| self.agreements[rank].vote(Vote::Plain(true), TIMEOUT));
     }
 
     fn decisions(&self) -> Vec<Option<Decision>> {
@@ -97,18 +98,31 @@ impl Network {
     }
 }
 
+fn among(me: usize, size: usize) -> Agreement {
+    Agreement::new(me, Electorate { size, voters: size })
+}
+
+/// A transitional group, of which only the first `voters` were members before.
+fn transition(size: usize, voters: usize, seed: u64) -> Network {
+    let agreements = (0..size).map(|me| Agreement::new(me, Electorate { size, voters })).collect();
+    Network { agreements, ..Network::new(size, seed) }
+}
+
 fn without(missing: &[usize]) -> Option<Decision> {
-    Some(Decision { missing: missing.to_vec(), dead: Vec::new(), approved: true })
+    Some(Decision { missing: missing.to_vec(), dead: Vec::new(), approved: true, admitted: Vec::new() })
 }
 
 #[test]
 fn one_no_defeats_the_agreement_without_waiting_out_the_vote() {
     let mut network = Network::new(5, 0);
-    (0..5).for_each(|rank| network.agreements[rank].vote(rank != 3, TIMEOUT));
+    (0..5).for_each(|rank| network.agreements[rank].vote(Vote::Plain(rank != 3), TIMEOUT));
     network.settle();
     assert_eq!(
         network.decisions(),
-        vec![Some(Decision { missing: Vec::new(), dead: Vec::new(), approved: false }); 5]
+        vec![
+            Some(Decision { missing: Vec::new(), dead: Vec::new(), approved: false, admitted: Vec::new() });
+            5
+        ]
     );
     assert!(network.now < TIMEOUT / 4);
 }
@@ -121,7 +135,12 @@ fn the_last_member_alive_decides_alone() {
     network.settle();
     assert_eq!(
         network.decisions(),
-        [Some(Decision { missing: vec![0, 1, 3], dead: vec![0, 1, 3], approved: true })]
+        [Some(Decision {
+            missing: vec![0, 1, 3],
+            dead: vec![0, 1, 3],
+            approved: true,
+            admitted: Vec::new()
+        })]
     );
 }
 
@@ -164,7 +183,7 @@ fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
                 roll if roll < deadliness => network.kill(rank),
                 10..16 => network.side[rank] ^= true,
                 16..20 => network.agreements[network.rng.usize(..size)].mark_absent(rank),
-                20..40 => network.agreements[rank].vote(network.rng.bool(), TIMEOUT / 8),
+                20..40 => network.agreements[rank].vote(Vote::Plain(network.rng.bool()), TIMEOUT / 8),
                 _ => {}
             }
             network.advance(odds);
@@ -180,10 +199,15 @@ fn the_living_decide_alike_through_any_chaos_and_do_so_once_it_ends() {
 #[test]
 fn a_decision_that_no_member_could_make_is_ignored() {
     for missing in [vec![3], vec![2, 1], vec![1; 1000]] {
-        let mut agreement = Agreement::new(0, 3);
+        let mut agreement = among(0, 3);
         agreement.handle_message(
             1,
-            PaxosMessage::Decided(Arc::new(Decision { missing, dead: Vec::new(), approved: true })),
+            PaxosMessage::Decided(Arc::new(Decision {
+                missing,
+                dead: Vec::new(),
+                approved: true,
+                admitted: Vec::new(),
+            })),
         );
         assert_eq!(agreement.decision(), None);
     }
@@ -191,10 +215,51 @@ fn a_decision_that_no_member_could_make_is_ignored() {
 
 #[test]
 fn a_member_gives_up_by_its_own_patience() {
-    let mut agreement = Agreement::new(0, 5);
+    let mut agreement = among(0, 5);
     agreement.handle_message(1, PaxosMessage::Hello { vote: None, open_for: Duration::MAX });
     agreement.step(Duration::ZERO);
-    agreement.vote(true, TIMEOUT);
+    agreement.vote(Vote::Plain(true), TIMEOUT);
     agreement.step(Duration::ZERO);
     assert_eq!(agreement.step(TIMEOUT + DECISION_TIME.1), None);
+}
+
+#[test]
+fn newcomers_that_are_cut_off_neither_decide_nor_hold_the_members_up_for_their_timeout() {
+    let mut network = transition(5, 2, 0);
+    network.side[2..].fill(true);
+    (0..5).for_each(|rank| network.agreements[rank].vote(Vote::Plain(true), Duration::from_secs(600)));
+    network.settle();
+    assert_eq!(network.decisions(), [without(&[2, 3, 4]), without(&[2, 3, 4]), None, None, None]);
+    assert!(network.now < Duration::from_secs(11));
+}
+
+#[test]
+fn newcomers_do_not_go_on_once_every_member_has_died() {
+    let mut network = transition(4, 1, 0);
+    network.kill(0);
+    network.vote_yes(1..4);
+    network.settle();
+    assert_eq!(network.decisions(), [None, None, None]);
+}
+
+#[test]
+fn the_living_of_a_transitional_group_decide_alike_through_any_chaos() {
+    let mut decided = 0;
+    for seed in 0..3000 {
+        let size = 3 + seed as usize % 5;
+        let mut network = transition(size, 1 + seed as usize / 5 % (size - 1), seed);
+        let odds = network.rng.f32();
+        for _ in 0..300 {
+            let rank = network.rng.usize(..size);
+            match network.rng.u32(..100) {
+                0 => network.kill(rank),
+                10..16 => network.side[rank] ^= true,
+                20..40 => network.agreements[rank].vote(Vote::Plain(true), TIMEOUT / 8),
+                _ => {}
+            }
+            network.advance(odds);
+        }
+        decided += usize::from(network.decisions().iter().any(Option::is_some));
+    }
+    assert!(decided > 1500, "{decided}");
 }

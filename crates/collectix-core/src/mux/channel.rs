@@ -216,8 +216,8 @@ impl<L: Link + ?Sized> Channel<'_, L> {
 
     /// Drops the link, because its peer has broken the protocol.
     pub fn protocol_error(&mut self, Corrupt(what): Corrupt) {
+        self.activity.gone.extend(self.state.disconnect.is_none().then_some(self.peer));
         (self.state.link, self.state.disconnect) = (None, Some(DisconnectReason::Corrupt(what.to_owned())));
-        self.activity.has_disconnects = true;
         self.wait(false);
     }
 

@@ -84,8 +84,8 @@ struct Activity {
     /// Something happened in this pass that makes another pass worthwhile.
     has_progressed: bool,
     work: usize,
-    /// While this is false, a tick need not search the peers for disconnected ones.
-    has_disconnects: bool,
+    /// The peers that have gone, and have not been released.
+    gone: Vec<usize>,
     /// The channels that have begun to hold unexpected frames since the last tick.
     newly_unexpected: FxHashSet<GroupId>,
     /// Indices of peers.
@@ -136,19 +136,29 @@ impl<L: Link + ?Sized> Mux<L> {
 
     /// Returns whether the peer was connected until now.
     pub fn disconnect(&mut self, peer: usize, reason: DisconnectReason) -> bool {
-        self.activity.has_disconnects = true;
         let known = &mut self.add_peer(peer).disconnect;
         let is_news = known.is_none();
         // `Unreachable` says only that the link broke, so any other reason replaces it.
         if matches!(known, None | Some(DisconnectReason::Unreachable(_))) {
             *known = Some(reason);
         }
+        self.activity.gone.extend(is_news.then_some(peer));
         is_news
     }
 
     pub fn disconnects(&self) -> impl Iterator<Item = (usize, &DisconnectReason)> {
-        let peers = self.peers().take_while(|_| self.activity.has_disconnects);
-        peers.filter_map(|(peer, state)| Some((peer, state.disconnect.as_ref()?)))
+        self.activity.gone.iter().filter_map(|&peer| Some((peer, self.peer(peer)?.disconnect.as_ref()?)))
+    }
+
+    /// Drops the links and the frames of the peers that have gone and are not needed any more, and returns those peers.
+    pub fn release(&mut self, is_unneeded: impl Fn(usize) -> bool) -> Vec<usize> {
+        let released = Vec::from_iter(self.activity.gone.extract_if(.., |&mut peer| is_unneeded(peer)));
+        self.activity.unsettled.retain(|(_, peer)| !released.contains(peer));
+        for peer in &released {
+            let state = &mut self.peers[peer];
+            (state.link, state.channels, state.unexpected_bytes) = (None, ChannelTable::default(), 0);
+        }
+        released
     }
 
     /// Asks for a link, unless that has been done.

@@ -58,7 +58,9 @@ pub(super) enum Packet {
 
 /// # Handshakes
 impl World {
-    pub(super) fn connect(&mut self, rank: usize, peer: usize) {
+    pub(super) fn connect(&mut self, rank: usize, world_rank: usize) {
+        let peer =
+            self.node_known_to(rank, world_rank).expect("a rank dials only those that it has heard of");
         self.nodes[rank].connections.connect(peer);
         self.run_actions(rank);
     }
@@ -81,9 +83,12 @@ impl World {
         intent: Intent,
     ) -> Option<Step> {
         let reply_delay = self.half_handshake(acceptor, dialler);
-        let is_reset = self.nodes[dialler].is_offline || self.faults.resets_handshakes(dialler, acceptor);
+        let is_reset = self.nodes[dialler].is_offline
+            || self.faults.resets_handshakes(self.ranks_of((dialler, acceptor)));
         let failure = if self.nodes[acceptor].is_offline {
             HandshakeOutcome::Refused
+        } else if let Some(rejection) = self.doubt(dialler, acceptor) {
+            HandshakeOutcome::Rejected(rejection)
         } else if self.nodes[acceptor].has_left && self.pipe_between(acceptor, dialler).is_none() {
             HandshakeOutcome::Rejected(Rejection::Left)
         } else if is_reset && self.events.random_below(2) == 0 {
@@ -136,13 +141,15 @@ impl World {
     /// Carries out a rank's actions. One input gives the rank's scheduler at most one event, which is returned.
     pub(super) fn run_actions(&mut self, rank: usize) -> Option<Step> {
         let mut event = None;
+        let name =
+            |world: &Self, peer| world.world_rank_known_to(rank, peer).expect("strangers are turned away");
         while let Some(action) = self.nodes[rank].connections.poll_action() {
             match action {
                 Action::Dial { peer, attempt, .. } if peer == rank => {
                     let pipe = self.add_pipes(rank, rank);
                     self.finish_handshake(pipe, attempt, 0);
                 }
-                Action::Dial { peer, attempt, .. } if !self.faults.has_route(rank, peer) => {
+                Action::Dial { peer, attempt, .. } if !self.faults.has_route(self.ranks_of((rank, peer))) => {
                     let delay = self.events.random_below(NO_ROUTE_DELAY);
                     self.reply((peer, rank), attempt, HandshakeOutcome::NoRoute, delay);
                 }
@@ -172,17 +179,19 @@ impl World {
                 }
                 Action::Resume { link, .. } => _ = self.take_connection(&link),
                 Action::ReportDialFailure { peer, why } => {
-                    event = Some(TransportEvent::DialFailed { peer, why })
+                    event = Some(TransportEvent::DialFailed { peer: name(self, peer), why })
                 }
                 Action::Open { peer, link } => {
                     let outgoing = self.take_connection(&link);
                     let link = Box::new(PipeLink::new(self.run, outgoing, self.reverse(outgoing)));
                     let control = Arc::new(PipeChannel(self.run, outgoing));
-                    event = Some(TransportEvent::Connected { peer, link, control });
+                    event = Some(TransportEvent::Connected { peer: name(self, peer), link, control });
                 }
-                Action::Deliver { peer, message } => event = Some(TransportEvent::Received { peer, message }),
+                Action::Deliver { peer, message } => {
+                    event = Some(TransportEvent::Received { peer: name(self, peer), message })
+                }
                 Action::Disconnect { peer, reason } => {
-                    event = Some(TransportEvent::Disconnected { peer, reason })
+                    event = Some(TransportEvent::Disconnected { peer: name(self, peer), reason })
                 }
             }
         }
@@ -247,7 +256,8 @@ impl World {
         self.events.schedule_in(delay, Event::Reply { from: from as u32, to: to as u32, attempt, outcome });
     }
 
-    fn half_handshake(&mut self, from: usize, to: usize) -> Time {
+    pub(super) fn half_handshake(&mut self, from: usize, to: usize) -> Time {
+        let (from, to) = self.ranks_of((from, to));
         let path = self.fabric.network.path(from, to);
         match path.tier.connect {
             0 => 0,
@@ -302,10 +312,11 @@ impl World {
 
     /// Packets are small and have a connection of their own, so they never queue behind frames.
     fn send_packet(&mut self, id: PipeId, packet: Packet) {
-        let (ends @ (from, to), is_closed) = (self.pipe(id).ends(), self.pipe(id).is_control_closed);
+        let (ends @ (_, to), is_closed) = (self.pipe(id).ends(), self.pipe(id).is_control_closed);
         if !is_closed && !self.nodes[to].is_offline {
             self.packets.entry(id).or_default().push_back(packet);
-            let delay = self.delay(ends, &self.fabric.network.path(from, to));
+            let ranks @ (from, to) = self.ranks_of(ends);
+            let delay = self.delay(ranks, &self.fabric.network.path(from, to));
             self.events.schedule_in(delay.max(1), Event::Packet(id));
         }
     }

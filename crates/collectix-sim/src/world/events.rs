@@ -55,6 +55,18 @@ pub enum Event {
     Transmit(PipeId),
     /// A pipe's oldest frame in flight arrives.
     Arrive(PipeId),
+    /// A newcomer applies to some processes.
+    Apply(u32),
+    /// An application arrives, or the news that it has ended.
+    Application {
+        from: u32,
+        to: u32,
+    },
+    /// A newcomer learns that it has been admitted.
+    Verdict {
+        from: u32,
+        to: u32,
+    },
     FaultStart(u32),
     FaultEnd(u32),
 }

@@ -32,7 +32,7 @@ impl FaultInjector {
         self.active_kinds().map(factor).product()
     }
 
-    pub fn resets_handshakes(&self, one: usize, other: usize) -> bool {
+    pub fn resets_handshakes(&self, (one, other): (usize, usize)) -> bool {
         self.active_kinds()
             .any(|kind| matches!(*kind, FaultKind::ResetHandshakes(rank) if rank == one || rank == other))
     }
@@ -45,7 +45,7 @@ impl FaultInjector {
         self.active_kinds().map(factor).product()
     }
 
-    pub fn has_route(&self, one: usize, other: usize) -> bool {
+    pub fn has_route(&self, (one, other): (usize, usize)) -> bool {
         !self
             .active_kinds()
             .any(|kind| matches!(*kind, FaultKind::Flap(rank) if rank == one || rank == other))
@@ -92,16 +92,20 @@ impl World {
         }
         self.faults.has_injected = true;
         match kind {
-            FaultKind::Crash(rank) => self.crash(rank),
-            FaultKind::Break(ranks, kind) => self.break_connection(ranks, kind),
+            FaultKind::Crash(rank) => self.crash(self.latest_node(rank)),
+            FaultKind::Break(ranks, kind) => {
+                self.break_connection(ranks.map(|rank| self.latest_node(rank)), kind)
+            }
             FaultKind::CloseConnections(rank) => {
-                for (peer, _) in self.nodes[rank].outgoing.clone() {
-                    self.break_connection([peer as usize, rank], BreakKind::Close);
+                let node = self.latest_node(rank);
+                for (peer, _) in self.nodes[node].outgoing.clone() {
+                    self.break_connection([peer as usize, node], BreakKind::Close);
                 }
             }
             FaultKind::Flap(rank) | FaultKind::OneWayLoss(rank) if duration > self.silence_time => {
-                for (peer, _) in self.nodes[rank].outgoing.clone() {
-                    self.break_connection([rank, peer as usize], BreakKind::Silence);
+                let node = self.latest_node(rank);
+                for (peer, _) in self.nodes[node].outgoing.clone() {
+                    self.break_connection([node, peer as usize], BreakKind::Silence);
                 }
                 self.faults.active.push(index);
             }
@@ -113,24 +117,31 @@ impl World {
 
     pub(super) fn end_fault(&mut self, index: usize) {
         self.faults.active.retain(|&active| active != index);
-        self.apply_fault_change(&self.faults.planned[index].0.clone());
+        let kind = self.faults.planned[index].0.clone();
+        if let FaultKind::Crash(rank) = kind {
+            self.restart(rank);
+        }
+        self.apply_fault_change(&kind);
     }
 
     /// Keeps an event for later if its rank is paused, or its way is blocked or broken. Returns whether it was kept.
     pub(super) fn defer(&mut self, event: Event) -> bool {
-        if self.faults.active.is_empty() && self.broken.is_empty() {
+        if self.faults.active.is_empty() && self.broken.is_empty() && self.newcomers.is_empty() {
             return false;
         }
         let (runner, way) = match event {
-            Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) => (Some(rank as usize), None),
+            Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) | Event::Apply(rank) => {
+                (Some(rank as usize), None)
+            }
             Event::Redial { rank, .. }
             | Event::LingerEnd(rank)
             | Event::Reply { to: rank, outcome: HandshakeOutcome::NoRoute, .. } => {
                 (Some(rank as usize), None)
             }
-            Event::Hello { from, to, .. } | Event::Reply { from, to, .. } => {
-                (Some(to as usize), Some((from as usize, to as usize)))
-            }
+            Event::Hello { from, to, .. }
+            | Event::Reply { from, to, .. }
+            | Event::Application { from, to }
+            | Event::Verdict { from, to } => (Some(to as usize), Some((from as usize, to as usize))),
             Event::Break(pipe, _) => (Some(self.pipe(pipe).ends().1), None),
             Event::Packet(pipe) => (Some(self.pipe(pipe).ends().1), Some(self.pipe(pipe).ends())),
             // A stopped process's kernel goes on sending and receiving.
@@ -140,7 +151,8 @@ impl World {
             }
         };
         let is_deferred = runner.is_some_and(|rank| self.nodes[rank].is_paused)
-            || way.is_some_and(|way| self.faults.blocks(way))
+            || way.is_some_and(|way| self.faults.blocks(self.ranks_of(way)))
+            || matches!(event, Event::Hello { to, .. } if self.is_applying(to as usize))
             || matches!(event, Event::Packet(pipe) | Event::Transmit(pipe) | Event::Arrive(pipe) if self.is_broken(pipe));
         self.faults.deferred.extend(is_deferred.then_some(event));
         is_deferred
@@ -149,13 +161,19 @@ impl World {
     /// Updates a rank after a fault has started or ended, and retries the deferred events.
     fn apply_fault_change(&mut self, kind: &FaultKind) {
         if let FaultKind::Crash(rank) | FaultKind::Pause(rank) | FaultKind::Straggler(rank, _) = *kind {
-            let node = &mut self.nodes[rank];
-            node.is_paused =
-                !node.has_crashed && self.faults.active_kinds().any(|kind| *kind == FaultKind::Pause(rank));
-            node.slowdown = self.faults.rank_slowdown(rank);
-            self.reschedule_computations(rank);
+            self.update_speed(rank);
         }
         self.retry_deferred_events();
+    }
+
+    /// Pauses or slows a rank's latest process, as the active faults say.
+    pub(super) fn update_speed(&mut self, rank: usize) {
+        let latest = self.latest_node(rank);
+        let node = &mut self.nodes[latest];
+        node.is_paused =
+            !node.has_crashed && self.faults.active_kinds().any(|kind| *kind == FaultKind::Pause(rank));
+        node.slowdown = self.faults.rank_slowdown(rank);
+        self.reschedule_computations(latest);
     }
 
     pub(super) fn retry_deferred_events(&mut self) {

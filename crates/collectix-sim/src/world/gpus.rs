@@ -47,7 +47,7 @@ impl World {
     }
 
     pub fn poll_copier_at(&mut self, rank: usize, at: Time) {
-        if rank < self.size() {
+        if rank < self.nodes.len() {
             self.schedule_activity(at, Event::Copy(rank as u32));
         }
     }

@@ -10,6 +10,7 @@ mod events;
 mod fabric;
 mod faults;
 mod gpus;
+mod newcomers;
 mod nodes;
 mod pipes;
 mod runtime;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use collectix::driver::{CopyRequest, TransportEvent};
 use collectix_core::connection::{SILENT_CHECKS, check_interval, linger_limit};
+use collectix_core::roster::Roster;
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
@@ -30,6 +32,7 @@ use self::events::{Event, EventQueue};
 use self::fabric::Fabric;
 use self::faults::FaultInjector;
 use self::gpus::Gpu;
+use self::newcomers::Newcomers;
 use self::nodes::Node;
 pub use self::nodes::ProgramState;
 use self::pipes::{Pipe, PipeId};
@@ -42,6 +45,8 @@ use crate::{ConnectionStats, Simulation};
 pub enum Step {
     Poll(usize),
     Turn(usize),
+    /// Start the rank of a newcomer, in its transitional group.
+    Join(usize, Box<Roster>),
     Deliver(usize, TransportEvent),
     Copy(usize, Vec<CopyRequest>),
     Wake(Waker),
@@ -59,7 +64,13 @@ pub struct World {
     run: RunId,
     events: EventQueue,
     time_limit: Time,
+    /// How many ranks the job starts with.
+    size: usize,
+    /// One for each process.
     nodes: Vec<Node>,
+    newcomers: Newcomers,
+    /// How long a newcomer waits to be admitted.
+    join_time: Time,
     fabric: Fabric,
     pipes: Vec<Pipe>,
     /// The control packets that are on their way beside each pipe.
@@ -95,7 +106,10 @@ impl World {
             run: RunId::new(),
             events: EventQueue::new(simulation.seed),
             time_limit: nanos(simulation.time_limit),
-            nodes: (0..size).map(Node::new).collect(),
+            size,
+            nodes: (0..size).map(|rank| Node::new(rank, rank)).collect(),
+            newcomers: Newcomers::default(),
+            join_time: nanos(simulation.timeout),
             fabric: Fabric::new(simulation.network.clone(), size),
             pipes: Vec::new(),
             packets: FxHashMap::default(),
@@ -130,7 +144,7 @@ impl World {
     }
 
     pub fn size(&self) -> usize {
-        self.nodes.len()
+        self.size
     }
 
     pub fn now(&self) -> Time {
@@ -174,6 +188,9 @@ impl World {
                 return self.receive_reply((from as usize, to as usize), attempt, outcome);
             }
             Event::Break(pipe, kind) => return self.notice_break(pipe, kind),
+            Event::Application { from, to } => return self.receive_application(from as usize, to as usize),
+            Event::Verdict { from, to } => return self.receive_verdict(from as usize, to as usize),
+            Event::Apply(node) => self.apply(node as usize),
             Event::WakeTime(rank) => self.check_wake_time(rank as usize),
             Event::Redial { rank, peer, attempt } => self.redial(rank as usize, peer as usize, attempt),
             Event::LingerEnd(rank) => self.hang_up(rank as usize),

@@ -23,6 +23,8 @@ pub enum ProgramState {
 }
 
 pub(super) struct Node {
+    /// The rank that the process was started as.
+    pub rank: u32,
     has_returned: bool,
     pub has_crashed: bool,
     /// Its scheduler has stopped.
@@ -45,9 +47,10 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub fn new(rank: usize) -> Self {
+    pub fn new(node: usize, rank: usize) -> Self {
         Self {
-            connections: Connections::new(rank),
+            rank: rank as u32,
+            connections: Connections::new(node),
             has_returned: false,
             has_crashed: false,
             has_left: false,
@@ -135,6 +138,7 @@ impl World {
             self.discard_unsent(pipe);
         }
         self.hang_up(rank);
+        self.withdraw(rank);
     }
 
     pub(super) fn note_call(&mut self, rank: usize, record: &Record, has_succeeded: bool, took: Time) {

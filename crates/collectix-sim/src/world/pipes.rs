@@ -98,7 +98,8 @@ impl World {
 
     fn room(&mut self, id: PipeId, wanted: usize) -> Option<usize> {
         let Pipe { from, to, buffered, .. } = *self.pipe(id);
-        let tier = self.fabric.network.tier(from as usize, to as usize);
+        let (from, to) = self.ranks_of((from as usize, to as usize));
+        let tier = self.fabric.network.tier(from, to);
         let bytes = wanted.min(tier.segment());
         (buffered as usize + Header::SIZE + bytes <= tier.buffer).then_some(bytes)
     }
@@ -117,16 +118,17 @@ impl World {
     pub(super) fn transmit(&mut self, id: PipeId) {
         let (now, pipe) = (self.now(), self.pipe(id));
         if let Some(frame) = pipe.frames.get(pipe.transmitted()).filter(|_| pipe.free_at <= now) {
-            let (bytes, ends @ (from, to)) = (frame.size(), pipe.ends());
+            let (bytes, nodes @ (sender, _)) = (frame.size(), pipe.ends());
+            let ends @ (from, to) = self.ranks_of(nodes);
             let path = self.fabric.network.path(from, to);
             let slowdown =
-                Slowdown { sender: self.nodes[from].slowdown, link: self.faults.link_slowdown(from, to) };
+                Slowdown { sender: self.nodes[sender].slowdown, link: self.faults.link_slowdown(from, to) };
             let left_at = self.fabric.carry(ends, &path, bytes, now, slowdown);
             let end = left_at.saturating_add(self.delay(ends, &path));
             self.schedule_activity(end, Event::Arrive(id));
             self.trace.record(|| {
                 let detail = format!("{bytes} bytes to rank {to}");
-                Span { rank: from, name: "frame".into(), detail, start: now, end }
+                Span { rank: sender, name: "frame".into(), detail, start: now, end }
             });
             let pipe = self.pipe(id);
             (pipe.free_at, pipe.in_flight) = (left_at, pipe.in_flight + 1);

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use collectix::driver::{CopyRequest, GpuRuntime, Runtime};
 use collectix_core::fault::Fault;
+use collectix_core::growth::Applicant;
 use collectix_core::recorder::Record;
+use collectix_core::roster::Roster;
 
 use super::{RunId, WorldGuard};
 use crate::{device, fiber};
@@ -15,19 +17,21 @@ use crate::{device, fiber};
 pub struct SimulatedRuntime {
     run: RunId,
     rank: usize,
+    started: u64,
     is_over: Arc<AtomicBool>,
 }
 
 impl SimulatedRuntime {
     pub fn new(guard: &WorldGuard, rank: usize) -> Self {
-        Self { run: guard.run, rank, is_over: Arc::clone(&guard.is_over) }
+        let started = guard.run.with(|world| world.now()).unwrap_or(0);
+        Self { run: guard.run, rank, started, is_over: Arc::clone(&guard.is_over) }
     }
 }
 
 impl Runtime for SimulatedRuntime {
     /// Every call reads the clock first, so a group that has moved to another thread is caught here.
     fn now_ns(&self) -> u64 {
-        self.run.with(|world| world.now()).unwrap_or_else(|| {
+        self.run.with(|world| world.now() - self.started).unwrap_or_else(|| {
             assert!(self.is_over.load(Relaxed), "a simulated group must stay on its simulation's thread");
             0
         })
@@ -39,6 +43,10 @@ impl Runtime for SimulatedRuntime {
 
     fn dial(&self, peer: usize) {
         self.run.with(|world| world.connect(self.rank, peer));
+    }
+
+    fn note_members(&self, roster: Arc<Roster>, admitted: Vec<Applicant>) {
+        self.run.with(|world| world.note_members(self.rank, &roster, &admitted));
     }
 
     fn hang_up(&self) {

@@ -1,4 +1,4 @@
-//! Runs seeded jobs that mix collectives, subgroups, sends and receives, faults and recovery, and judges each.
+//! Runs seeded jobs that mix collectives, subgroups, sends and receives, faults, recovery and growth, and judges each.
 //!
 //! `CAMPAIGN_SEEDS` is a range such as `0..100000`, or one seed. `scripts/campaign` sets it.
 
@@ -7,10 +7,12 @@ mod job;
 mod scenario;
 mod verdict;
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use collectix_sim::ConnectionStats;
 
+use self::job::History;
 use self::scenario::Scenario;
 
 const USUAL_SEEDS: Range<u64> = 0..300;
@@ -29,33 +31,39 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
-    let (mut shrunk, mut excluding, mut messages) = (0, 0, 0);
+    let (mut shrunk, mut excluding, mut joined, mut messages) = (0, 0, 0, 0);
     let mut connections =
         ["refused", "crossed", "reset while opening", "unrouted", "reset", "silent", "damaged", "resumed"]
             .map(|kind| (kind, 0));
     let mut judge = |seed| {
         let scenario = Scenario::draw(seed);
-        let report = scenario.simulation().run(async |group| job::run(group, &scenario).await);
-        let report = report.map_err(|error| format!("{error}\n{scenario}"))?;
-        shrunk += usize::from(report.survivors().any(|(_, history)| history.has_shrunk()));
-        excluding += usize::from(report.survivors().any(|(_, history)| history.was_excluded));
+        let histories = RefCell::new(Vec::new());
+        let report = scenario.simulation().run(async |group| {
+            let history = job::run(group, &scenario).await;
+            histories.borrow_mut().push(history);
+        });
+        let (report, histories) = (report.map_err(|error| format!("{error}\n{scenario}"))?, histories.take());
+        shrunk += usize::from(histories.iter().any(History::has_regrouped));
+        excluding += usize::from(histories.iter().any(|history| history.was_excluded));
+        joined += histories.iter().filter(|history| history.rank >= scenario.ranks).count();
         messages += report.messages();
         let ConnectionStats { refused, crossed, reset_handshakes, unrouted, reset, silent, damaged, resumed } =
             report.connection_stats();
         let counts = [refused, crossed, reset_handshakes, unrouted, reset, silent, damaged, resumed];
         connections.iter_mut().zip(counts).for_each(|((_, total), count)| *total += count);
-        verdict::judge(&scenario, &report).map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
+        verdict::judge(&scenario, &histories, report.elapsed())
+            .map_err(|why| format!("seed {seed}: {why}\n{scenario}"))
     };
     let rare = RARE_SEEDS.into_iter().filter(|_| seeds().count() > 1);
     let failures: Vec<String> =
         seeds().chain(rare).filter_map(|seed| judge(seed).err()).take(SHOWN).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
     println!(
-        "seeds {:?}: {messages} messages; {shrunk} jobs shrank, and {excluding} left a living rank out",
+        "seeds {:?}: {messages} messages; {shrunk} jobs regrouped, {excluding} left a living rank out, and {joined} newcomers ran to their end",
         seeds()
     );
     println!("connections: {connections:?}");
-    assert!(seeds().count() < 100 || excluding > 0, "the faults do too little");
+    assert!(seeds().count() < 100 || excluding > 0 && joined > 0, "the faults do too little");
     for (kind, total) in connections {
         assert!(seeds().count() < 300 || total > 0, "there was no {kind} connection");
     }

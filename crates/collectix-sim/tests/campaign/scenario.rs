@@ -9,6 +9,9 @@ use collectix_core::topology::Topology;
 use collectix_sim::{Fault, Simulation};
 use fastrand::Rng;
 
+/// A trigger's points count a rank's calls of `grow_to` from this number on.
+pub const GROWTH_POINTS: usize = 1000;
+
 pub struct Scenario {
     seed: u64,
     pub ranks: usize,
@@ -22,6 +25,10 @@ pub struct Scenario {
     pub shrinks_aside: bool,
     /// The timeout of `agree` and `shrink`.
     pub vote_timeout: Duration,
+    /// Whether crashed and excluded ranks restart, and the job admits them.
+    pub grows: bool,
+    /// The size that a job which grows waits for.
+    pub least: usize,
 }
 
 #[derive(Debug)]
@@ -88,7 +95,56 @@ impl Scenario {
         if rng.u8(..8) == 0 {
             faults.extend(PlannedFault::draw_closing(rng, ranks, steps.len(), timeout));
         }
-        Self { seed, ranks, network, timeout, faults, steps, aborts, shrinks_aside, vote_timeout }
+        let (grows, least) = (seed % 4 == 2 || seed % 8 == 7, 1);
+        let mut scenario = Self {
+            seed,
+            ranks,
+            network,
+            timeout,
+            faults,
+            steps,
+            aborts,
+            shrinks_aside,
+            vote_timeout,
+            grows,
+            least,
+        };
+        if grows {
+            scenario.add_restarts(rng);
+        }
+        scenario
+    }
+
+    /// Lengthens the job, restarts most crashed ranks, and has more faults strike while newcomers are being admitted.
+    fn add_restarts(&mut self, rng: &mut Rng) {
+        let (ranks, steps, timeout) = (self.ranks, self.steps.len(), self.timeout);
+        self.steps.extend((0..steps).map(|_| Step::draw(rng)));
+        self.least = if rng.u8(..4) == 0 { rng.usize(1..=ranks) } else { 1 };
+        let crash = |victim, trigger| PlannedFault {
+            fault: Fault::crash(victim),
+            severity: Severity::Crash,
+            victims: vec![victim],
+            trigger,
+        };
+        let restarted = Vec::from_iter((0..rng.usize(1..=3)).map(|_| rng.usize(..ranks)));
+        self.faults.extend(restarted.iter().map(|&victim| crash(victim, (victim, rng.usize(..steps)))));
+        for _ in 0..rng.usize(..4) {
+            let trigger = (rng.usize(..ranks), GROWTH_POINTS + rng.usize(..3));
+            let mut planned = match rng.u8(..4) {
+                0 => crash(pick(rng, &restarted), trigger),
+                1 => crash(trigger.0, trigger),
+                _ => PlannedFault { trigger, ..PlannedFault::draw(rng, ranks, steps, timeout) },
+            };
+            planned.fault =
+                planned.fault.within(Duration::ZERO..Duration::from_micros(spread(rng, 10, 20_000)));
+            self.faults.push(planned);
+        }
+        for planned in self.faults.iter_mut().filter(|planned| planned.severity == Severity::Crash) {
+            if rng.u8(..8) > 0 {
+                planned.fault =
+                    planned.fault.clone().lasting(Duration::from_micros(spread(rng, 10, 500_000)));
+            }
+        }
     }
 
     pub fn worst_severity(&self) -> Severity {
@@ -194,10 +250,10 @@ fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
 
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ranks, timeout, aborts, shrinks_aside, vote_timeout, .. } = self;
+        let Self { ranks, timeout, aborts, shrinks_aside, vote_timeout, grows, least, .. } = self;
         writeln!(
             f,
-            "  {ranks} ranks, timeouts {timeout:?} and {vote_timeout:?}, aborts {aborts}, aside {shrinks_aside}, {}",
+            "  {ranks} ranks, timeouts {timeout:?} and {vote_timeout:?}, aborts {aborts}, aside {shrinks_aside}, grows {grows} to {least}, {}",
             self.network.replace('\n', ", ")
         )?;
         self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;

@@ -1,43 +1,46 @@
 //! The promises that hold across the ranks of a job that has ended.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::time::Duration;
 
 use collectix::ErrorKind::{Aborted, Excluded, PeerLost, Timeout};
-use collectix_sim::Report;
 
 use crate::job::History;
 use crate::scenario::{Scenario, Severity};
 
-pub fn judge(scenario: &Scenario, report: &Report<History>) -> Result<(), String> {
-    let Some(mut why) = broken_promise(scenario, report) else { return Ok(()) };
-    for (rank, History { decisions, errors, .. }) in report.survivors() {
+/// `histories` are those of all the processes that returned, the last of them after `elapsed`.
+pub fn judge(scenario: &Scenario, histories: &[History], elapsed: Duration) -> Result<(), String> {
+    let Some(mut why) = broken_promise(scenario, histories, elapsed) else { return Ok(()) };
+    for History { rank, decisions, errors, .. } in histories {
         _ = write!(why, "\n  rank {rank}: {decisions:?}");
         errors.iter().for_each(|(at, error)| _ = write!(why, "\n    {at:.4?} {error}"));
     }
     Err(why)
 }
 
-fn broken_promise(scenario: &Scenario, report: &Report<History>) -> Option<String> {
-    let longest = report.survivors().map(|(_, history)| &history.decisions).max_by_key(|all| all.len())?;
+fn broken_promise(scenario: &Scenario, histories: &[History], elapsed: Duration) -> Option<String> {
+    let agreed = BTreeMap::from_iter(histories.iter().flat_map(|history| &history.decisions));
     let is_victim = |rank| {
-        scenario
-            .faults
-            .iter()
-            .any(|planned| planned.severity > Severity::Delay && planned.victims.contains(&rank))
+        rank >= scenario.ranks
+            || scenario
+                .faults
+                .iter()
+                .any(|planned| planned.severity > Severity::Delay && planned.victims.contains(&rank))
     };
     let has_sound_majority =
         2 * (0..scenario.ranks).filter(|&rank| !is_victim(rank)).count() > scenario.ranks;
     let possible: &[_] = match scenario.worst_severity() {
         Severity::Delay => &[],
         // Delays may have kept the survivors out of touch for a whole timeout before the majority died.
-        Severity::Crash if !has_sound_majority && report.elapsed() >= scenario.timeout => {
+        Severity::Crash if !has_sound_majority && elapsed >= scenario.timeout => {
             &[PeerLost, Aborted, Excluded]
         }
         Severity::Crash => &[PeerLost, Aborted],
         Severity::Silence => &[PeerLost, Aborted, Timeout, Excluded],
     };
-    report.survivors().find_map(|(rank, history)| {
-        let broken = if !longest.starts_with(&history.decisions) {
+    histories.iter().find_map(|history @ &History { rank, .. }| {
+        let broken = if history.decisions.iter().any(|(place, decision)| agreed[place] != decision) {
             "was told something else than the others: the group has split"
         } else if history.errors.iter().any(|(_, error)| !possible.contains(&error.kind())) {
             "got an error that no fault explains"

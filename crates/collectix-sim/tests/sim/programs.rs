@@ -136,7 +136,6 @@ fn misuse_is_named() {
     let with = |fault| complaint(Simulation::new(2).fault(fault));
     assert_eq!(complaint(Simulation::new(0)), "a simulation has 1 to 131072 ranks, not 0");
     assert_eq!(with(Fault::pause(2)), "pause of rank 2: there is no rank 2 among 2");
-    assert_eq!(with(Fault::crash(0).lasting(SECOND)), "crash of rank 0: it cannot heal; use a pause");
     assert!(with(Fault::straggler(0, f64::NAN)).contains("its factor is NaN"));
     assert!(with(Fault::partition([0, 1])).contains("a rank on each side"));
     assert!(complaint(Simulation::new(1).trace("no/such/dir/trace.json")).contains("no/such/dir"));

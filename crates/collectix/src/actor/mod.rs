@@ -6,7 +6,11 @@ pub(crate) mod scheduler;
 mod stream;
 pub(crate) mod transport;
 
+use std::sync::Arc;
+
 use actix::Message;
+use collectix_core::growth::Applicant;
+use collectix_core::roster::Roster;
 
 /// What a rank asks of its transport.
 #[derive(Message)]
@@ -16,6 +20,8 @@ pub(crate) enum TransportRequest {
     Dial { from: usize, to: usize },
     /// One of the rank's groups has failed.
     NoteFailure,
+    /// The job has these members now, of which the last are the given newcomers.
+    Regrouped(Arc<Roster>, Vec<Applicant>),
     /// The rank has ended.
     HangUp,
 }

@@ -1,11 +1,14 @@
 //! The [`Runtime`] of a real rank: it reaches the rank's actors through their mailboxes.
 
+use std::sync::Arc;
 use std::task::Waker;
 use std::thread;
 use std::time::Duration;
 
 use actix::{Addr, Recipient};
 use collectix_core::fault::Fault;
+use collectix_core::growth::Applicant;
+use collectix_core::roster::Roster;
 use parking_lot::Mutex;
 
 use super::TransportRequest;
@@ -55,6 +58,10 @@ impl Runtime for ActorRuntime {
     fn hang_up(&self) {
         self.request(TransportRequest::HangUp);
         self.transport.lock().take();
+    }
+
+    fn note_members(&self, roster: Arc<Roster>, admitted: Vec<Applicant>) {
+        self.request(TransportRequest::Regrouped(roster, admitted));
     }
 
     fn note_failure(&self, _: &Fault) {

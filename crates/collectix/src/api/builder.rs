@@ -12,8 +12,10 @@ use collectix_core::roster::Roster;
 
 use super::Group;
 use super::work::Work;
-use crate::bootstrap::settings::{Settings, StoreChoice, Transport, check_size};
-use crate::bootstrap::{self, LongJoin, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join};
+use crate::bootstrap::settings::{Settings, Start, StoreChoice, Transport, check_size};
+use crate::bootstrap::{
+    self, LongJoin, Newcomer, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join,
+};
 use crate::error::{Error, Result};
 use crate::platform::environment::Environment;
 use crate::secret::Secret;
@@ -27,6 +29,9 @@ use crate::telemetry::DumpDir;
 /// | [`rank`](Self::rank) | `RANK`, `WORLD_SIZE` | those of Open MPI, PMI, Slurm or Kubernetes, or a group of one |
 /// | [`master`](Self::master) | `MASTER_ADDR`, `MASTER_PORT` | from the launcher |
 /// | [`url`](Self::url) | `COLLECTIX_STORE` | `env://`, which is the master |
+/// | [`members`](Self::members) | `COLLECTIX_MEMBERS` | those that the store lists |
+/// | [`expect_newcomers`](Self::expect_newcomers) | `COLLECTIX_EXPECT_NEWCOMERS` | `0` |
+/// | | `COLLECTIX_JOIN_RUNNING`, to have [`init`](Self::init) do what [`join_running`](Self::join_running) does | `0` |
 /// | [`token`](Self::token) | `COLLECTIX_TOKEN` | none |
 /// | [`tls`](Self::tls) | `COLLECTIX_TLS` | off |
 /// | [`interface`](Self::interface) | `COLLECTIX_INTERFACE` | all |
@@ -102,6 +107,18 @@ impl Builder {
     /// and [`ports`](Self::ports) say.
     pub fn unique_id(&self) -> Result<UniqueId> {
         UniqueId::open(&self.settings.network(&Environment::capture())?)
+    }
+
+    /// Has [`join_running`](Self::join_running) look for the job at these addresses, instead of in its store. One live
+    /// member is enough. The list is like `node1:29600,node2:29600-29607`, and the job must have a token.
+    pub fn members(self, addresses: impl Into<String>) -> Self {
+        Self { settings: Settings { members: Some(addresses.into()), ..self.settings } }
+    }
+
+    /// Has a job that starts on one machine, or with one rank, listen for [newcomers](Self::join_running) from other
+    /// machines. Otherwise such a job listens only on loopback, and a group of one does not listen at all.
+    pub fn expect_newcomers(self, expects: bool) -> Self {
+        Self { settings: Settings { expects_newcomers: Some(expects), ..self.settings } }
     }
 
     /// Admits only processes that have the same token. It is never sent, and should be long and random.
@@ -180,11 +197,48 @@ impl Builder {
     #[doc = cancel_safety!(join)]
     #[track_caller]
     pub fn init(self) -> Work<Group> {
+        self.spawn(Self::init_blocking)
+    }
+
+    /// Joins a job that is running, and returns the group that its members' [`grow`](Group::grow) makes.
+    ///
+    /// The members are found through the job's store, or at the [addresses](Self::members) that are given. Any of them may
+    /// have died, or may die meanwhile. A rank that has been excluded can come back in this way. `RANK` and `WORLD_SIZE`
+    /// are not needed, and the other settings should be the job's.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    ///
+    /// use collectix::Builder;
+    /// use collectix::store::MemoryStore;
+    ///
+    /// let builder = Builder::new().store(Arc::new(MemoryStore::new()));
+    /// let founders = [0, 1].map(|rank| builder.clone().rank(rank, 2).init());
+    /// let newcomer = builder.join_running();
+    /// let growing = founders.map(|founder| founder.wait().unwrap().grow_to(3..));
+    /// let newcomer = newcomer.wait()?;
+    /// assert_eq!((newcomer.rank(), newcomer.size()), (2, 3));
+    /// # for work in growing { work.wait()?; }
+    /// # Ok::<(), collectix::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Join`](crate::ErrorKind::Join) if the job has ended, does not accept the token, or has not admitted this process
+    /// within the [timeout](Self::timeout).
+    #[doc = cancel_safety!(join)]
+    #[track_caller]
+    pub fn join_running(self) -> Work<Group> {
+        self.spawn(Self::join_running_blocking)
+    }
+
+    #[track_caller]
+    fn spawn(self, join: fn(Self, &Environment, Origin) -> Result<Group>) -> Work<Group> {
         let (environment, origin, (sender, work)) =
             (Environment::capture(), Origin::caller(), Work::oneshot());
         // The worker will not do: a rank takes its network namespace and its cores from the caller's thread.
         let thread = std::thread::Builder::new().name("collectix-init".into());
-        match thread.spawn(move || _ = sender.send(Ok(self.init_blocking(&environment, origin)))) {
+        match thread.spawn(move || _ = sender.send(Ok(join(self, &environment, origin)))) {
             Ok(_) => work,
             Err(error) => Work::ready(Err(cannot_join(error))),
         }
@@ -200,7 +254,10 @@ impl Builder {
     pub fn check(&self) -> Result<()> {
         let environment = Environment::capture();
         self.settings.options(&environment)?;
-        self.settings.join_config(&environment)?;
+        match self.settings.joins_running(&environment)? {
+            true => _ = self.settings.newcomer_config(&environment)?,
+            false => _ = self.settings.start(&environment)?,
+        }
         self.settings.rank_config(&environment, false).map(drop)
     }
 
@@ -212,11 +269,21 @@ impl Builder {
     }
 
     fn init_blocking(self, environment: &Environment, origin: Origin) -> Result<Group> {
-        let options = self.settings.options(environment)?;
-        let Some((config, source)) = self.settings.join_config(environment)? else {
-            return Ok(self.open_local(1, environment)?.remove(0));
-        };
+        if self.settings.joins_running(environment)? {
+            return self.join_running_blocking(environment, origin);
+        }
+        let (options, start) = (self.settings.options(environment)?, self.settings.start(environment)?);
         let rank_config = self.settings.rank_config(environment, true)?;
+        let (config, source) = match start {
+            Start::Local => return Ok(self.open_local(1, environment)?.remove(0)),
+            Start::Alone(config, source) => {
+                return Ok(open_world(
+                    &bootstrap::start_alone(&config, source, rank_config, options.timeout)?,
+                    options,
+                ));
+            }
+            Start::Meet(config, source) => (config, source),
+        };
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =
@@ -235,6 +302,31 @@ impl Builder {
             rendezvous.close_store().await;
             joined
         })
+    }
+
+    fn join_running_blocking(self, environment: &Environment, origin: Origin) -> Result<Group> {
+        let options = self.settings.options(environment)?;
+        let mut newcomer = Newcomer::new(self.settings.newcomer_config(environment)?, options.timeout);
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_join)?;
+        let joined = runtime.block_on(newcomer.long_join().watch(origin, async {
+            loop {
+                let (rank, roster) = newcomer.admission().await?;
+                let transitional = Group { origin: Some(origin), ..Group::open(rank, roster, options) };
+                let joined = transitional.grow().await;
+                drop(transitional);
+                match joined {
+                    Ok(group) => {
+                        newcomer.finish().await;
+                        return Ok(group);
+                    }
+                    Err(error) => newcomer.note_setback(error).await,
+                }
+            }
+        }));
+        // A store that hangs must not hold up the error.
+        runtime.shutdown_background();
+        joined.map_err(add_own_shortage)
     }
 }
 

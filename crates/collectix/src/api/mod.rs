@@ -99,7 +99,8 @@ struct Member {
     rma: Mutex<RmaState>,
     copy_queue: Arc<CopyQueue>,
     devices: GroupDevices,
-    is_shrinking: AtomicBool,
+    /// A `shrink` or a `grow` is pending, or has succeeded.
+    is_regrouping: AtomicBool,
 }
 
 impl Drop for Member {
@@ -121,7 +122,8 @@ impl Group {
         self.member.roster.size()
     }
 
-    /// The rank in the world of the member `rank`, if there is one. Errors name ranks so.
+    /// The rank in the world of the member `rank`, if there is one. Errors name ranks so. A process that
+    /// [joins later](Builder::join_running) gets a world rank that no other has had.
     pub fn world_rank(&self, rank: usize) -> Option<usize> {
         (rank < self.size()).then(|| self.member.roster.peer(rank))
     }
@@ -220,8 +222,8 @@ impl Group {
         self.member.rank.dump(None, usize::MAX)
     }
 
-    pub(crate) fn open(rank: Arc<Rank>, roster: Roster, options: Options) -> Self {
-        let roster = Arc::new(roster);
+    pub(crate) fn open(rank: Arc<Rank>, roster: impl Into<Arc<Roster>>, options: Options) -> Self {
+        let roster: Arc<Roster> = roster.into();
         rank.with_engine(|engine| {
             engine.open(Arc::clone(&roster));
             if options.vendor == Vendor::Required {
@@ -240,7 +242,7 @@ impl Group {
                 rma: Mutex::default(),
                 copy_queue: Arc::default(),
                 devices: GroupDevices::default(),
-                is_shrinking: AtomicBool::new(false),
+                is_regrouping: AtomicBool::new(false),
             }),
             options,
             after: None,
@@ -249,7 +251,7 @@ impl Group {
     }
 
     /// Opens another group on this rank. It inherits this clone's settings, except for a forced algorithm.
-    fn derive(&self, roster: Roster) -> Self {
+    fn derive(&self, roster: impl Into<Arc<Roster>>) -> Self {
         Self {
             after: self.after.clone(),
             ..Self::open(Arc::clone(&self.member.rank), roster, self.automatic().options)

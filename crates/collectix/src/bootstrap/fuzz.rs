@@ -27,7 +27,7 @@ pub fn control(input: &[u8]) {
         .flat_map(|message| [0_usize, 1].map(|rank| codec::encode(&(rank, message))))
         .flatten()
         .collect();
-    let directory = codec::encode(&Packet::Directory(Arc::new(Directory(vec![info; 3]))));
+    let directory = codec::encode(&Packet::Directory(Arc::new(Directory::new(vec![info; 3]))));
     try_all(input);
     try_all(&[&(input.len() as u32).to_le_bytes(), input].concat());
     for mut good in [messages, directory] {
@@ -63,7 +63,17 @@ fn try_all(mut bytes: &[u8]) {
 
 fn claim() -> Claim {
     let (who, store, memory_domain) = (String::new(), Some(LOOPBACK), Some(3));
-    Claim { size: 2, job: None, who, machine: 4, store, memory_domain, must_share: true, uses_tls: false }
+    Claim {
+        size: 2,
+        job: None,
+        who,
+        machine: 4,
+        store,
+        memory_domain,
+        must_share: true,
+        uses_tls: false,
+        expects_newcomers: false,
+    }
 }
 
 /// A stream and a slice must read alike, and what was read must survive being passed on.
@@ -78,9 +88,12 @@ fn read<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 fn consult(directory: &Arc<Directory>) {
     assert_eq!(directory.topology().ranks(), directory.size());
     directory.job();
-    for rank in 0..directory.size() {
-        assert!(directory.size() > 1 || directory.is_oversubscribed(rank) == (directory.0[rank].cores == 0));
-        Route { directory: Arc::clone(directory), from: 0, to: rank, required_link: None }.addresses();
+    for (rank, _) in directory.members() {
+        assert!(
+            directory.size() > 1
+                || directory.is_oversubscribed(rank) == (directory.get(rank).unwrap().cores == 0)
+        );
+        Route { directory: Arc::clone(directory), from: rank, to: rank, required_link: None }.addresses();
         assert!(RingLayout::among(directory.ranks_sharing_memory_with(rank)).bytes() < 2 << 20);
     }
 }

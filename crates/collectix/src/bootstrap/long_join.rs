@@ -19,7 +19,8 @@ const LOOK_AHEAD: Duration = Duration::from_secs(1);
 /// Clones share their state.
 #[derive(Clone)]
 pub(crate) struct LongJoin {
-    rank: usize,
+    /// A newcomer has none yet.
+    rank: Option<usize>,
     pub(super) size: usize,
     warn_after: Option<Duration>,
     state: Arc<Mutex<State>>,
@@ -38,7 +39,24 @@ impl LongJoin {
             Some(_) => format!("rank 0 has not answered at {source}"),
             None => format!("{source} has not answered"),
         };
-        Self { rank, size, warn_after, state: Arc::new(Mutex::new(State { look_at, awaited })) }
+        Self { rank: Some(rank), size, warn_after, state: Arc::new(Mutex::new(State { look_at, awaited })) }
+    }
+
+    pub(super) fn of_newcomer(awaited: String, warn_after: Option<Duration>) -> Self {
+        Self {
+            rank: None,
+            size: 0,
+            warn_after,
+            state: Arc::new(Mutex::new(State { look_at: None, awaited })),
+        }
+    }
+
+    pub(super) fn note(&self, awaited: String) {
+        *self.state.lock() = State { look_at: None, awaited };
+    }
+
+    pub(super) fn awaited(&self) -> String {
+        self.state.lock().awaited.clone()
     }
 
     /// How long it is until the store's thread should look who is absent, unless it has done so or need not.
@@ -53,7 +71,7 @@ impl LongJoin {
             1 => format!("{names} of {size} has not arrived"),
             _ => format!("{names} of {size} have not arrived"),
         };
-        *self.state.lock() = State { look_at: None, awaited };
+        self.note(awaited);
     }
 
     /// Runs `joining`, and warns meanwhile if it takes too long.
@@ -63,8 +81,8 @@ impl LongJoin {
             if let Ok(joined) = tokio::time::timeout(time, &mut joining).await {
                 return joined;
             }
-            let awaited = self.state.lock().awaited.clone();
-            announce(self.rank, &format!("init at {origin} has waited {time:?}: {awaited}"));
+            let call = if self.rank.is_some() { "init" } else { "join_running" };
+            announce(self.rank, &format!("{call} at {origin} has waited {time:?}: {}", self.awaited()));
         }
         joining.await
     }

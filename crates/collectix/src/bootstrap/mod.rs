@@ -3,14 +3,21 @@
 //! Ranks in different processes meet at a store. Rank 0 is the root, and every other rank is a client. A client
 //! sends three messages: to learn the root's run id, to claim its rank, and to give its addresses. The root then
 //! sends the directory down a binary tree of the ranks' own connections.
+//!
+//! A process that joins later is a [`newcomer`].
 
+mod actors;
 mod client;
+mod contacts;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod id;
+pub(crate) mod launcher_store;
 mod long_join;
 mod master;
 mod messages;
+mod newcomer;
+mod notice;
 mod participant;
 mod registry;
 mod rendezvous;
@@ -22,27 +29,32 @@ mod store_source;
 mod tests;
 mod version;
 
-use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use collectix_core::frame::GroupId;
 use collectix_core::topology::Topology;
-use tokio::sync::oneshot;
 
+use self::actors::{Actors, Identity};
 pub use self::id::UniqueId;
 pub(crate) use self::long_join::LongJoin;
+pub(crate) use self::newcomer::Newcomer;
+pub(crate) use self::notice::NOTICE_KEY;
+use self::notice::Notice;
+use self::registry::JoinError;
 pub(crate) use self::rendezvous::Rendezvous;
-use self::settings::{JoinConfig, RankConfig};
+use self::settings::{JoinConfig, PeerConfig, RankConfig};
 pub(crate) use self::store_source::StoreSource;
 use crate::actor::local_transport::LocalTransport;
 use crate::actor::scheduler::Scheduler;
-use crate::actor::transport::{Transport, TransportConfig, TransportInput};
+use crate::deadline::Deadline;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::Reach;
 use crate::platform::files;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, cores, transport_thread};
 use crate::telemetry::FlightLog;
-use crate::transport::observation::{Entry, observer_key};
+use crate::transport::directory::Directory;
 
 /// A rank whose actors are running. They run until a group has been opened on the rank and closed again.
 pub(crate) struct StartedRank {
@@ -78,68 +90,46 @@ pub(crate) fn start_local_ranks(
 pub(crate) async fn start_rank(
     rendezvous: &Rendezvous,
     config: JoinConfig,
-    RankConfig { dump_dir, spins, warn_after, launch }: RankConfig,
+    rank_config: RankConfig,
 ) -> Result<StartedRank> {
-    let JoinConfig {
-        rank: me,
-        size,
-        transport: link,
-        credentials,
-        token,
-        tls_folder,
-        checksums,
-        requires_majority,
-        ..
-    } = config;
-    let thread = transport_thread()?;
     let listener = rendezvous.listener().await?;
-
-    let (scheduler, transport) = (PendingActor::new(), PendingActor::new());
-    let (on_directory, directory) = oneshot::channel();
-    let config = TransportConfig {
-        me,
-        size,
-        key: rendezvous.key,
-        credentials: credentials.clone(),
-        token,
-        required_link: link.required_link(),
-        checksums,
-        timeout: rendezvous.timeout,
-        scheduler: scheduler.address.clone().recipient(),
-    };
-    let address = transport.address.clone();
-    let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
-    if requires_majority {
-        rank.with_engine(|engine| engine.require_majority());
-    }
-    let own_address = address.clone();
-    transport.fill(&thread, || Transport::new(config, listener, on_directory, own_address));
-
-    let directory = rendezvous
-        .directory(directory, |directory| address.do_send(TransportInput::Directory(directory)))
-        .await;
-    let directory = directory.inspect_err(|_| rank.close(GroupId::WORLD))?;
-    let policy = if spins {
-        WaitPolicy::among_processes(directory.is_oversubscribed(me))
-    } else {
-        WaitPolicy::never_spin()
-    };
-    let flight = FlightLog::new(directory.job(), size, dump_dir);
-    let absolute = |path: Option<&Path>| std::path::absolute(path?).ok();
-    let entry = Entry {
-        job: directory.job(),
-        rank: me,
-        endpoint: directory.0[me].endpoint.clone(),
-        observer_key: observer_key(&credentials.secret, &directory),
-        tls_folder: absolute(tls_folder.as_deref()),
-        launch,
-        dump_dir: absolute(flight.dir()),
-    };
-    rank.configure(policy, flight);
-    rank.with_engine(|engine| engine.warn_after(warn_after));
-    // A rank that cannot be listed still works, and can still be asked at its address.
-    entry.publish().into_iter().for_each(|listing| address.do_send(TransportInput::Listed(listing)));
+    let identity = Identity { me: config.rank, founders: config.size, key: rendezvous.key };
+    let (actors, directory) = Actors::start(identity, listener, &config.peer, rendezvous.timeout)?;
+    let directory = rendezvous.directory(directory, |directory| actors.give_directory(directory)).await;
+    let directory = directory.inspect_err(|_| actors.rank.close(GroupId::WORLD))?;
+    let rank = actors.finish(&directory, &config.peer, rank_config, rendezvous.master_port);
     Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
+}
+
+/// Starts the only rank of a job that newcomers can join. This blocks while it leaves its address in the store.
+pub(crate) fn start_alone(
+    config: &PeerConfig,
+    source: Option<StoreSource>,
+    rank_config: RankConfig,
+    timeout: Duration,
+) -> Result<StartedRank> {
+    let master_port = source.as_ref().and_then(StoreSource::master).map(|master| master.port);
+    let lasting = source.filter(|_| master_port.is_none());
+    let store = lasting.map(|source| source.reach(0, Deadline::after(timeout), timeout)).transpose()?;
+    let proven =
+        store.as_ref().and_then(|(_, route)| Some(route.as_ref()?.own)).filter(|own| !own.is_loopback());
+    let listening = config.listen(Reach::Cluster { proven }, new_key()?);
+    let (listener, info) =
+        listening.map_err(|why| JoinError::new(format!("rank 0 cannot listen: {why}"), &[0]))?;
+    let (actors, _) =
+        Actors::start(Identity { me: 0, founders: 1, key: info.key }, listener, config, timeout)?;
+    let directory = Arc::new(Directory::new(vec![info]));
+    actors.give_directory(Arc::clone(&directory));
+    store.into_iter().for_each(|(store, _)| {
+        Notice::new(config, 0, &directory).post(Ok(store), &config.credentials.secret)
+    });
+    let rank = actors.finish(&directory, config, rank_config, master_port);
+    Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
+}
+
+/// A key for the directory.
+fn new_key() -> Result<u64> {
+    getrandom::u64().map_err(|error| cannot_join(error.into()))
 }
 
 /// The error of a rank to which the operating system refuses something that start-up needs.

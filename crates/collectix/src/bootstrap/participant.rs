@@ -13,10 +13,8 @@ use super::settings::{JoinConfig, Transport};
 use super::store_source::{StoreRoute, StoreSource};
 use crate::deadline::Deadline;
 use crate::net::{Reach, interfaces};
-use crate::platform::files;
-use crate::runtime::threads::cores;
 use crate::secret::Nonce;
-use crate::transport::directory::{Directory, PeerInfo};
+use crate::transport::directory::Directory;
 
 /// How long a rank stays to pass an error on, or to receive one.
 pub(super) const LINGER: Duration = Duration::from_secs(2);
@@ -52,8 +50,6 @@ pub(super) struct Participant {
     pub config: JoinConfig,
     /// This process's key in the directory.
     pub key: u64,
-    pub memory_domain: Option<u64>,
-    pub core_domain: Option<u64>,
     pub source: StoreSource,
     pub timeout: Duration,
     pub deadline: Deadline,
@@ -87,7 +83,7 @@ impl Participant {
     pub fn open_channel(&mut self) -> Result<StoreChannel, JoinError> {
         let (store, path) = self.source.reach(self.config.rank, self.deadline, self.timeout)?;
         self.path = path;
-        let secret = self.config.credentials.secret.clone();
+        let secret = self.config.peer.credentials.secret.clone();
         Ok(StoreChannel { store, secret, rank: self.config.rank, run_id: Nonce::default() })
     }
 
@@ -98,9 +94,10 @@ impl Participant {
             who: format!("process {} on {}", std::process::id(), gethostname::gethostname().display()),
             machine: interfaces::machine(),
             store: self.path.map(|path| path.store),
-            memory_domain: self.memory_domain,
-            must_share: self.config.transport == Transport::Shm,
-            uses_tls: self.config.credentials.tls.is_some(),
+            memory_domain: self.config.peer.memory_domain,
+            must_share: self.config.peer.transport == Transport::Shm,
+            uses_tls: self.config.peer.credentials.tls.is_some(),
+            expects_newcomers: self.config.expects_newcomers,
         }
     }
 
@@ -115,22 +112,12 @@ impl Participant {
             }
             (Placement::Spread { .. }, path) => Reach::Cluster { proven: path.map(|path| path.own) },
         };
-        match self.config.network.listen(reach) {
-            Ok((_, endpoint)) if endpoint.addresses.is_empty() => ClientMessage::CannotListen(
-                "its host has no address but loopback: set COLLECTIX_ADDRESS".into(),
-            ),
-            Ok((listener, endpoint)) => {
+        match self.config.peer.listen(reach, self.key) {
+            Ok((listener, info)) => {
                 let _ = self.milestones.send(Milestone::Listening(listener));
-                let Self { key, memory_domain, core_domain, .. } = *self;
-                ClientMessage::PeerInfo(PeerInfo {
-                    endpoint,
-                    key,
-                    memory_domain,
-                    core_domain,
-                    cores: cores(),
-                })
+                ClientMessage::PeerInfo(info)
             }
-            Err(error) => ClientMessage::CannotListen(files::describe(&error)),
+            Err(why) => ClientMessage::CannotListen(why),
         }
     }
 

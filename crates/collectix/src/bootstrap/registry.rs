@@ -26,6 +26,7 @@ pub(super) struct Claim {
     pub memory_domain: Option<u64>,
     pub must_share: bool,
     pub uses_tls: bool,
+    pub expects_newcomers: bool,
 }
 
 /// Why the ranks cannot form a group.
@@ -99,7 +100,7 @@ impl Registry {
 
     /// Returns the directory once every rank has given its addresses.
     pub fn add_info(&mut self, rank: usize, info: PeerInfo) -> Option<Directory> {
-        self.infos.fill(rank, info).map(|infos| Directory(infos.into_iter().cloned().collect()))
+        self.infos.fill(rank, info).map(|infos| Directory::new(infos.into_iter().cloned().collect()))
     }
 
     pub fn note_wrong_token(&mut self, rank: usize) {
@@ -141,6 +142,7 @@ fn placement(claims: &[&Claim]) -> Result<Placement, JoinError> {
     let is_one_machine = claims.iter().all(|claim| claim.machine == claims[0].machine)
         || claims.iter().all(|claim| claim.store.is_some_and(|store| store.is_loopback()));
     let store = claims.iter().find_map(|claim| claim.store.filter(|store| !store.is_loopback()));
+    let is_one_machine = is_one_machine && !claims.iter().any(|claim| claim.expects_newcomers);
     Ok(if is_one_machine { Placement::OneMachine } else { Placement::Spread { store } })
 }
 

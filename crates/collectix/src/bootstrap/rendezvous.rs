@@ -14,12 +14,10 @@ use super::cannot_join;
 use super::long_join::LongJoin;
 use super::participant::{LINGER, Milestone, Participant};
 use super::registry::JoinError;
-use super::settings::{JoinConfig, Transport};
+use super::settings::JoinConfig;
 use super::store_source::StoreSource;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::net::interfaces;
-use crate::platform::host;
 use crate::store::tcp::Server;
 use crate::transport::directory::Directory;
 
@@ -28,6 +26,7 @@ pub(crate) struct Rendezvous {
     pub key: u64,
     /// The timeout of the meeting, and of the rank's calls.
     pub timeout: Duration,
+    pub master_port: Option<u16>,
     /// The store's thread has ended by then, unless the store hangs.
     limit: Deadline,
     milestones: flume::Receiver<Milestone>,
@@ -49,17 +48,16 @@ impl Rendezvous {
         timeout: Duration,
         long_join: LongJoin,
     ) -> Result<Self> {
-        let &JoinConfig { rank, size, transport, .. } = config;
-        let key = getrandom::u64().map_err(|error| cannot_join(error.into()))?;
+        let &JoinConfig { rank, size, .. } = config;
+        let key = super::new_key()?;
         let deadline = Deadline::after(timeout);
         let server = source.master().map_or(Ok(None), |master| master.serve(rank, size, deadline))?;
+        let master_port = source.master().map(|master| master.port);
         let _id_server = if let StoreSource::Id(id) = &source { id._server.clone() } else { None };
         let (milestones, connected, outcome) = (flume::unbounded(), flume::unbounded(), flume::unbounded());
         let participant = Participant {
             config: config.clone(),
             key,
-            memory_domain: host::memory_domain(interfaces::machine()).filter(|_| transport != Transport::Tcp),
-            core_domain: host::core_domain(),
             source,
             timeout,
             deadline,
@@ -75,6 +73,7 @@ impl Rendezvous {
         Ok(Self {
             key,
             timeout,
+            master_port,
             limit,
             milestones,
             connected,

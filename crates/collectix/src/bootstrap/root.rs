@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use collectix_core::fault::name_ranks;
 
 use super::messages::{ClientMessage, EnvelopeHeader, RootMessage, StoreChannel, Unreadable};
+use super::notice::Notice;
 use super::participant::{LINGER, Participant, RendezvousError};
 use super::registry::{JoinError, Registry};
 use super::version::Version;
@@ -16,15 +18,25 @@ use crate::secret::{self, Nonce};
 pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> {
     let channel = StoreChannel { run_id: secret::nonce()?, ..participant.open_channel()? };
     channel.claim_root()?;
-    let (log, unread, waiting) = Default::default();
-    let mut root =
-        Root { registry: Registry::new(participant.claim()), participant, channel, log, unread, waiting };
+    let (log, unread, waiting, notice) = Default::default();
+    let mut root = Root {
+        registry: Registry::new(participant.claim()),
+        participant,
+        channel,
+        log,
+        unread,
+        waiting,
+        notice,
+    };
     let outcome = root.form();
     if let Err(RendezvousError::Failed(error)) = &outcome {
         // If the store fails meanwhile, the first error is still the one to report.
         let _ = root.announce_failure(error);
     }
     root.channel.clear(&root.log);
+    if let (Ok(()), Some(notice), None) = (&outcome, &root.notice, root.participant.source.master()) {
+        notice.post(Ok(Arc::clone(&root.channel.store)), &root.channel.secret);
+    }
     outcome.and_then(|()| Ok(root.answer_all(&RootMessage::Formed)?))
 }
 
@@ -48,13 +60,15 @@ struct Root<'a> {
     unread: VecDeque<(EnvelopeHeader, Result<ClientMessage, Unreadable>)>,
     /// The requests that have been read and not answered.
     waiting: Vec<Nonce>,
+    /// What is left in a store that outlasts the meeting.
+    notice: Option<Notice>,
 }
 
 impl Root<'_> {
     fn form(&mut self) -> Result<(), RendezvousError> {
         self.handle(0, ClientMessage::Claim(self.participant.claim()))?;
         let (mut has_sent_directory, deadline) = (false, self.participant.deadline);
-        let mut pauses = Deadline::never().pauses();
+        let (mut pauses, mut patience) = (Deadline::never().pauses(), None);
         loop {
             if self.fetch()? {
                 pauses = Deadline::never().pauses();
@@ -81,6 +95,14 @@ impl Root<'_> {
                     }
                     // Only this rank is told. The ranks that have connected learn more from their barrier.
                     Ok(ClientMessage::GaveUp(timeout)) if has_sent_directory => {
+                        // This rank's barrier expires at about the same time, and may know why the dial failed.
+                        if let Some(connected) = self
+                            .participant
+                            .connected(patience.get_or_insert_with(|| Deadline::after(LINGER * 3 / 4)).left())
+                        {
+                            self.waiting.push(request_id);
+                            return Ok(connected?);
+                        }
                         self.channel.answer(&[request_id], &RootMessage::Failed(unreached(from, timeout)))?;
                     }
                     Ok(message) => {
@@ -112,11 +134,12 @@ impl Root<'_> {
                 self.answer_all(&RootMessage::Listen(placement))?;
                 Ok(has_sent_directory)
             }
-            ClientMessage::PeerInfo(info) => Ok(self
-                .registry
-                .add_info(from, info)
-                .map(|all| self.participant.publish_directory(all))
-                .is_some()),
+            ClientMessage::PeerInfo(info) => {
+                let Some(directory) = self.registry.add_info(from, info) else { return Ok(false) };
+                self.notice = Some(Notice::new(&self.participant.config.peer, 0, &directory));
+                self.participant.publish_directory(directory);
+                Ok(true)
+            }
             ClientMessage::CannotListen(why) => {
                 Err(JoinError::new(format!("rank {from} cannot listen: {why}"), &[from]).into())
             }

@@ -68,6 +68,11 @@ impl StoreSource {
         }
     }
 
+    /// Makes one attempt to reach a store that no rank serves.
+    pub(super) fn open_once(&self, timeout: Duration) -> io::Result<Arc<dyn Store>> {
+        self.open(0, timeout, timeout).map(|(store, _)| store)
+    }
+
     fn is_permanent(&self, error: &io::Error) -> bool {
         use ErrorKind::{ConnectionReset, InvalidData, InvalidInput, PermissionDenied, UnexpectedEof};
         match (self, error.kind()) {

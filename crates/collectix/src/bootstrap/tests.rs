@@ -25,7 +25,11 @@ const MOMENT: Duration = Duration::from_millis(300);
 fn arrive(job: usize, rank: usize, source: StoreSource) -> JoinHandle<Result<Rendezvous, String>> {
     let variables = [("SLURM_JOB_ID", job), ("SLURM_PROCID", rank), ("SLURM_NTASKS", 2), ("MASTER_ADDR", 0)];
     let environment = Environment::new(variables.map(|(name, value)| (name.into(), value.to_string())));
-    let (config, _) = Settings::default().join_config(&environment).unwrap().unwrap();
+    let (config, _) = Settings::default()
+        .start(&environment)
+        .map(crate::bootstrap::settings::Start::meeting)
+        .unwrap()
+        .unwrap();
     thread::spawn(move || {
         let long_join = LongJoin::new((config.rank, config.size), &source, None);
         let rendezvous =

@@ -23,6 +23,8 @@ pub(super) struct Aftermath {
     pub records: Vec<PathBuf>,
     /// Every rank exited with status 0, as a service does that shuts down on a signal.
     pub is_orderly: bool,
+    /// The launcher has stopped ranks that were still running after another had failed.
+    pub has_stopped_survivors: bool,
 }
 
 #[doc(hidden)]
@@ -47,6 +49,12 @@ impl Failure {
     #[doc(hidden)]
     pub fn flight_records(&self) -> (&[PathBuf], bool) {
         (&self.1.records, self.1.is_orderly)
+    }
+
+    /// Whether the launcher has stopped ranks that had outlived a failure. For `collectix run` only.
+    #[doc(hidden)]
+    pub fn has_stopped_survivors(&self) -> bool {
+        self.1.has_stopped_survivors
     }
 
     /// What a launcher should exit with, by the shell's conventions. Never zero.
@@ -86,6 +94,13 @@ pub(super) enum Cause {
     Output(io::Error),
     #[error("the job was interrupted by {0}")]
     Interrupted(Signal),
+}
+
+impl Cause {
+    /// Whether a rank was killed, as opposed to having exited. Windows does not tell the two apart.
+    pub fn is_signal(&self) -> bool {
+        matches!(self, Self::Ended { status, .. } if cfg!(windows) || Signal::that_caused(*status).is_some())
+    }
 }
 
 fn describe(status: ExitStatus) -> String {

@@ -36,6 +36,7 @@ pub struct Job {
     pub(super) ranks: usize,
     pub(super) prefix_output: bool,
     pub(super) keep_going: bool,
+    pub(super) max_restarts: Option<usize>,
     pub(super) pin: bool,
     pub(super) nodes: Option<Nodes>,
     /// `None` stands for the current executable.
@@ -62,6 +63,7 @@ impl Job {
             ranks,
             prefix_output: true,
             keep_going: false,
+            max_restarts: None,
             pin: false,
             nodes: None,
             program,
@@ -91,6 +93,17 @@ impl Job {
     /// Whether the other ranks go on when one fails. Off by default; the failure is reported either way.
     pub fn keep_going(mut self, keep_going: bool) -> Self {
         self.keep_going = keep_going;
+        self
+    }
+
+    /// Replaces a rank that fails, up to `count` times in all, while the others go on. In the replacement,
+    /// [`init`](crate::init) joins the running job, whose members must call [`grow`](crate::Group::grow).
+    ///
+    /// The job succeeds if its members have gone on without each rank that failed, and the rest exit with status 0. If all
+    /// the ranks of a job on one host have failed, it starts again from the beginning, which counts as one restart. A
+    /// failure that finds no restart left stops the job, unless it [keeps going](Self::keep_going).
+    pub fn max_restarts(mut self, count: usize) -> Self {
+        self.max_restarts = Some(count);
         self
     }
 

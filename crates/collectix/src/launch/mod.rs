@@ -23,6 +23,8 @@ mod output;
 mod port;
 mod rank;
 mod records;
+mod restarts;
+mod starter;
 mod supervisor;
 
 pub use failure::Failure;

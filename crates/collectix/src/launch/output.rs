@@ -94,6 +94,11 @@ impl Output {
         self.write(stream, lines.finish()).await;
     }
 
+    /// Writes a line of the launcher's own.
+    pub(super) async fn tell(self, text: String) {
+        self.write(Stream::Stderr, format!("collectix: {text}\n").into_bytes()).await;
+    }
+
     /// Returns whether the lines were written.
     async fn write(&self, stream: Stream, lines: Vec<u8>) -> bool {
         let (written, confirmed) = oneshot::channel();

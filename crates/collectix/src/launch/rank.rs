@@ -14,12 +14,19 @@ use crate::platform::process::{ProcessTree, Signal};
 /// How long a rank's helpers, such as a `tee`, may go on writing after it has ended by itself.
 const LINGER: Duration = Duration::from_millis(250);
 
+/// What becomes of the process that has this serial number.
+pub(super) enum Event {
+    Exited(usize, Result<(), Cause>),
+    /// Its descendants are gone too.
+    Gone(usize),
+}
+
 pub(super) struct RankProcess {
+    pub(super) serial: usize,
     pub(super) rank: usize,
     pub(super) tree: ProcessTree,
     pub(super) signals: broadcast::Receiver<Signal>,
-    /// Dropped once the rank's processes are gone.
-    pub(super) failures: mpsc::UnboundedSender<Cause>,
+    pub(super) events: mpsc::UnboundedSender<Event>,
 }
 
 impl RankProcess {
@@ -39,7 +46,8 @@ impl RankProcess {
 
         let signalled = self.wait().await;
         self.linger(signalled, relayed.clone()).await;
-        drop(self);
+        drop(self.tree);
+        _ = self.events.send(Event::Gone(self.serial));
         died.send_replace(true);
         relayed.await;
     }
@@ -57,11 +65,12 @@ impl RankProcess {
             }
         };
         let rank = self.rank;
-        match status {
-            Ok(status) if status.success() => {}
-            Ok(status) => _ = self.failures.send(Cause::Ended { rank, status }),
-            Err(error) => _ = self.failures.send(Cause::Wait { rank, error }),
-        }
+        let outcome = match status {
+            Ok(status) if status.success() => Ok(()),
+            Ok(status) => Err(Cause::Ended { rank, status }),
+            Err(error) => Err(Cause::Wait { rank, error }),
+        };
+        _ = self.events.send(Event::Exited(self.serial, outcome));
         signalled
     }
 

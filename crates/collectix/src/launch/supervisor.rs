@@ -1,5 +1,6 @@
-//! Runs a job: starts the ranks, and decides when and how firmly to stop them.
+//! Runs a job: starts and replaces the ranks, and decides when and how firmly to stop them.
 
+use std::collections::HashMap;
 use std::future;
 use std::time::Duration;
 
@@ -11,11 +12,11 @@ use super::Job;
 use super::blame::FirstFailure;
 use super::failure::{Aftermath, Cause, Failure};
 use super::output::Output;
-use super::port::Port;
-use super::rank::RankProcess;
+use super::rank::{Event, RankProcess};
 use super::records::Records;
-use crate::platform::affinity;
-use crate::platform::process::{Interrupts, ProcessSpawner, Signal};
+use super::restarts::{Response, Restarts};
+use super::starter::Starter;
+use crate::platform::process::{Interrupts, Signal};
 
 /// How long the peers of a failed rank have to report the loss and exit by themselves.
 const EXIT_WINDOW: Duration = Duration::from_secs(1);
@@ -23,106 +24,192 @@ const EXIT_WINDOW: Duration = Duration::from_secs(1);
 const GRACE: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(job: &Job, records: &mut Records) -> Result<(), Failure> {
-    let (master, _reserved) = match &job.nodes {
-        Some(nodes) => (nodes.check(job.ranks).map_err(Cause::Nodes)?, None),
-        None => {
-            let port = Port::reserve().map_err(Cause::Setup)?;
-            ((port.address.ip().to_string(), port.address.port()), Some(port))
-        }
-    };
     let (output, mut output_errors) = Output::start().map_err(Cause::Setup)?;
-    let (failures, failed) = mpsc::unbounded_channel();
-    let mut supervisor = Supervisor {
-        job,
-        interrupts: Interrupts::catch().map_err(Cause::Setup)?,
-        ranks: JoinSet::new(),
-        signals: broadcast::Sender::new(16),
-        next_signal: None,
-        interrupted: false,
-        has_rank_failed: false,
-        records: Some(records),
-        blame: FirstFailure::default(),
-    };
+    let (mut interrupts, mut restarts_used) = (Interrupts::catch().map_err(Cause::Setup)?, 0);
+    loop {
+        let has_other_nodes = job.nodes.as_ref().is_some_and(|nodes| nodes.count > 1);
+        let restarts = job.max_restarts.map(|limit| Restarts::new(limit, restarts_used, has_other_nodes));
+        let (events, received) = mpsc::unbounded_channel();
+        let mut supervisor = Supervisor {
+            job,
+            starter: Starter::new(job)?,
+            output: output.clone(),
+            interrupts: &mut interrupts,
+            events,
+            ranks: JoinSet::new(),
+            running: HashMap::new(),
+            restarts: restarts.transpose().map_err(Cause::Setup)?,
+            signals: broadcast::Sender::new(16),
+            next_signal: None,
+            is_stopping: false,
+            interrupted: false,
+            aftermath: Aftermath { is_orderly: true, ..Aftermath::default() },
+            records: Some(records),
+            blame: FirstFailure::default(),
+        };
+        supervisor.start_all().await;
+        supervisor.watch(received).await;
+        supervisor.flush().await;
 
-    if let Err(cause) = supervisor.start(&master, output, failures).await {
-        supervisor.record(cause);
-        supervisor.send(Signal::KILL);
+        let Supervisor { restarts, interrupted, mut blame, aftermath, .. } = supervisor;
+        let next_run = restarts.as_ref().and_then(Restarts::next_run).filter(|_| !interrupted);
+        for (cause, seen) in restarts.into_iter().flat_map(Restarts::into_failures).filter(|_| !interrupted) {
+            blame.record(cause, seen);
+        }
+        // Lost output comes first: it is why the ranks found their pipes closed.
+        let outcome = output_errors.try_recv().map_or(blame.into_result(), |error| Err(Cause::Output(error)));
+        match (outcome, next_run.zip(job.max_restarts)) {
+            (Err(cause @ Cause::Ended { .. }), Some((number, limit))) => {
+                let text = format!(
+                    "{cause}, and no rank is left: starting the job again (restart {number} of {limit})"
+                );
+                output.clone().tell(text).await;
+                restarts_used = number;
+            }
+            (outcome, _) => return outcome.map_err(|cause| Failure(cause, aftermath)),
+        }
     }
-    supervisor.watch(failed).await;
-    supervisor.flush().await;
-
-    // Lost output comes first: it is why the ranks found their pipes closed.
-    let outcome = match output_errors.try_recv() {
-        Ok(error) => Err(Cause::Output(error)),
-        Err(_) => supervisor.blame.into_result(),
-    };
-    outcome.map_err(|cause| {
-        Failure(cause, Aftermath { records: Vec::new(), is_orderly: !supervisor.has_rank_failed })
-    })
 }
 
+/// One run of a job, from its start until its last process has gone.
 struct Supervisor<'a> {
     job: &'a Job,
-    interrupts: Interrupts,
+    starter: Starter<'a>,
+    output: Output,
+    interrupts: &'a mut Interrupts,
+    events: mpsc::UnboundedSender<Event>,
     ranks: JoinSet<()>,
+    /// The processes that are not gone yet, by serial number.
+    running: HashMap<usize, Running>,
+    /// Present if failed ranks are replaced.
+    restarts: Option<Restarts>,
     signals: broadcast::Sender<Signal>,
     /// What the ranks will be sent, and when, unless they end first.
     next_signal: Option<(Signal, Instant)>,
+    /// A signal has been sent, or is due.
+    is_stopping: bool,
     interrupted: bool,
-    has_rank_failed: bool,
+    aftermath: Aftermath,
     /// Taken when the records are collected, which is done only before the first signal.
     records: Option<&'a mut Records>,
     blame: FirstFailure,
 }
 
+struct Running {
+    rank: usize,
+    has_exited: bool,
+    /// The number of the restart that follows once the process has let go of its ports and its devices.
+    restart: Option<usize>,
+}
+
 impl Supervisor<'_> {
-    async fn start(
-        &mut self,
-        master: &(String, u16),
-        output: Output,
-        failures: mpsc::UnboundedSender<Cause>,
-    ) -> Result<(), Cause> {
-        let program = self.job.program().map_err(Cause::Setup)?;
-        let spawner = ProcessSpawner::new().map_err(Cause::Setup)?;
-        let processors = self.job.pin.then(affinity::allowed_processors).transpose().map_err(Cause::Setup)?;
-        for (local_rank, rank) in self.job.own_ranks().enumerate() {
-            let command = self.job.command(&program, rank, master);
-            let tree = match &processors {
-                Some(all) => {
-                    affinity::confining_to(share(all, local_rank, self.job.ranks), || spawner.spawn(command))
-                }
-                None => spawner.spawn(command),
-            };
-            let tree = tree.map_err(|error| Cause::Start { rank, program: program.clone(), error })?;
-            let prefix = if self.job.prefix_output { format!("[rank {rank}] ") } else { String::new() };
-            let rank =
-                RankProcess { rank, tree, signals: self.signals.subscribe(), failures: failures.clone() };
-            self.ranks.spawn(rank.supervise(output.clone(), prefix));
-            // Lets the ranks that are already running report their output and their exits.
-            task::yield_now().await;
+    async fn start_all(&mut self) {
+        for rank in self.job.own_ranks() {
+            if !self.is_stopping {
+                self.start(rank, None);
+                // Lets the ranks that are already running report their output and their exits.
+                task::yield_now().await;
+            }
         }
-        Ok(())
+    }
+
+    /// Starts a rank's first process, or the one of this restart. If that fails, it kills the job.
+    fn start(&mut self, rank: usize, restart: Option<usize>) {
+        let store = self.restarts.as_mut().map(|restarts| restarts.add(rank, restart.is_some()));
+        let tree = match self.starter.start(rank, store) {
+            Ok(tree) => tree,
+            Err(cause) => {
+                self.record(cause);
+                return self.send(Signal::KILL);
+            }
+        };
+        let prefix = match restart {
+            _ if !self.job.prefix_output => String::new(),
+            Some(number) => format!("[rank {rank}, restart {number}] "),
+            None => format!("[rank {rank}] "),
+        };
+        let serial = store.map_or(rank, |store| store.serial);
+        self.running.insert(serial, Running { rank, has_exited: false, restart: None });
+        let process = RankProcess {
+            serial,
+            rank,
+            tree,
+            signals: self.signals.subscribe(),
+            events: self.events.clone(),
+        };
+        while self.ranks.try_join_next().is_some() {}
+        self.ranks.spawn(process.supervise(self.output.clone(), prefix));
     }
 
     /// Returns when every rank's processes are gone.
-    async fn watch(&mut self, mut failed: mpsc::UnboundedReceiver<Cause>) {
-        loop {
+    async fn watch(&mut self, mut events: mpsc::UnboundedReceiver<Event>) {
+        while !self.running.is_empty() {
             tokio::select! {
                 biased;
                 signal = self.interrupts.next() => {
                     self.collect_records().await;
                     self.interrupt(signal);
                 }
-                failure = failed.recv() => match failure {
-                    Some(cause) => self.fail(cause),
-                    None => return,
+                Some(event) = events.recv() => match event {
+                    Event::Exited(serial, outcome) => self.take_exit(serial, outcome),
+                    Event::Gone(serial) => self.replace(serial),
                 },
                 signal = when_due(self.next_signal) => {
+                    let has_survivors = self.running.values().any(|process| !process.has_exited);
+                    self.aftermath.has_stopped_survivors |= has_survivors && signal == Signal::TERMINATE;
                     self.collect_records().await;
                     self.send(signal);
                 }
             }
         }
+    }
+
+    fn take_exit(&mut self, serial: usize, outcome: Result<(), Cause>) {
+        self.running.entry(serial).and_modify(|process| process.has_exited = true);
+        self.aftermath.is_orderly &= outcome.is_ok();
+        match (outcome, &mut self.restarts) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(restarts)) => restarts.note_success(serial),
+            (Err(cause), None) => {
+                self.record(cause);
+                self.stop_soon();
+            }
+            (Err(cause), Some(restarts)) => {
+                let planned = self.running.values().filter(|process| process.restart.is_some()).count();
+                let (what, limit) = (cause.to_string(), self.job.max_restarts.unwrap_or(0));
+                match restarts.note_failure(serial, cause, planned) {
+                    _ if self.is_stopping => {}
+                    Response::Replace(number) => {
+                        self.running.entry(serial).and_modify(|process| process.restart = Some(number));
+                        self.tell(format!("{what}: starting a replacement (restart {number} of {limit})"));
+                    }
+                    Response::Ignore => self.tell(format!("{what}, and is not replaced")),
+                    Response::GiveUp { has_restarts } => {
+                        if !has_restarts {
+                            self.tell(format!("{what}, and no restart is left"));
+                        }
+                        self.stop_soon();
+                    }
+                }
+            }
+        }
+        let is_waiting = self.running.values().any(|process| !process.has_exited);
+        if is_waiting && self.restarts.as_ref().is_some_and(Restarts::is_over) && !self.interrupted {
+            self.send(Signal::TERMINATE);
+        }
+    }
+
+    fn replace(&mut self, serial: usize) {
+        if let Some(Running { rank, restart: restart @ Some(_), .. }) = self.running.remove(&serial)
+            && !self.is_stopping
+            && self.restarts.as_ref().is_some_and(Restarts::can_be_joined)
+        {
+            self.start(rank, restart);
+        }
+    }
+
+    fn tell(&mut self, text: String) {
+        self.ranks.spawn(self.output.clone().tell(text));
     }
 
     async fn collect_records(&mut self) {
@@ -140,10 +227,10 @@ impl Supervisor<'_> {
         }
     }
 
-    fn fail(&mut self, cause: Cause) {
-        self.has_rank_failed = true;
-        self.record(cause);
+    /// Gives the other ranks a moment to end by themselves after a failure, unless the job keeps going.
+    fn stop_soon(&mut self) {
         if !self.job.keep_going {
+            self.is_stopping = true;
             self.next_signal.get_or_insert((Signal::TERMINATE, Instant::now() + EXIT_WINDOW));
         }
     }
@@ -164,6 +251,7 @@ impl Supervisor<'_> {
 
     /// Signals every rank that is left, and starts the grace period unless it is already running.
     fn send(&mut self, signal: Signal) {
+        self.is_stopping = true;
         let _ = self.signals.send(signal);
         self.next_signal = match self.next_signal {
             _ if signal == Signal::KILL => None,
@@ -177,23 +265,4 @@ async fn when_due(next: Option<(Signal, Instant)>) -> Signal {
     let Some((signal, due)) = next else { return future::pending().await };
     sleep_until(due).await;
     signal
-}
-
-/// One rank's processors. It has at least one.
-fn share(processors: &[usize], rank: usize, ranks: usize) -> &[usize] {
-    let [start, end] = [rank, rank + 1].map(|rank| rank * processors.len() / ranks);
-    &processors[start..end.max(start + 1)]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::share;
-
-    #[test]
-    fn processors_are_shared_out_evenly_and_in_order() {
-        let shares = |ranks| Vec::from_iter((0..ranks).map(|rank| share(&[0, 4, 1, 5], rank, ranks)));
-        assert_eq!(shares(2), [[0, 4], [1, 5]]);
-        assert_eq!(shares(3), [&[0][..], &[4], &[1, 5]]);
-        assert_eq!(shares(6), [[0], [0], [4], [1], [1], [5]]);
-    }
 }

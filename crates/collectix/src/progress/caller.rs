@@ -118,7 +118,7 @@ impl Caller<'_> {
                 state.slots.fill(ticket, (task.release(), Err(Error::invalid(signature, why))));
             }
         }
-        if matches!(request, Request::Agree(_) | Request::Shrink) {
+        if request.is_agreement() {
             // An agreement advances on timeouts, which only the Scheduler handles.
             state.wake_scheduler();
         }

@@ -22,6 +22,7 @@ mod turn;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use collectix_core::dump::Dump;
 use collectix_core::frame::GroupId;
@@ -51,6 +52,8 @@ pub(crate) struct Rank {
     runtime: Arc<dyn Runtime>,
     is_timing_only: bool,
     gpu: GpuContext,
+    /// How many processes wait at this rank to join. It is read without the lock.
+    applicants: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -65,6 +68,7 @@ impl Rank {
             is_timing_only: runtime.is_timing_only(),
             runtime,
             gpu,
+            applicants: AtomicUsize::new(0),
             state,
         }
     }
@@ -92,6 +96,11 @@ impl Rank {
 
     pub fn gpu(&self) -> &GpuContext {
         &self.gpu
+    }
+
+    #[inline]
+    pub fn applicants(&self) -> usize {
+        self.applicants.load(Relaxed)
     }
 
     /// Sets what is known only once the ranks have met.
@@ -130,6 +139,10 @@ impl Rank {
             TransportEvent::Shortage { what } => {
                 self.lock().update_now(|engine| engine.handle_shortage(what))
             }
+            TransportEvent::Applicants(applicants) => self.lock().update(|engine| {
+                engine.handle_applicants(applicants);
+                self.applicants.store(engine.applicants(), Relaxed);
+            }),
             TransportEvent::Observed { recent, reply } => {
                 _ = reply.send(self.dump(Some(flight::unix_ns()), recent));
                 return false;

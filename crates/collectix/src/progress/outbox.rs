@@ -38,6 +38,10 @@ impl Outbox {
         }
     }
 
+    pub fn forget(&mut self, peer: usize) {
+        self.0.remove(&peer);
+    }
+
     /// Tells every peer that this rank is ending in good order, and lets go of the channels.
     pub fn say_goodbye(&mut self) {
         for (_, route) in self.0.drain() {

@@ -109,6 +109,8 @@ impl State {
             match action {
                 Action::Dial(peer) => self.runtime.dial(peer),
                 Action::Send(peer, message) => self.outbox.send(peer, message),
+                Action::Regrouped(roster, admitted) => self.runtime.note_members(roster, admitted),
+                Action::Release(peer) => self.outbox.forget(peer),
                 Action::ReportLongWait(wait) => {
                     let (rank, text) = (self.id, self.notices.long_wait(wait, self.runtime.now_ns()));
                     // The Scheduler must not wait for a full pipe.

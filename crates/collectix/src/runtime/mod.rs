@@ -6,11 +6,14 @@ pub(crate) mod job;
 pub(crate) mod threads;
 pub(crate) mod worker;
 
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use collectix_core::fault::Fault;
+use collectix_core::growth::Applicant;
 use collectix_core::recorder::Record;
+use collectix_core::roster::Roster;
 
 /// A rank's clock and its way to its actors. Only [`park`](Self::park), [`yield_hint`](Self::yield_hint) and
 /// [`resume`](Self::resume) are never called under the rank's lock. So no other method may block or call the rank.
@@ -21,6 +24,9 @@ pub trait Runtime: Send + Sync {
     fn wake_scheduler(&self);
     /// Asks for a link to a peer, which may be the rank itself. The Scheduler gets an event in answer.
     fn dial(&self, peer: usize);
+    /// Says who the job's members are after a `shrink` or a `grow`. The last of them are the `admitted`, which must be
+    /// told so, and which may be dialled from now on.
+    fn note_members(&self, roster: Arc<Roster>, admitted: Vec<Applicant>);
     /// Says that the rank has ended, and will dial no more.
     fn hang_up(&self);
 

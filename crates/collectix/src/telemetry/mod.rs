@@ -24,11 +24,13 @@ pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signatu
 }
 
 /// Logs a warning that the user must not miss. A program that has set no `tracing` subscriber gets it on stderr.
-pub(crate) fn announce(rank: usize, text: &str) {
+pub(crate) fn announce(rank: impl Into<Option<usize>>, text: &str) {
+    let rank = rank.into();
     if tracing::dispatcher::has_been_set() {
         tracing::warn!(target: "collectix", rank, "{text}");
     } else {
+        let rank = rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
         // One write keeps the ranks' lines apart, and `eprintln!` would panic if stderr were closed.
-        let _ = std::io::stderr().write_all(format!("collectix: rank {rank}: {text}\n").as_bytes());
+        let _ = std::io::stderr().write_all(format!("collectix: {rank}{text}\n").as_bytes());
     }
 }

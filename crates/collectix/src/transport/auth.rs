@@ -16,16 +16,16 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::observation;
 use super::resumable::Connection;
 use super::stream::{MaybeTlsStream, append_encrypted};
+use super::{application, observation};
 use crate::codec;
 use crate::net::tls::TlsConfig;
 use crate::platform::{fork, host};
 use crate::secret::{self, Mac, Nonce, Secret};
 
 /// Opens every connection. The last byte is the version of everything that follows.
-pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x04";
+pub(crate) const PREAMBLE: [u8; 8] = *b"cllctx\0\x05";
 const MESSAGE_LIMIT: usize = 4096;
 /// How long a TCP connection may take to open. A kernel needs 3 s to find that no host has the address.
 const CONNECT_LIMIT: Duration = Duration::from_millis(3500);
@@ -86,6 +86,8 @@ pub(crate) enum Caller<T> {
     Member(AuthenticatedStream, T),
     /// It has yet to prove itself.
     Observer(MaybeTlsStream),
+    /// A process that wants to join. It has yet to prove itself.
+    Applicant(MaybeTlsStream),
 }
 
 impl JobCredentials {
@@ -171,6 +173,7 @@ impl Authenticator {
         match read_preamble(&mut stream).await? {
             PREAMBLE => {}
             observation::PREAMBLE => return Ok(Caller::Observer(stream)),
+            application::PREAMBLE => return Ok(Caller::Applicant(stream)),
             _ => return Err(wrong_peer()),
         }
         let challenges: [Nonce; 2] = [codec::read(&mut stream, MESSAGE_LIMIT).await?, secret::nonce()?];

@@ -113,7 +113,9 @@ impl Dialler {
         let exchange = async {
             let stream = self.authenticator.dial(&candidates, &self.patience).await?;
             self.proven.set(Some(stream.peer_address()?.ip()));
-            self.patience.wait(stream.send_hello(&Hello { from: self.route.from, purpose })).await
+            self.patience
+                .wait(stream.send_hello(&Hello { from: self.route.from, key: self.route.own().key, purpose }))
+                .await
         };
         exchange.await.inspect(|_| self.patience.reset()).map_err(|error| ending(&error))
     }

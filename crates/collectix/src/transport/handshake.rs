@@ -17,6 +17,8 @@ use super::resumable::{Connection, ResumableStream};
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub from: usize,
+    /// The dialler's key in the directory. A newcomer whose admission was lost may claim another's world rank.
+    pub key: u64,
     pub purpose: Purpose,
 }
 

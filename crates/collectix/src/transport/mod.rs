@@ -7,12 +7,14 @@
 //!
 //! Each type of link is one folder: `shm`, `tcp` and `local`. [`connector`] says how to add one.
 
+pub(crate) mod application;
 pub(crate) mod auth;
 pub(crate) mod connector;
 pub(crate) mod control;
 pub(crate) mod dialler;
 pub(crate) mod directory;
 pub(crate) mod handshake;
+pub(crate) mod inquiry;
 pub(crate) mod local;
 pub(crate) mod observation;
 pub(crate) mod resumable;
@@ -26,6 +28,7 @@ use std::sync::Arc;
 use collectix_core::control::ControlMessage;
 use collectix_core::dump::Dump;
 use collectix_core::fault::DisconnectReason;
+use collectix_core::growth::Applicant;
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 
@@ -74,6 +77,8 @@ pub enum TransportEvent {
     Shortage { what: String },
     /// A peer has gone, or can never be reached.
     Disconnected { peer: usize, reason: DisconnectReason },
+    /// These are all the processes that wait at this rank to join the job, oldest first.
+    Applicants(Vec<Applicant>),
     /// An observer wants the rank's flight record, with at most so many calls that have ended.
     Observed { recent: usize, reply: oneshot::Sender<Dump> },
     /// The transport itself has stopped, as it does after a panic.

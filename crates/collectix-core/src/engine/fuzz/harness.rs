@@ -166,7 +166,7 @@ impl Harness {
             match action {
                 Action::Dial(peer) => self.directions[rank][peer].is_dialled = true,
                 Action::Send(peer, message) => self.directions[rank][peer].control.push_back(message),
-                Action::ReportLongWait(_) => {}
+                Action::ReportLongWait(_) | Action::Regrouped(..) | Action::Release(_) => {}
                 Action::GroupFailed(_, fault) => assert!(self.is_tampered, "{fault}"),
             }
         }

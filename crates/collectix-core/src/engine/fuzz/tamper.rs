@@ -7,9 +7,10 @@ use super::Choices;
 use super::calls::GROUPS;
 use super::harness::Harness;
 use super::pipe::Frame;
-use crate::control::{ControlMessage, Decision, PaxosMessage, WaitChain};
+use crate::control::{ControlMessage, Decision, PaxosMessage, Vote, WaitChain};
 use crate::fault::{CallReport, DisconnectReason, Fault, RefusedCall, Stall, StalledRank};
 use crate::frame::{GroupId, Header, Kind};
+use crate::growth::{Applicant, Nomination, Sizes};
 use crate::mux::SHARED;
 use crate::signature::{Method, Signature};
 
@@ -89,9 +90,20 @@ fn fault(choices: &mut Choices) -> Fault {
 }
 
 fn paxos_message(choices: &mut Choices) -> PaxosMessage {
-    let vote = choices.pick(&[None, Some(false), Some(true)]);
-    let decision =
-        Arc::new(Decision { missing: ranks(choices), dead: ranks(choices), approved: choices.flip() });
+    let applicant = |key| Applicant { key, host: key, contact: Vec::new() };
+    let applicants = Vec::from_iter((0..choices.below(3) as u64).map(applicant));
+    let sizes = Sizes { least: rank(choices), most: rank(choices) };
+    let vote = match choices.below(4) {
+        0 => None,
+        1 => Some(Vote::Grow(Arc::new(Nomination { sizes, applicants: applicants.clone() }))),
+        _ => Some(Vote::Plain(choices.flip())),
+    };
+    let decision = Arc::new(Decision {
+        missing: ranks(choices),
+        dead: ranks(choices),
+        approved: choices.flip(),
+        admitted: applicants,
+    });
     let mut ballot =
         || serde_json::json!({ "round": choices.pick(&[0, 1, 2, u64::MAX]), "proposer": rank(choices) });
     let (ballot, earlier) = (ballot(), ballot());

@@ -1,11 +1,13 @@
 //! The Transport of a rank whose peers are other processes.
 //!
 //! It does the I/O for the rank's [`Connections`], which makes every decision. Each handshake and each session has a
-//! task, which reports to the actor. The Transport also passes the directory down the tree of ranks at start-up.
+//! task, which reports to the actor. The Transport also passes the directory down the tree of ranks at start-up,
+//! and keeps it up to date as ranks come and go.
 
 mod linger;
 mod peer;
 mod shortage;
+mod sponsor;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -19,6 +21,8 @@ use std::time::Duration;
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
 use collectix_core::connection::{Action, Attempt, Connections, Ending, Intent, Rejection, check_interval};
 use collectix_core::fault::DisconnectReason;
+use collectix_core::growth::Applicant;
+use collectix_core::roster::Roster;
 use futures::FutureExt;
 use rustc_hash::FxHashMap;
 use tokio::net::TcpStream;
@@ -27,16 +31,20 @@ use tokio::sync::oneshot;
 use self::linger::Linger;
 use self::peer::Peer;
 use self::shortage::ShortageWatch;
+pub(crate) use self::sponsor::OnMembers;
+use self::sponsor::Sponsor;
 use self::tasks::Tasks;
 use super::TransportRequest;
 use crate::net::{self, PendingHandshakes};
 use crate::platform::exit::{ExitDelay, ExitHook};
 use crate::secret::Secret;
+use crate::transport::application;
 use crate::transport::auth::{AuthenticatedStream, Caller, JobCredentials};
 use crate::transport::control::Packet;
 use crate::transport::dialler::Dialler;
 use crate::transport::directory::{Directory, Route};
 use crate::transport::handshake::{Established, Hello, Incoming};
+use crate::transport::inquiry::Inquiry;
 use crate::transport::observation::Responder;
 use crate::transport::session_task::{SessionEvent, SessionTask};
 use crate::transport::{ControlChannel, TransportEvent};
@@ -46,11 +54,14 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct TransportConfig {
     pub me: usize,
-    pub size: usize,
+    /// How many ranks the job starts with, or zero if this rank joins it later.
+    pub founders: usize,
     /// This process's key in the directory.
     pub key: u64,
     pub credentials: JobCredentials,
-    /// Admits observers from any host.
+    /// The version of the library, as applicants are told it.
+    pub version: String,
+    /// Admits observers and applicants from any host.
     pub token: Option<Secret>,
     /// The only type of link that may be dialled, if the user has chosen one.
     pub required_link: Option<&'static str>,
@@ -70,8 +81,9 @@ pub(crate) struct Transport {
     connections: Connections<Incoming, Established>,
     peers: FxHashMap<usize, Peer>,
     unauthenticated: PendingHandshakes,
-    /// Present once the directory has come.
+    /// These two are present once the directory has come.
     responder: Option<Rc<Responder>>,
+    sponsor: Option<Sponsor>,
     /// Keeps the rank in the list of those that are running.
     listing: Option<File>,
     tasks: Tasks,
@@ -91,7 +103,12 @@ pub(crate) enum TransportInput {
     Timeout(usize, Attempt),
     Session(usize, SessionEvent),
     Directory(Arc<Directory>),
+    Application(Inquiry, application::Question),
+    /// An applicant has been answered, or has hung up.
+    ApplicationEnded,
     Listed(File),
+    /// Somebody wants to know of every list of members, from the present one on.
+    Subscribe(OnMembers),
     /// The process is exiting, and waits for as long as this delay exists.
     Exiting(ExitDelay),
     LingerExpired,
@@ -116,6 +133,7 @@ impl Transport {
             peers: FxHashMap::default(),
             unauthenticated: PendingHandshakes::default(),
             responder: None,
+            sponsor: None,
             listing: None,
             tasks: Tasks::new(address.clone()),
             _exit_hook: linger::delay_exit(address),
@@ -159,7 +177,7 @@ impl Transport {
 
     fn dial(&mut self, peer: usize, attempt: Attempt, intent: Intent) {
         // The parent's connection may break before it has brought the directory. The parent then dials.
-        let Some(directory) = self.directory.clone() else {
+        let Some(directory) = self.directory.clone().filter(|directory| directory.get(peer).is_some()) else {
             return self.connections.handle_handshake(peer, attempt, Err(Ending::Silent));
         };
         let (config, state) = (&self.config, self.peers.entry(peer).or_default());
@@ -196,10 +214,16 @@ impl Transport {
     fn authenticate(&mut self, socket: TcpStream) {
         let authenticator = self.config.credentials.for_acceptor(self.config.key);
         let responder = self.responder.clone();
+        let applicants_secret = self.directory.as_deref().map(|directory| self.applicants_secret(directory));
         let greet = async move {
             match authenticator.accept(socket).await.ok()? {
                 Caller::Member(stream, hello) => return Some(TransportInput::Hello(stream, hello)),
                 Caller::Observer(stream) => _ = responder?.respond(stream).await,
+                Caller::Applicant(stream) => {
+                    let (inquiry, question) =
+                        Inquiry::read(stream, application::PREAMBLE, &[applicants_secret?]).await.ok()?;
+                    return Some(TransportInput::Application(inquiry, question));
+                }
             }
             None
         };
@@ -207,11 +231,16 @@ impl Transport {
         self.unauthenticated.admit(task);
     }
 
-    fn take_hello(&mut self, stream: AuthenticatedStream, Hello { from, purpose }: Hello) {
+    fn take_hello(&mut self, stream: AuthenticatedStream, Hello { from, key, purpose }: Hello) {
         let incoming = Incoming { stream, purpose };
+        let known_key = match &self.directory {
+            Some(directory) => directory.get(from).map(|info| info.key),
+            None => (from < self.config.founders).then_some(key),
+        };
         let with_session = self.peers.get(&from).filter(|peer| peer.session().is_some());
         match (incoming.intent(), with_session) {
-            _ if from >= self.config.size || from == self.config.me => {}
+            _ if known_key.is_none() => incoming.reject(Rejection::Unknown),
+            _ if known_key != Some(key) || from == self.config.me => incoming.reject(Rejection::Closed),
             (Some(_), None) if self.linger.has_left() => incoming.reject(Rejection::Left),
             (Some(intent), _) => self.connections.handle_hello(from, intent, incoming),
             (None, Some(peer)) => {
@@ -262,21 +291,30 @@ impl Transport {
     }
 
     fn take_directory(&mut self, directory: Arc<Directory>) {
-        if let Some(waiter) = self.on_directory.take_if(|_| directory.size() == self.config.size) {
-            self.directory = Some(Arc::clone(&directory));
-            let TransportConfig { credentials, token, scheduler, .. } = &self.config;
-            let responder =
-                Responder::new(Arc::clone(&directory), &credentials.secret, token.clone(), scheduler.clone());
-            self.responder = Some(Rc::new(responder));
+        let is_own = directory.member_with(self.config.key) == Some(self.config.me);
+        if let Some(waiter) = self.on_directory.take_if(|_| is_own) {
+            let mut sponsor = Sponsor::new(self.config.version.clone(), &directory);
+            if self.config.founders > 0 {
+                sponsor.note_members(0, &directory);
+            }
+            self.sponsor = Some(sponsor);
+            self.set_directory(Arc::clone(&directory));
             [1, 2].into_iter().for_each(|child| self.forward_directory(2 * self.config.me + child));
             let _ = waiter.send(directory);
         }
     }
 
+    fn set_directory(&mut self, directory: Arc<Directory>) {
+        let TransportConfig { credentials, token, scheduler, .. } = &self.config;
+        let responder =
+            Responder::new(Arc::clone(&directory), &credentials.secret, token.clone(), scheduler.clone());
+        (self.directory, self.responder) = (Some(directory), Some(Rc::new(responder)));
+    }
+
     /// Sends the directory to a peer if it is this rank's child in the binary tree, and connects to it first if
     /// need be. The tree's connections then stay open, and carry the news of faults.
     fn forward_directory(&mut self, peer: usize) {
-        let is_child = (1..self.config.size).contains(&peer) && (peer - 1) / 2 == self.config.me;
+        let is_child = (1..self.config.founders).contains(&peer) && (peer - 1) / 2 == self.config.me;
         let Some(directory) = self.directory.as_ref().filter(|_| is_child) else { return };
         match self.peers.get(&peer).and_then(Peer::session) {
             Some(session) => session.send_packet(&Packet::Directory(Arc::clone(directory))),
@@ -294,6 +332,41 @@ impl Transport {
         self.run_actions();
         if self.linger.poll_stop() {
             context.stop();
+        }
+    }
+}
+
+/// # Newcomers
+impl Transport {
+    fn applicants_secret(&self, directory: &Directory) -> Secret {
+        let job_secret = &self.config.credentials.secret;
+        match self.config.token {
+            Some(_) => job_secret.clone(),
+            None => Secret::default().derive(&directory.invitation(job_secret)),
+        }
+    }
+
+    fn take_application(&mut self, inquiry: Inquiry, question: application::Question) {
+        if let (Some(sponsor), Some(directory), false) =
+            (&mut self.sponsor, &self.directory, self.linger.has_left())
+            && let Some(attendance) = sponsor.take(inquiry, question, directory)
+        {
+            self.tasks.spawn(attendance.map(|()| Some(TransportInput::ApplicationEnded)));
+            self.report_applicants();
+        }
+    }
+
+    fn report_applicants(&mut self) {
+        let applicants = self.sponsor.as_mut().and_then(Sponsor::poll_applicants);
+        applicants.into_iter().for_each(|applicants| self.tell(TransportEvent::Applicants(applicants)));
+    }
+
+    fn regroup(&mut self, roster: &Roster, admitted: &[Applicant]) {
+        if let (Some(sponsor), Some(directory)) = (&mut self.sponsor, &self.directory) {
+            let directory = Arc::new(directory.regrouped(roster, admitted));
+            sponsor.regroup(roster, &directory);
+            self.set_directory(directory);
+            self.report_applicants();
         }
     }
 }
@@ -322,6 +395,7 @@ impl Handler<TransportRequest> for Transport {
         match request {
             TransportRequest::Dial { to, .. } => self.connections.connect(to),
             TransportRequest::NoteFailure => self.linger.note_failure(),
+            TransportRequest::Regrouped(roster, admitted) => self.regroup(&roster, &admitted),
             TransportRequest::HangUp => {
                 self.linger.leave();
                 self.begin_lingering();
@@ -343,6 +417,11 @@ impl Handler<TransportInput> for Transport {
             TransportInput::Timeout(peer, attempt) => self.connections.handle_timeout(peer, attempt),
             TransportInput::Session(peer, event) => self.take_session_event(peer, event),
             TransportInput::Directory(directory) => self.take_directory(directory),
+            TransportInput::Application(inquiry, question) => self.take_application(inquiry, question),
+            TransportInput::ApplicationEnded => self.report_applicants(),
+            TransportInput::Subscribe(on_members) => {
+                _ = self.sponsor.as_mut().map(|it| it.subscribe(on_members))
+            }
             TransportInput::Listed(listing) => self.listing = Some(listing),
             TransportInput::Exiting(_until_lingering) => {
                 self.linger.hold_exit();

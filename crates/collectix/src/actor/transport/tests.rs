@@ -31,7 +31,8 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
     let config = TransportConfig {
         token: None,
         me: 0,
-        size: 2,
+        founders: 2,
+        version: String::new(),
         key: KEY,
         credentials: JobCredentials::default(),
         required_link: None,
@@ -51,7 +52,7 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
 async fn dial(address: SocketAddr, purpose: Purpose) -> (MaybeTlsStream, Reply) {
     let candidates = Candidates { addresses: vec![address], is_first_proven: false };
     let stream = JobCredentials::default().for_acceptor(KEY).dial(&candidates, &Patience::default()).await;
-    stream.unwrap().send_hello(&Hello { from: 1, purpose }).await.unwrap()
+    stream.unwrap().send_hello(&Hello { from: 1, key: KEY + 1, purpose }).await.unwrap()
 }
 
 fn offering(kinds: &[&str]) -> Purpose {

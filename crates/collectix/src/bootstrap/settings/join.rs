@@ -1,69 +1,133 @@
 //! Works out this process's rank and how it connects, from the builder, the variables and the launcher.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use super::launcher::{Launcher, first_set, hint};
 use super::{Settings, Transport, check_size};
+use crate::bootstrap::launcher_store::LauncherStore;
 use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
 use crate::net::tls::TlsConfig;
-use crate::net::{Network, interfaces};
+use crate::net::{Network, Reach, interfaces};
 use crate::platform::environment::{Environment, invalid, parse, switch};
+use crate::platform::{files, host};
+use crate::runtime::threads::cores;
 use crate::secret::Secret;
 use crate::store::url;
 use crate::transport::auth::JobCredentials;
+use crate::transport::directory::PeerInfo;
 
-/// What a rank needs to connect to the others.
+/// How a job's first ranks begin.
+pub(crate) enum Start {
+    /// A group of one that opens no port.
+    Local,
+    /// A group of one that newcomers can join. It has a store only if one is set.
+    Alone(PeerConfig, Option<StoreSource>),
+    Meet(JoinConfig, StoreSource),
+}
+
+#[cfg(test)]
+impl Start {
+    pub fn meeting(self) -> Option<(JoinConfig, StoreSource)> {
+        if let Self::Meet(config, source) = self { Some((config, source)) } else { None }
+    }
+}
+
+/// What a rank needs to meet the others at the start of a job.
 #[derive(Clone, Debug)]
 pub(crate) struct JoinConfig {
     pub rank: usize,
     pub size: usize,
     /// The launcher's name for the job, if it has one.
     pub job: Option<String>,
+    /// Whether the ranks listen for other machines even if they are all on one.
+    pub expects_newcomers: bool,
+    pub peer: PeerConfig,
+}
+
+/// What a rank needs to connect to the others, however it joins them.
+#[derive(Clone, Debug)]
+pub(crate) struct PeerConfig {
     pub transport: Transport,
     pub credentials: JobCredentials,
     /// What the credentials were made from. `collectix status` proves itself with the same.
     pub token: Option<Secret>,
     pub tls_folder: Option<PathBuf>,
     pub network: Network,
+    /// These three are as in [`PeerInfo`].
+    pub memory_domain: Option<u64>,
+    pub core_domain: Option<u64>,
+    pub cores: usize,
     /// Whether frames over TCP have checksums, if the user has said.
     pub checksums: Option<bool>,
     /// Whether survivors need a majority even if all the others seem to be dead.
     pub requires_majority: bool,
+    pub launcher_store: Option<LauncherStore>,
+}
+
+impl PeerConfig {
+    /// Opens the port of the process with this key, and says what the others must know of it.
+    pub fn listen(&self, reach: Reach, key: u64) -> Result<(TcpListener, PeerInfo), String> {
+        let (listener, endpoint) = self.network.listen(reach).map_err(|error| files::describe(&error))?;
+        if endpoint.addresses.is_empty() {
+            return Err("its host has no address but loopback: set COLLECTIX_ADDRESS".into());
+        }
+        let (memory_domain, core_domain) = (self.memory_domain, self.core_domain);
+        Ok((listener, PeerInfo { endpoint, key, memory_domain, core_domain, cores: self.cores }))
+    }
+
+    /// The same for a job that meets at this store.
+    pub fn at(mut self, source: Option<&StoreSource>) -> Self {
+        if let Some(StoreSource::Id(id)) = source {
+            self.credentials.secret = self.credentials.secret.derive(&id.secret);
+        }
+        self
+    }
 }
 
 impl Settings {
-    /// Returns nothing for a group of one. It reads the TLS files and lists the interfaces, so it may block.
-    pub fn join_config(&self, environment: &Environment) -> Result<Option<(JoinConfig, StoreSource)>> {
+    /// It reads the TLS files and lists the interfaces, so it may block.
+    pub fn start(&self, environment: &Environment) -> Result<Start> {
+        let peer = self.peer_config(environment)?;
+        let expects =
+            environment.or(self.expects_newcomers, "COLLECTIX_EXPECT_NEWCOMERS", "0 or 1", switch)?;
+        let expects_newcomers = expects == Some(true);
+        match self.identity(environment)? {
+            Some((rank, size, launcher)) => {
+                let source = self.store_source(environment, size, &launcher, &peer.network)?;
+                let peer = peer.at(Some(&source));
+                Ok(Start::Meet(JoinConfig { rank, size, job: launcher.job, expects_newcomers, peer }, source))
+            }
+            None if expects_newcomers => {
+                let source = self.stated_store(environment, &peer.network)?;
+                Ok(Start::Alone(peer.at(source.as_ref()), source))
+            }
+            None => Ok(Start::Local),
+        }
+    }
+
+    pub(super) fn peer_config(&self, environment: &Environment) -> Result<PeerConfig> {
         let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
-        let network = self.network(environment)?;
-        let tls = self.tls_config(environment)?;
+        let transport = transport.unwrap_or_default();
+        let (network, tls) = (self.network(environment)?, self.tls_config(environment)?);
         let checksums = environment.or(None, "COLLECTIX_CHECKSUM", "0 or 1", switch)?;
         let majority = environment.or(None, "COLLECTIX_QUORUM", "survivors or majority", is_majority)?;
-        let Some((rank, size, launcher)) = self.identity(environment)? else { return Ok(None) };
-        let source = self.store_source(environment, size, &launcher, &network)?;
         let token = self.token(environment);
-        let mut secret = token.clone().unwrap_or_default();
-        if let StoreSource::Id(id) = &source {
-            secret = secret.derive(&id.secret);
-        }
-        Ok(Some((
-            JoinConfig {
-                rank,
-                size,
-                job: launcher.job,
-                transport: transport.unwrap_or_default(),
-                credentials: JobCredentials { secret, tls },
-                token,
-                tls_folder: self.tls_folder(environment),
-                network,
-                checksums,
-                requires_majority: majority == Some(true),
-            },
-            source,
-        )))
+        Ok(PeerConfig {
+            transport,
+            credentials: JobCredentials { secret: token.clone().unwrap_or_default(), tls },
+            token,
+            tls_folder: self.tls_folder(environment),
+            network,
+            memory_domain: host::memory_domain(interfaces::machine()).filter(|_| transport != Transport::Tcp),
+            core_domain: host::core_domain(),
+            cores: cores(),
+            checksums,
+            requires_majority: majority == Some(true),
+            launcher_store: self.launcher_store(environment)?,
+        })
     }
 
     pub fn token(&self, environment: &Environment) -> Option<Secret> {
@@ -83,7 +147,7 @@ impl Settings {
         self.tls_folder(environment).map(load).transpose()
     }
 
-    fn identity(&self, environment: &Environment) -> Result<Option<(usize, usize, Launcher)>> {
+    pub(super) fn identity(&self, environment: &Environment) -> Result<Option<(usize, usize, Launcher)>> {
         let launcher = Launcher::detect(environment);
         let read = |own, launchers| -> Result<Option<(&str, usize)>> {
             let Some(name) = first_set(environment, &[own]).or(launchers) else { return Ok(None) };
@@ -165,7 +229,7 @@ fn is_majority(quorum: &str) -> Option<bool> {
     }
 }
 
-fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
+pub(super) fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     Some(parse(first.trim())?..=parse(last.trim())?)
 }

@@ -2,6 +2,7 @@
 
 mod join;
 mod launcher;
+mod newcomer;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -15,7 +16,8 @@ use std::time::Duration;
 use collectix_core::call::{Options, Vendor};
 use collectix_core::name::{self, UnknownName};
 
-pub(crate) use self::join::{JoinConfig, has_rank};
+pub(crate) use self::join::{JoinConfig, PeerConfig, Start, has_rank};
+pub(crate) use self::newcomer::NewcomerConfig;
 pub(crate) use self::store::StoreChoice;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};
@@ -29,6 +31,8 @@ const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(30);
 
 /// The variable by which `collectix run` tells its own ranks from the host's other ones.
 pub(crate) const LAUNCH_VARIABLE: &str = "COLLECTIX_LAUNCH";
+/// The variable by which a launcher that replaces ranks names its [store](super::launcher_store).
+pub(crate) const LAUNCHER_STORE_VARIABLE: &str = "COLLECTIX_LAUNCHER_STORE";
 
 /// The most ranks in a job. The directory of all their addresses must fit in a control message.
 pub const MAX_RANKS: usize = 1 << 17;
@@ -72,6 +76,8 @@ pub(crate) struct Settings {
     /// The rank, and the size of the group.
     pub rank: Option<(usize, usize)>,
     pub store: Option<StoreChoice>,
+    pub members: Option<String>,
+    pub expects_newcomers: Option<bool>,
     pub token: Option<Secret>,
     pub tls: Option<PathBuf>,
     pub interface: Option<String>,

@@ -10,7 +10,10 @@ fn read(
     variables: &[(&str, &str)],
 ) -> Result<(Options, Option<(JoinConfig, StoreSource)>)> {
     let environment = Environment::new(variables.iter().map(|&(name, value)| (name.into(), value.into())));
-    Ok((settings.options(&environment)?, settings.join_config(&environment)?))
+    Ok((
+        settings.options(&environment)?,
+        settings.start(&environment).map(crate::bootstrap::settings::Start::meeting)?,
+    ))
 }
 
 #[test]
@@ -32,7 +35,7 @@ fn untidy_values_are_read_as_meant() {
     ];
     let (options, config) = read(&Settings::default(), &variables).unwrap();
     let (config, source) = config.unwrap();
-    assert_eq!((config.rank, config.size, config.transport), (1, 4, Transport::Tcp));
+    assert_eq!((config.rank, config.size, config.peer.transport), (1, 4, Transport::Tcp));
     assert_eq!(source.to_string(), "the store at [::1]:29500");
     assert_eq!((options.timeout, options.reproducible), (Duration::from_millis(2500), true));
 }

@@ -1,4 +1,4 @@
-//! What a running rank lists of itself, so that an observer on its host finds it with no argument.
+//! What a running rank lists of itself, so that an observer or a newcomer on its host finds it with no argument.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -22,6 +22,10 @@ pub(crate) struct Entry {
     pub rank: usize,
     pub endpoint: Endpoint,
     pub observer_key: Mac,
+    /// What a newcomer proves itself with, if the job has no token.
+    pub invitation: Option<Mac>,
+    /// The port at which rank 0 served the job's store, if it did.
+    pub master_port: Option<u16>,
     pub tls_folder: Option<PathBuf>,
     /// The launcher's name for its run, if that is `collectix run`.
     pub launch: Option<String>,

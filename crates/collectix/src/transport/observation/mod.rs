@@ -1,12 +1,11 @@
 //! Lets `collectix status` and the launcher ask a running rank what it is doing, at the port that the rank has anyway.
 //!
-//! An *observer* is no member of the job. It asks one question on each connection, and no question changes anything.
+//! An *observer* is no member of the job. It makes one [inquiry](super::inquiry) on each connection, and no question changes anything.
 //! Invariants:
 //!
 //! - An observer proves itself with the job's token, or with the job's *observer key*. Only members can compute that key,
 //!   and they [list](Entry) it for their own user. So a job with no token can be observed only from its own hosts.
 //! - Neither the observer key nor any answer is of use in joining the job, or in passing for a member.
-//! - The observer proves itself first, so a stranger gets nothing on which to test guesses of the token.
 
 mod entry;
 mod observer;
@@ -18,7 +17,6 @@ pub(crate) use self::entry::Entry;
 pub use self::observer::Unanswered;
 pub(crate) use self::observer::{Members, Observer};
 pub(crate) use self::responder::Responder;
-use super::directory::Directory;
 use crate::net::Endpoint;
 use crate::secret::{Mac, Secret};
 
@@ -38,15 +36,10 @@ enum Question {
 enum Answer {
     Members {
         job: u64,
-        endpoints: Vec<Endpoint>,
+        endpoints: Vec<(usize, Endpoint)>,
     },
     /// As JSON, which has a stable format.
     Record(String),
-}
-
-/// The members' keys are secret even in a job that has no token, and cannot be worked out from this.
-pub(crate) fn observer_key(job_secret: &Secret, directory: &Directory) -> Mac {
-    job_secret.sign("observer", &Vec::from_iter(directory.0.iter().map(|peer| peer.key)))
 }
 
 fn secret_of_key(key: &Mac) -> Secret {

@@ -1,21 +1,19 @@
 //! An observer's end of its connections.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use collectix_core::dump::Dump;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::net::TcpStream;
 
 use super::{Answer, Entry, PREAMBLE, Question, secret_of_key};
-use crate::codec;
 use crate::net::tls::TlsConfig;
 use crate::net::{Endpoint, interfaces};
-use crate::secret::{self, Mac, Nonce, Secret};
+use crate::secret::Secret;
 use crate::transport::auth::is_hangup;
-use crate::transport::stream::MaybeTlsStream;
+use crate::transport::inquiry::Asker;
 
 /// How long a rank has to answer.
 const PATIENCE: Duration = Duration::from_millis(1200);
@@ -37,26 +35,23 @@ pub enum Unanswered {
     Rejected,
 }
 
-/// A job, and where each of its ranks listens.
+/// A job, and where each member listens, by world rank.
 pub(crate) struct Members {
     pub job: u64,
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<(usize, Endpoint)>,
 }
 
-pub(crate) struct Observer {
-    secret: Secret,
-    tls: Option<TlsConfig>,
-}
+pub(crate) struct Observer(Asker);
 
 impl Observer {
     pub fn with_token(token: Secret, tls: Option<TlsConfig>) -> Self {
-        Self { secret: token, tls }
+        Self(Asker { preamble: PREAMBLE, secret: token, tls })
     }
 
     /// The observer of a listed rank's job. This reads the job's TLS files, if it has any.
     pub fn of(entry: &Entry) -> Result<Self, String> {
         let tls = entry.tls_folder.as_deref().map(TlsConfig::load).transpose()?;
-        Ok(Self { secret: secret_of_key(&entry.observer_key), tls })
+        Ok(Self::with_token(secret_of_key(&entry.observer_key), tls))
     }
 
     /// The addresses at which this host may reach a rank.
@@ -95,11 +90,11 @@ impl Observer {
         question: &Question,
         understand: impl Fn(Answer) -> Option<T>,
     ) -> Result<T, Unanswered> {
-        let attempt = |&address| tokio::time::timeout(PATIENCE, self.ask_at(address, question));
+        let attempt = |&address| tokio::time::timeout(PATIENCE, self.0.ask(address, question));
         let mut attempts: FuturesUnordered<_> = addresses.iter().map(attempt).collect();
         let mut failures = Vec::new();
         while let Some(outcome) = attempts.next().await {
-            failures.push(match outcome.map(|answer| answer.map(&understand)) {
+            failures.push(match outcome.map(|answer| answer.map(|(answer, _)| understand(answer))) {
                 Ok(Ok(Some(answer))) => return Ok(answer),
                 Ok(Ok(None)) => Unanswered::Failed("another rank answers at its address".to_owned()),
                 Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Unanswered::Gone,
@@ -114,23 +109,5 @@ impl Observer {
             move |failure| !has_silent || *failure != Unanswered::Gone
         });
         Err(failures.into_iter().max().unwrap_or_else(|| Unanswered::Failed("it has no address".to_owned())))
-    }
-
-    async fn ask_at(&self, address: SocketAddr, question: &Question) -> io::Result<Answer> {
-        let mut stream =
-            MaybeTlsStream::open(TcpStream::connect(address).await?, self.tls.as_ref(), true).await?;
-        let ours = secret::nonce()?;
-        stream.send(&[&PREAMBLE[..], &codec::encode(&ours)].concat()).await?;
-        let challenges: [Nonce; 2] = [ours, codec::read(&mut stream, 2 * size_of::<Nonce>()).await?];
-        stream
-            .send(&codec::encode(&(question, self.secret.sign("question", &(challenges, question)))))
-            .await?;
-        let (answer, mac): (Answer, Mac) = codec::read(&mut stream, codec::LIMIT).await?;
-        match self.secret.verify(&mac, "answer", &(challenges, &answer)) {
-            true => Ok(answer),
-            false => {
-                Err(io::Error::new(ErrorKind::InvalidData, "something other than the rank answers there"))
-            }
-        }
     }
 }

@@ -1,20 +1,17 @@
 //! A rank's end of an observer's connection.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::sync::Arc;
 
 use actix::Recipient;
 use tokio::sync::oneshot;
 
-use super::{Answer, Question, observer_key, secret_of_key};
-use crate::codec;
-use crate::secret::{self, Mac, Nonce, Secret};
+use super::{Answer, PREAMBLE, Question, secret_of_key};
+use crate::secret::Secret;
 use crate::transport::TransportEvent;
 use crate::transport::directory::Directory;
+use crate::transport::inquiry::Inquiry;
 use crate::transport::stream::MaybeTlsStream;
-
-/// The longest message from an observer.
-const MESSAGE_LIMIT: usize = 256;
 
 pub(crate) struct Responder {
     directory: Arc<Directory>,
@@ -30,21 +27,17 @@ impl Responder {
         token: Option<Secret>,
         scheduler: Recipient<TransportEvent>,
     ) -> Self {
-        let secrets =
-            token.into_iter().chain([secret_of_key(&observer_key(job_secret, &directory))]).collect();
+        let secrets = token.into_iter().chain([secret_of_key(&directory.observer_key(job_secret))]).collect();
         Self { directory, secrets, scheduler }
     }
 
     /// Answers one question. The preamble has been read.
-    pub async fn respond(&self, mut stream: MaybeTlsStream) -> io::Result<()> {
-        let challenges: [Nonce; 2] = [codec::read(&mut stream, MESSAGE_LIMIT).await?, secret::nonce()?];
-        stream.send(&codec::encode(&challenges[1])).await?;
-        let (question, mac): (Question, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
-        let is_proof = |secret: &&Secret| secret.verify(&mac, "question", &(challenges, &question));
-        let secret = self.secrets.iter().find(is_proof).ok_or(ErrorKind::PermissionDenied)?;
+    pub async fn respond(&self, stream: MaybeTlsStream) -> io::Result<()> {
+        let (inquiry, question) = Inquiry::read(stream, PREAMBLE, &self.secrets).await?;
         let answer = match question {
             Question::Members => {
-                let endpoints = self.directory.0.iter().map(|peer| peer.endpoint.clone()).collect();
+                let endpoints =
+                    self.directory.members().map(|(peer, info)| (peer, info.endpoint.clone())).collect();
                 Answer::Members { job: self.directory.job(), endpoints }
             }
             Question::Record { recent } => {
@@ -55,6 +48,6 @@ impl Responder {
                 Answer::Record(String::from_utf8(json).map_err(io::Error::other)?)
             }
         };
-        stream.send(&codec::encode(&(&answer, secret.sign("answer", &(challenges, &answer))))).await
+        inquiry.answer(&answer).await
     }
 }

@@ -19,7 +19,7 @@ fn group(variables: &[&str], ancestry: &[&str]) -> String {
     let process = |(index, line): (usize, &&str)| Process::new(102 + index - ancestry.len(), line);
     let environment = Environment::new(pairs.map(|(name, value)| (name.into(), value.into())))
         .with_ancestry(ancestry.iter().enumerate().map(process).collect());
-    match Settings::default().join_config(&environment) {
+    match Settings::default().start(&environment).map(crate::bootstrap::settings::Start::meeting) {
         Ok(None) => ALONE.into(),
         Ok(Some((config, source))) => {
             let job = config.job.map(|job| format!(" in {job}")).unwrap_or_default();
