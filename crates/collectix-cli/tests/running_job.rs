@@ -4,10 +4,12 @@
 
 #![cfg(target_os = "linux")]
 
-use std::io::{BufRead, BufReader, Read, Write};
+mod launcher;
+
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
-use std::process::{self, Child, Command, Output, Stdio};
+use std::process::{self, Command, Output, Stdio};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -17,20 +19,12 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
 
-const COLLECTIX: &str = env!("CARGO_BIN_EXE_collectix");
-const PATIENCE: Duration = Duration::from_secs(60);
+use self::launcher::{COLLECTIX, Launcher, PATIENCE};
+
 const TOKEN: &str = "open sesame";
 
 /// The test with 64 ranks keeps the cores busy for seconds, so it does not run beside the one that counts seconds.
 static CORES: Mutex<()> = Mutex::new(());
-
-struct Launcher {
-    child: Child,
-    /// The lines of both its outputs.
-    lines: flume::Receiver<String>,
-    seen: String,
-    _folder: tempfile::TempDir,
-}
 
 /// In a rank, this runs `body` and exits.
 fn as_rank(body: impl FnOnce(Group)) {
@@ -46,55 +40,6 @@ fn as_rank(body: impl FnOnce(Group)) {
 
 fn sleep_for_good() {
     thread::sleep(2 * PATIENCE);
-}
-
-impl Launcher {
-    fn start(options: &str, variables: &[(&str, &str)]) -> Self {
-        let ((reader, writer), folder) = (std::io::pipe().unwrap(), tempfile::tempdir().unwrap());
-        let mut command = Command::new(COLLECTIX);
-        command.arg("run").args(options.split(' ')).arg(env::current_exe().unwrap());
-        command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
-        command.env("TMPDIR", folder.path()).env("COLLECTIX_TIMEOUT", "100").envs(variables.iter().copied());
-        let child =
-            command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
-        let (sender, lines) = flume::unbounded();
-        thread::spawn(move || {
-            BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Self { child, lines, seen: String::new(), _folder: folder }
-    }
-
-    /// Waits for a line with these words, and returns the rest of it.
-    #[track_caller]
-    fn after(&mut self, words: &str) -> String {
-        while !self.seen.contains(words) {
-            let Ok(line) = self.lines.recv_timeout(PATIENCE) else {
-                panic!("no {words:?} in:\n{}", self.seen)
-            };
-            self.seen += &(line + "\n");
-        }
-        self.seen.split_once(words).unwrap().1.lines().next().unwrap().to_owned()
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
-    }
-
-    /// The exit code, and all the output.
-    fn finish(&mut self) -> (Option<i32>, &str) {
-        while let Ok(line) = self.lines.recv_timeout(PATIENCE) {
-            self.seen += &(line + "\n");
-        }
-        println!("{}", self.seen);
-        (self.child.wait().unwrap().code(), &self.seen)
-    }
-}
-
-impl Drop for Launcher {
-    fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
-    }
 }
 
 fn status(arguments: &[&str], token: &str) -> Output {

@@ -3,11 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
 use collectix::ReduceOp::Sum;
-use collectix::{Compare, ErrorKind, Group, Symmetric, Transfer, Work};
+use collectix::store::MemoryStore;
+use collectix::{Builder, Compare, ErrorKind, Group, Symmetric, Transfer, Work};
 use futures::FutureExt;
 use futures::executor::block_on;
 
@@ -196,7 +198,7 @@ fn a_symmetric_call_that_is_dropped_at_any_await_still_takes_effect() {
 }
 
 #[test]
-fn a_rank_that_drops_its_join_or_its_shrink_has_left_the_new_group() {
+fn a_rank_that_drops_its_join_its_shrink_or_its_grow_has_left_the_new_group() {
     for polls in [0, 1, 3, 10] {
         let port = Port::reserve();
         let [mut dropped, kept] = [0, 1].map(|rank| port.builder(rank, 2).init());
@@ -204,11 +206,22 @@ fn a_rank_that_drops_its_join_or_its_shrink_has_left_the_new_group() {
         drop(dropped);
         assert_eq!(kept.wait().unwrap().barrier().wait().unwrap_err().kind(), ErrorKind::PeerLost);
 
-        let mut groups = Link::Local.groups(2);
-        let (mut dropped, kept) = (groups[0].shrink(), groups[1].shrink());
+        for regroup in [Group::shrink, Group::grow] {
+            let mut groups = Link::Local.groups(2);
+            let (mut dropped, kept) = (regroup(&groups[0]), regroup(&groups[1]));
+            poll_times(&mut dropped, polls);
+            drop((dropped, groups.remove(0)));
+            assert_eq!(kept.wait().unwrap().barrier().wait().unwrap_err().ranks(), [0]);
+        }
+
+        let builder = Builder::new().store(Arc::new(MemoryStore::new())).dump_dir(None);
+        let founders = finish([0, 1].map(|rank| builder.clone().rank(rank, 2).init()));
+        let mut dropped = builder.join_running();
         poll_times(&mut dropped, polls);
-        drop((dropped, groups.remove(0)));
-        assert_eq!(kept.wait().unwrap().barrier().wait().unwrap_err().ranks(), [0]);
+        drop(dropped);
+        for group in finish(founders.iter().map(|group| group.grow_to(3..))) {
+            assert_eq!(group.recv([0_u8], 2, 0).wait().unwrap_err().ranks(), [2]);
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod cancelling;
 mod coalesced;
 mod collectives;
 mod executors;
+mod growing;
 mod huge;
 mod in_flight;
 mod inbox;
