@@ -252,6 +252,8 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
     pub fn poll_actions(&mut self) -> Vec<Action> {
         let mut actions = std::mem::take(&mut self.actions);
         actions.splice(..0, self.mux.poll_dials().into_iter().map(Action::Dial));
+        // The driver must know of a newcomer before it can dial it.
+        actions.sort_by_key(|action| !matches!(action, Action::Regrouped(..)));
         actions
     }
 

@@ -82,6 +82,10 @@ impl Directory {
         self.members.get(&peer).or_else(|| self.former.get(&peer))
     }
 
+    pub fn is_former(&self, peer: usize) -> bool {
+        self.former.contains_key(&peer)
+    }
+
     /// The world rank of the member that has this key.
     pub fn member_with(&self, key: u64) -> Option<usize> {
         self.members().find(|(_, info)| info.key == key).map(|(peer, _)| peer)

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use collectix::{Algorithm, ErrorKind, ReduceOp};
+use collectix_core::dump::PeerRecord;
 
 use crate::check::{
     DEADLINE, LARGE, Reconnections, SILENT, SMALL, assert_blames, assert_healthy, assert_within_a_second,
@@ -36,6 +37,45 @@ fn an_unplugged_rank_is_named_as_silent() {
             }
         });
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_host_that_is_taken_away_is_let_go_once_the_job_has_gone_on_without_it() {
+    Job::new(3, Link::Hosts(&[0, 1, 2])).timeout(Duration::from_secs(4)).run_and_exit(|group| {
+        group.with_algorithm(Algorithm::Direct).all_gather([0_u8]).wait().unwrap();
+        board::meet("warm");
+        if group.rank() == 2 {
+            network::unplug(2);
+        }
+        board::meet("unplugged");
+        if group.rank() < 2 {
+            group.with_algorithm(Algorithm::Direct).all_gather([0_u8]).wait().unwrap_err();
+            let shrunk = group.shrink().wait().unwrap();
+            drop(group);
+            let is_let_go =
+                |peer: &PeerRecord| peer.rank == 2 && peer.link.is_none() && peer.departure.is_some();
+            while !shrunk.flight_record().peers.iter().any(is_let_go) {
+                thread::sleep(Duration::from_millis(100));
+            }
+            assert_healthy(&shrunk, &[0, 1]);
+        }
+        board::meet("finished");
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_of_one_rank_that_expects_newcomers_is_joined_from_other_hosts() {
+    Job::new(3, Link::Hosts(&[0, 1, 2])).run_joining(|builder| {
+        let builder = builder.token("sesame").ports(29600..=29600);
+        let founder =
+            (board::me() == 0).then(|| builder.clone().rank(0, 1).expect_newcomers(true).init().wait());
+        board::meet("started the job");
+        let group = founder.map_or_else(|| builder.join_running(), |founder| founder.unwrap().grow_to(3..));
+        assert_healthy(&group.wait().unwrap(), &[0, 1, 2]);
+        board::meet("finished");
+    });
 }
 
 const FOUR_HOSTS: Link = Link::Hosts(&[0, 1, 2, 3]);

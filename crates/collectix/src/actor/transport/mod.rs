@@ -202,7 +202,18 @@ impl Transport {
             self.check_for_shortage();
             self.peers.entry(peer).and_modify(|state| state.note_failed_dial(ending, self.config.me, peer));
         }
+        let outcome = outcome.map_err(|ending| self.give_up_if_left_out(peer, ending));
         self.connections.handle_handshake(peer, attempt, outcome);
+    }
+
+    /// A host that has been taken away refuses nothing. Its rank would be dialled, and its frames kept, for ever.
+    fn give_up_if_left_out(&mut self, peer: usize, ending: Ending) -> Ending {
+        let time = self.peers.get_mut(&peer).map(Peer::note_unreachable);
+        let is_left_out = self.directory.as_ref().is_some_and(|directory| directory.is_former(peer));
+        match is_left_out && !ending.is_final() && time >= Some(self.config.timeout) {
+            true => Ending::Declined(format!("the job has gone on without it, and {ending}")),
+            false => ending,
+        }
     }
 
     fn check_for_shortage(&mut self) {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use collectix_core::connection::Ending;
 use metrics::counter;
@@ -29,6 +30,8 @@ pub(super) struct Peer {
     /// The first sign that the current connection has broken.
     cause: Option<Ending>,
     failed_dials: u32,
+    /// Since when every dial has failed.
+    unreachable_since: Option<Instant>,
     pub has_said_goodbye: bool,
 }
 
@@ -101,10 +104,15 @@ impl Peer {
         }
     }
 
+    /// Notes that a dial has failed, and returns for how long all have.
+    pub fn note_unreachable(&mut self) -> Duration {
+        self.unreachable_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
     fn attach(&mut self, Established { control, data, .. }: Established) {
         let session = self.session.as_ref().expect("a session is opened before it gets connections");
         session.control.attach(control);
         session.data.iter().zip(data).for_each(|(stream, connection)| stream.attach(connection));
-        self.failed_dials = 0;
+        (self.failed_dials, self.unreachable_since) = (0, None);
     }
 }
