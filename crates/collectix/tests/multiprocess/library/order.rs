@@ -17,7 +17,7 @@ fn the_host_queues_100_pairs_of_kernel_and_call_before_the_first_has_ended() {
         let _first = rank.warm_up(&rank.group);
         // A host that waits for its stream is behind any kernel. One that is only overloaded is ahead of the longer.
         let is_ahead =
-            |seconds| rank.group.agree(queue_pairs(rank, Duration::from_secs(seconds))).wait().unwrap();
+            |seconds| rank.group.agree(queue_pairs(&rank, Duration::from_secs(seconds))).wait().unwrap();
         assert!(is_ahead(3) || is_ahead(20));
     });
 }
