@@ -11,3 +11,8 @@ pub mod report;
 pub mod trainer;
 #[cfg(any(feature = "burn", feature = "candle"))]
 pub mod transformer;
+
+/// Has the tests compile the guide's program.
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../docs/elastic.md")]
+struct ElasticGuide;

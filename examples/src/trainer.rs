@@ -1,7 +1,6 @@
 //! Data-parallel training: every rank holds the whole model, and works on its share of each batch.
 //!
-//! The ranks start from the same weights and get the same bits for each gradient, so they stay identical
-//! without ever exchanging weights again.
+//! The ranks start from the same weights and get the same bits for each gradient, so they stay identical.
 
 use collectix::Group;
 use collectix_train::{Options, Parameter, Result, Sampler, Step, Synchronizer};
@@ -32,10 +31,23 @@ impl<'a> Trainer<'a> {
         let layers = model.layers_mut().enumerate();
         let parameters = layers
             .map(|(layer, weights)| Parameter::new(format!("layer {layer}"), &[weights.len()], weights));
-        // The layers are so small that by default all would share a bucket, which would leave at the very end.
-        let sync = Synchronizer::new(group, parameters, options.bucket_bytes(64 << 10)).await?;
         let sampler = Sampler::new(corpus.example_count(), batch, 0)?;
-        Ok(Self { corpus, adam: Adam::new(&model), model, sync, sampler, steps: 0 })
+        // The layers are so small that by default all would share a bucket, which would leave at the very end.
+        let sync =
+            Synchronizer::new(group, parameters, options.bucket_bytes(64 << 10).sampler(sampler)).await?;
+        Ok(Self { corpus, adam: Adam::default(), model, sync, sampler, steps: 0 })
+    }
+
+    /// Resumes, admits newcomers and starts checkpoints, as the options ask, and returns how many steps the job has completed.
+    /// A job that is elastic or has checkpoints calls this before every step.
+    pub async fn next_step(&mut self) -> Result<usize> {
+        self.steps = self.sync.next_step(self.adam.state(&mut self.model)).await?;
+        Ok(self.steps)
+    }
+
+    /// Writes a checkpoint, and waits until it is on disk.
+    pub async fn save(&mut self) -> Result<()> {
+        self.sync.save(self.adam.state(&mut self.model)).await
     }
 
     /// Learns from the next batch, and returns its mean loss over all ranks.
@@ -51,7 +63,9 @@ impl<'a> Trainer<'a> {
         }
         let step = self.sync.finish().await?;
 
-        self.adam.update(&mut self.model, self.sync.gradients().map(|(_, gradient)| gradient));
+        self.adam.update(&mut self.model, self.sync.gradients());
+        // This sends something only if the optimiser is sharded.
+        self.sync.gather(self.model.layers_mut()).await?;
         self.steps += 1;
         let [loss] = self.sync.mean([loss.into()], share.len()).await?;
         Ok((step, loss))

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use collectix::Group;
 use collectix_sim::Simulation;
-use collectix_train::{Sampler, block_on};
+use collectix_train::{Options, Sampler, block_on};
 use fastrand::Rng;
 
 use crate::corpus::{Corpus, Token};
@@ -21,6 +21,7 @@ pub const HEADS: usize = 4;
 pub const LEARNING_RATE: f64 = 3e-3;
 /// Well above the rounding error of a gradient, which AdamW would otherwise scale up to a whole step.
 pub const EPSILON: f64 = 1e-6;
+const STEPS_PER_CHECKPOINT: usize = 100;
 
 /// The result of anything in an example.
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -48,6 +49,9 @@ struct Args {
     /// How many characters the trained model writes
     #[arg(long, value_name = "N", default_value = "200")]
     write: usize,
+    /// Resume from this folder, and write checkpoints to it
+    #[arg(long, value_name = "FOLDER")]
+    checkpoints: Option<PathBuf>,
     /// Run this many simulated ranks in this process
     #[arg(long, value_name = "N")]
     simulate: Option<NonZeroUsize>,
@@ -82,6 +86,8 @@ pub struct Task {
     pub dimensions: Dimensions,
     /// How many steps to take.
     pub steps: usize,
+    /// The folder of the checkpoints, if any are wanted.
+    pub checkpoints: Option<PathBuf>,
     corpus: Corpus,
     sampler: Sampler,
     write: usize,
@@ -128,10 +134,20 @@ impl Task {
                 layers: args.layers.get(),
             },
             steps: args.steps.get(),
+            checkpoints: args.checkpoints.clone(),
             sampler: Sampler::new(characters - context, args.batch.get(), 0)?,
             corpus,
             write: args.write,
         })
+    }
+
+    /// How the ranks train together.
+    pub fn options(&self) -> Options {
+        let options = Options::new().clip_norm(1.0).sampler(self.sampler);
+        match &self.checkpoints {
+            Some(folder) => options.checkpoints(folder, STEPS_PER_CHECKPOINT),
+            None => options,
+        }
     }
 
     /// Announces the run.

@@ -17,8 +17,7 @@ use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::{Device, Int, Tensor};
 use collectix::Group;
 use collectix_examples::transformer::{self, Batch, EPSILON, LEARNING_RATE, Outcome, Task};
-use collectix_train::Options;
-use collectix_train::burn::Replica;
+use collectix_train::burn::{Marks, Replica};
 
 use self::model::Transformer;
 
@@ -32,35 +31,49 @@ async fn train(group: Group, task: &Task) -> Outcome {
     device.seed(group.rank() as u64);
     let mut model = Transformer::new(task.dimensions, &device);
     let mut optimizer = AdamWConfig::new().with_epsilon(EPSILON as f32).init();
-    let mut replica = Replica::new(&group, &mut model, Options::new().clip_norm(1.0)).await?;
+    let mut replica = Replica::new(&group, &mut model, task.options()).await?;
 
     let mut progress = task.begin(&group, model.num_params());
-    for step in 0..task.steps {
+    loop {
+        let step = replica.next_step(&mut model, &mut optimizer).await?;
+        if step >= task.steps {
+            break;
+        }
         let batch = task.batch(step, replica.group());
-        let (loss, mut grads) = loss_and_gradients(&model, &batch, &device);
+        let (loss, mut grads) = backward(&mut replica, &model, &batch, &device)?;
         let step = replica.average(&model, &mut grads, batch.passages).await?;
         model = optimizer.step(LEARNING_RATE, model, grads);
 
         let [loss] = replica.mean([loss.into()], batch.passages).await?;
         progress.advance(replica.group(), step, loss);
     }
+    if task.checkpoints.is_some() {
+        replica.save(&model, &optimizer).await?;
+    }
 
     let (model, device) = (model.valid(), device.without_autodiff());
     let scores = |passage: &[u32]| {
         let inputs = Tensor::<1, Int>::from_data(passage, &device).unsqueeze();
-        Ok(model.forward(inputs).into_data().try_into_vec()?)
+        Ok(model.forward(inputs, &Marks::default()).into_data().try_into_vec()?)
     };
     task.end(replica.group(), &model.weights(), scores).await
 }
 
-fn loss_and_gradients(model: &Transformer, batch: &Batch, device: &Device) -> (f32, GradientsParams) {
+/// Returns the loss. Each block's gradients travel while the next block's are computed.
+fn backward(
+    replica: &mut Replica,
+    model: &Transformer,
+    batch: &Batch,
+    device: &Device,
+) -> Outcome<(f32, GradientsParams)> {
     if batch.passages == 0 {
-        return (0.0, GradientsParams::new());
+        return Ok((0.0, GradientsParams::new()));
     }
     let [inputs, targets] =
         [&batch.inputs, &batch.targets].map(|tokens| Tensor::<1, Int>::from_data(&tokens[..], device));
-    let scores = model.forward(inputs.reshape([batch.passages as i64, -1]));
-    let loss = CrossEntropyLossConfig::new().init(device).forward(scores, targets);
-    let grads = GradientsParams::from_grads(loss.backward(), model);
-    (loss.into_scalar(), grads)
+    let (loss, grads) = replica.backward(model, batch.passages, |model, marks| {
+        let scores = model.forward(inputs.reshape([batch.passages as i64, -1]), marks);
+        CrossEntropyLossConfig::new().init(device).forward(scores, targets)
+    })?;
+    Ok((loss.into_scalar(), grads))
 }

@@ -1,11 +1,12 @@
-//! A decoder-only transformer. It knows nothing of ranks.
+//! A decoder-only transformer. It knows nothing of ranks, and only marks where its blocks begin.
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::nn::attention::generate_autoregressive_mask;
-use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig};
 use burn::nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig};
 use burn::tensor::{Device, Int, Tensor};
 use collectix_examples::transformer::{Dimensions, HEADS};
+use collectix_train::burn::Marks;
 
 #[derive(Module, Debug)]
 pub struct Transformer {
@@ -29,11 +30,13 @@ impl Transformer {
     }
 
     /// From passages of characters to a row of scores for each place of each.
-    pub fn forward(&self, passages: Tensor<2, Int>) -> Tensor<2> {
+    pub fn forward(&self, passages: Tensor<2, Int>, marks: &Marks) -> Tensor<2> {
         let [count, context] = passages.dims();
         let mask = generate_autoregressive_mask(count, context, &passages.device());
-        let features = self.characters.forward(passages) + self.places.weight.val().unsqueeze();
-        let features = self.blocks.forward(TransformerEncoderInput::new(features).mask_attn(mask));
+        let mut features = self.characters.forward(passages) + self.places.weight.val().unsqueeze();
+        for block in &self.blocks.layers {
+            features = block.forward(marks.mark(features), None, Some(mask.clone()));
+        }
         self.output.forward(self.norm.forward(features)).flatten(0, 1)
     }
 

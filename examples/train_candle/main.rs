@@ -12,12 +12,11 @@ mod model;
 use std::process::ExitCode;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Module, Tensor};
-use candle_nn::{AdamW, Optimizer, ParamsAdamW, VarMap};
+use candle_core::{Device, Tensor};
+use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 use collectix::Group;
 use collectix_examples::transformer::{self, Batch, EPSILON, LEARNING_RATE, Outcome, Task};
-use collectix_train::Options;
-use collectix_train::candle::Replica;
+use collectix_train::candle::{AdamW, Marks, Replica};
 
 use self::model::Transformer;
 
@@ -31,32 +30,45 @@ async fn train(group: Group, task: &Task) -> Outcome {
     let model = Transformer::new(task.dimensions, &vars, group.rank() as u64)?;
     let settings = ParamsAdamW { lr: LEARNING_RATE, eps: EPSILON, ..ParamsAdamW::default() };
     let mut optimizer = AdamW::new(vars.all_vars(), settings)?;
-    let mut replica = Replica::new(&group, &vars, Options::new().clip_norm(1.0)).await?;
+    let mut replica = Replica::new(&group, &vars, task.options()).await?;
 
     let mut progress = task.begin(&group, model::weights(&vars)?.len());
-    for step in 0..task.steps {
+    loop {
+        let step = replica.next_step(&mut optimizer).await?;
+        if step >= task.steps {
+            break;
+        }
         let batch = task.batch(step, replica.group());
-        let (loss, mut grads) = loss_and_gradients(&model, &batch)?;
+        let (loss, mut grads) = backward(&mut replica, &model, &batch)?;
         let step = replica.average(&mut grads, batch.passages).await?;
         optimizer.step(&grads)?;
 
         let [loss] = replica.mean([loss.into()], batch.passages).await?;
         progress.advance(replica.group(), step, loss);
     }
+    if task.checkpoints.is_some() {
+        replica.save(&mut optimizer).await?;
+    }
 
     let scores = |passage: &[u32]| {
         let inputs = Tensor::from_slice(passage, (1, ()), &Device::Cpu)?;
-        Ok(model.forward(&inputs)?.flatten_all()?.to_vec1()?)
+        Ok(model.forward(&inputs, &Marks::default())?.flatten_all()?.to_vec1()?)
     };
     task.end(replica.group(), &model::weights(&vars)?, scores).await
 }
 
-fn loss_and_gradients(model: &Transformer, batch: &Batch) -> candle_core::Result<(f32, GradStore)> {
+/// Returns the loss. Each block's gradients travel while the next block's are computed.
+fn backward(
+    replica: &mut Replica,
+    model: &Transformer,
+    batch: &Batch,
+) -> candle_core::Result<(f32, GradStore)> {
     if batch.passages == 0 {
         return Ok((0.0, GradStore::default()));
     }
     let inputs = Tensor::from_slice(&batch.inputs, (batch.passages, ()), &Device::Cpu)?;
     let targets = Tensor::new(&batch.targets[..], &Device::Cpu)?;
-    let loss = candle_nn::loss::cross_entropy(&model.forward(&inputs)?, &targets)?;
-    Ok((loss.to_scalar()?, loss.backward()?))
+    let forward = |marks: &Marks| candle_nn::loss::cross_entropy(&model.forward(&inputs, marks)?, &targets);
+    let (loss, grads) = replica.backward(batch.passages, forward)?;
+    Ok((loss.to_scalar()?, grads))
 }

@@ -1,10 +1,11 @@
-//! A decoder-only transformer. It knows nothing of ranks.
+//! A decoder-only transformer. It knows nothing of ranks, and only marks where its blocks begin.
 
 use std::collections::BTreeMap;
 
 use candle_core::{D, DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{Embedding, Init, Linear, VarBuilder, VarMap, embedding, linear, linear_no_bias, ops};
 use collectix_examples::transformer::{Dimensions, HEADS};
+use collectix_train::candle::Marks;
 use fastrand::Rng;
 
 pub struct Transformer {
@@ -57,14 +58,12 @@ impl Transformer {
         }
         Ok(model)
     }
-}
 
-/// From passages of characters to a row of scores for each place of each.
-impl Module for Transformer {
-    fn forward(&self, passages: &Tensor) -> Result<Tensor> {
+    /// From passages of characters to a row of scores for each place of each.
+    pub fn forward(&self, passages: &Tensor, marks: &Marks) -> Result<Tensor> {
         let mut features = self.characters.forward(passages)?.broadcast_add(&self.places)?.flatten_to(1)?;
         for block in &self.blocks {
-            features = block.forward(&features, &self.mask)?;
+            features = block.forward(&marks.mark(&features)?, &self.mask)?;
         }
         features.apply(&self.norm)?.apply(&self.output)
     }

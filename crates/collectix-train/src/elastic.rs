@@ -1,8 +1,8 @@
-//! The ranks that train together, and how they carry on when some are lost.
+//! The ranks that train together, and how they carry on when some are lost or others join.
 
 use collectix::{ErrorKind, Group};
 
-use crate::{Error, Result};
+use crate::{Error, Options, Result};
 
 pub(crate) struct ElasticGroup {
     /// A group that only the synchroniser calls. Ranks send a bucket at different points of their programs, so on
@@ -14,8 +14,11 @@ pub(crate) struct ElasticGroup {
 }
 
 impl ElasticGroup {
-    pub async fn new(group: &Group, survives: bool) -> Result<Self> {
-        Ok(Self { internal: duplicate(group).await?, user: group.clone(), survives })
+    pub async fn new(group: &Group, options: &Options) -> Result<Self> {
+        let (given, copy) = (group.clone(), duplicate(group).await?);
+        // A copy cannot grow, so an elastic synchroniser keeps the given group for itself.
+        let (internal, user) = if options.elastic.is_some() { (given, copy) } else { (copy, given) };
+        Ok(Self { internal, user, survives: options.survive })
     }
 
     /// Waits until every survivor has finished the calls so far, if the group is to survive.
@@ -29,6 +32,33 @@ impl ElasticGroup {
         Ok(())
     }
 
+    /// How many processes are waiting to join, as far as this rank knows.
+    pub fn newcomers_waiting(&self) -> usize {
+        self.internal.newcomers_waiting()
+    }
+
+    /// Admits the newcomers that are waiting, and waits for more if the group is too small.
+    pub async fn grow(&mut self, options: &Options) -> Result<()> {
+        let (least, most) = options.elastic.expect("only an elastic group grows");
+        self.replace(self.internal.grow_to(least..=most).await?).await?;
+        tracing::info!(ranks = ?world_ranks(&self.internal), "training goes on with these ranks");
+        Ok(())
+    }
+
+    /// Goes on without these ranks, once they have left. Each of them gets its error instead.
+    pub async fn expel(&mut self, mut misfits: Vec<(usize, Error)>) -> Result<()> {
+        if let Some(own) = misfits.iter().position(|&(rank, _)| rank == self.internal.rank()) {
+            return Err(misfits.swap_remove(own).1);
+        }
+        misfits.iter().for_each(|(_, error)| tracing::warn!(%error, "a newcomer is turned away"));
+        self.replace(self.internal.shrink().await?).await
+    }
+
+    async fn replace(&mut self, internal: Group) -> Result<()> {
+        (self.user, self.internal) = (duplicate(&internal).await?, internal);
+        Ok(())
+    }
+
     /// Agrees with the other survivors on whether an attempt succeeded everywhere. `None` means that it did not:
     /// the group has shrunk, and all must try again. An attempt must therefore have no effect beyond its result.
     pub async fn confirm<T>(&mut self, attempt: Result<T>) -> Result<Option<T>> {
@@ -38,8 +68,7 @@ impl ElasticGroup {
         if self.internal.agree(attempt.is_ok()).await? {
             return attempt.map(Some);
         }
-        self.internal = self.internal.shrink().await?;
-        self.user = duplicate(&self.internal).await?;
+        self.replace(self.internal.shrink().await?).await?;
         let cause = attempt.err().map(tracing::field::display);
         tracing::warn!(survivors = ?world_ranks(&self.internal), cause, "training goes on with fewer ranks");
         Ok(None)

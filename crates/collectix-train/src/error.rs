@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::fmt;
+use std::path::PathBuf;
 
 /// The result of anything that can fail here.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +28,22 @@ pub enum Error {
     /// A device or a framework could not read or write a tensor.
     #[error(transparent)]
     Tensor(Box<dyn std::error::Error + Send + Sync>),
+    /// A checkpoint could not be written, or cannot be loaded.
+    #[error("checkpoint {} on rank {rank}: {cause}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The rank that wrote or read it.
+        rank: usize,
+        /// The file, or its folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// Only newcomers are left, and none of them can see a checkpoint.
+    #[error(
+        "every rank that had the state of training was lost before it could hand that over, and there is no checkpoint"
+    )]
+    StateLost,
 }
 
 impl Error {

@@ -3,6 +3,7 @@
 use std::mem::replace;
 use std::ops::{Deref, DerefMut};
 
+use bytes::Bytes;
 use collectix::{Buffer, BufferMut, Element, Elements, ElementsMut, Group, SharedBuffer};
 
 use crate::pace::{PAGE_FAULT_COST, Pacer, SLICE, run_unpaced, slices};
@@ -82,6 +83,19 @@ impl<T: Element> Default for LargeVec<T> {
 impl<T: Element> From<Vec<T>> for LargeVec<T> {
     fn from(elements: Vec<T>) -> Self {
         Self(Storage::Heap(elements))
+    }
+}
+
+/// The memory is still freed on another thread, whichever slice of it is dropped last.
+impl From<LargeVec<u8>> for Bytes {
+    fn from(bytes: LargeVec<u8>) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl AsRef<[u8]> for LargeVec<u8> {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -60,6 +60,12 @@ impl ModelLayout {
         self.slots.iter().enumerate().filter_map(|(parameter, slot)| Some((parameter, slot.as_ref()?)))
     }
 
+    /// Each trained parameter that has any elements, as one piece.
+    pub fn whole_pieces(&self) -> Vec<Piece> {
+        let filled = self.slots().filter(|(_, slot)| !slot.range.is_empty());
+        filled.map(|(parameter, slot)| Piece::new(parameter, 0..slot.range.len())).collect()
+    }
+
     pub fn slot(&self, trained: usize) -> &Slot {
         self.slots[trained].as_ref().expect("a trained parameter has a slot")
     }

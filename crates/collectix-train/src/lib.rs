@@ -6,6 +6,7 @@
 //! | candle | `candle::Replica`, with the feature `candle` |
 //! | burn | `burn::Replica`, with the feature `burn` |
 //! | anything else | [`Synchronizer`], which both are built on |
+//! | resuming, and ranks that come and go | [`Options::checkpoints`] and [`Options::elastic`] |
 //! | dividing a data set | [`Sampler`] |
 //! | dividing a model's weights | `candle::ColumnParallelLinear` and `candle::RowParallelLinear` |
 //!
@@ -49,6 +50,7 @@ mod bucket;
 pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
+mod checkpoint;
 mod elastic;
 mod error;
 mod large_vec;
@@ -59,6 +61,7 @@ mod pace;
 mod parameter;
 mod sampler;
 mod shard;
+mod state;
 mod synchronizer;
 mod values;
 
@@ -70,5 +73,6 @@ pub use self::options::{Options, Wire};
 pub use self::parameter::Parameter;
 pub use self::sampler::Sampler;
 pub use self::shard::Piece;
+pub use self::state::State;
 pub use self::synchronizer::{Step, Synchronizer};
 pub use self::values::Values;

@@ -7,49 +7,58 @@ use collectix::Group;
 use serde::{Deserialize, Serialize};
 
 use crate::elastic::world_ranks;
-use crate::error::refuse;
 use crate::parameter::Spec;
+use crate::state::stored_dtype;
 use crate::{Error, Options, Result};
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub(crate) struct Manifest {
     specs: Vec<Spec>,
     options: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum CheckResult {
-    Valid,
     Differs(String),
     Invalid(String),
 }
 
-/// `problem` is something that the caller has found wrong on this rank. Every rank then fails with it.
-pub(crate) async fn check(
-    group: &Group,
-    specs: &[Spec],
-    options: &Options,
-    problem: Option<String>,
-) -> Result<()> {
-    let ranks = world_ranks(group);
-    let own = Manifest { specs: specs.to_vec(), options: options.describe() };
-    let first = group.broadcast_value(Some(&own), 0).await?;
-
-    let result = (own.difference(ranks[group.rank()], &first, ranks[0]).map(CheckResult::Differs))
-        .or_else(|| problem.or_else(|| first_problem(specs, options)).map(CheckResult::Invalid))
-        .unwrap_or(CheckResult::Valid);
-    let results = group.all_gather_value(&result).await?;
-
-    // A difference comes first, as it may be the cause of a problem.
-    let faults = zip(ranks, results).filter(|(_, result)| !matches!(result, CheckResult::Valid));
-    match faults.min_by_key(|(_, result)| matches!(result, CheckResult::Invalid(_))) {
-        Some((rank, CheckResult::Differs(difference))) => Err(Error::Mismatch { rank, difference }),
-        Some((rank, CheckResult::Invalid(problem))) => refuse!("rank {rank} cannot train: {problem}"),
-        Some((_, CheckResult::Valid)) | None => Ok(()),
-    }
-}
-
 impl Manifest {
+    pub fn new(specs: &[Spec], options: &Options) -> Self {
+        Self { specs: specs.to_vec(), options: options.describe() }
+    }
+
+    /// Adds the names of what the optimiser keeps.
+    pub fn with_optimizer(mut self, contents: Vec<String>) -> Self {
+        self.options.push(format!("an optimiser that keeps [{}]", contents.join(", ")));
+        self
+    }
+
+    /// Returns the ranks that differ from `root` or have a `problem`, each with its error.
+    pub async fn compare(
+        &self,
+        group: &Group,
+        root: usize,
+        problem: Option<String>,
+    ) -> Result<Vec<(usize, Error)>> {
+        let ranks = world_ranks(group);
+        let model = group.broadcast_value(Some(self), root).await?;
+        let result = (self.difference(ranks[group.rank()], &model, ranks[root]).map(CheckResult::Differs))
+            .or(problem.map(CheckResult::Invalid));
+
+        let results = group.all_gather_value(&result).await?;
+        let error = |rank: usize, result| match result {
+            CheckResult::Differs(difference) => Error::Mismatch { rank, difference },
+            CheckResult::Invalid(problem) => cannot_train(rank, &problem),
+        };
+        let faults = results.into_iter().enumerate();
+        let mut faults =
+            Vec::from_iter(faults.filter_map(|(rank, result)| Some((rank, error(ranks[rank], result?)))));
+        // A difference comes first, as it may be the cause of a problem.
+        faults.sort_by_key(|(_, error)| !matches!(error, Error::Mismatch { .. }));
+        Ok(faults)
+    }
+
     fn difference(&self, rank: usize, other: &Self, other_rank: usize) -> Option<String> {
         let contrast = |what: &str, own: &str, others: &str| {
             format!("{what}\n  rank {other_rank} has {others}\n  rank {rank} has {own}")
@@ -66,7 +75,33 @@ impl Manifest {
     }
 }
 
-fn first_problem(specs: &[Spec], options: &Options) -> Option<String> {
+/// Checks the ranks at the start. `problem` is something that the caller has found wrong on this rank.
+///
+/// An elastic rank checks only itself here, since the others are compared with it when they first meet.
+pub(crate) async fn check(
+    group: &Group,
+    specs: &[Spec],
+    options: &Options,
+    problem: Option<String>,
+) -> Result<()> {
+    let problem = problem.or_else(|| first_problem(specs, options, group.size()));
+    let error = match options.elastic {
+        Some(_) => problem.map(|problem| cannot_train(world_ranks(group)[group.rank()], &problem)),
+        None => Manifest::new(specs, options)
+            .compare(group, 0, problem)
+            .await?
+            .into_iter()
+            .next()
+            .map(|(_, error)| error),
+    };
+    error.map_or(Ok(()), Err)
+}
+
+fn cannot_train(rank: usize, problem: &str) -> Error {
+    Error::InvalidArgument(format!("rank {rank} cannot train: {problem}"))
+}
+
+fn first_problem(specs: &[Spec], options: &Options, size: usize) -> Option<String> {
     let mut names = HashSet::new();
     if let Some(spec) = specs.iter().find(|spec| !names.insert(&spec.name)) {
         return Some(format!("two parameters are named {:?}", spec.name));
@@ -77,6 +112,9 @@ fn first_problem(specs: &[Spec], options: &Options) -> Option<String> {
     if !specs.iter().any(|spec| spec.is_trained) {
         return Some("the model has no trainable parameter".into());
     }
-    let limit = options.clip_norm.filter(|limit| limit.is_nan() || *limit <= 0.0)?;
-    Some(format!("clip_norm is {limit}, and must be above zero"))
+    let unstorable = specs.iter().find_map(|spec| Some((spec, stored_dtype(&spec.dtype).err()?)));
+    if let Some((spec, error)) = unstorable.filter(|_| options.moves_state()) {
+        return Some(format!("{error}, and the model has {spec}"));
+    }
+    options.problem(size)
 }

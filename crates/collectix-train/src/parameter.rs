@@ -1,10 +1,12 @@
 //! A model's parameters, as the ranks describe them to each other.
 
 use std::fmt;
+use std::iter::zip;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Values;
+use crate::error::refuse;
+use crate::{Result, Values};
 
 /// A named tensor of a model, lent for the start of training.
 pub struct Parameter<'a> {
@@ -52,6 +54,17 @@ impl Spec {
     /// Whether converting to `f32` and back loses nothing.
     pub fn fits_f32(&self) -> bool {
         matches!(&*self.dtype, "f32" | "f16" | "bf16" | "flex32")
+    }
+}
+
+/// Checks that a caller has passed the weights of all parameters.
+pub(crate) fn check_counts(call: &str, weights: &[impl Values], specs: &[Spec]) -> Result<()> {
+    if weights.len() != specs.len() {
+        refuse!("{call}: there are {} weights, for {} parameters", weights.len(), specs.len());
+    }
+    match zip(weights, specs).find(|(values, spec)| values.element_count() != spec.len()) {
+        Some((values, spec)) => refuse!("{call}: there are {} weights for {spec}", values.element_count()),
+        None => Ok(()),
     }
 }
 

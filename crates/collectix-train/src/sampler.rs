@@ -53,6 +53,11 @@ impl Sampler {
         self.deal(epoch, 0..self.len, group)
     }
 
+    /// All that decides the batches. Checkpoints store this text, so it must never change.
+    pub(crate) fn describe(&self) -> String {
+        format!("len={} batch={} seed={}", self.len, self.batch, self.seed)
+    }
+
     fn deal(
         &self,
         epoch: usize,

@@ -1,18 +1,25 @@
 //! Which rank updates which weights.
 //!
-//! Every bucket is cut at the same fractions, so the ranks carry equal loads in each collective. A rank
-//! never gives up what it has, because its optimiser has state for it. A lost rank's part is divided
+//! The ranks form teams, whose members all update the same part. A team is one rank if the optimiser is sharded, two
+//! or three with a second copy, and the whole group without sharding.
+//!
+//! Every bucket is cut at the same fractions, so the teams carry equal loads in each collective. During a step a rank
+//! never gives up what it has, because its optimiser has state for it. The part of a team that is lost is divided
 //! between its two neighbours, which keeps every part contiguous.
 
+use std::collections::BTreeSet;
+use std::mem::replace;
 use std::ops::Range;
 
+use crate::Options;
 use crate::layout::ModelLayout;
 
 /// A run of one parameter's elements that this rank updates. Without [sharding](crate::Options::sharded)
 /// it is the whole parameter.
 ///
 /// A piece never changes, so it can be the key of an optimiser's state. When a rank is lost, its neighbours
-/// get new pieces beside those that they have.
+/// get new pieces beside those that they have. [`next_step`](crate::Synchronizer::next_step) may divide the weights
+/// anew, and then moves the optimiser's [`State`](crate::State) to the new pieces.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Piece {
     parameter: usize,
@@ -20,6 +27,10 @@ pub struct Piece {
 }
 
 impl Piece {
+    pub(crate) fn new(parameter: usize, range: Range<usize>) -> Self {
+        Self { parameter, range }
+    }
+
     /// The parameter's place in the list that was given at the start.
     pub fn parameter(&self) -> usize {
         self.parameter
@@ -35,51 +46,88 @@ impl Piece {
 const WHOLE: u64 = 1 << 48;
 
 pub(crate) struct Shard {
-    /// World ranks. Member `i` has the fractions from `cuts[i]` to `cuts[i + 1]`.
-    members: Vec<usize>,
+    /// The world rank and the team of each rank of the group.
+    members: Vec<(usize, usize)>,
+    /// Team `i` has the fractions from `cuts[i]` to `cuts[i + 1]`.
     cuts: Vec<u64>,
     me: usize,
+    has_lost_members: bool,
     /// This rank's pieces, oldest first.
     pub pieces: Vec<Piece>,
 }
 
 impl Shard {
-    /// `me` is an index of `members`.
-    pub fn new(layout: &ModelLayout, members: Vec<usize>, me: usize) -> Self {
-        let count = members.len() as u128;
-        let cuts = Vec::from_iter((0..=count).map(|cut| (cut * u128::from(WHOLE)).div_ceil(count) as u64));
-        let pieces = cut_pieces(layout, cuts[me]..cuts[me + 1]).collect();
-        Self { members, cuts, me, pieces }
+    /// Divides the weights evenly among these world ranks. `me` is an index of them.
+    pub fn new(layout: &ModelLayout, options: &Options, ranks: &[usize], me: usize) -> Self {
+        let teams = match (options.sharded, options.second_copy) {
+            (false, _) => 1,
+            (true, false) => ranks.len(),
+            (true, true) => (ranks.len() / 2).max(1),
+        };
+        // Teammates are half the group apart, since neighbours are likely to share a machine.
+        let members = Vec::from_iter(ranks.iter().enumerate().map(|(index, &rank)| (rank, index % teams)));
+        let cut = |cut: usize| (cut as u128 * u128::from(WHOLE)).div_ceil(teams as u128) as u64;
+        let pieces = cut_pieces(layout, cut(me % teams)..cut(me % teams + 1)).collect();
+        Self { members, cuts: (0..=teams).map(cut).collect(), me, has_lost_members: false, pieces }
     }
 
     pub fn member_count(&self) -> usize {
         self.members.len()
     }
 
-    /// Divides the lost ranks' parts among `survivors`, which must be in their old order.
-    pub fn redistribute(&mut self, layout: &ModelLayout, survivors: Vec<usize>, me: usize) {
-        let mut old = self.members.iter().zip(self.cuts.windows(2));
-        let kept = survivors.iter().map(|survivor| {
-            let (_, part) = old.find(|(member, _)| *member == survivor).expect("a group only shrinks");
-            part[0]..part[1]
-        });
-        let kept = Vec::from_iter(kept);
+    pub fn has_lost_members(&self) -> bool {
+        self.has_lost_members
+    }
+
+    pub fn team(&self) -> usize {
+        self.members[self.me].1
+    }
+
+    /// Whether this rank is the first of its team, which supplies the team's pieces to other ranks.
+    pub fn is_supplier(&self) -> bool {
+        self.members[..self.me].iter().all(|&(_, team)| team != self.team())
+    }
+
+    /// Divides the parts of the teams that have no member among `survivors`, which must be in their old order.
+    pub fn redistribute(&mut self, layout: &ModelLayout, survivors: &[usize], me: usize) {
+        let mut old = self.members.iter();
+        let find = |survivor: &usize| *old.find(|(rank, _)| rank == survivor).expect("a group only shrinks");
+        let mut members = Vec::from_iter(survivors.iter().map(find));
+        let teams = Vec::from_iter(BTreeSet::from_iter(members.iter().map(|&(_, team)| team)));
+        members.iter_mut().for_each(|(_, team)| *team = teams.partition_point(|other| other < team));
+
+        let kept = Vec::from_iter(teams.iter().map(|&team| self.fractions(team)));
         let between = kept.windows(2).map(|pair| pair[0].end.midpoint(pair[1].start));
-        let cuts = Vec::from_iter([0].into_iter().chain(between).chain([WHOLE]));
-        for added in [cuts[me]..kept[me].start, kept[me].end..cuts[me + 1]] {
+        self.cuts = Vec::from_iter([0].into_iter().chain(between).chain([WHOLE]));
+        (self.members, self.me, self.has_lost_members) = (members, me, true);
+        let (now, before) = (self.fractions(self.team()), &kept[self.team()]);
+        for added in [now.start..before.start, before.end..now.end] {
             self.pieces.extend(cut_pieces(layout, added));
         }
-        (self.members, self.cuts, self.me) = (survivors, cuts, me);
     }
 
     /// This rank's part of a bucket of `len` elements.
     pub fn own(&self, len: usize) -> Range<usize> {
-        scale(self.cuts[self.me]..self.cuts[self.me + 1], len)
+        scale(self.fractions(self.team()), len)
     }
 
-    /// The length of every member's part.
+    /// The part that each member supplies. It is empty for all but the first of a team.
+    pub fn supplies(&self, len: usize) -> Vec<Range<usize>> {
+        let mut is_supplied = vec![false; self.cuts.len()];
+        let supply = |&(_, team): &(usize, usize)| match replace(&mut is_supplied[team], true) {
+            false => scale(self.fractions(team), len),
+            true => 0..0,
+        };
+        self.members.iter().map(supply).collect()
+    }
+
+    /// The length of each of the [`supplies`](Self::supplies).
     pub fn lengths(&self, len: usize) -> Vec<usize> {
-        self.cuts.windows(2).map(|part| scale(part[0]..part[1], len).len()).collect()
+        self.supplies(len).iter().map(Range::len).collect()
+    }
+
+    fn fractions(&self, team: usize) -> Range<u64> {
+        self.cuts[team]..self.cuts[team + 1]
     }
 }
 

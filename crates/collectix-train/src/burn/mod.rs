@@ -25,9 +25,12 @@
 //! # Ok::<(), collectix_train::Error>(()) }).unwrap();
 //! ```
 
+mod overlap;
 mod params;
+mod record;
 mod replace;
 mod sharded;
+mod state;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -39,6 +42,7 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::TensorData;
 use collectix::Group;
 
+pub use self::overlap::Marks;
 use self::params::{ParamEntry, list_params};
 use self::replace::replace;
 use crate::error::refuse;
@@ -62,12 +66,15 @@ pub struct Replica {
 impl Replica {
     /// Checks that all ranks have the same parameters and options, and overwrites all parameters and running
     /// states with rank 0's. A parameter that needs no gradient now can never be trained by this replica.
+    /// With [`elastic`](Options::elastic), the first [`next_step`](Self::next_step) checks and overwrites instead.
     #[doc = cancel_safety!(start)]
     pub async fn new<M: Module>(group: &Group, model: &mut M, options: Options) -> Result<Self> {
         let specs = list_params(model).into_iter().map(|entry| entry.spec).collect();
         let sync = Synchronizer::without_broadcast(group, specs, options, None).await?;
         let mut replica = Self { sync, extra_optimizers: Vec::new() };
-        replica.broadcast(model).await?;
+        if !replica.sync.is_elastic() {
+            replica.broadcast(model).await?;
+        }
         Ok(replica)
     }
 
@@ -89,7 +96,8 @@ impl Replica {
 
     /// Adds gradients to the step without sending anything. Ranks may differ in how often they call it.
     pub fn accumulate(&mut self, model: &impl Module, grads: &GradientsParams, samples: usize) -> Result<()> {
-        run_unpaced(self.push_all(PassKind::Accumulate, &list_params(model), grads, samples))
+        let entries = self.list_unchanged(model)?;
+        run_unpaced(self.push_all(PassKind::Accumulate, &entries, grads, samples))
     }
 
     /// Ends a step: replaces the model's gradients with the mean over the samples of all ranks, the
@@ -101,7 +109,7 @@ impl Replica {
         grads: &mut GradientsParams,
         samples: usize,
     ) -> Result<Step> {
-        let entries = list_params(model);
+        let entries = self.list_unchanged(model)?;
         self.push_all(PassKind::Average, &entries, &mut *grads, samples).await?;
         let step = self.sync.finish().await?;
         for entry in &entries {
@@ -128,14 +136,9 @@ impl Replica {
         self.sync.group()
     }
 
-    /// `grads` is generic so that a caller with a `&mut` gets a future that is `Send`, which `&GradientsParams` is not.
-    async fn push_all(
-        &mut self,
-        kind: PassKind,
-        entries: &[ParamEntry],
-        grads: impl Deref<Target = GradientsParams>,
-        samples: usize,
-    ) -> Result<()> {
+    /// Lists the model's parameters, which must be those that the replica was made with.
+    fn list_unchanged(&self, model: &impl Module) -> Result<Vec<ParamEntry>> {
+        let entries = list_params(model);
         let specs = self.sync.specs();
         if entries.len() != specs.len() {
             refuse!(
@@ -150,6 +153,17 @@ impl Replica {
         {
             refuse!("the model has {now}, and had {then} when the replica was made");
         }
+        Ok(entries)
+    }
+
+    /// `grads` is generic so that a caller with a `&mut` gets a future that is `Send`, which `&GradientsParams` is not.
+    async fn push_all(
+        &mut self,
+        kind: PassKind,
+        entries: &[ParamEntry],
+        grads: impl Deref<Target = GradientsParams>,
+        samples: usize,
+    ) -> Result<()> {
         self.sync
             .push_all(kind, samples, move |sync, parameter| {
                 let entry = &entries[parameter];

@@ -6,7 +6,7 @@ use std::ops::Range;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, Int, Tensor, TensorData};
+use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 
 use crate::parameter::Spec;
 use crate::{Error, Result};
@@ -26,6 +26,7 @@ pub fn list_params(model: &impl Module) -> Vec<ParamEntry> {
 
 /// A parameter's tensor, of any kind and number of dimensions, which its gradient's type depends on.
 pub trait AnyTensor: Send + Sync {
+    fn element_type(&self) -> DType;
     fn data(&self) -> Result<TensorData>;
     /// Some of the flattened elements, in `f32`.
     fn cut(&self, range: Range<usize>) -> Result<TensorData>;
@@ -35,6 +36,10 @@ pub trait AnyTensor: Send + Sync {
 }
 
 impl<const D: usize, K: Basic + Send + Sync> AnyTensor for Tensor<D, K> {
+    fn element_type(&self) -> DType {
+        self.dtype()
+    }
+
     fn data(&self) -> Result<TensorData> {
         self.try_to_data().map_err(Error::tensor)
     }

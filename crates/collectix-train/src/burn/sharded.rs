@@ -11,6 +11,7 @@ use burn::tensor::TensorData;
 use super::{ParamEntry, Replica, as_f32, list_params, replace};
 use crate::error::refuse;
 use crate::pace::SLICE;
+use crate::parameter::Spec;
 use crate::synchronizer::{PassKind, ReadPiece};
 use crate::{Piece, Result, Step, Values};
 
@@ -34,7 +35,7 @@ impl Replica {
                 "step_sharded: the optimiser would clip each piece apart, so use `Options::clip_norm` instead"
             );
         }
-        let entries = list_params(model);
+        let entries = self.list_unchanged(model)?;
         self.push_all(PassKind::StepSharded, &entries, grads, samples).await?;
         let step = self.sync.finish().await?;
         if self.sync.skip_unusable_update(step) {
@@ -72,9 +73,7 @@ impl Replica {
             let (mut weights, mut grads) = (HashMap::new(), GradientsParams::new());
             for &(piece, gradient) in pieces {
                 let ParamEntry { id, spec, tensor } = &entries[piece.parameter()];
-                // A parameter's type fixes its number of dimensions.
-                let mut shape = vec![1; spec.shape.len() - 1];
-                shape.push(gradient.len());
+                let shape = piece_shape(spec, piece);
                 let own = as_f32(&tensor.cut(piece.range())?)?.to_vec();
                 weights.insert(*id, TensorData::new(own, shape.clone()));
                 tensor.set_gradient(&mut grads, *id, TensorData::new(gradient.to_vec(), shape));
@@ -94,9 +93,18 @@ impl Replica {
     }
 }
 
+/// The shape in which the optimiser sees a piece. A parameter's type fixes its number of dimensions.
+pub(super) fn piece_shape(spec: &Spec, piece: &Piece) -> Vec<usize> {
+    let mut shape = vec![1; spec.shape.len() - 1];
+    shape.push(piece.range().len());
+    shape
+}
+
 /// Sorts pieces by how many older ones their parameter has, since an optimiser has one state for each
 /// parameter. Until a rank is lost there is one generation.
-fn generations<'a, T>(oldest_first: impl Iterator<Item = (&'a Piece, T)>) -> Vec<Vec<(&'a Piece, T)>> {
+pub(super) fn generations<'a, T>(
+    oldest_first: impl Iterator<Item = (&'a Piece, T)>,
+) -> Vec<Vec<(&'a Piece, T)>> {
     let (mut generations, mut counts) = (Vec::<Vec<_>>::new(), HashMap::new());
     for (piece, value) in oldest_first {
         let older = *counts.entry(piece.parameter()).and_modify(|older| *older += 1).or_insert(0);

@@ -26,10 +26,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
 //! ```
 
+mod adamw;
 mod exchange;
 mod linear;
+mod overlap;
 mod sharded;
 mod split;
+mod state;
 mod tensor;
 
 use std::collections::{BTreeMap, HashSet};
@@ -41,9 +44,12 @@ use candle_core::{Tensor, Var};
 use candle_nn::VarMap;
 use collectix::Group;
 
+pub use self::adamw::AdamW;
 pub use self::linear::{ColumnParallelLinear, RowParallelLinear};
+pub use self::overlap::Marks;
 pub use self::sharded::ShardedOptimizer;
 pub use self::split::Split;
+pub use self::state::Resumable;
 use crate::error::refuse;
 use crate::pace::run_unpaced;
 use crate::parameter::Spec;
@@ -66,7 +72,8 @@ pub struct Replica {
 
 impl Replica {
     /// Checks that all ranks have the same variables and options, and overwrites all variables with rank 0's.
-    /// Build the model first, since that fills `map`.
+    /// Build the model first, since that fills `map`. With [`elastic`](Options::elastic), the first
+    /// [`next_step`](Self::next_step) does both instead.
     #[doc = cancel_safety!(start)]
     pub async fn new(group: &Group, map: &VarMap, options: Options) -> Result<Self> {
         let named = BTreeMap::from_iter(map.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
@@ -81,7 +88,9 @@ impl Replica {
         let specs = specs.collect();
         let sync = Synchronizer::without_broadcast(group, specs, options, None).await?;
         let mut replica = Self { sync, map: map.clone(), vars: named.into_values().collect() };
-        replica.broadcast().await?;
+        if !replica.sync.is_elastic() {
+            replica.broadcast().await?;
+        }
         Ok(replica)
     }
 
@@ -133,12 +142,17 @@ impl Replica {
         self.sync.group()
     }
 
-    async fn push_all(&mut self, kind: PassKind, grads: &GradStore, samples: usize) -> Result<()> {
-        // A variable that came later would be trained apart on each rank.
+    /// A variable that came later would be trained apart on each rank.
+    fn check_unchanged(&self) -> Result<()> {
         let (now, then) = (self.map.all_vars().len(), self.vars.len());
         if now != then {
             refuse!("the `VarMap` has {now} variables, and had {then} when the replica was made");
         }
+        Ok(())
+    }
+
+    async fn push_all(&mut self, kind: PassKind, grads: &GradStore, samples: usize) -> Result<()> {
+        self.check_unchanged()?;
         self.sync
             .push_all(kind, samples, |sync, parameter| {
                 match grads.get(&self.vars[parameter]).filter(|_| sync.specs()[parameter].is_trained) {

@@ -20,8 +20,8 @@ pub struct ShardedOptimizer<O: Optimizer> {
     config: O::Config,
     learning_rate: Option<f64>,
     /// An optimiser cannot be given more variables later, so the pieces taken over from a lost rank get a new one.
-    optimizers: Vec<O>,
-    vars: HashMap<Piece, Var>,
+    pub(super) optimizers: Vec<O>,
+    pub(super) vars: HashMap<Piece, Var>,
 }
 
 impl<O: Optimizer<Config: Clone>> ShardedOptimizer<O> {
@@ -35,24 +35,33 @@ impl<O: Optimizer<Config: Clone>> ShardedOptimizer<O> {
         self.learning_rate = Some(learning_rate);
     }
 
-    /// Leaves the updated weights in `self.vars`.
-    fn update(&mut self, Replica { sync, vars, .. }: &Replica) -> Result<()> {
+    /// Makes variables and an optimiser for those of `pieces` that have none.
+    pub(super) fn add_pieces(&mut self, pieces: &[Piece], vars: &[Var]) -> Result<()> {
         let mut added = Vec::new();
-        for piece in sync.pieces() {
-            let weights = tensor::cut(&vars[piece.parameter()], piece)?;
+        for piece in pieces {
             if !self.vars.contains_key(piece) {
-                let var = Var::zeros(weights.shape(), weights.dtype(), weights.device())?;
+                let whole = &vars[piece.parameter()];
+                let var = Var::zeros(piece.range().len(), whole.dtype(), whole.device())?;
                 self.vars.insert(piece.clone(), var.clone());
                 added.push(var);
             }
-            // This is done in every step, since the program may have changed the model.
-            self.vars[piece].set(&weights)?;
         }
-        if self.vars.len() != sync.pieces().len() {
+        if self.vars.len() != pieces.len() {
             refuse!("step_sharded: the optimiser has the state of another replica");
         }
-        if !added.is_empty() {
+        // A rank with no pieces has an optimiser too, which counts the updates.
+        if !added.is_empty() || self.optimizers.is_empty() {
             self.optimizers.push(O::new(added, self.config.clone())?);
+        }
+        Ok(())
+    }
+
+    /// Leaves the updated weights in `self.vars`.
+    fn update(&mut self, Replica { sync, vars, .. }: &Replica) -> Result<()> {
+        self.add_pieces(sync.pieces(), vars)?;
+        // This is done in every step, since the program may have changed the model.
+        for piece in sync.pieces() {
+            self.vars[piece].set(&tensor::cut(&vars[piece.parameter()], piece)?)?;
         }
 
         let mut grads = GradStore::default();

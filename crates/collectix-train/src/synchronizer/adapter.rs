@@ -1,6 +1,8 @@
-//! What the adapters need beyond the public calls. Their frameworks give all gradients at once.
+//! What the adapters need beyond the public calls. Their frameworks give many gradients at once.
 //!
 //! A framework converts only whole tensors, so the loops here yield between tensors rather than between slices.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::gather::PieceSource;
 use super::{Phase, Synchronizer};
@@ -33,6 +35,9 @@ impl Synchronizer {
     /// Broadcasts rank 0's tensor as bytes, so that weights of any type arrive exactly.
     /// A drop aborts the group, or a second attempt would pair its first tensor with the others' next.
     pub(crate) async fn broadcast(&mut self, bytes: Vec<u8>) -> Result<LargeVec<u8>> {
+        if self.is_elastic() && self.phase == Phase::Unstarted {
+            refuse!("broadcast: with `elastic`, training starts with `next_step`");
+        }
         let (phase, guard) = (self.phase, self.run());
         let first = self.elastic.internal.broadcast(bytes.into(), 0).await?;
         self.phase = guard.end(phase);
@@ -45,6 +50,11 @@ impl Synchronizer {
         self.elastic.await_all().await?;
         self.phase = guard.end(phase);
         Ok(())
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.options.sharded
     }
 
     pub(crate) fn specs(&self) -> &[Spec] {
@@ -65,8 +75,8 @@ impl Synchronizer {
     ) -> Result<()> {
         match (kind, self.options.sharded) {
             (PassKind::Accumulate, _) => self.open("accumulate", samples, Phase::Accumulating)?,
-            (PassKind::Average, false) => self.open("average", samples, Phase::Sending)?,
-            (PassKind::StepSharded, true) => self.open("step_sharded", samples, Phase::Sending)?,
+            (PassKind::Average, false) => self.open_last("average", samples)?,
+            (PassKind::StepSharded, true) => self.open_last("step_sharded", samples)?,
             (PassKind::Average, true) => refuse!("average: the replica is sharded, so call `step_sharded`"),
             (PassKind::StepSharded, false) => refuse!("step_sharded: this needs `Options::sharded(true)`"),
         }
@@ -78,6 +88,35 @@ impl Synchronizer {
             self.after_tensor(outcome, self.layout.specs[parameter].len()).await?;
         }
         Ok(())
+    }
+
+    /// Opens the step's last pass, unless [`overlap`](Self::overlap) has.
+    fn open_last(&mut self, call: &str, samples: usize) -> Result<()> {
+        match (self.phase, self.pass.samples) {
+            (Phase::Sending, opened) if opened == samples => Ok(()),
+            (Phase::Sending, opened) => {
+                refuse!("{call}: this is given {samples} samples, and `backward` was given {opened}")
+            }
+            _ => self.open(call, samples, Phase::Sending),
+        }
+    }
+
+    /// Opens the step's last pass, and runs a `backward` that pushes its gradients as they come. Some may have left when
+    /// that fails or panics, so either aborts the group.
+    pub(crate) fn overlap<T>(
+        &mut self,
+        samples: usize,
+        backward: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if self.phase == Phase::Sending {
+            refuse!("backward: a step has only one such pass; use `accumulate` for those before it");
+        }
+        self.open("backward", samples, Phase::Sending)?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| backward(self)));
+        if !matches!(outcome, Ok(Ok(_))) {
+            drop(self.run());
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Calls `visit` on each of the [`gradients`](Self::gradients).

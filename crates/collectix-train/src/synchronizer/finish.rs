@@ -5,6 +5,7 @@ use std::mem::take;
 
 use collectix::ReduceOp;
 
+use super::boundary::Agenda;
 use super::{Phase, Synchronizer};
 use crate::Result;
 use crate::bucket::Bucket;
@@ -41,6 +42,9 @@ struct Totals {
     samples: u64,
     /// For each parameter, how many ranks had a gradient.
     users: Vec<u64>,
+    /// For each bucket, how late it was full.
+    lateness: Vec<u64>,
+    agenda: [u64; Agenda::COUNTS],
     squares: Option<f64>,
 }
 
@@ -71,9 +75,11 @@ impl Synchronizer {
         while self.pass.buckets_sent < self.buckets.len() {
             self.send_next().await;
         }
-        let counts =
-            self.pass.is_used.iter().map(|&is_used| is_used.into()).chain([self.pass.samples_in_step]);
-        let counts = self.elastic.internal.all_reduce(Vec::from_iter(counts), ReduceOp::Sum);
+        let mut counts = Vec::from_iter(self.pass.is_used.iter().map(|&is_used| u64::from(is_used)));
+        counts.extend(&self.pass.lateness);
+        counts.extend(self.agenda_counts());
+        counts.push(self.pass.samples_in_step);
+        let counts = self.elastic.internal.all_reduce(counts, ReduceOp::Sum);
 
         let mut squares = self.options.clip_norm.map(|_| 0.0);
         for index in 0..self.buckets.len() {
@@ -83,15 +89,19 @@ impl Synchronizer {
             }
             self.pacer.spend(CALL_COST).await;
         }
-        if let Some(squares) = squares.as_mut().filter(|_| self.options.sharded) {
+        if let Some(squares) = squares.as_mut().filter(|_| self.options.scatters()) {
             [*squares] = self.elastic.internal.all_reduce([*squares], ReduceOp::Sum).await?;
         }
         let mut users = counts.await?;
         let samples = users.pop().expect("the counts end with the samples");
-        Ok(Totals { samples, users, squares })
+        let agenda =
+            users.split_off(users.len() - Agenda::COUNTS).try_into().expect("that many were split off");
+        let lateness = users.split_off(self.layout.specs.len());
+        Ok(Totals { samples, users, lateness, agenda, squares })
     }
 
-    async fn commit(&mut self, Totals { samples, users, squares }: Totals) -> Result<Step> {
+    async fn commit(&mut self, totals: Totals) -> Result<Step> {
+        let Totals { samples, users, lateness, agenda, squares } = totals;
         let divisor = samples.max(1) as f64;
         let norm = squares.map(|squares| squares.sqrt() / divisor);
         let clip = match norm.zip(self.options.clip_norm) {
@@ -99,11 +109,14 @@ impl Synchronizer {
             _ => 1.0,
         };
         for index in 0..self.buckets.len() {
-            let (own, factor) = (self.shard.own(self.layout.buckets[index].len), (clip / divisor) as f32);
+            let len = self.layout.buckets[index].len;
+            let own = if self.options.scatters() { self.shard.own(len) } else { 0..len };
+            let factor = (clip / divisor) as f32;
             self.pass_over(index, move |bucket| bucket.commit(own, factor)).await?;
         }
         zip(&mut self.is_averaged, users).for_each(|(is_averaged, users)| *is_averaged = users > 0);
-        self.pass.end_step();
+        self.pass.end_step(&lateness);
+        self.agenda.update(agenda);
         self.steps += u64::from(samples > 0);
         Ok(Step { completed: self.steps, samples, norm })
     }

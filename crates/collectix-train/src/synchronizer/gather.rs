@@ -2,30 +2,26 @@
 
 use std::iter::zip;
 use std::mem::take;
+use std::ops::Range;
 
 use super::{Phase, Synchronizer};
-use crate::error::refuse;
+use crate::large_vec::LargeVec;
 use crate::pace::{CALL_COST, Pacer};
+use crate::parameter::check_counts;
 use crate::{Piece, Result, Values, values};
 
 impl Synchronizer {
     /// Ends a [sharded](crate::Options::sharded) step: gives every rank the pieces that the others have
     /// updated. `weights` has all parameters, in their order. Without sharding there is nothing to do.
     ///
-    /// If a rank is lost before all have its pieces, the survivors keep those as they were before the step.
+    /// If a rank is lost before all have its pieces, the survivors keep those as they were before the step,
+    /// unless they have a [second copy](crate::Options::second_copy).
     /// Weights that are not a slice or a `Vec` are [copied whole](Values), on the polling thread.
     #[doc = cancel_safety!(step)]
     pub async fn gather<V: Values>(&mut self, weights: impl IntoIterator<Item = V>) -> Result<()> {
         self.expect("gather", &[Phase::Idle, Phase::Updating])?;
-        let (mut weights, specs) = (Vec::from_iter(weights), &self.layout.specs);
-        if weights.len() != specs.len() {
-            refuse!("gather: there are {} weights, for {} parameters", weights.len(), specs.len());
-        }
-        if let Some((values, spec)) =
-            zip(&weights, specs).find(|(values, spec)| values.element_count() != spec.len())
-        {
-            refuse!("gather: there are {} weights for {spec}", values.element_count());
-        }
+        let mut weights = Vec::from_iter(weights);
+        check_counts("gather", &weights, &self.layout.specs)?;
         if !self.options.sharded {
             return Ok(());
         }
@@ -56,12 +52,12 @@ impl Synchronizer {
 
     async fn read_pieces(&mut self, source: &mut impl PieceSource) -> Result<()> {
         self.adopt_lost_pieces();
+        let is_supplier = self.shard.is_supplier();
         for (update, contents) in zip(&mut self.updates, &self.layout.buckets) {
-            update
-                .set_shared_len(self.shard.own(contents.len).len(), &self.elastic.internal, &mut self.pacer)
-                .await;
+            let len = if is_supplier { self.shard.own(contents.len).len() } else { 0 };
+            update.set_shared_len(len, &self.elastic.internal, &mut self.pacer).await;
         }
-        for piece in &self.shard.pieces {
+        for piece in self.shard.pieces.iter().filter(|_| is_supplier) {
             let slot = self.layout.locate(piece);
             let offset = slot.range.start - self.shard.own(self.layout.buckets[slot.bucket].len).start;
             let target = &mut self.updates[slot.bucket][offset..][..slot.range.len()];
@@ -82,7 +78,28 @@ impl Synchronizer {
         }
         for (index, work) in works.into_iter().enumerate() {
             (self.updates[index], self.buckets[index].values) = work.await?;
+            self.sort_parts(index).await?;
         }
+        Ok(())
+    }
+
+    /// The parts arrive in the order of their suppliers. That is not the bucket's order once a second copy stands in for a lost rank.
+    async fn sort_parts(&mut self, index: usize) -> Result<()> {
+        let values = &mut self.buckets[index].values;
+        let mut parts = self.shard.supplies(values.len());
+        parts.retain(|part| !part.is_empty());
+        if parts.is_sorted_by_key(|part| part.start) {
+            return Ok(());
+        }
+        let (mut sorted, mut rest) =
+            (LargeVec::shared(values.len(), &self.elastic.internal).await?, &values[..]);
+        for part in parts {
+            let (target, source);
+            (target, (source, rest)) = (&mut sorted[part.clone()], rest.split_at(part.len()));
+            let copy = |slice: Range<usize>| target[slice.clone()].copy_from_slice(&source[slice]);
+            self.pacer.for_slices(part.len(), copy).await;
+        }
+        *values = sorted;
         Ok(())
     }
 }

@@ -1,23 +1,33 @@
 //! The gradient synchroniser.
 //!
 //! Every rank makes the same collectives in each step, whichever gradients it has and in whatever order
-//! they come: the buckets in their order, and then the counts of samples and gradients. It reads no clock.
+//! they come: the buckets in an order that all have agreed on, and then the counts of samples and gradients.
+//! It reads no clock.
 
 #[cfg(any(feature = "burn", feature = "candle"))]
 mod adapter;
+mod boundary;
 mod finish;
 mod gather;
+mod handover;
+mod meeting;
 mod pass;
+mod saving;
+mod transfer;
 
 use std::fmt;
+use std::sync::Arc;
 
 use collectix::{Group, ReduceOp};
 
 #[cfg(any(feature = "burn", feature = "candle"))]
 pub(crate) use self::adapter::{PassKind, ReadPiece};
+use self::boundary::Agenda;
 pub use self::finish::Step;
+use self::meeting::Standing;
 use self::pass::Pass;
 use crate::bucket::Bucket;
+use crate::checkpoint::Writer;
 use crate::elastic::{ElasticGroup, world_ranks};
 use crate::error::refuse;
 use crate::large_vec::LargeVec;
@@ -36,6 +46,8 @@ use crate::{Options, Parameter, Piece, Result, manifest, values};
 /// 3. [`finish`](Self::finish), after which [`gradients`](Self::gradients) has the average;
 /// 4. the optimiser's update, and if it is [sharded](Options::sharded), [`gather`](Self::gather).
 ///
+/// With [`elastic`](Options::elastic) or [`checkpoints`](Options::checkpoints), [`next_step`](Self::next_step) comes first.
+///
 /// Each gradient that is pushed is a mean over its pass's samples, and the result is the mean over the
 /// samples of all passes on all ranks. So shares may be unequal, and a rank with none only calls `finish`.
 ///
@@ -44,7 +56,7 @@ use crate::{Options, Parameter, Piece, Result, manifest, values};
 pub struct Synchronizer {
     elastic: ElasticGroup,
     options: Options,
-    layout: ModelLayout,
+    layout: Arc<ModelLayout>,
     shard: Shard,
     buckets: Vec<Bucket>,
     phase: Phase,
@@ -55,10 +67,15 @@ pub struct Synchronizer {
     updates: Vec<LargeVec<f32>>,
     pacer: Pacer,
     steps: u64,
+    standing: Standing,
+    agenda: Agenda,
+    writer: Writer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
+    /// The first `next_step` has yet to give this rank the job's state.
+    Unstarted,
     Idle,
     Accumulating,
     Sending,
@@ -75,6 +92,9 @@ impl Synchronizer {
     /// Later calls know a parameter by its place in this list. A death during the start is an error even
     /// with [`survive`](Options::survive), since rank 0's weights may have no other copy.
     ///
+    /// With [`elastic`](Options::elastic) this sends nothing. The first [`next_step`](Self::next_step) makes the check
+    /// and overwrites the weights instead, and it does outlive a death.
+    ///
     /// Weights that are not a slice or a `Vec` are [copied whole](crate::Values), on the polling thread.
     #[doc = cancel_safety!(start)]
     pub async fn new<'a>(
@@ -90,6 +110,9 @@ impl Synchronizer {
             });
         let specs = parameters.iter().map(|parameter| parameter.spec.clone()).collect();
         let mut this = Self::without_broadcast(group, specs, options, problem).await?;
+        if this.is_elastic() {
+            return Ok(this);
+        }
         let longest = parameters.iter().map(|parameter| parameter.spec.len()).max().unwrap_or(0);
         let (pacer, mut buffer) = (&mut this.pacer, LargeVec::zeroed(longest, group).await?);
         for Parameter { spec, weights } in &mut parameters {
@@ -112,9 +135,13 @@ impl Synchronizer {
     ) -> Result<Self> {
         // This runs on the user's group, so that a rank that makes some other call there is found at once.
         manifest::check(group, &specs, &options, problem).await?;
-        let layout = ModelLayout::new(specs, options.bucket_bytes);
-        let (members, me) = if options.sharded { (world_ranks(group), group.rank()) } else { (vec![0], 0) };
-        let elastic = ElasticGroup::new(group, options.survive).await?;
+        let layout = Arc::new(ModelLayout::new(specs, options.bucket_bytes));
+        let standing = match options.moves_state() {
+            false => Standing::Member,
+            true if options.elastic.is_some() && group.is_newcomer() => Standing::Newcomer,
+            true => Standing::Founder,
+        };
+        let elastic = ElasticGroup::new(group, &options).await?;
         let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());
         for contents in &layout.buckets {
             buckets.push(Bucket::new(LargeVec::shared(contents.len, group).await?, &options));
@@ -122,23 +149,30 @@ impl Synchronizer {
         }
         Ok(Self {
             elastic,
-            shard: Shard::new(&layout, members, me),
+            shard: Shard::new(&layout, &options, &world_ranks(group), group.rank()),
             buckets,
-            phase: Phase::Idle,
+            phase: if standing.has_state() { Phase::Idle } else { Phase::Unstarted },
             pass: Pass::new(&layout),
             is_averaged: vec![false; layout.specs.len()],
             updates: layout.buckets.iter().map(|_| LargeVec::default()).collect(),
             pacer,
             steps: 0,
+            standing,
+            agenda: Agenda::default(),
+            writer: Writer::default(),
             layout,
             options,
         })
     }
 
-    /// The ranks that are training, for a [`Sampler`](crate::Sampler) or calls of your own. It is the group
-    /// given at the start until a rank is lost, so ask again in each step.
+    /// The ranks that are training, for a [`Sampler`](crate::Sampler) or calls of your own. The group
+    /// changes when a rank is lost or joins, so ask again in each step.
     pub fn group(&self) -> &Group {
         &self.elastic.user
+    }
+
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.options.elastic.is_some()
     }
 
     /// The averaged gradient of each piece that this rank must update, from [`finish`](Self::finish) until
@@ -175,6 +209,7 @@ impl Synchronizer {
     fn expect(&self, call: &str, phases: &[Phase]) -> Result<Phase> {
         let why = match self.phase {
             phase if phases.contains(&phase) => return Ok(phase),
+            Phase::Unstarted => "with `elastic` or `checkpoints`, training starts with `next_step`",
             Phase::Idle => "no pass is open; call `begin` or `accumulate` first",
             Phase::Accumulating | Phase::Sending => "a step is under way; call `finish` first",
             Phase::Updating => "the weights of the last sharded step are not shared yet; call `gather` first",
@@ -195,7 +230,7 @@ impl Synchronizer {
     fn adopt_lost_pieces(&mut self) {
         let group = &self.elastic.internal;
         if self.options.sharded && self.shard.member_count() != group.size() {
-            self.shard.redistribute(&self.layout, world_ranks(group), group.rank());
+            self.shard.redistribute(&self.layout, &world_ranks(group), group.rank());
         }
     }
 }

@@ -1,4 +1,8 @@
 //! Taking in gradients, and sending each bucket as soon as it and those before it are full.
+//!
+//! All ranks must send the buckets in one order. At first that is the layout's. After that it is the order in which
+//! they were filled in the last step, averaged over the ranks. Each bucket has a collective of its own, so the order
+//! changes no bit of the result.
 
 use super::{Phase, Synchronizer};
 use crate::bucket::{add, assign};
@@ -9,7 +13,7 @@ use crate::{Result, Values};
 
 /// How far the present pass and its step have come.
 pub(super) struct Pass {
-    samples: usize,
+    pub samples: usize,
     /// For each parameter, whether this pass has pushed or skipped it.
     pub is_done: Vec<bool>,
     /// For each bucket, how many of its parameters this pass has neither pushed nor skipped.
@@ -17,7 +21,12 @@ pub(super) struct Pass {
     /// For each parameter, whether any pass of the step has given it a gradient.
     pub is_used: Vec<bool>,
     pub samples_in_step: u64,
+    /// The buckets, in the order in which they are sent.
+    order: Vec<usize>,
     pub buckets_sent: usize,
+    /// For each bucket, how many others were full before it in the step's last pass. All are zero without such a pass.
+    pub lateness: Vec<u64>,
+    buckets_filled: u64,
 }
 
 impl Pass {
@@ -28,11 +37,22 @@ impl Pass {
             missing: vec![0; layout.buckets.len()],
             is_used: vec![false; layout.specs.len()],
             samples_in_step: 0,
+            order: (0..layout.buckets.len()).collect(),
             buckets_sent: 0,
+            lateness: vec![0; layout.buckets.len()],
+            buckets_filled: 0,
         }
     }
 
-    pub fn end_step(&mut self) {
+    /// Goes back to the layout's order, which is the one that a newcomer knows.
+    pub fn forget_order(&mut self) {
+        self.order.sort_unstable();
+    }
+
+    /// `lateness` is the sum over all ranks.
+    pub fn end_step(&mut self, lateness: &[u64]) {
+        self.order.sort_by_key(|&bucket| lateness[bucket]);
+        self.lateness.fill(0);
         self.is_used.fill(false);
         (self.samples_in_step, self.buckets_sent) = (0, 0);
     }
@@ -53,7 +73,8 @@ impl Synchronizer {
     /// Hands in a parameter's gradient: the mean over the pass's samples. It is copied, and this does not wait
     /// for another rank. In a pass of no samples it counts for nothing, even if it is NaN.
     ///
-    /// Any order will do, but the more nearly it is from the last parameter to the first, the more overlaps.
+    /// Any order will do, but the most overlaps if it is the same in every step, and goes from the last parameter
+    /// to the first.
     ///
     /// This call is not async: the caller's thread copies the gradient, and prepares any bucket that is now full.
     pub fn push(&mut self, parameter: usize, gradient: &(impl Values + ?Sized)) -> Result<()> {
@@ -94,6 +115,10 @@ impl Synchronizer {
         self.pass.samples = samples;
         self.pass.samples_in_step += samples as u64;
         self.pass.is_done.fill(false);
+        if phase == Phase::Sending && samples > 0 {
+            self.pass.lateness.fill(self.buckets.len() as u64);
+            self.pass.buckets_filled = 0;
+        }
         for (missing, contents) in self.pass.missing.iter_mut().zip(&self.layout.buckets) {
             *missing = contents.parameters.len();
         }
@@ -112,20 +137,27 @@ impl Synchronizer {
     fn mark_done(&mut self, parameter: usize, bucket: usize) {
         self.pass.is_done[parameter] = true;
         self.pass.missing[bucket] -= 1;
-        while self.phase == Phase::Sending && self.pass.missing.get(self.pass.buckets_sent) == Some(&0) {
+        if self.phase != Phase::Sending {
+            return;
+        }
+        if self.pass.missing[bucket] == 0 && self.pass.samples > 0 {
+            self.pass.lateness[bucket] = self.pass.buckets_filled;
+            self.pass.buckets_filled += 1;
+        }
+        while self.pass.order.get(self.pass.buckets_sent).is_some_and(|&next| self.pass.missing[next] == 0) {
             run_unpaced(self.send_next());
         }
     }
 
     pub(super) async fn send_next(&mut self) {
         self.adopt_lost_pieces();
-        let index = self.pass.buckets_sent;
+        let index = self.pass.order[self.pass.buckets_sent];
         let (bucket, contents) = (&mut self.buckets[index], &self.layout.buckets[index]);
         for &unused in contents.parameters.iter().filter(|&&parameter| !self.pass.is_used[parameter]) {
             let values = &mut bucket.values[self.layout.slot(unused).range.clone()];
             self.pacer.for_slices(values.len(), |slice| values[slice].fill(0.0)).await;
         }
-        let lengths = self.options.sharded.then(|| self.shard.lengths(contents.len));
+        let lengths = self.options.scatters().then(|| self.shard.lengths(contents.len));
         bucket.send(&self.elastic.internal, lengths.as_deref(), &mut self.pacer).await;
         self.pass.buckets_sent += 1;
         self.pacer.spend(CALL_COST).await;

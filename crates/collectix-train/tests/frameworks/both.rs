@@ -10,11 +10,16 @@ use collectix_train::{Options, Sampler, block_on};
 use crate::drop_after::drop_after;
 use crate::{Learner, POISON, on_ranks};
 
-/// Makes a test of each function below, for one framework.
+/// Makes a test of each function below and in `resuming`, for one framework.
 macro_rules! tests {
     ($learner:ty) => {
         crate::both::tests!(
-            $learner: three_processes_match_one_over_fifty_steps,
+            resuming, $learner: a_resumed_run_matches_to_the_bit_at_one_size_and_to_rounding_at_another,
+            a_second_copy_outlives_its_first_holder,
+            a_newcomer_goes_on_from_the_state_of_the_running_ranks
+        );
+        crate::both::tests!(
+            both, $learner: three_processes_match_one_over_fifty_steps,
             accumulation_and_empty_shares_match_one_process,
             the_survivors_go_on_with_identical_weights,
             a_sharded_step_that_overflows_updates_nothing,
@@ -22,37 +27,37 @@ macro_rules! tests {
             a_future_that_is_dropped_at_any_await_misleads_no_rank
         );
     };
-    ($learner:ty: $($test:ident),*) => {$(
+    ($module:ident, $learner:ty: $($test:ident),*) => {$(
         #[test]
         fn $test() {
-            crate::both::$test::<$learner>();
+            crate::$module::$test::<$learner>();
         }
     )*};
 }
 pub(crate) use tests;
 
 /// A few units in the last place of a weight, which is under one.
-const ROUNDING: f32 = 4.0 * f32::EPSILON;
+pub const ROUNDING: f32 = 4.0 * f32::EPSILON;
 
-fn alone<L: Learner>(batches: impl IntoIterator<Item = Vec<usize>>) -> Vec<f32> {
+pub fn alone<L: Learner>(batches: impl IntoIterator<Item = Vec<usize>>) -> Vec<f32> {
     let mut learner = L::new(0);
     batches.into_iter().for_each(|batch| learner.step_alone(&batch));
     learner.weights()
 }
 
-async fn joined<L: Learner>(group: &Group, options: Options) -> L {
+pub async fn joined<L: Learner>(group: &Group, options: Options) -> L {
     let mut learner = L::new(group.rank());
     learner.join(group, options).await.unwrap();
     learner
 }
 
-fn distance(a: &[f32], b: &[f32]) -> f32 {
+pub fn distance(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     zip(a, b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }
 
 #[track_caller]
-fn assert_identical(ranks: &[Vec<f32>]) {
+pub fn assert_identical(ranks: &[Vec<f32>]) {
     let bits = |weights: &[f32]| Vec::from_iter(weights.iter().map(|weight| weight.to_bits()));
     assert!(ranks.iter().all(|weights| bits(weights) == bits(&ranks[0])), "the ranks have diverged");
 }

@@ -69,21 +69,33 @@ impl Learner for Burn {
         Ok(step)
     }
 
+    async fn next_step(&mut self, _sharded: bool) -> Result<usize> {
+        self.replica.as_mut().unwrap().next_step(&mut self.model, &mut self.optimizer).await
+    }
+
+    async fn save(&mut self, _sharded: bool) -> Result<()> {
+        self.replica.as_mut().unwrap().save(&self.model, &self.optimizer).await
+    }
+
+    fn group(&self) -> &Group {
+        self.replica.as_ref().unwrap().group()
+    }
+
     fn weights(&self) -> Vec<f32> {
         self.model.iter().flat_map(|param| values(param.val())).collect()
     }
 }
 
-fn device() -> Device {
+pub fn device() -> Device {
     Device::flex().autodiff()
 }
 
-fn matrix(values: Vec<f32>, rows: usize) -> Tensor<2> {
+pub fn matrix(values: Vec<f32>, rows: usize) -> Tensor<2> {
     let shape = [rows, values.len() / rows];
     Tensor::from_data(TensorData::new(values, shape), &device())
 }
 
-fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.into_data().iter().collect()
 }
 
@@ -119,6 +131,38 @@ fn everything_in_a_model_is_broadcast_and_keeps_its_nature() {
         replica.average(&model, &mut grads, 1).await.unwrap();
         let average = grads.get::<2>(input.id).unwrap();
         assert_eq!((grads.len(), average.dtype(), values(average)), (1, DType::BF16, vec![3.0]));
+    });
+}
+
+#[test]
+fn a_checkpoint_restores_everything_in_a_model_and_refuses_another_optimiser() {
+    let folder = tempfile::tempdir().unwrap();
+    on_ranks(1, async |group| {
+        let start = async |value: f32| {
+            let own = || matrix(vec![value], 1);
+            let counter = Tensor::<1, Int>::from_data([value as i32], &device());
+            let flags = Param::initialized(ParamId::new(), counter.clone().greater_elem(1));
+            let narrow = Param::from_tensor(own().cast(DType::BF16));
+            let mut model =
+                (narrow, RunningState::new(own()), Param::initialized(ParamId::new(), counter), flags);
+            let options = Options::new().checkpoints(folder.path(), 10);
+            (Replica::new(&group, &mut model, options).await.unwrap(), model)
+        };
+        let ((mut replica, mut model), mut adam) = (start(4.0).await, AdamWConfig::new().init());
+        replica.next_step(&mut model, &mut adam).await.unwrap();
+        let mut grads = GradientsParams::from_grads(model.0.val().sum().backward(), &model);
+        replica.average(&model, &mut grads, 1).await.unwrap();
+        model = adam.step(1.0, model, grads);
+        replica.save(&model, &adam).await.unwrap();
+
+        let (mut replica, mut loaded) = start(0.0).await;
+        let error = replica.next_step(&mut loaded, &mut SgdConfig::new().init()).await.unwrap_err();
+        assert!(error.to_string().contains("another kind of optimiser"), "{error}");
+        assert_eq!(replica.next_step(&mut loaded, &mut AdamWConfig::new().init()).await.unwrap(), 1);
+        let (narrow, running, counter, flags) = loaded;
+        assert!(narrow.is_require_grad() && narrow.dtype() == DType::BF16);
+        assert_eq!([narrow.val(), running.value()].map(values), [values(model.0.val()), vec![4.0]]);
+        assert_eq!((counter.val().into_scalar::<i32>(), flags.val().into_scalar::<bool>()), (4, true));
     });
 }
 

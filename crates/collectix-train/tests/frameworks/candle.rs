@@ -2,19 +2,20 @@
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
-use candle_nn::{AdamW, Optimizer, ParamsAdamW, SGD, VarMap};
+use candle_nn::{Optimizer, ParamsAdamW, SGD, VarMap};
 use collectix::Group;
-use collectix_train::candle::{Replica, ShardedOptimizer};
+use collectix_train::candle::{AdamW, Replica, ShardedOptimizer};
 use collectix_train::{Options, Result, Step};
 
 use crate::{Batch, EPSILON, HIDDEN, INPUTS, LEARNING_RATE, Learner, WEIGHT_DECAY, noise, on_ranks};
 
-const CPU: &Device = &Device::Cpu;
+pub const CPU: &Device = &Device::Cpu;
 
 crate::both::tests!(Candle);
 
 struct Candle {
     vars: [Var; 4],
+    stock: candle_nn::AdamW,
     optimizer: AdamW,
     sharded: ShardedOptimizer<AdamW>,
     replica: Option<Replica>,
@@ -42,11 +43,12 @@ impl Learner for Candle {
         let config =
             ParamsAdamW { lr: LEARNING_RATE, eps: EPSILON, weight_decay: WEIGHT_DECAY, ..Default::default() };
         let optimizer = AdamW::new(vars.to_vec(), config.clone()).unwrap();
-        Self { vars, optimizer, sharded: ShardedOptimizer::new(config), replica: None }
+        let stock = candle_nn::AdamW::new(vars.to_vec(), config.clone()).unwrap();
+        Self { vars, stock, optimizer, sharded: ShardedOptimizer::new(config), replica: None }
     }
 
     fn step_alone(&mut self, samples: &[usize]) {
-        self.optimizer.step(&self.grads(samples).unwrap()).unwrap();
+        self.stock.step(&self.grads(samples).unwrap()).unwrap();
     }
 
     async fn join(&mut self, group: &Group, options: Options) -> Result<()> {
@@ -71,18 +73,36 @@ impl Learner for Candle {
         Ok(step)
     }
 
+    async fn next_step(&mut self, sharded: bool) -> Result<usize> {
+        let replica = self.replica.as_mut().unwrap();
+        if sharded {
+            replica.next_step(&mut self.sharded).await
+        } else {
+            replica.next_step(&mut self.optimizer).await
+        }
+    }
+
+    async fn save(&mut self, sharded: bool) -> Result<()> {
+        let replica = self.replica.as_mut().unwrap();
+        if sharded { replica.save(&mut self.sharded).await } else { replica.save(&mut self.optimizer).await }
+    }
+
+    fn group(&self) -> &Group {
+        self.replica.as_ref().unwrap().group()
+    }
+
     fn weights(&self) -> Vec<f32> {
         self.vars.iter().flat_map(|var| values(var)).collect()
     }
 }
 
-fn map_of<'a>(vars: impl IntoIterator<Item = (&'a str, &'a Var)>) -> VarMap {
+pub fn map_of<'a>(vars: impl IntoIterator<Item = (&'a str, &'a Var)>) -> VarMap {
     let map = VarMap::new();
     map.data().lock().unwrap().extend(vars.into_iter().map(|(name, var)| (name.into(), var.clone())));
     map
 }
 
-fn values(tensor: &Tensor) -> Vec<f32> {
+pub fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
 }
 
@@ -118,6 +138,46 @@ fn tied_narrow_and_integer_variables_and_a_strided_gradient_all_work() {
         assert_eq!(replica.average(&mut grads, 1).await.unwrap().norm(), Some(5.0));
         let average = grads.get(&tied).unwrap();
         assert_eq!((average.dtype(), values(average)), (DType::BF16, vec![0.0, 4.0, 3.0, 0.0]));
+    });
+}
+
+#[test]
+fn our_adamw_gives_the_bits_of_the_stock_one() {
+    let (mut ours, mut stock) = (Candle::new(0), Candle::new(0));
+    for step in 0..30 {
+        let grads = ours.grads(&[step, step + 1]).unwrap();
+        ours.optimizer.step(&grads).unwrap();
+        stock.step_alone(&[step, step + 1]);
+    }
+    crate::both::assert_identical(&[ours.weights(), stock.weights()]);
+    assert_ne!(ours.weights(), Candle::new(0).weights());
+}
+
+#[test]
+fn a_checkpoint_restores_variables_of_any_type_and_refuses_another_optimiser() {
+    let folder = tempfile::tempdir().unwrap();
+    on_ranks(1, async |group| {
+        let start = async |value: i64| {
+            let counter = Var::new(&[value], CPU).unwrap();
+            let narrow = Var::from_tensor(&counter.to_dtype(DType::BF16).unwrap().detach()).unwrap();
+            let map = map_of([("input", &narrow), ("output", &narrow), ("counter", &counter)]);
+            let replica = Replica::new(&group, &map, Options::new().checkpoints(folder.path(), 10)).await;
+            (replica.unwrap(), AdamW::new_lr(vec![narrow.clone()], 0.1).unwrap(), narrow, counter)
+        };
+        let (mut replica, mut adam, ..) = start(1 << 60).await;
+        replica.next_step(&mut adam).await.unwrap();
+        replica.save(&mut adam).await.unwrap();
+
+        let (mut replica, mut adam, narrow, counter) = start(0).await;
+        let error = replica.next_step(&mut ShardedOptimizer::<SGD>::new(0.1)).await.unwrap_err();
+        assert!(error.to_string().ends_with("needs `Options::sharded(true)`"), "{error}");
+        let error = replica.next_step(&mut SGD::empty(0.1).unwrap()).await.unwrap_err();
+        assert!(
+            error.to_string().ends_with("[first_moment, second_moment], and this program's keeps []"),
+            "{error}"
+        );
+        replica.next_step(&mut adam).await.unwrap();
+        assert_eq!((values(&narrow), counter.to_vec1().unwrap()), (vec![2_f32.powi(60)], vec![1_i64 << 60]));
     });
 }
 

@@ -5,6 +5,11 @@ mod burn;
 mod candle;
 #[path = "../synchronizer/drop_after.rs"]
 mod drop_after;
+#[path = "../synchronizer/job.rs"]
+mod job;
+mod overlap_burn;
+mod overlap_candle;
+mod resuming;
 mod tensor_parallel;
 
 use collectix::Group;
@@ -27,6 +32,9 @@ trait Learner {
     async fn join(&mut self, group: &Group, options: Options) -> Result<()>;
     fn accumulate(&mut self, samples: &[usize]) -> Result<()>;
     async fn step(&mut self, samples: &[usize], sharded: bool) -> Result<Step>;
+    async fn next_step(&mut self, sharded: bool) -> Result<usize>;
+    async fn save(&mut self, sharded: bool) -> Result<()>;
+    fn group(&self) -> &Group;
     fn weights(&self) -> Vec<f32>;
 }
 
@@ -75,4 +83,8 @@ fn the_futures_are_send(
     is_send(on_candle.0.broadcast());
     is_send(on_burn.0.average(model, on_burn.1, 1));
     is_send(on_burn.0.broadcast(model));
+    is_send(on_candle.0.next_step(optimizer));
+    is_send(on_candle.0.save(optimizer));
+    is_send(on_burn.0.next_step(model, &mut ::burn::optim::SgdConfig::new().init()));
+    is_send(on_burn.0.save(model, &::burn::optim::SgdConfig::new().init()));
 }

@@ -2,12 +2,19 @@
 
 mod averaging;
 mod cancelling;
+mod checkpoint_files;
+mod checkpoint_kills;
+mod checkpoints;
 mod device;
 mod drop_after;
+mod growth;
+mod job;
 mod misuse;
 mod pacing;
 mod recovery;
+mod restarts;
 mod sampler;
+mod second_copy;
 mod sharding;
 mod start;
 mod toy;

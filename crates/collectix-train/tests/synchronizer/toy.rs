@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::iter::zip;
 
 use collectix::Group;
-use collectix_train::{Options, Piece, Result, Step, Synchronizer};
+use collectix_train::{Options, Piece, Result, Sampler, State, Step, Synchronizer};
 
 use crate::parameters;
 
@@ -47,6 +47,24 @@ pub fn alone(batches: impl IntoIterator<Item = Vec<usize>>, momentum: f32) -> We
     weights
 }
 
+pub const MOMENTUM: f32 = 0.5;
+
+pub fn sampler() -> Sampler {
+    Sampler::new(20, 6, 3).unwrap()
+}
+
+/// The weights after one process has learnt from the [`sampler`]'s first batches, with [`MOMENTUM`].
+pub fn alone_to(steps: usize) -> Weights {
+    let whole = &collectix::local(1).unwrap()[0];
+    alone((0..steps).map(|step| sampler().batch(step, whole)), MOMENTUM)
+}
+
+/// The three ways of holding the optimiser's state.
+pub fn each_sharding() -> [Options; 3] {
+    let sharded = Options::new().sharded(true);
+    [Options::new(), sharded.clone(), sharded.survive(true).second_copy(true)]
+}
+
 pub struct Toy {
     pub sync: Synchronizer,
     pub weights: Weights,
@@ -60,6 +78,31 @@ impl Toy {
         let sync =
             Synchronizer::new(group, parameters(&mut weights), options.bucket_bytes(BUCKET_BYTES)).await?;
         Ok(Self { sync, weights, velocities: HashMap::new(), momentum })
+    }
+
+    fn lend(&mut self) -> (&mut Synchronizer, State<'_>) {
+        let state = State::new(&mut self.weights).optimizer("velocity", &mut self.velocities);
+        (&mut self.sync, state.value("momentum", &mut self.momentum))
+    }
+
+    pub async fn next_step(&mut self) -> Result<usize> {
+        let (sync, state) = self.lend();
+        sync.next_step(state).await
+    }
+
+    pub async fn save(&mut self) -> Result<()> {
+        let (sync, state) = self.lend();
+        sync.save(state).await
+    }
+
+    /// Learns from the [`sampler`]'s batches until the job has completed `steps`.
+    pub async fn train_to(&mut self, steps: usize) -> Result<()> {
+        loop {
+            match self.next_step().await? {
+                step if step < steps => self.step(&sampler().batch(step, self.sync.group())).await?,
+                _ => return Ok(()),
+            };
+        }
     }
 
     pub fn push(&mut self, parameter: usize, samples: &[usize]) -> Result<()> {
