@@ -68,7 +68,7 @@ impl Call {
     /// A refusal is raised here, since the peers will not hear of the call and nobody may wait for it.
     pub fn new(
         py: Python,
-        progress: Progress,
+        progress: Arc<Progress>,
         kind: Kind,
         gpu: Option<Gpu>,
         legend: &Legend,
@@ -79,7 +79,7 @@ impl Call {
             return Err(reported(py, translate(error, legend)));
         }
         Ok(Self(Arc::new(Shared {
-            progress: Arc::new(progress),
+            progress,
             kind,
             gpu,
             legend: legend.clone(),

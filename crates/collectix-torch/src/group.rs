@@ -1,11 +1,12 @@
 //! A rank's membership of one group: joining, starting calls on tensors, and leaving.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use collectix::untyped::{Collective, Descriptor, Outcome, Patience, SourceLine, Table, Untyped};
-use collectix::{Builder, DType, Work};
+use collectix::{Builder, DType, ErrorKind, Work};
 use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -19,15 +20,24 @@ use crate::options::{self, Options};
 use crate::origin::{Origin, origin};
 use crate::progress::Progress;
 use crate::store;
+use crate::tally::Tally;
 use crate::tensor::{Tensor, element_type};
+
+const LEFT: &str = "this process group has been destroyed";
+const UNFORMED: &str = "this process group has no members until a reconfiguration succeeds";
+/// How long a call of an aborted group gets to let go of its tensors. It needs a fraction of it.
+const ABORT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The membership ends once this has left or is freed, and its calls have ended.
 #[pyclass(frozen, module = "collectix._native")]
 pub struct Group {
     /// Taken on leaving.
     group: Mutex<Option<collectix::Group>>,
+    /// The error of a call when there is no group.
+    absence: &'static str,
     legend: Legend,
     backlog: Backlog,
+    tally: Arc<Tally>,
     collectives: AtomicU64,
 }
 
@@ -45,6 +55,12 @@ impl Group {
         Ok(Self::new(store::join(store, Builder::new().rank(rank, size).timeout(timeout), &legend)?, &legend))
     }
 
+    /// Stands for a group that waits to be reconfigured, and refuses every call.
+    #[staticmethod]
+    fn unformed() -> Self {
+        Self::of(None, UNFORMED, &Legend::default())
+    }
+
     fn subgroup(&self, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
         let group = self.open()?.new_group(&ranks).wait().map_err(|error| translate(&error, &self.legend))?;
         Ok(Self::new(group.with_timeout(timeout), &self.legend))
@@ -52,7 +68,8 @@ impl Group {
 
     /// A second handle on this group, for sends and receives with another timeout.
     fn with_timeout(&self, timeout: Duration) -> PyResult<Self> {
-        Ok(Self::new(self.open()?.with_timeout(timeout), &self.legend))
+        let group = self.open()?.with_timeout(timeout);
+        Ok(Self { tally: Arc::clone(&self.tally), ..Self::new(group, &self.legend) })
     }
 
     fn set_timeout(&self, timeout: Duration) {
@@ -121,7 +138,7 @@ impl Group {
         let indices: Vec<u64> = indices.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
         let width = shape.last().map_or(0, |&width| width as usize);
         let table = Table { shape: &shape, width, indices: &indices, values };
-        let progress = py.detach(|| Progress::new(calls.all_reduce_sparse(table, op)));
+        let progress = py.detach(|| Progress::new(calls.all_reduce_sparse(table, op), &self.tally));
         let kind =
             Kind::Collective { collective: Collective::AllReduce, bytes: values.len(), is_hidden: false };
         let call = Call::new(py, progress, kind, None, &self.legend)?;
@@ -180,6 +197,29 @@ impl Group {
         self.open().iter().for_each(collectix::Group::abort);
     }
 
+    /// Whether a call has failed, or there is no group to make one on.
+    fn has_failed(&self, py: Python) -> bool {
+        py.detach(|| self.tally.wait(Duration::ZERO));
+        self.tally.first_failure().is_some() || self.group.lock().is_none()
+    }
+
+    /// Whether the first call to fail ran out of time.
+    fn has_timed_out(&self) -> bool {
+        self.tally.first_failure() == Some(ErrorKind::Timeout)
+    }
+
+    /// Fails the calls in flight, and leaves.
+    ///
+    /// With none in flight it only leaves, since an abort would also fail a peer that is still finishing the last call.
+    fn retire(&self, py: Python) -> PyResult<()> {
+        py.detach(|| self.tally.wait(Duration::ZERO));
+        if !self.tally.is_idle() {
+            self.abort();
+            py.detach(|| self.tally.wait(ABORT_PATIENCE));
+        }
+        self.leave(py, ABORT_PATIENCE)
+    }
+
     /// Makes no more calls. Collectives that nobody has waited for get `patience` to end, as other ranks may need them.
     /// Those that a stream waits for are seen through.
     fn leave(&self, py: Python, patience: Duration) -> PyResult<()> {
@@ -199,17 +239,23 @@ impl Group {
 }
 
 impl Group {
-    fn new(group: collectix::Group, legend: &Legend) -> Self {
+    pub fn new(group: collectix::Group, legend: &Legend) -> Self {
+        Self::of(Some(group), LEFT, legend)
+    }
+
+    fn of(group: Option<collectix::Group>, absence: &'static str, legend: &Legend) -> Self {
         Self {
-            group: Mutex::new(Some(group)),
+            group: Mutex::new(group),
+            absence,
             legend: legend.clone(),
             backlog: Backlog::default(),
+            tally: Arc::default(),
             collectives: AtomicU64::new(0),
         }
     }
 
     fn open(&self) -> PyResult<collectix::Group> {
-        self.group.lock().clone().ok_or_else(|| backend_error("this process group has been destroyed"))
+        self.group.lock().clone().ok_or_else(|| backend_error(self.absence))
     }
 
     fn open_with(&self, options: &Options) -> PyResult<collectix::Group> {
@@ -284,7 +330,7 @@ impl Group {
         kind: Kind,
         begin: impl FnOnce(Vec<Bytes>, Vec<Bytes>) -> Work<Outcome> + Send,
     ) -> PyResult<Call> {
-        let progress = py.detach(|| Progress::new(begin(inputs, outputs)));
+        let progress = py.detach(|| Progress::new(begin(inputs, outputs), &self.tally));
         let call = Call::new(py, progress, kind, gpu, &self.legend)?;
         call.extend(py, Vec::new(), write_backs);
         Ok(call)

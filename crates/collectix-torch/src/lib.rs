@@ -15,11 +15,14 @@ mod group;
 #[cfg_attr(not(unix), path = "interrupts/other.rs")]
 mod interrupts;
 mod lead;
+mod lookout;
+mod meeting;
 mod memory;
 mod options;
 mod origin;
 mod progress;
 mod store;
+mod tally;
 mod tensor;
 mod watchlist;
 
@@ -34,6 +37,6 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::Block, buffer::Stream, call::Call, group::Group, interrupts::count_interrupts,
-        watchlist::Watchlist,
+        meeting::Meeting, watchlist::Watchlist,
     };
 }

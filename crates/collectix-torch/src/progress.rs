@@ -1,6 +1,6 @@
 //! One of the library's works, which any number of threads may wait for or poll. It knows nothing of Python.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -8,6 +8,8 @@ use collectix::Work;
 use collectix::untyped::{DeviceEnd, Outcome};
 use futures::FutureExt;
 use parking_lot::Mutex;
+
+use crate::tally::Tally;
 
 pub struct Progress {
     /// Locked by the one thread that drives it, and taken when it has ended.
@@ -17,16 +19,24 @@ pub struct Progress {
     watcher: OnceLock<Waker>,
     /// Present if the work was on a GPU, and had not ended at once.
     pub device_end: Option<DeviceEnd>,
+    tally: Arc<Tally>,
 }
 
 impl Progress {
-    pub fn new(work: Work<Outcome>) -> Self {
+    pub fn new(work: Work<Outcome>, tally: &Arc<Tally>) -> Arc<Self> {
         let (work, result) = match work.is_completed() {
-            true => (None, OnceLock::from(work.wait())),
-            false => (Some(work), OnceLock::new()),
+            true => (None, Some(work.wait())),
+            false => (Some(work), None),
         };
         let device_end = work.as_ref().and_then(Work::device_end);
-        Self { work: Mutex::new(work), result, watcher: OnceLock::new(), device_end }
+        let (work, tally) = (Mutex::new(work), Arc::clone(tally));
+        let progress =
+            Arc::new(Self { work, result: OnceLock::new(), watcher: OnceLock::new(), device_end, tally });
+        match result {
+            Some(result) => progress.keep(result),
+            None => progress.tally.note_start(&progress),
+        }
+        progress
     }
 
     /// The result, if some thread has seen the work end.
@@ -46,7 +56,7 @@ impl Progress {
                 _ => work.wait_timeout(timeout),
             };
             if let Some(ended) = work.take_if(has_ended) {
-                self.result.get_or_init(|| ended.wait());
+                self.end(ended.wait());
             }
             drop(work);
             self.watcher.get().into_iter().for_each(Waker::wake_by_ref);
@@ -65,9 +75,22 @@ impl Progress {
             && let Some(running) = &mut *work
             && let Poll::Ready(result) = running.poll_unpin(&mut Context::from_waker(watcher))
         {
-            self.result.get_or_init(|| result);
+            self.end(result);
             *work = None;
         }
         self.has_ended()
+    }
+
+    /// The tally comes first, so that it is up to date for any thread that sees the result.
+    fn end(&self, result: collectix::Result<Outcome>) {
+        self.tally.note_end();
+        self.keep(result);
+    }
+
+    fn keep(&self, result: collectix::Result<Outcome>) {
+        if let Err(error) = &result {
+            self.tally.note_failure(error);
+        }
+        self.result.get_or_init(|| result);
     }
 }

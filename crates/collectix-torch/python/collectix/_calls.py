@@ -26,6 +26,8 @@ class Calls:
     supports_splitting = True
     supports_coalescing = False
     supports_shrinking = False
+    # Whether a subgroup is made from this group, rather than by joining through the store.
+    shares_links = True
 
     def __init__(self, group: Group, rank: int, members: list[int], timeout: timedelta) -> None:
         """`members` are PyTorch's global ranks."""
@@ -229,6 +231,12 @@ class Calls:
         self._group.set_timeout(timeout)
         self._timeout = timeout
 
+    def get_reconfigure_handle(self) -> str:
+        raise _cannot_reconfigure()
+
+    def reconfigure(self, opts: "c10d.ReconfigureOptions") -> c10d.Work:
+        raise _cannot_reconfigure()
+
     def abort(self) -> None:
         self._group.abort()
 
@@ -269,6 +277,13 @@ class Calls:
             raise DistBackendError(f"{rows} rows cannot be split into {splits}")
         width = math.prod(tensor.shape[1:])
         return [split * width for split in splits or [rows // size] * size]
+
+
+def _cannot_reconfigure() -> DistBackendError:
+    remedy = "only a default group from init_process_group(enable_reconfigure=True) can be reconfigured"
+    if not hasattr(c10d._DistributedBackendOptions, "enable_reconfigure"):
+        remedy += f", and PyTorch {torch.__version__} lacks that argument: use 2.16 or later"
+    return DistBackendError(remedy)
 
 
 def _as_one(calls: list[Call], outputs: list[Tensor]) -> Handle:

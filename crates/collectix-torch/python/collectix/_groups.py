@@ -7,17 +7,20 @@ from torch._C._distributed_c10d import Backend, PrefixStore, ProcessGroup, Store
 from . import _PYTHON_BACKENDS, _torch_is_at_least
 from ._calls import Calls
 from ._native import Group
+from ._reconfigurable import ReconfigurableGroup
 
 if _torch_is_at_least(_PYTHON_BACKENDS):
     from ._backend import attach
 else:
-    from ._legacy.process_group import attach  # type: ignore[assignment]
+    from ._process_group import attach  # type: ignore[assignment]
 
 
 def create(options: _DistributedBackendOptions) -> Backend | ProcessGroup:
     if not torch.cuda.device_count():
         # `ShardedTensor` puts its tensors on any GPU type that the backend lists, even where there is no GPU.
         dist.Backend.backend_capability["collectix"] = ["cpu"]
+    if getattr(options, "enable_reconfigure", False):
+        return ReconfigurableGroup(options.group_rank, options.group_size, options.timeout, options.store)
     rank, members = options.group_rank, options.global_ranks_in_group
     if members and (world := _world_sharing(options.store)):
         group, members = world.subgroup(members, options.timeout)
@@ -38,7 +41,8 @@ def _world_sharing(store: Store) -> Calls | None:
     backends = (world._get_backend(device) for device in world._device_types)
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
     unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in backends)
-    return next((backend for backend in unwrapped if isinstance(backend, Calls)), None)
+    ours = (backend for backend in unwrapped if isinstance(backend, Calls))
+    return next((backend for backend in ours if backend.shares_links), None)
 
 
 def _innermost(store: Store) -> Store:

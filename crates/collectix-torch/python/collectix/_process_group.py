@@ -1,9 +1,9 @@
-"""Attaches as a whole `ProcessGroup`, which is all that Python can subclass in these versions.
+"""Attaches as a whole `ProcessGroup`: before PyTorch 2.16, and wherever a group can be reconfigured.
 
 PyTorch's methods have default options and short forms, such as `allreduce(tensor, op)`, and so do these.
 """
 
-# The stubs that are checked against are those of the newest PyTorch, which does not use this class.
+# One method here serves all the overloads in PyTorch's stubs, and those of every version.
 # mypy: disable-error-code="override,assignment"
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from .._calls import Calls
-from .._native import Group
-from .._work import Handle
+from ._calls import Calls
+from ._native import Group
+from ._work import Handle
 
 _O = TypeVar("_O")
 _Tensors: TypeAlias = Tensor | list[Tensor]
@@ -26,6 +26,8 @@ _Timeout: TypeAlias = timedelta | None
 
 
 class ProcessGroup(dist.ProcessGroup):
+    supports_reconfigure = False
+
     def __init__(self, calls: Calls, store: c10d.Store) -> None:
         # The constructor that takes a store cannot make a subclass.
         super().__init__(calls.rank(), calls.size())
@@ -173,6 +175,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._calls.set_timeout(timeout)
+
+    def get_reconfigure_handle(self) -> str:
+        return self._calls.get_reconfigure_handle()
+
+    def reconfigure(self, opts: c10d.ReconfigureOptions) -> dist.Work:
+        return self._calls.reconfigure(opts)
 
     def abort(self) -> None:
         self._calls.abort()

@@ -1,0 +1,273 @@
+"""Kills the replicas of a torchft job at random, and measures what that costs the survivors.
+
+Four processes train a small model in steps of about 50 ms. Once two steps have been committed since the last kill, and
+at least two processes hold the state, a random process gets SIGKILL at a random moment of a step. It is restarted at
+once, as a fork of this process, which has already imported PyTorch.
+
+Run it on Linux, with PyTorch, the backend and torchft_requirements.txt installed. Everything stays on loopback.
+"""
+
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import os
+import random
+import select
+import signal
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import NamedTuple
+
+os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off")
+import torchft_loopback as loopback
+from torchft_replica import REPORT, Attempt, Settings, train
+
+REPLICAS = 4
+STEPS_BETWEEN_KILLS = 2
+CALM_STEPS = 40
+# The run fails if the job takes longer than this to be ready for the next kill.
+PATIENCE_S = 60
+
+
+class Kill(NamedTuple):
+    time: float
+    # The job's latest committed step.
+    step: int
+    # The other processes that held the state.
+    survivors: set[int]
+
+
+def fork(log: Path, body: Callable[[], None]) -> BaseProcess:
+    def logged() -> None:
+        with log.open("a") as file:
+            os.dup2(file.fileno(), sys.stdout.fileno())
+            os.dup2(file.fileno(), sys.stderr.fileno())
+        body()
+
+    process = multiprocessing.get_context("fork").Process(target=logged, daemon=True)
+    process.start()
+    return process
+
+
+@contextlib.contextmanager
+def lighthouse(options: argparse.Namespace) -> Iterator[str]:
+    """Gives the URL. The server has a process of its own, since this one must have no threads when it forks."""
+
+    def serve(address: Connection) -> None:
+        _server, url = loopback.start_lighthouse(
+            min_replicas=1,
+            quorum_tick_ms=5,
+            join_timeout_ms=options.join_timeout_ms,
+            heartbeat_timeout_ms=options.heartbeat_timeout_ms,
+        )
+        address.send(url)
+        signal.pause()
+
+    ours, theirs = multiprocessing.Pipe()
+    process = fork(options.log, lambda: serve(theirs))
+    try:
+        if not ours.poll(PATIENCE_S):
+            sys.exit("the Lighthouse did not start; --log FILE keeps its output")
+        yield ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+class Job:
+    """The replicas, and all that they have reported."""
+
+    def __init__(self, settings: Settings, log: Path) -> None:
+        self.attempts: list[Attempt] = []
+        # The live processes that have committed a step, and so hold the state.
+        self.holders: set[int] = set()
+        self.step = 0
+        self.crashes = 0
+        self._settings, self._log = settings, log
+        self._reader, self._writer = os.pipe()
+        self._replicas = [self._start(slot) for slot in range(REPLICAS)]
+
+    def follow(self, is_done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while not is_done():
+            if time.monotonic() > deadline:
+                sys.exit(f"the job is stuck at step {self.step}; --log FILE keeps the replicas' output")
+            self._collect(0.1)
+
+    def advance(self, step: int, holders: int) -> None:
+        self.follow(lambda: self.step >= step and len(self.holders) >= holders)
+
+    def kill(self, slot: int) -> Kill:
+        self._collect(0)
+        kill = Kill(time.monotonic(), self.step, self.holders - {self._replicas[slot].pid})
+        self._replace(slot)
+        return kill
+
+    def stop(self) -> None:
+        for replica in self._replicas:
+            replica.kill()
+        for replica in self._replicas:
+            replica.join()
+
+    def _collect(self, wait: float) -> None:
+        if select.select([self._reader], [], [], wait)[0]:
+            live = {replica.pid for replica in self._replicas}
+            for attempt in map(Attempt._make, REPORT.iter_unpack(os.read(self._reader, 1024 * REPORT.size))):
+                self.attempts.append(attempt)
+                if attempt.is_committed and attempt.step >= self.step:
+                    self.step = attempt.step
+                    self.holders |= {attempt.pid} & live
+        for slot, replica in enumerate(self._replicas):
+            if not replica.is_alive():
+                self.crashes += 1
+                self._replace(slot)
+
+    def _replace(self, slot: int) -> None:
+        old = self._replicas[slot]
+        old.kill()
+        self.holders -= {old.pid}
+        self._replicas[slot] = self._start(slot)
+
+    def _start(self, slot: int) -> BaseProcess:
+        return fork(self._log, lambda: train(self._settings, slot, self._writer))
+
+
+def commit_times(attempts: list[Attempt]) -> dict[int, list[float]]:
+    """For each process, when its committed steps ended."""
+    times = defaultdict(list)
+    for attempt in attempts:
+        if attempt.is_committed:
+            times[attempt.pid].append(attempt.ended)
+    return times
+
+
+def gaps(times: list[float]) -> list[float]:
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def usual_step(job: Job) -> float:
+    """The median time of a step with all replicas present and no kills."""
+    job.advance(1, REPLICAS)
+    first = len(job.attempts)
+    job.advance(job.step + CALM_STEPS, REPLICAS)
+    return statistics.median(
+        gap for times in commit_times(job.attempts[first:]).values() for gap in gaps(times)
+    )
+
+
+def disturb(job: Job, options: argparse.Namespace, usual: float) -> list[Kill]:
+    chance, kills = random.Random(options.seed), []
+    for _ in range(options.kills):
+        time.sleep(chance.uniform(0, usual))
+        kills.append(job.kill(chance.randrange(REPLICAS)))
+        job.advance(kills[-1].step + STEPS_BETWEEN_KILLS, holders=2)
+    return kills
+
+
+def stalls(kills: list[Kill], commits: dict[int, list[float]]) -> tuple[list[float], list[float]]:
+    """For each kill and survivor: the time to its next commit, and its longest time between commits until the next kill.
+
+    A kill that comes after the step's all-reduce delays only the step after, which only the second list shows.
+    """
+    to_next, longest = [], []
+    for kill, end in zip(kills, [*(kill.time for kill in kills[1:]), float("inf")], strict=True):
+        for pid in kill.survivors:
+            before = [time for time in commits[pid] if time <= kill.time]
+            after = [time for time in commits[pid] if time > kill.time]
+            if after:
+                to_next.append(after[0] - kill.time)
+                longest.append(
+                    max(gaps([before[-1], after[0], *(time for time in after[1:] if time <= end)]))
+                )
+    return to_next, longest
+
+
+def report(job: Job, kills: list[Kill], usual: float) -> None:
+    commits = commit_times(job.attempts)
+    # A process counts as a survivor from the time that it holds the state.
+    held_since = {pid: max(times[0], kills[0].time) for pid, times in commits.items()}
+    tried = [attempt for attempt in job.attempts if attempt.ended > held_since.get(attempt.pid, float("inf"))]
+    committed = sum(attempt.is_committed for attempt in tried)
+    between = [later.step - earlier.step for earlier, later in itertools.pairwise(kills)]
+    versions = defaultdict(set)
+    for attempt in job.attempts:
+        if attempt.is_committed:
+            versions[attempt.step].add(attempt.weights)
+
+    print(f"usual step                {1000 * usual:.0f} ms")
+    print(f"committed on survivors    {committed / len(tried):.1%} ({committed} of {len(tried)})")
+    for name, times in zip(
+        ("stall to the next commit", "longest stall of a kill"), stalls(kills, commits), strict=True
+    ):
+        median, worst = (1000 * (figure(times) - usual) for figure in (statistics.median, max))
+        print(f"{name:26}median {median:.0f} ms, worst {worst:.0f} ms")
+    print(
+        f"steps between kills       mean {statistics.mean(between):.1f}, from {min(between)} to {max(between)}"
+    )
+    print(
+        f"time between kills        mean {1000 * statistics.mean(gaps([kill.time for kill in kills])):.0f} ms"
+    )
+    print(f"survivors with the state  mean {statistics.mean(len(kill.survivors) for kill in kills):.1f}")
+    print(f"steps with unlike weights {sum(len(weights) > 1 for weights in versions.values())}")
+    print(f"crashes other than kills  {job.crashes}")
+
+
+def busy_seconds() -> tuple[float, float]:
+    """The processor time used so far by the whole machine, and by this process and its children that have ended."""
+    user, nice, system, _idle, _iowait, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK"), sum(os.times()[:4])
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--backend", choices=["gloo", "collectix"], required=True)
+    add("--kills", type=int, default=40, help="default: %(default)s")
+    add("--seed", type=int, default=0, help="chooses the victims and the moments")
+    add("--timeout-ms", type=int, default=250, help="of collectives, connections and healing (%(default)s)")
+    add("--heartbeat-timeout-ms", type=int, default=100, help="until a replica counts as dead (%(default)s)")
+    add("--join-timeout-ms", type=int, default=30, help="for which a quorum awaits stragglers (%(default)s)")
+    add("--log", type=Path, default=Path(os.devnull), help="a file for the output of torchft")
+    options = parser.parse_args()
+    if options.kills < 2:
+        parser.error("--kills must be at least 2")
+    if min(options.timeout_ms, options.heartbeat_timeout_ms, options.join_timeout_ms) <= 0:
+        parser.error("every timeout must be positive")
+    return options
+
+
+def main() -> None:
+    options = arguments()
+    # Ends the replicas too, by way of the `finally` clauses.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    began, busy_before = time.monotonic(), busy_seconds()
+    with lighthouse(options) as url:
+        timeout = timedelta(milliseconds=options.timeout_ms)
+        heartbeat_interval = timedelta(milliseconds=options.heartbeat_timeout_ms / 5)
+        job = Job(Settings(options.backend, url, timeout, heartbeat_interval), options.log)
+        try:
+            usual = usual_step(job)
+            kills = disturb(job, options, usual)
+        finally:
+            job.stop()
+    elapsed = time.monotonic() - began
+    machine, own = (
+        (after - before) / elapsed for before, after in zip(busy_before, busy_seconds(), strict=True)
+    )
+    print(f"torchft on {options.backend}: {len(kills)} kills, seed {options.seed}, {elapsed:.0f} s")
+    report(job, kills, usual)
+    print(f"busy cores                {machine:.2f} of {os.cpu_count()}, of which this job {own:.2f}")
+
+
+if __name__ == "__main__":
+    main()
