@@ -2,7 +2,8 @@
 
 pip install ./crates/collectix-torch --requirement benches/peers/torchft_requirements.txt
 torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --join_timeout_ms 1000
-TORCHFT_LIGHTHOUSE=http://127.0.0.1:29510 torchrun --standalone examples/torch_ft.py    # once for each replica
+export TORCHFT_LIGHTHOUSE=http://127.0.0.1:29510
+torchrun --standalone examples/torch_ft.py    # once for each replica
 """
 
 import argparse

@@ -1,15 +1,17 @@
 """Kills the replicas of a torchft job at random, and measures what that costs the survivors.
 
-Four processes train a small model in steps of about 50 ms. Once two steps have been committed since the last kill, and
-at least two processes hold the state, a random process gets SIGKILL at a random moment of a step. It is restarted at
-once, as a fork of this process, which has already imported PyTorch.
+Four processes train a small model in steps of about 50 ms. Once two steps have been committed since the last
+kill, and at least two processes hold the state, a random process gets SIGKILL at a random moment of a step.
+It is restarted at once, as a fork of this process, which has already imported PyTorch.
 
-Run it on Linux, with PyTorch, the backend and torchft_requirements.txt installed. Everything stays on loopback.
+torchft's timeouts are far shorter than its defaults, since a survivor's stall is mostly a wait for one.
+Run this on Linux, with the backend and torchft_requirements.txt installed. Everything stays on loopback.
 """
 
 import argparse
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -26,6 +28,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
+# By default torchft writes several lines for every step.
+os.environ.setdefault("RUST_LOG", "error")
 os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off")
 import torchft_loopback as loopback
 from torchft_replica import REPORT, Attempt, Settings, train
@@ -59,7 +63,7 @@ def fork(log: Path, body: Callable[[], None]) -> BaseProcess:
 
 @contextlib.contextmanager
 def lighthouse(options: argparse.Namespace) -> Iterator[str]:
-    """Gives the URL. The server has a process of its own, since this one must have no threads when it forks."""
+    """Gives the URL. The server has its own process, since this one must have no threads when it forks."""
 
     def serve(address: Connection) -> None:
         _server, url = loopback.start_lighthouse(
@@ -172,13 +176,28 @@ def disturb(job: Job, options: argparse.Namespace, usual: float) -> list[Kill]:
     return kills
 
 
-def stalls(kills: list[Kill], commits: dict[int, list[float]]) -> tuple[list[float], list[float]]:
-    """For each kill and survivor: the time to its next commit, and its longest time between commits until the next kill.
+def end_alike(job: Job) -> bool:
+    """Waits for a step that all replicas commit, and returns whether their weights are then the same."""
+    first = len(job.attempts)
 
-    A kill that comes after the step's all-reduce delays only the step after, which only the second list shows.
+    def weights_of_all() -> list[int]:
+        by_step = defaultdict(list)
+        for attempt in job.attempts[first:]:
+            if attempt.is_committed:
+                by_step[attempt.step].append(attempt.weights)
+        return next((weights for weights in by_step.values() if len(weights) == REPLICAS), [])
+
+    job.follow(lambda: bool(weights_of_all()))
+    return len(set(weights_of_all())) == 1
+
+
+def stalls(kills: list[Kill], commits: dict[int, list[float]]) -> tuple[list[float], list[float]]:
+    """For each kill and survivor: the time to its next commit, and its longest step until the next kill.
+
+    A kill that comes after a step's all-reduce delays the step after it, which only the second list shows.
     """
     to_next, longest = [], []
-    for kill, end in zip(kills, [*(kill.time for kill in kills[1:]), float("inf")], strict=True):
+    for kill, end in zip(kills, [*(kill.time for kill in kills[1:]), math.inf], strict=True):
         for pid in kill.survivors:
             before = [time for time in commits[pid] if time <= kill.time]
             after = [time for time in commits[pid] if time > kill.time]
@@ -190,34 +209,30 @@ def stalls(kills: list[Kill], commits: dict[int, list[float]]) -> tuple[list[flo
     return to_next, longest
 
 
-def report(job: Job, kills: list[Kill], usual: float) -> None:
-    commits = commit_times(job.attempts)
+def report(attempts: list[Attempt], kills: list[Kill], usual: float) -> None:
+    commits = commit_times(attempts)
     # A process counts as a survivor from the time that it holds the state.
     held_since = {pid: max(times[0], kills[0].time) for pid, times in commits.items()}
-    tried = [attempt for attempt in job.attempts if attempt.ended > held_since.get(attempt.pid, float("inf"))]
+    tried = [attempt for attempt in attempts if attempt.ended > held_since.get(attempt.pid, math.inf)]
     committed = sum(attempt.is_committed for attempt in tried)
-    between = [later.step - earlier.step for earlier, later in itertools.pairwise(kills)]
-    versions = defaultdict(set)
-    for attempt in job.attempts:
-        if attempt.is_committed:
-            versions[attempt.step].add(attempt.weights)
+    to_next, longest = stalls(kills, commits)
+    steps = [later.step - earlier.step for earlier, later in itertools.pairwise(kills)]
 
-    print(f"usual step                {1000 * usual:.0f} ms")
-    print(f"committed on survivors    {committed / len(tried):.1%} ({committed} of {len(tried)})")
-    for name, times in zip(
-        ("stall to the next commit", "longest stall of a kill"), stalls(kills, commits), strict=True
-    ):
-        median, worst = (1000 * (figure(times) - usual) for figure in (statistics.median, max))
-        print(f"{name:26}median {median:.0f} ms, worst {worst:.0f} ms")
-    print(
-        f"steps between kills       mean {statistics.mean(between):.1f}, from {min(between)} to {max(between)}"
-    )
-    print(
-        f"time between kills        mean {1000 * statistics.mean(gaps([kill.time for kill in kills])):.0f} ms"
-    )
-    print(f"survivors with the state  mean {statistics.mean(len(kill.survivors) for kill in kills):.1f}")
-    print(f"steps with unlike weights {sum(len(weights) > 1 for weights in versions.values())}")
-    print(f"crashes other than kills  {job.crashes}")
+    def less_a_step(times: list[float]) -> str:
+        median, worst = statistics.median(times) - usual, max(times) - usual
+        return f"median {1000 * median:.0f} ms, worst {1000 * worst:.0f} ms"
+
+    show("usual step", f"{1000 * usual:.0f} ms")
+    show("committed on survivors", f"{committed / len(tried):.1%} ({committed} of {len(tried)})")
+    show("stall to the next commit", less_a_step(to_next))
+    show("longest stall of a kill", less_a_step(longest))
+    show("steps between kills", f"mean {statistics.mean(steps):.1f}, from {min(steps)} to {max(steps)}")
+    show("time between kills", f"mean {1000 * statistics.mean(gaps([kill.time for kill in kills])):.0f} ms")
+    show("survivors with the state", f"mean {statistics.mean(len(kill.survivors) for kill in kills):.1f}")
+
+
+def show(name: str, figures: str) -> None:
+    print(f"{name:26}{figures}")
 
 
 def busy_seconds() -> tuple[float, float]:
@@ -236,7 +251,7 @@ def arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="chooses the victims and the moments")
     add("--timeout-ms", type=int, default=250, help="of collectives, connections and healing (%(default)s)")
     add("--heartbeat-timeout-ms", type=int, default=100, help="until a replica counts as dead (%(default)s)")
-    add("--join-timeout-ms", type=int, default=30, help="for which a quorum awaits stragglers (%(default)s)")
+    add("--join-timeout-ms", type=int, default=1000, help="for a quorum's live stragglers (%(default)s)")
     add("--log", type=Path, default=Path(os.devnull), help="a file for the output of torchft")
     options = parser.parse_args()
     if options.kills < 2:
@@ -258,15 +273,19 @@ def main() -> None:
         try:
             usual = usual_step(job)
             kills = disturb(job, options, usual)
+            attempts = list(job.attempts)
+            is_alike = end_alike(job)
         finally:
             job.stop()
     elapsed = time.monotonic() - began
-    machine, own = (
-        (after - before) / elapsed for before, after in zip(busy_before, busy_seconds(), strict=True)
-    )
+    busy = zip(busy_before, busy_seconds(), strict=True)
+    machine, own = ((after - before) / elapsed for before, after in busy)
     print(f"torchft on {options.backend}: {len(kills)} kills, seed {options.seed}, {elapsed:.0f} s")
-    report(job, kills, usual)
-    print(f"busy cores                {machine:.2f} of {os.cpu_count()}, of which this job {own:.2f}")
+    report(attempts, kills, usual)
+    show("crashes other than kills", str(job.crashes))
+    show("busy cores", f"{machine:.2f} of {os.cpu_count()}, of which this job {own:.2f}")
+    if not is_alike:
+        sys.exit("the replicas ended with different weights")
 
 
 if __name__ == "__main__":

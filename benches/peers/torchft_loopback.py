@@ -1,7 +1,7 @@
 """Keeps torchft on the loopback interface, with no telemetry. Import it before torchft.
 
-torchft has no setting for this: its manager and its checkpoint server listen on every interface, and its servers go
-by the host's name. So importing this module patches those places, for the whole process.
+torchft has no setting for this: its manager and its checkpoint server listen on every interface, and its
+servers go by the host's name. So importing this module patches those places, for the whole process.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""One replica of the job that torchft_kills.py disturbs. It trains until it is killed, and reports every step."""
+"""One replica of the job in torchft_kills.py. It trains until it is killed, and reports every step."""
 
 import os
 import struct
@@ -87,7 +87,7 @@ def train(settings: Settings, slot: int, reports: int) -> None:
 
 def process_group(settings: Settings) -> Any:
     if settings.backend == "gloo":
-        # PyTorch's own reconfigurable Gloo needs a store that outlives every replica. torchft's class does not.
+        # Unlike PyTorch's own reconfigurable Gloo, this needs no store that outlives every replica.
         return torchft.ProcessGroupGloo(timeout=settings.timeout)
     dist.init_process_group(
         "collectix",

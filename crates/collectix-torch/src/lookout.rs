@@ -39,6 +39,11 @@ impl Lookout {
     pub fn failure(&self) -> Option<String> {
         self.0.try_recv().ok()
     }
+
+    /// As [`failure`](Self::failure), but allows the time for another look.
+    pub fn await_failure(&self) -> Option<String> {
+        self.0.recv_timeout(PATIENCE).ok()
+    }
 }
 
 /// The store of one process.

@@ -44,10 +44,11 @@ impl Meeting {
         // Rank 0 watches all the others, and they learn from it what it has seen.
         let watched = if rank == 0 { 1..ids.len() } else { 0..1 };
         let mut peers = Vec::from_iter(watched.map(|rank| Peer::new(rank, &ids[rank])));
-        let root_s_failure = |peers: &mut [Peer]| py.detach(|| (rank > 0).then(|| peers[0].failure())?);
 
         // The library would go on dialling a dead rank 0 until the timeout, even after the join was given up.
-        if let Some(why) = root_s_failure(&mut peers) {
+        if rank > 0
+            && let Some(why) = py.detach(|| peers[0].failure())
+        {
             return Err(backend_error(why));
         }
         let lookout = Lookout::start(peers).map_err(backend_error)?;
@@ -61,14 +62,13 @@ impl Meeting {
                 return Err(backend_error(why));
             }
         }
-        match work.wait() {
-            Ok(group) => Ok(Group::new(group, &Legend::default())),
+        let group = work.wait().map_err(|error| {
             // Where rank 0 has died, the library may know only that a store has failed.
-            Err(error) => Err(match root_s_failure(&mut [Peer::new(0, &ids[0])]) {
-                Some(why) if error.ranks().is_empty() => backend_error(why),
-                _ => translate(&error, ""),
-            }),
-        }
+            let is_vague = rank > 0 && error.ranks().is_empty();
+            let why = is_vague.then(|| py.detach(|| lookout.await_failure())).flatten();
+            why.map_or_else(|| translate(&error, ""), backend_error)
+        })?;
+        Ok(Group::new(group, &Legend::default()))
     }
 
     /// Leaves the reason in this process's store, for the ranks that watch it.

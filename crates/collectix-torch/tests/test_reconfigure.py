@@ -208,7 +208,7 @@ def test_a_death_fails_the_reconfiguration_and_the_next_one_works(on_processes, 
         # Rank 3 keeps the group from forming until the victim is dead.
         if process.index == 3:
             process.board.wait(["failed/1"])
-        with pytest.raises(DistBackendError, match=f"uuid 1.*rank {victim} has died"):
+        with pytest.raises(DistBackendError, match=rf"uuid 1.*rank {victim} has died"):
             dist._reconfigure(1, handles)
         with pytest.raises(DistBackendError, match="no members until a reconfiguration succeeds"):
             dist.barrier()
@@ -246,7 +246,7 @@ def test_an_interrupted_reconfiguration_fails_on_the_others_too(on_processes, in
     @on_processes(3)
     def _(process):
         handles = process.handles(1, [0, 1, 2])
-        expected = pytest.raises(DistBackendError, match="rank 1 (aborted|gave up|has died or destroyed)")
+        expected = pytest.raises(DistBackendError, match=r"rank 1 (aborted|gave up|has died or destroyed)")
         if process.index == 1 and interruption == "abort":
             once_joining(dist.group.WORLD.abort)
         elif process.index == 1:
@@ -398,8 +398,9 @@ def test_hundreds_of_reconfigurations_leak_nothing(on_processes):
                     if process.index == members[-1]:
                         dist._reconfigure(uuid, handles[-1:])
                     else:
+                        # The library's threads may outlive a join that was given up, until its timeout.
                         with pytest.raises(DistBackendError, match="stale"):
-                            dist._reconfigure(uuid, handles)
+                            dist._reconfigure(uuid, handles, timeout=timedelta(seconds=PATIENCE / 4))
                     continue
                 process.form(uuid, members)
                 if uuid % 10 == 7:
@@ -408,7 +409,7 @@ def test_hundreds_of_reconfigurations_leak_nothing(on_processes):
 
         works = []
         churn(range(10))
-        # Alone, a process has no link. This count may still include some that are closing, which only raises it.
+        # Alone, a process has no link. Any that are still closing only raise this count.
         process.form(10, [process.index])
         before = resources()
         churn(range(11, 210))
