@@ -236,7 +236,7 @@ def show(name: str, figures: str) -> None:
 
 
 def busy_seconds() -> tuple[float, float]:
-    """The processor time used so far by the whole machine, and by this process and its children that have ended."""
+    """The processor time so far of the whole machine, and of this process with its children that ended."""
     user, nice, system, _idle, _iowait, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK"), sum(os.times()[:4])
 

@@ -59,8 +59,8 @@ class Process:
 @pytest.fixture
 def on_processes(tmp_path, monkeypatch):
     """A decorator that runs the function on each of some processes, whose groups have no members yet."""
-    if torch.__version__ < "2.16.dev0":
-        pytest.skip("it needs PyTorch 2.16")
+    if torch.__version__ < "2.14.dev0":
+        pytest.skip("it needs PyTorch 2.14")
     monkeypatch.setenv("COLLECTIX_INTERFACE", "lo")
 
     def on(count, *, statuses=None):
@@ -165,7 +165,7 @@ def test_ddp_and_subgroups_work_after_a_reconfiguration(on_processes):
                 assert total == sum(members) + 2
 
 
-@needs_torch("2.16")
+@needs_torch("2.14")
 def test_a_subgroup_made_before_any_reconfiguration_meets_at_the_store(tmp_path):
     def main(rank):
         url = f"file://{tmp_path}/store"
@@ -284,7 +284,8 @@ def test_a_work_in_flight_fails_and_is_not_matched_in_the_new_group(on_processes
             assert message.eq(sender).all()
         if process.index == 0:
             for wait in (work.wait, future.wait):
-                with pytest.raises(DistBackendError, match=r"rank 0 aborted|rank 1 left"):
+                # Before 2.16, a future cannot carry the error's type.
+                with pytest.raises(RuntimeError, match=r"rank 0 aborted|rank 1 left"):
                     wait()
             assert not work.is_success() and old.eq(100).all() and status() == "SUCCESS"
 
@@ -445,4 +446,4 @@ def test_an_ordinary_group_says_what_reconfiguring_needs(on_ranks):
             DistBackendError, match=r"init_process_group\(enable_reconfigure=True\)"
         ) as refusal:
             dist.group.WORLD.get_reconfigure_handle()
-        assert ("use 2.16 or later" in str(refusal.value)) == (not hasattr(dist, "_reconfigure"))
+        assert ("use 2.14 or later" in str(refusal.value)) == (not hasattr(dist, "_reconfigure"))

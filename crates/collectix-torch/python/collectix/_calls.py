@@ -282,7 +282,7 @@ class Calls:
 def _cannot_reconfigure() -> DistBackendError:
     remedy = "only a default group from init_process_group(enable_reconfigure=True) can be reconfigured"
     if not hasattr(c10d._DistributedBackendOptions, "enable_reconfigure"):
-        remedy += f", and PyTorch {torch.__version__} lacks that argument: use 2.16 or later"
+        remedy += f", and PyTorch {torch.__version__} lacks that argument: use 2.14 or later"
     return DistBackendError(remedy)
 
 
