@@ -32,7 +32,7 @@ from typing import NamedTuple
 os.environ.setdefault("RUST_LOG", "error")
 os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off")
 import torchft_loopback as loopback
-from torchft_replica import REPORT, Attempt, Settings, train
+from torchft_replica import REPORT, Attempt, Settings, preload, train
 
 REPLICAS = 4
 STEPS_BETWEEN_KILLS = 2
@@ -97,6 +97,7 @@ class Job:
         self.crashes = 0
         self._settings, self._log = settings, log
         self._reader, self._writer = os.pipe()
+        preload(settings)
         self._replicas = [self._start(slot) for slot in range(REPLICAS)]
 
     def follow(self, is_done: Callable[[], bool]) -> None:

@@ -85,6 +85,13 @@ def train(settings: Settings, slot: int, reports: int) -> None:
         os.write(reports, REPORT.pack(*attempt))
 
 
+def preload(settings: Settings) -> None:
+    """Imports the backend's modules, so that a fork need not. A group with no members starts no thread."""
+    if settings.backend == "collectix":
+        process_group(settings)
+        dist.destroy_process_group()
+
+
 def process_group(settings: Settings) -> Any:
     if settings.backend == "gloo":
         # Unlike PyTorch's own reconfigurable Gloo, this needs no store that outlives every replica.
