@@ -250,7 +250,7 @@ def arguments() -> argparse.Namespace:
     add("--backend", choices=["gloo", "collectix"], required=True)
     add("--kills", type=int, default=40, help="default: %(default)s")
     add("--seed", type=int, default=0, help="chooses the victims and the moments")
-    add("--timeout-ms", type=int, default=250, help="of collectives, connections and healing (%(default)s)")
+    add("--timeout-ms", type=int, default=100, help="of collectives, connections and healing (%(default)s)")
     add("--heartbeat-timeout-ms", type=int, default=100, help="until a replica counts as dead (%(default)s)")
     add("--join-timeout-ms", type=int, default=1000, help="for a quorum's live stragglers (%(default)s)")
     add("--log", type=Path, default=Path(os.devnull), help="a file for the output of torchft")
