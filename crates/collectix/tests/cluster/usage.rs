@@ -36,27 +36,30 @@ pub fn peak_resident_bytes() -> usize {
     status("VmHWM:") << 10
 }
 
-/// Of the living threads. Unlike the process's own total, theirs is counted in nanoseconds.
+/// This and [`sleeps`] count the threads that have ended too.
 pub fn cpu_time() -> Duration {
-    let nanos = |text: String| text.split(' ').next().unwrap().parse().unwrap();
-    of_each_thread("schedstat").map(nanos).map(Duration::from_nanos).sum()
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, 1000 * time.tv_usec as u32);
+    let usage = resource_usage();
+    duration(usage.ru_utime) + duration(usage.ru_stime)
 }
 
-/// How often the living threads have gone to sleep.
+/// How often the threads have gone to sleep.
 pub fn sleeps() -> usize {
-    of_each_thread("status").map(|text| field(&text, "voluntary_ctxt_switches:")).sum()
+    resource_usage().ru_nvcsw as usize
 }
 
-fn of_each_thread(file: &str) -> impl Iterator<Item = String> {
-    let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
-    threads.map(move |thread| fs::read_to_string(thread.path().join(file)).unwrap())
+#[expect(unsafe_code, reason = "the standard library has no getrusage")]
+fn resource_usage() -> libc::rusage {
+    // SAFETY: all zeros are a valid `rusage`, and the call writes only to it.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_SELF, &mut usage), 0);
+        usage
+    }
 }
 
 fn status(name: &str) -> usize {
-    field(&fs::read_to_string("/proc/self/status").unwrap(), name)
-}
-
-fn field(status: &str, name: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
