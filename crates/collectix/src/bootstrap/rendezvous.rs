@@ -17,7 +17,7 @@ use super::registry::JoinError;
 use super::settings::JoinConfig;
 use super::store_source::StoreSource;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::store::tcp::Server;
 use crate::transport::directory::Directory;
 
@@ -113,7 +113,11 @@ impl Rendezvous {
     /// Ends the meeting with the result of the first barrier. Rank 0 passes its result on through the store, which
     /// also reaches the ranks that it could not connect to.
     pub async fn finish(&mut self, connected: Result<()>) -> Result<()> {
-        let connected = connected.map_err(|error| JoinError::new(&error, error.ranks()));
+        let connected = connected.map_err(|error| {
+            let is_timeout = error.kind() == ErrorKind::Timeout;
+            let hint = if is_timeout { "\n  all ranks had arrived: is a firewall between them?" } else { "" };
+            JoinError::new(format!("{error}{hint}"), error.ranks())
+        });
         self.connected.take().map(|root| root.send(connected.clone()));
         let soon = Deadline::after(2 * LINGER);
         self.limit = if connected.is_ok() { self.limit.max(soon) } else { soon };
