@@ -37,3 +37,11 @@ async fn take_step(group: &Group, step: u64, total: u64) -> Result<[u64; 3]> {
     tokio::time::sleep(Duration::from_millis(20)).await;
     Ok([step + 1, total + step, waiting])
 }
+
+#[test]
+fn the_manual_shows_this_program() {
+    let lines = include_str!("rejoin.rs").lines().skip_while(|line| !line.starts_with("use "));
+    let program = Vec::from_iter(lines.take_while(|&line| line != "#[test]")).join("\n");
+    let manual = Vec::from_iter(include_str!("../../docs/joining.md").lines()).join("\n");
+    assert!(manual.contains(program.trim()));
+}
