@@ -63,6 +63,7 @@ fn a_stopped_rank_is_named_and_not_the_devices_that_wait_for_it() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "the ranks leave by `process::exit`, which runs no exit handler there")]
 fn a_rank_may_exit_once_its_stream_has_the_result() {
     stage::run_and_exit(2, |group| {
         let group = &group;
