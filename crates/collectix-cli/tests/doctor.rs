@@ -55,6 +55,15 @@ fn it_shows_the_descriptor_limit() {
 }
 
 #[test]
+fn it_knows_every_setting_of_the_manual() {
+    let visit = Visit::with(&[]);
+    let rows = include_str!("../../../docs/running.md").lines().filter_map(|line| line.strip_prefix("| `"));
+    let names = rows.filter_map(|row| row.split('`').next()).filter(|name| name.starts_with("COLLECTIX_"));
+    let findings = Vec::from_iter(names.map(|name| visit.finding(name)));
+    assert!(findings.len() > 20, "{findings:?}");
+}
+
+#[test]
 fn a_missing_gpu_is_explained_and_is_no_failure() {
     for (visit, reason) in
         [(Visit::with(&[]), "  no-such-library: "), (Visit::emulating("0"), "found no device")]

@@ -15,6 +15,9 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("MASTER_ADDR", None),
     ("MASTER_PORT", None),
     ("COLLECTIX_STORE", Some("env://")),
+    ("COLLECTIX_JOIN_RUNNING", Some("0")),
+    ("COLLECTIX_MEMBERS", Some("those that the store lists")),
+    ("COLLECTIX_EXPECT_NEWCOMERS", Some("0")),
     ("COLLECTIX_TOKEN", Some("none")),
     ("COLLECTIX_TLS", Some("off")),
     ("COLLECTIX_INTERFACE", Some("all")),
@@ -51,9 +54,9 @@ pub fn examine(report: &mut Report) -> io::Result<()> {
     }
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
-        // The launcher sets the one that is left out here.
+        // The launcher sets those that are left out here.
         if name.starts_with("COLLECTIX_")
-            && name != "COLLECTIX_LAUNCH"
+            && !matches!(&*name, "COLLECTIX_LAUNCH" | "COLLECTIX_LAUNCHER_STORE")
             && VARIABLES.iter().all(|(known, _)| *known != name)
         {
             report.fact(&name, "ignored: there is no such setting")?;
