@@ -51,7 +51,7 @@ impl Actors {
             credentials: peer.credentials.clone(),
             version: Version::own().to_string(),
             token: peer.token.clone(),
-            required_link: peer.transport.required_link(),
+            links: peer.links.clone(),
             checksums: peer.checksums,
             timeout,
             scheduler: scheduler.address.clone().recipient(),

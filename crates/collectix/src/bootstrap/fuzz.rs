@@ -93,7 +93,8 @@ fn consult(directory: &Arc<Directory>) {
             directory.size() > 1
                 || directory.is_oversubscribed(rank) == (directory.get(rank).unwrap().cores == 0)
         );
-        Route { directory: Arc::clone(directory), from: rank, to: rank, required_link: None }.addresses();
+        Route { directory: Arc::clone(directory), from: rank, to: rank, links: Default::default() }
+            .addresses();
         assert!(RingLayout::among(directory.ranks_sharing_memory_with(rank)).bytes() < 2 << 20);
     }
 }

@@ -20,10 +20,31 @@ use super::resumable::ResumableStream;
 use super::shm::ShmConnector;
 use super::tcp::TcpConnector;
 use super::{ControlChannel, Link};
+use crate::error::Result;
+use crate::platform::environment::Environment;
 use crate::telemetry::LinkMeters;
 
 /// Every type of link between processes, the preferred first.
 pub(super) const CONNECTORS: &[&dyn Connector] = &[&ShmConnector, &TcpConnector];
+
+/// What the user has said about the types of link.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LinkSettings {
+    /// The only type that may be offered, if the user has chosen one.
+    required: Option<&'static str>,
+}
+
+impl LinkSettings {
+    /// This runs once at start-up, where it may block.
+    pub fn read(required: Option<&'static str>, _has_tls: bool, _environment: &Environment) -> Result<Self> {
+        Ok(Self { required })
+    }
+
+    /// Whether the connector with this name may make an offer.
+    pub fn allows(&self, name: &str) -> bool {
+        self.required.is_none_or(|required| required == name)
+    }
+}
 
 /// One type of link. Its methods run on the transport thread, so they must not block.
 pub(super) trait Connector: Sync {
@@ -42,7 +63,7 @@ pub(super) trait Connector: Sync {
     fn offer(&self, route: &Route) -> io::Result<LinkSetup>;
 
     /// Sets up the acceptor's end from the dialler's offer. After an error, the next offer is tried.
-    fn accept(&self, offer: &[u8]) -> io::Result<LinkSetup>;
+    fn accept(&self, offer: &[u8], settings: &LinkSettings) -> io::Result<LinkSetup>;
 }
 
 /// One end of a link that is set up and not yet connected.

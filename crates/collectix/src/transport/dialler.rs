@@ -124,7 +124,7 @@ impl Dialler {
 impl Offers {
     fn make(route: &Route) -> Result<Self, Ending> {
         let mut offers = Self::default();
-        for &connector in CONNECTORS.iter().filter(|connector| route.allows(connector.name())) {
+        for &connector in CONNECTORS.iter().filter(|connector| route.links.allows(connector.name())) {
             let kind = connector.name();
             match connector.can_connect(route).then(|| connector.offer(route)) {
                 Some(Ok(setup)) => offers.made.push((connector, setup)),

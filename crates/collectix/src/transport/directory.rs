@@ -10,6 +10,7 @@ use collectix_core::signature::stable_hash;
 use collectix_core::topology::Topology;
 use serde::{Deserialize, Serialize};
 
+use super::connector::LinkSettings;
 use crate::codec;
 use crate::net::Endpoint;
 use crate::secret::{Mac, Secret};
@@ -139,8 +140,7 @@ pub(crate) struct Route {
     pub directory: Arc<Directory>,
     pub from: usize,
     pub to: usize,
-    /// The only type of link that may be offered, if the user has chosen one.
-    pub required_link: Option<&'static str>,
+    pub links: LinkSettings,
 }
 
 impl Route {
@@ -150,10 +150,6 @@ impl Route {
 
     pub fn peer(&self) -> &PeerInfo {
         self.directory.get(self.to).expect("only a rank of the directory is dialled")
-    }
-
-    pub fn allows(&self, link: &str) -> bool {
-        self.required_link.is_none_or(|required| required == link)
     }
 
     /// The peer's addresses, in the order in which to try them.

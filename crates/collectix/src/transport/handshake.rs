@@ -10,7 +10,7 @@ use collectix_core::connection::{Ending, Intent, Rejection};
 use serde::{Deserialize, Serialize};
 
 use super::auth::AuthenticatedStream;
-use super::connector::{CONNECTORS, Connector, PendingLink};
+use super::connector::{CONNECTORS, Connector, LinkSettings, PendingLink};
 use super::resumable::{Connection, ResumableStream};
 
 /// The dialler's first message.
@@ -96,13 +96,15 @@ impl Incoming {
     }
 
     /// Sets up the first link on offer that works here.
-    pub fn open(self) -> Result<Established, Ending> {
+    pub fn open(self, settings: &LinkSettings) -> Result<Established, Ending> {
         let Purpose::Open { offers, is_remote } = self.purpose else { return Err(Ending::HungUp) };
         let mut reasons = Vec::new();
         let accepted = offers.into_iter().find_map(|LinkMessage { kind, body }| {
             let connector = *CONNECTORS.iter().find(|connector| connector.name() == kind)?;
-            let setup =
-                connector.accept(&body).map_err(|error| reasons.push(format!("{kind}: {error}"))).ok()?;
+            let setup = connector
+                .accept(&body, settings)
+                .map_err(|error| reasons.push(format!("{kind}: {error}")))
+                .ok()?;
             Some((connector, body, LinkMessage { kind, body: setup.message }, setup.link))
         });
         let Some((connector, peer_message, answer, pending)) = accepted else {

@@ -40,6 +40,7 @@ use crate::platform::exit::{ExitDelay, ExitHook};
 use crate::secret::Secret;
 use crate::transport::application;
 use crate::transport::auth::{AuthenticatedStream, Caller, JobCredentials};
+use crate::transport::connector::LinkSettings;
 use crate::transport::control::Packet;
 use crate::transport::dialler::Dialler;
 use crate::transport::directory::{Directory, Route};
@@ -63,8 +64,7 @@ pub(crate) struct TransportConfig {
     pub version: String,
     /// Admits observers and applicants from any host.
     pub token: Option<Secret>,
-    /// The only type of link that may be dialled, if the user has chosen one.
-    pub required_link: Option<&'static str>,
+    pub links: LinkSettings,
     /// Whether the frames that this rank sends have checksums. Unless that is set, those to other hosts do.
     pub checksums: Option<bool>,
     /// The timeout of the rank's calls.
@@ -145,7 +145,7 @@ impl Transport {
             match action {
                 Action::Dial { peer, attempt, intent } => self.dial(peer, attempt, intent),
                 Action::Accept { peer, attempt, incoming } => {
-                    let outcome = self.peers.entry(peer).or_default().accept(incoming);
+                    let outcome = self.peers.entry(peer).or_default().accept(incoming, &self.config.links);
                     self.connections.handle_handshake(peer, attempt, outcome);
                 }
                 Action::Reject { rejection, incoming, .. } => incoming.reject(rejection),
@@ -182,7 +182,7 @@ impl Transport {
         };
         let (config, state) = (&self.config, self.peers.entry(peer).or_default());
         let dialler = state.dialler.get_or_insert_with(|| {
-            let route = Route { directory, from: config.me, to: peer, required_link: config.required_link };
+            let route = Route { directory, from: config.me, to: peer, links: config.links.clone() };
             let authenticator = config.credentials.for_acceptor(route.peer().key);
             Rc::new(Dialler::new(route, authenticator, state.source))
         });

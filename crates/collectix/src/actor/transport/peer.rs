@@ -10,6 +10,7 @@ use metrics::counter;
 
 use super::tasks::OwnedTask;
 use crate::transport::Link;
+use crate::transport::connector::LinkSettings;
 use crate::transport::control::Session;
 use crate::transport::dialler::Dialler;
 use crate::transport::handshake::{Established, Incoming, LinkMessage};
@@ -41,12 +42,12 @@ impl Peer {
     }
 
     /// Answers a dial for a control connection, and gives up this rank's own.
-    pub fn accept(&mut self, incoming: Incoming) -> Result<Established, Ending> {
+    pub fn accept(&mut self, incoming: Incoming, links: &LinkSettings) -> Result<Established, Ending> {
         self.dial = None;
         let Some(session) = &self.session else {
             // Dropping the dialler frees the links that it has offered.
             (self.source, self.dialler) = (incoming.source(), None);
-            return incoming.open();
+            return incoming.open(links);
         };
         let control = incoming.resume(&session.control, self.answer.as_ref())?;
         session.data.iter().for_each(|data| data.lock().expect_replacement());

@@ -35,7 +35,7 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
         version: String::new(),
         key: KEY,
         credentials: JobCredentials::default(),
-        required_link: None,
+        links: Default::default(),
         checksums: None,
         timeout: Duration::from_secs(600),
         scheduler: scheduler.address.clone().recipient(),

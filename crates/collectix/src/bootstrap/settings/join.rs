@@ -17,6 +17,7 @@ use crate::runtime::threads::cores;
 use crate::secret::Secret;
 use crate::store::url;
 use crate::transport::auth::JobCredentials;
+use crate::transport::connector::LinkSettings;
 use crate::transport::directory::PeerInfo;
 
 /// How a job's first ranks begin.
@@ -51,6 +52,7 @@ pub(crate) struct JoinConfig {
 #[derive(Clone, Debug)]
 pub(crate) struct PeerConfig {
     pub transport: Transport,
+    pub links: LinkSettings,
     pub credentials: JobCredentials,
     /// What the credentials were made from. `collectix status` proves itself with the same.
     pub token: Option<Secret>,
@@ -109,19 +111,20 @@ impl Settings {
     }
 
     pub(super) fn peer_config(&self, environment: &Environment) -> Result<PeerConfig> {
-        let transport = environment.or(self.transport, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?;
-        let transport = transport.unwrap_or_default();
+        let transport = Transport::read(self.transport, environment)?;
         let (network, tls) = (self.network(environment)?, self.tls_config(environment)?);
         let checksums = environment.or(None, "COLLECTIX_CHECKSUM", "0 or 1", switch)?;
         let majority = environment.or(None, "COLLECTIX_QUORUM", "survivors or majority", is_majority)?;
         let token = self.token(environment);
         Ok(PeerConfig {
             transport,
+            links: LinkSettings::read(transport.required_link(), tls.is_some(), environment)?,
             credentials: JobCredentials { secret: token.clone().unwrap_or_default(), tls },
             token,
             tls_folder: self.tls_folder(environment),
             network,
-            memory_domain: host::memory_domain(interfaces::machine()).filter(|_| transport != Transport::Tcp),
+            memory_domain: host::memory_domain(interfaces::machine())
+                .filter(|_| transport.may_share_memory()),
             core_domain: host::core_domain(),
             cores: cores(),
             checksums,

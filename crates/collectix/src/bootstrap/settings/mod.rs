@@ -6,19 +6,19 @@ mod newcomer;
 mod store;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use collectix_core::call::{Options, Vendor};
-use collectix_core::name::{self, UnknownName};
 
 pub(crate) use self::join::{JoinConfig, PeerConfig, Start, has_rank};
 pub(crate) use self::newcomer::NewcomerConfig;
 pub(crate) use self::store::StoreChoice;
+pub use self::transport::Transport;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::secret::Secret;
@@ -36,39 +36,6 @@ pub(crate) const LAUNCHER_STORE_VARIABLE: &str = "COLLECTIX_LAUNCHER_STORE";
 
 /// The most ranks in a job. The directory of all their addresses must fit in a control message.
 pub const MAX_RANKS: usize = 1 << 17;
-
-/// How ranks in different processes exchange data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory where two ranks can share it, and TCP elsewhere.
-    #[default]
-    Auto,
-    /// Shared memory, or else an error.
-    Shm,
-    /// TCP, even within a host.
-    Tcp,
-}
-
-impl Transport {
-    /// The name of the only connector that may be used, unless the choice is left open.
-    pub(crate) fn required_link(self) -> Option<&'static str> {
-        match self {
-            Self::Auto => None,
-            Self::Shm => Some("shm"),
-            Self::Tcp => Some("tcp"),
-        }
-    }
-}
-
-impl FromStr for Transport {
-    type Err = UnknownName;
-
-    fn from_str(text: &str) -> Result<Self, UnknownName> {
-        name::parse("transport", &[Self::Auto, Self::Shm, Self::Tcp], text)
-    }
-}
 
 /// What a builder has been given. Each field that is not set is read from the environment.
 #[derive(Clone, Debug, Default)]

@@ -23,7 +23,7 @@ pub(super) use self::link::RingLink;
 pub(super) use self::region::Region;
 pub(crate) use self::ring::{Ring, RingLayout, Side};
 use super::Link;
-use super::connector::{Connector, LinkContext, LinkSetup};
+use super::connector::{Connector, LinkContext, LinkSettings, LinkSetup};
 use super::directory::Route;
 use crate::codec;
 use crate::platform::host::{self, Mapping, MemoryName};
@@ -59,7 +59,7 @@ impl Connector for ShmConnector {
         Ok(LinkSetup { message, link })
     }
 
-    fn accept(&self, mut offer: &[u8]) -> io::Result<LinkSetup> {
+    fn accept(&self, mut offer: &[u8], _: &LinkSettings) -> io::Result<LinkSetup> {
         let ShmOffer { memory, ranks_on_host } = codec::decode(&mut offer)?;
         let layout = RingLayout::among(ranks_on_host.clamp(1, 1 << 30) as usize);
         let mapping = host::open_memory(&memory, layout.bytes())?;

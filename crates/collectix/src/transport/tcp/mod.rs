@@ -7,7 +7,7 @@ mod link;
 use std::io;
 
 use self::link::TcpLink;
-use super::connector::{Connector, LinkContext, LinkSetup};
+use super::connector::{Connector, LinkContext, LinkSettings, LinkSetup};
 use super::directory::Route;
 
 pub(super) struct TcpConnector;
@@ -29,7 +29,7 @@ impl Connector for TcpConnector {
         Ok(setup())
     }
 
-    fn accept(&self, _: &[u8]) -> io::Result<LinkSetup> {
+    fn accept(&self, _: &[u8], _: &LinkSettings) -> io::Result<LinkSetup> {
         Ok(setup())
     }
 }
