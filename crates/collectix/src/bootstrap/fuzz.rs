@@ -20,7 +20,14 @@ use crate::transport::shm::RingLayout;
 /// Reads the input as a message, as the body of one, and as edits to good ones. Nothing is dialled.
 pub fn control(input: &[u8]) {
     let endpoint = Endpoint { machine: 4, addresses: vec![LOOPBACK], port: 1, is_on_loopback: true };
-    let info = PeerInfo { endpoint, key: 2, memory_domain: Some(3), core_domain: None, cores: 1 };
+    let info = PeerInfo {
+        endpoint,
+        rails: Default::default(),
+        key: 2,
+        memory_domain: Some(3),
+        core_domain: None,
+        cores: 1,
+    };
     let messages = [ClientMessage::Claim(claim()), ClientMessage::PeerInfo(info.clone())];
     let messages = messages
         .iter()

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use collectix_core::signature::stable_hash;
 use if_addrs::Interface;
 
+use super::Endpoint;
 use crate::platform::host;
 
 /// The names of bridges and the like, which seldom lead to another host.
@@ -18,14 +19,35 @@ pub(crate) fn outward() -> io::Result<Vec<IpAddr>> {
     Ok(likeliest(interfaces))
 }
 
-/// The best address of the interface called `name`.
-pub(crate) fn address_of(name: &str) -> io::Result<IpAddr> {
+/// The best address of each interface in a list of names with commas between them.
+pub(crate) fn addresses_of(names: &str) -> io::Result<Vec<IpAddr>> {
+    // On Windows, a name may have a comma of its own.
+    let whole = address_of(names);
+    let listed = Vec::from_iter(names.split(',').map(str::trim).filter(|name| !name.is_empty()));
+    if whole.is_ok() || listed.is_empty() {
+        return whole.map(|address| vec![address]);
+    }
+    if listed.len() > Endpoint::MAX_ADDRESSES {
+        return Err(io::Error::other(format!("a rank uses at most {} interfaces", Endpoint::MAX_ADDRESSES)));
+    }
+    let mut addresses = Vec::new();
+    for name in listed {
+        let address = address_of(name)?;
+        if addresses.contains(&address) {
+            return Err(io::Error::other(format!("{name} is named twice")));
+        }
+        addresses.push(address);
+    }
+    Ok(addresses)
+}
+
+fn address_of(name: &str) -> io::Result<IpAddr> {
     let (named, others): (Vec<_>, Vec<_>) = usable()?.into_iter().partition(|found| found.name == name);
     likeliest(named).first().copied().ok_or_else(|| {
         let mut names: Vec<_> = others.into_iter().map(|other| other.name).collect();
         names.sort();
         names.dedup();
-        let why = format!("no interface with an address is called so; there are {}", names.join(", "));
+        let why = format!("no interface with an address is called {name}; there are {}", names.join(", "));
         io::Error::new(io::ErrorKind::NotFound, why)
     })
 }

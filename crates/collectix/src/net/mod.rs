@@ -3,6 +3,7 @@
 mod endpoint;
 pub(crate) mod interfaces;
 mod pending;
+mod rails;
 #[cfg_attr(feature = "tls", path = "tls/present.rs")]
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
 pub(crate) mod tls;
@@ -16,6 +17,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::endpoint::{Endpoint, Network, Reach};
 pub(crate) use self::pending::PendingHandshakes;
+pub(crate) use self::rails::{MAX_CONNECTIONS, RailRoute, RailSettings, rail_routes};
 use crate::platform::{files, fork, host};
 
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

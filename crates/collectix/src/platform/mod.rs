@@ -22,3 +22,13 @@ pub(crate) mod host;
 #[cfg_attr(not(any(target_os = "linux", windows)), path = "listing/other.rs")]
 pub(crate) mod listing;
 pub(crate) mod process;
+
+/// How far the kernel has got with what a TCP connection was given to send.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SendProgress {
+    /// The bytes that the peer's kernel has not acknowledged, and those that it has.
+    pub queued: usize,
+    pub delivered: u64,
+    /// For how long some bytes have been queued, leaving out the time in which the peer had no room for them.
+    pub busy: std::time::Duration,
+}

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -112,7 +112,7 @@ impl Authenticator {
                 let kind = if index > 0 && is_refusal(&error) { ErrorKind::Other } else { error.kind() };
                 (index, io::Error::new(kind, format!("{address}: {error}")))
             };
-            self.dial_at(address, patience).await.map_err(named)
+            self.dial_at(None, address, patience).await.map_err(named)
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(&candidates.addresses).map(attempt).collect();
         let (mut failure, mut deadline) = (None, None);
@@ -140,10 +140,17 @@ impl Authenticator {
         Err(failure.unwrap_or_else(|| io::Error::other("it has no address")))
     }
 
-    async fn dial_at(&self, address: SocketAddr, patience: &Patience) -> io::Result<AuthenticatedStream> {
+    /// Dials one address, from `source` if that is given.
+    pub async fn dial_at(
+        &self,
+        source: Option<IpAddr>,
+        address: SocketAddr,
+        patience: &Patience,
+    ) -> io::Result<AuthenticatedStream> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         fork::withhold(&socket);
         host::fail_at_first_refusal(&socket);
+        source.map_or(Ok(()), |source| socket.bind((source, 0).into()))?;
         let socket = timeout(CONNECT_LIMIT, socket.connect(address)).await??;
         // A socket that dials a free port on its own machine may be given that very port, and connect to itself.
         if socket.local_addr()? == address {
@@ -208,7 +215,7 @@ impl AuthenticatedStream {
     /// The acceptor's end, which sends `reply` once it is attached to a stream. The peer has `acknowledged` so much of
     /// that stream.
     pub fn reply(self, reply: &impl Serialize, acknowledged: u64) -> Connection {
-        Connection { greeting: self.signed("reply", reply), stream: self.stream, acknowledged }
+        Connection { greeting: self.signed("reply", reply), ..Connection::new(self.stream, acknowledged) }
     }
 
     pub fn reply_and_close(self, reply: &impl Serialize) {

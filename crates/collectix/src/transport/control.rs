@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::ControlChannel;
 use super::directory::Directory;
-use super::resumable::{MAX_RECORD, Position, ResumableStream};
+use super::resumable::{MAX_RECORD, Position, RailId, ResumableStream};
 use crate::codec;
 
 /// What travels on a control stream.
@@ -36,6 +36,8 @@ pub(crate) enum Packet {
     Drained {
         is_goodbye: bool,
     },
+    /// The sender has dialled this rail, and has its end of it.
+    RailOpen(RailId),
 }
 
 pub(crate) struct Session {

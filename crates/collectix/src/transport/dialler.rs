@@ -11,9 +11,9 @@ use super::connector::{CONNECTORS, Connector, LinkSetup};
 use super::control::Session;
 use super::directory::Route;
 use super::handshake::{ChosenLink, Established, Hello, LinkMessage, Purpose, Reply};
-use super::resumable::Connection;
+use super::resumable::{Connection, RailId};
 use super::stream::MaybeTlsStream;
-use crate::net;
+use crate::net::{self, RailRoute};
 
 /// Dials one peer, as often as it takes.
 pub(crate) struct Dialler {
@@ -24,6 +24,7 @@ pub(crate) struct Dialler {
     proven: Cell<Option<IpAddr>>,
     /// Every attempt makes the same offers, because the peer may have accepted one of an attempt that seemed to fail.
     offers: RefCell<Offers>,
+    data_dials: Cell<u64>,
 }
 
 #[derive(Default)]
@@ -41,6 +42,7 @@ impl Dialler {
             patience: Patience::default(),
             proven: Cell::new(proven),
             offers: RefCell::default(),
+            data_dials: Cell::new(0),
         }
     }
 
@@ -61,16 +63,12 @@ impl Dialler {
             chosen.ok_or_else(|| Ending::Corrupt("an answer to an offer that was not made".to_owned()))?;
         let connector = self.offers.borrow().made[chosen].0;
         let data = match connector.needs_data_stream() {
-            true => Some(self.attach(Purpose::Data { received: 0 }).await?),
+            true => Some(self.attach_data(0).await?),
             false => None,
         };
         let (_, LinkSetup { link: pending, .. }) = self.offers.take().made.swap_remove(chosen);
         let link = ChosenLink { connector, pending, peer_message: answer.body, answer: None, is_remote };
-        Ok(Established {
-            control: Connection { stream, greeting: Vec::new(), acknowledged: 0 },
-            data,
-            link: Some(link),
-        })
+        Ok(Established { control: Connection::new(stream, 0), data, link: Some(link) })
     }
 
     /// Opens new connections for a session.
@@ -78,10 +76,34 @@ impl Dialler {
         let received = session.control.lock().position().received;
         let control = self.attach(Purpose::Resume { received }).await?;
         let data = match session.data {
-            Some(_) => Some(self.attach(Purpose::Data { received: session.data_position().received }).await?),
+            Some(_) => Some(self.attach_data(session.data_position().received).await?),
             None => None,
         };
         Ok(Established { control, data, link: None })
+    }
+
+    /// The world ranks of the dialler and of the peer.
+    pub fn ranks(&self) -> (usize, usize) {
+        (self.route.from, self.route.to)
+    }
+
+    /// The rails that the two ranks' settings ask for, once the peer has been reached.
+    pub fn rail_routes(&self) -> Vec<RailRoute> {
+        let [own, peer] = [self.route.own(), self.route.peer()].map(|rank| (&rank.endpoint, rank.rails));
+        self.proven.get().map(|reached| net::rail_routes(own, peer, reached)).unwrap_or_default()
+    }
+
+    pub async fn open_rail(
+        &self,
+        id: RailId,
+        route: RailRoute,
+        patience: &Patience,
+    ) -> Result<Connection, Ending> {
+        let exchange = async {
+            let stream = self.authenticator.dial_at(route.source, route.target, patience).await?;
+            patience.wait(stream.send_hello(&self.hello(Purpose::Rail(id)))).await
+        };
+        attached(exchange.await.map_err(|error| ending(&error))?)
     }
 
     fn offer(&self) -> Result<Vec<LinkMessage>, Ending> {
@@ -97,12 +119,18 @@ impl Dialler {
     }
 
     async fn attach(&self, purpose: Purpose) -> Result<Connection, Ending> {
-        match self.exchange(purpose).await? {
-            (stream, Reply::Attached { received }) => {
-                Ok(Connection { stream, greeting: Vec::new(), acknowledged: received })
-            }
-            (_, other) => Err(unwanted(&other)),
-        }
+        attached(self.exchange(purpose).await?)
+    }
+
+    async fn attach_data(&self, received: u64) -> Result<Connection, Ending> {
+        // Either rank may dial, and their keys are random, so the two never count through the same numbers.
+        let id = self.route.own().key.wrapping_add(self.data_dials.replace(self.data_dials.get() + 1));
+        let striping = (!self.rail_routes().is_empty()).then_some(id);
+        Ok(Connection { striping, ..self.attach(Purpose::Data { received, striping }).await? })
+    }
+
+    fn hello(&self, purpose: Purpose) -> Hello {
+        Hello { from: self.route.from, key: self.route.own().key, purpose }
     }
 
     async fn exchange(&self, purpose: Purpose) -> Result<(MaybeTlsStream, Reply), Ending> {
@@ -113,9 +141,7 @@ impl Dialler {
         let exchange = async {
             let stream = self.authenticator.dial(&candidates, &self.patience).await?;
             self.proven.set(Some(stream.peer_address()?.ip()));
-            self.patience
-                .wait(stream.send_hello(&Hello { from: self.route.from, key: self.route.own().key, purpose }))
-                .await
+            self.patience.wait(stream.send_hello(&self.hello(purpose))).await
         };
         exchange.await.inspect(|_| self.patience.reset()).map_err(|error| ending(&error))
     }
@@ -147,6 +173,13 @@ fn ending(error: &io::Error) -> Ending {
         ErrorKind::TimedOut => Ending::Silent,
         _ if is_hangup(error) => Ending::HungUp,
         _ => Ending::Failed(error.to_string()),
+    }
+}
+
+fn attached((stream, reply): (MaybeTlsStream, Reply)) -> Result<Connection, Ending> {
+    match reply {
+        Reply::Attached { received } => Ok(Connection::new(stream, received)),
+        other => Err(unwanted(&other)),
     }
 }
 

@@ -12,13 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::connector::LinkSettings;
 use crate::codec;
-use crate::net::Endpoint;
+use crate::net::{Endpoint, RailSettings};
 use crate::secret::{Mac, Secret};
 
 /// What a rank publishes about itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
     pub endpoint: Endpoint,
+    pub rails: RailSettings,
     /// Tells this process from any other that is found at its address.
     pub key: u64,
     /// Absent if the rank shares no memory.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::auth::AuthenticatedStream;
 use super::connector::{CONNECTORS, Connector, LinkSettings, PendingLink};
-use super::resumable::{Connection, ResumableStream};
+use super::resumable::{Connection, RailId, ResumableStream};
 
 /// The dialler's first message.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,8 +28,10 @@ pub(crate) enum Purpose {
     Open { offers: Vec<LinkMessage>, is_remote: bool },
     /// A new control connection for a session, of whose control stream the dialler has received so much.
     Resume { received: u64 },
-    /// The data connection that follows either of those.
-    Data { received: u64 },
+    /// The data connection that follows either of those. `striping` is as in [`Connection`].
+    Data { received: u64, striping: Option<u64> },
+    /// A rail for the present data connection.
+    Rail(RailId),
 }
 
 /// A connector's offer or answer.
@@ -78,12 +80,12 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    /// Nothing for a data connection.
+    /// Nothing for a data connection or a rail.
     pub fn intent(&self) -> Option<Intent> {
         match self.purpose {
             Purpose::Open { .. } => Some(Intent::Open),
             Purpose::Resume { .. } => Some(Intent::Resume),
-            Purpose::Data { .. } => None,
+            Purpose::Data { .. } | Purpose::Rail(_) => None,
         }
     }
 
@@ -123,10 +125,13 @@ impl Incoming {
         stream: &ResumableStream,
         answer: Option<&LinkMessage>,
     ) -> Result<Connection, Ending> {
+        let attached = || Reply::Attached { received: stream.lock().position().received };
         match (self.purpose, answer) {
-            (Purpose::Resume { received } | Purpose::Data { received }, _) => Ok(self
-                .stream
-                .reply(&Reply::Attached { received: stream.lock().position().received }, received)),
+            (Purpose::Resume { received }, _) => Ok(self.stream.reply(&attached(), received)),
+            (Purpose::Data { received, striping }, _) => {
+                Ok(Connection { striping, ..self.stream.reply(&attached(), received) })
+            }
+            (Purpose::Rail(_), _) => Ok(self.stream.reply(&attached(), 0)),
             (Purpose::Open { .. }, Some(answer)) => {
                 Ok(self.stream.reply(&Reply::Accepted(answer.clone()), 0))
             }

@@ -17,6 +17,7 @@ pub(crate) mod handshake;
 pub(crate) mod inquiry;
 pub(crate) mod local;
 pub(crate) mod observation;
+pub(crate) mod rails;
 pub(crate) mod resumable;
 pub(crate) mod session_task;
 pub(crate) mod shm;

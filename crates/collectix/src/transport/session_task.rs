@@ -142,6 +142,7 @@ impl<R: Fn(SessionEvent)> SessionTask<R> {
             }
             Packet::Drained { is_goodbye: true } => return Err(Ending::Goodbye),
             Packet::Drained { is_goodbye: false } => (self.report)(SessionEvent::Drained),
+            Packet::RailOpen(id) => self.session.data.iter().for_each(|data| data.lock().open_rail(id)),
         }
         Ok(())
     }

@@ -68,6 +68,7 @@ pub fn assert_within_a_second(what: &str, time: Duration) {
 pub struct Reconnections;
 
 static RECONNECTIONS: LazyLock<Arc<AtomicU64>> = LazyLock::new(Arc::default);
+static RAIL_BYTES: LazyLock<Arc<AtomicU64>> = LazyLock::new(Arc::default);
 
 impl Reconnections {
     /// Call this before the job.
@@ -80,6 +81,11 @@ impl Reconnections {
     pub fn count() -> u64 {
         RECONNECTIONS.load(Relaxed)
     }
+
+    /// How many bytes this process has sent on rails.
+    pub fn rail_bytes() -> u64 {
+        RAIL_BYTES.load(Relaxed)
+    }
 }
 
 impl Recorder for Reconnections {
@@ -90,6 +96,7 @@ impl Recorder for Reconnections {
     fn register_counter(&self, key: &Key, _: &Metadata) -> Counter {
         match key.name() {
             "collectix_reconnections_total" => Counter::from_arc(Arc::clone(&RECONNECTIONS)),
+            "collectix_rail_bytes_total" => Counter::from_arc(Arc::clone(&RAIL_BYTES)),
             _ => Counter::noop(),
         }
     }

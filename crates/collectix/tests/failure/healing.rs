@@ -23,7 +23,7 @@ fn descriptors() -> Vec<i32> {
 
 /// Shuts down every TCP connection of this process, as a proxy that restarts would.
 #[allow(unsafe_code)]
-fn close_connections() {
+pub fn close_connections() {
     for descriptor in descriptors() {
         // SAFETY: a descriptor that has been closed since only makes the calls fail.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };

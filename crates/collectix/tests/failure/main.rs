@@ -23,6 +23,8 @@ mod leaving;
 mod mismatches;
 #[cfg(target_os = "linux")]
 mod networks;
+#[cfg(target_os = "linux")]
+mod rails;
 #[cfg(unix)]
 mod services;
 #[cfg(unix)]

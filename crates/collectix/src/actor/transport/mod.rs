@@ -156,7 +156,9 @@ impl Transport {
                 }
                 Action::Open { peer, link } => self.open(peer, link),
                 Action::Resume { peer, link } => {
-                    self.peers.entry(peer).or_default().resume(link, self.config.me, peer);
+                    let state = self.peers.entry(peer).or_default();
+                    state.resume(link, self.config.me, peer);
+                    state.dial_rails(&mut self.tasks);
                     self.tell(TransportEvent::Wake);
                 }
                 Action::Send { peer, message } => {
@@ -255,7 +257,7 @@ impl Transport {
             (Some(_), None) if self.linger.has_left() => incoming.reject(Rejection::Left),
             (Some(intent), _) => self.connections.handle_hello(from, intent, incoming),
             (None, Some(peer)) => {
-                peer.attach_data(incoming);
+                peer.attach_data(incoming, self.config.me, from);
                 self.tell(TransportEvent::Wake);
             }
             (None, None) => {}
@@ -266,6 +268,7 @@ impl Transport {
         let TransportConfig { me, checksums, timeout, ref scheduler, .. } = self.config;
         let state = self.peers.entry(peer).or_default();
         let (session, link) = state.open(established, checksums, me, peer);
+        state.dial_rails(&mut self.tasks);
         scheduler.do_send(TransportEvent::Connected { peer, link, control: Arc::clone(&session) as _ });
 
         let (interval, this) = (check_interval(timeout), self.tasks.address().clone());

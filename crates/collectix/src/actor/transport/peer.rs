@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collectix_core::connection::Ending;
+use futures::FutureExt;
 use metrics::counter;
 
-use super::tasks::OwnedTask;
+use super::tasks::{OwnedTask, Tasks};
 use crate::transport::Link;
 use crate::transport::connector::LinkSettings;
 use crate::transport::control::Session;
 use crate::transport::dialler::Dialler;
-use crate::transport::handshake::{Established, Incoming, LinkMessage};
+use crate::transport::handshake::{Established, Incoming, LinkMessage, Purpose};
+use crate::transport::rails::{HoldOff, RailDials, rail_counter};
 
 /// Which failed dial in a row is logged. One or two may fail only because the peer is exiting.
 const LOGGED_FAILURE: u32 = 3;
@@ -34,6 +36,10 @@ pub(super) struct Peer {
     /// Since when every dial has failed.
     unreachable_since: Option<Instant>,
     pub has_said_goodbye: bool,
+    /// Names the data connection whose rails are yet to be dialled.
+    striping: Option<u64>,
+    rail_dials: Option<OwnedTask>,
+    hold_off: HoldOff,
 }
 
 impl Peer {
@@ -54,11 +60,28 @@ impl Peer {
         Ok(Established { control, data: None, link: None })
     }
 
-    pub fn attach_data(&self, incoming: Incoming) {
-        if let Some(data) = self.session.as_ref().and_then(|session| session.data.as_ref())
-            && let Ok(connection) = incoming.resume(data, None)
+    /// Answers a dial for a data connection or a rail.
+    pub fn attach_data(&self, incoming: Incoming, rank: usize, peer: usize) {
+        let Some(data) = self.session.as_ref().and_then(|session| session.data.as_ref()) else { return };
+        let rail = if let Purpose::Rail(id) = incoming.purpose { Some(id) } else { None };
+        let source = incoming.source();
+        let Ok(connection) = incoming.resume(data, None) else { return };
+        match (rail, source) {
+            (None, _) => data.attach(connection),
+            (Some(id), Some(source)) => {
+                data.lock().add_rail(id, connection, rail_counter(rank, peer, source))
+            }
+            (Some(_), None) => {}
+        }
+    }
+
+    /// Starts dialling rails, if this rank has just dialled a data connection that is to have some.
+    pub fn dial_rails(&mut self, tasks: &mut Tasks) {
+        if let (Some(striping), Some(dialler), Some(session)) =
+            (self.striping.take(), &self.dialler, &self.session)
         {
-            data.attach(connection);
+            let dials = RailDials::new(Rc::clone(dialler), Arc::clone(session), striping);
+            self.rail_dials = Some(tasks.spawn_owned(dials.run(self.hold_off.delay()).map(|()| None)));
         }
     }
 
@@ -91,6 +114,7 @@ impl Peer {
         tracing::warn!(target: "collectix", rank, peer, cause, "connection replaced");
         counter!("collectix_reconnections_total", "rank" => rank.to_string(), "peer" => peer.to_string(), "cause" => kind)
             .increment(1);
+        self.hold_off.note_replacement(Instant::now());
         self.attach(established);
     }
 
@@ -112,6 +136,7 @@ impl Peer {
 
     fn attach(&mut self, Established { control, data, .. }: Established) {
         let session = self.session.as_ref().expect("a session is opened before it gets connections");
+        (self.striping, self.rail_dials) = (data.as_ref().and_then(|data| data.striping), None);
         session.control.attach(control);
         session.data.iter().zip(data).for_each(|(stream, connection)| stream.attach(connection));
         (self.failed_dials, self.unreachable_since) = (0, None);

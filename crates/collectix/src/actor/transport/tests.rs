@@ -101,7 +101,7 @@ fn a_control_connection_is_not_read_far_ahead_of_the_scheduler() {
         let (_transport, address) = start(&scheduler).await;
         let (stream, _) = dial(address, offering(&["tcp"])).await;
         let session = Session::new(None);
-        session.control.attach(Connection { stream, greeting: Vec::new(), acknowledged: 0 });
+        session.control.attach(Connection::new(stream, 0));
         (0..30_000).for_each(|_| session.send(ControlMessage::Probe { group: GroupId::WORLD, seq: 1 }));
 
         let (mut bytes, mut answered) = (Vec::new(), 0);

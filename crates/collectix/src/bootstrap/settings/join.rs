@@ -10,7 +10,7 @@ use crate::bootstrap::launcher_store::LauncherStore;
 use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
 use crate::net::tls::TlsConfig;
-use crate::net::{Network, Reach, interfaces};
+use crate::net::{MAX_CONNECTIONS, Network, Reach, interfaces};
 use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::platform::{files, host};
 use crate::runtime::threads::cores;
@@ -77,7 +77,17 @@ impl PeerConfig {
             return Err("its host has no address but loopback: set COLLECTIX_ADDRESS".into());
         }
         let (memory_domain, core_domain) = (self.memory_domain, self.core_domain);
-        Ok((listener, PeerInfo { endpoint, key, memory_domain, core_domain, cores: self.cores }))
+        Ok((
+            listener,
+            PeerInfo {
+                endpoint,
+                rails: self.network.rails(),
+                key,
+                memory_domain,
+                core_domain,
+                cores: self.cores,
+            },
+        ))
     }
 
     /// The same for a job that meets at this store.
@@ -195,16 +205,26 @@ impl Settings {
     }
 
     pub fn network(&self, environment: &Environment) -> Result<Network> {
-        let address_of = |name: String| {
-            interfaces::address_of(&name).map_err(|why| invalid(format!("COLLECTIX_INTERFACE={name}: {why}")))
+        let names = self.interface.clone().or_else(|| environment.text("COLLECTIX_INTERFACE"));
+        let addresses_of = |names: String| {
+            interfaces::addresses_of(&names)
+                .map_err(|why| invalid(format!("COLLECTIX_INTERFACE={names}: {why}")))
         };
-        let interface = self.interface.clone().or_else(|| environment.text("COLLECTIX_INTERFACE"));
+        let interfaces = names.map(addresses_of).transpose()?.unwrap_or_default();
+        let count = |text: &str| parse(text).filter(|count| (1..=MAX_CONNECTIONS).contains(count));
+        let expected = format!("a number from 1 to {MAX_CONNECTIONS}");
+        let connections = environment.or(None, "COLLECTIX_CONNECTIONS", &expected, count)?.unwrap_or(1);
         let address = |text: &str| parse(&url::unbracket(text));
         let advertised = environment.or(self.address, "COLLECTIX_ADDRESS", "an IP address", address)?;
         if let Some(address) = advertised.filter(IpAddr::is_unspecified) {
             return Err(invalid(format!(
                 "COLLECTIX_ADDRESS={address} is no address that other ranks could call"
             )));
+        }
+        if advertised.is_some() && interfaces.len() > 1 {
+            return Err(invalid(
+                "COLLECTIX_ADDRESS is one address, but COLLECTIX_INTERFACE names several interfaces",
+            ));
         }
         let ports =
             environment.or(self.ports.clone(), "COLLECTIX_PORTS", "a range like 29600-29607", port_range)?;
@@ -214,7 +234,7 @@ impl Settings {
                 "COLLECTIX_PORTS={first}-{last} is not a rising range from 1 to 65535"
             )));
         }
-        Ok(Network { interface: interface.map(address_of).transpose()?, advertised, ports })
+        Ok(Network { interfaces, advertised, ports, connections })
     }
 }
 

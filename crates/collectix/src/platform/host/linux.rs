@@ -5,15 +5,19 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::mem::offset_of;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use collectix_core::signature::stable_hash;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
+
+use super::SendProgress;
 
 /// A write to a dead peer must be an error, not a signal.
 pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
@@ -37,6 +41,23 @@ pub(crate) fn set_low_water(socket: &TcpStream, bytes: u32) {
     let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
     // SAFETY: the option is an integer of this size, and is only read.
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+}
+
+/// Needs Linux 4.10.
+#[allow(unsafe_code)]
+pub(crate) fn send_progress(socket: &TcpStream) -> Option<SendProgress> {
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: all zeros are a valid `tcp_info`, and the kernel writes at most `len` bytes to it.
+    let (status, info) = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let value = (&raw mut info).cast();
+        (libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &raw mut len), info)
+    };
+    (status == 0 && len as usize >= offset_of!(libc::tcp_info, tcpi_sndbuf_limited)).then(|| SendProgress {
+        queued: info.tcpi_notsent_bytes as usize + info.tcpi_unacked as usize * info.tcpi_snd_mss as usize,
+        delivered: info.tcpi_bytes_acked,
+        busy: Duration::from_micros(info.tcpi_busy_time.saturating_sub(info.tcpi_rwnd_limited)),
+    })
 }
 
 /// Equal for processes that can map each other's memory. A network namespace counts as a host of its own.

@@ -13,6 +13,10 @@ pub(crate) fn skip_pacing(_socket: &tokio::net::TcpStream) {}
 
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
+pub(crate) fn send_progress(_socket: &std::net::TcpStream) -> Option<super::SendProgress> {
+    None
+}
+
 /// A refused dial fails at once here anyway.
 pub(crate) fn fail_at_first_refusal(_socket: &tokio::net::TcpSocket) {}
 

@@ -26,6 +26,10 @@ pub(crate) fn skip_pacing(_socket: &tokio::net::TcpStream) {}
 
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
+pub(crate) fn send_progress(_socket: &std::net::TcpStream) -> Option<super::SendProgress> {
+    None
+}
+
 /// Windows answers a refusal by dialling again for two seconds, which would delay the news of a death. This switches
 /// off its retries, where it is recent enough. The caller makes its own.
 pub(crate) fn fail_at_first_refusal(socket: &tokio::net::TcpSocket) {

@@ -2,7 +2,7 @@
 //!
 //! The sender cuts the stream into [records](record), and keeps them until they are acknowledged. When a connection
 //! breaks, goes silent or damages a byte, the Transport attaches a new one. The sender then starts again from the last
-//! acknowledged record, and the receiver drops what it has yielded before.
+//! acknowledged record, and the receiver drops what it has yielded before. A connection may be [several](striping).
 //!
 //! Invariants:
 //!
@@ -13,6 +13,7 @@
 //! - Every record carries an acknowledgement for the other direction, and no record carries only that. So no byte is on
 //!   its way to a rank that expects none.
 
+mod carrier;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod readiness;
@@ -20,19 +21,24 @@ mod receiver;
 mod record;
 mod sender;
 mod socket;
+mod striping;
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 
 use collectix_core::connection::Ending;
 use futures::future::{BoxFuture, OptionFuture};
+use metrics::Counter;
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
+use self::carrier::Carrier;
 use self::receiver::Receiver;
 pub(crate) use self::record::MAX_RECORD;
 use self::sender::Sender;
 use self::socket::{Reader, Socket};
+use self::striping::Striped;
 use super::auth::is_hangup;
 use super::stream::MaybeTlsStream;
 
@@ -46,6 +52,22 @@ pub(crate) struct Connection {
     pub greeting: Vec<u8>,
     /// What the peer has acknowledged in the handshake.
     pub acknowledged: u64,
+    /// Set if rails may be added to the connection. It differs from that of the stream's earlier connections.
+    pub striping: Option<u64>,
+}
+
+impl Connection {
+    /// A connection that has no greeting to send, and is not striped.
+    pub fn new(stream: MaybeTlsStream, acknowledged: u64) -> Self {
+        Self { stream, greeting: Vec::new(), acknowledged, striping: None }
+    }
+}
+
+/// One rail of one striped connection.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct RailId {
+    pub striping: u64,
+    pub number: u32,
 }
 
 /// Any thread may use it. The session's task awaits its signals.
@@ -63,7 +85,7 @@ pub(crate) struct ResumableStream {
 struct State {
     sender: Sender,
     receiver: Receiver,
-    socket: Option<Socket>,
+    carrier: Option<Carrier>,
     /// Counts the connections that have been attached.
     generation: u64,
     /// How the current connection failed, until the session's task takes it.
@@ -103,9 +125,9 @@ impl ResumableStream {
     }
 
     fn new(sender: Sender, receiver: Receiver, reader: Reader) -> Self {
-        let (socket, generation, failure, is_being_replaced, held, read_ahead) = Default::default();
+        let (carrier, generation, failure, is_being_replaced, held, read_ahead) = Default::default();
         let state =
-            State { sender, receiver, socket, generation, failure, is_being_replaced, held, read_ahead };
+            State { sender, receiver, carrier, generation, failure, is_being_replaced, held, read_ahead };
         let [has_failed, owes_acknowledgement, needs_flush, is_attached] = Default::default();
         Self { state: Mutex::new(state), reader, has_failed, owes_acknowledgement, needs_flush, is_attached }
     }
@@ -116,25 +138,25 @@ impl ResumableStream {
     }
 
     /// Carries on over a new connection, and closes the old one.
-    pub fn attach(&self, Connection { stream, greeting, acknowledged }: Connection) {
+    pub fn attach(&self, connection: Connection) {
         let mut this = self.lock();
         let state = &mut *this.state;
         // TLS checks every byte itself.
-        state.sender.has_checksums &= stream.session.is_none();
-        state.sender.acknowledge(acknowledged);
+        state.sender.has_checksums &= connection.stream.session.is_none();
+        state.sender.acknowledge(connection.acknowledged);
         state.sender.rewind();
         state.receiver.restart();
         (state.generation, state.failure, state.is_being_replaced) = (state.generation + 1, None, false);
-        state.socket = None;
-        match Socket::new(stream, &greeting, self.reader) {
-            Ok(socket) => state.socket = Some(socket),
+        state.carrier = None;
+        match Carrier::new(connection, self.reader) {
+            Ok(carrier) => state.carrier = Some(carrier),
             Err(error) => this.fail(&error),
         }
         this.flush_to_the_end();
         self.is_attached.notify_waiters();
     }
 
-    /// Waits until the stream may have room or something to read. Only the Transport's thread may call this.
+    /// Waits until the stream may have room or something to read. Only the Transport's thread may wait for a control stream.
     pub async fn ready(&self, for_room: bool) {
         let (is_attached, ready) = (self.is_attached.notified(), self.lock().watch(for_room));
         tokio::select! {
@@ -166,17 +188,17 @@ impl LockedStream<'_> {
 
     /// Gives the kernel what it has room for, and returns whether that was everything.
     pub fn flush(&mut self) -> bool {
-        let State { sender, receiver, socket, held, .. } = &mut *self.state;
+        let State { sender, receiver, carrier, held, .. } = &mut *self.state;
         sender.seal(receiver.received());
-        let Some(socket) = socket.as_mut().filter(|socket| !socket.cannot_send) else { return false };
-        match transmit(sender, socket) {
+        let Some(carrier) = carrier.as_mut().filter(|carrier| !carrier.cannot_send) else { return false };
+        match carrier.transmit(sender) {
             Ok(()) => {
                 *held = 0;
                 return true;
             }
             Err(error) if is_transient(&error) => {}
             Err(error) => {
-                socket.cannot_send = true;
+                carrier.cannot_send = true;
                 self.fail(&error);
             }
         }
@@ -239,20 +261,20 @@ impl LockedStream<'_> {
 
     /// Whether nothing more can be read until another connection is attached.
     pub fn has_ended(&self) -> bool {
-        self.state.socket.as_ref().is_none_or(|socket| socket.cannot_receive)
+        self.state.carrier.as_ref().is_none_or(|carrier| carrier.cannot_receive)
     }
 
     #[inline]
     fn receive(&mut self, target: &mut [u8], wanted: usize) -> usize {
-        let State { sender, receiver, socket, .. } = &mut *self.state;
-        let Some(socket) = socket.as_mut().filter(|socket| !socket.cannot_receive) else { return 0 };
-        let (len, result) = receiver.read(socket, target, wanted);
+        let State { sender, receiver, carrier, .. } = &mut *self.state;
+        let Some(carrier) = carrier.as_mut().filter(|carrier| !carrier.cannot_receive) else { return 0 };
+        let (len, result) = receiver.read(carrier, target, wanted);
         sender.acknowledge(receiver.acknowledged_by_peer);
         if std::mem::take(&mut receiver.owes_acknowledgement) {
             self.stream.owes_acknowledgement.notify_one();
         }
         if let Err(error) = result {
-            socket.cannot_receive = true;
+            carrier.cannot_receive = true;
             self.fail(&error);
         }
         len
@@ -262,23 +284,23 @@ impl LockedStream<'_> {
 /// # The connection
 impl LockedStream<'_> {
     pub fn position(&self) -> Position {
-        let State { sender, receiver, generation, .. } = &*self.state;
+        let State { sender, receiver, carrier, generation, .. } = &*self.state;
         Position {
             sent: sender.end(),
             acknowledged: sender.acknowledged(),
             received: receiver.received(),
-            bytes_read: receiver.bytes_read,
+            bytes_read: receiver.bytes_read + carrier.as_ref().map_or(0, Carrier::overhead_read),
             generation: *generation,
         }
     }
 
     /// A future that ends when the connection may be ready. There is none while the connection is broken.
     pub fn watch(&mut self, for_room: bool) -> Option<BoxFuture<'static, ()>> {
-        let State { socket, receiver, .. } = &mut *self.state;
-        let works = |socket: &&mut Socket| {
-            if for_room { !socket.cannot_send } else { !socket.cannot_receive }
+        let State { carrier, receiver, .. } = &mut *self.state;
+        let works = |carrier: &&mut Carrier| {
+            if for_room { !carrier.cannot_send } else { !carrier.cannot_receive }
         };
-        Some(socket.as_mut().filter(works)?.ready(for_room, receiver.missing()))
+        Some(carrier.as_mut().filter(works)?.ready(for_room, receiver.missing()))
     }
 
     /// How the connection has failed, if nobody has taken that yet.
@@ -306,13 +328,33 @@ impl LockedStream<'_> {
     }
 }
 
-fn transmit(sender: &mut Sender, socket: &mut Socket) -> io::Result<()> {
-    socket.flush()?;
-    while sender.untransmitted() > 0 {
-        sender.advance(socket.write(sender.pending())?);
-        socket.flush()?;
+/// # Rails
+///
+/// A rail whose connection has been replaced is ignored.
+impl LockedStream<'_> {
+    pub fn is_striped_as(&mut self, striping: u64) -> bool {
+        self.striped(striping).is_some()
     }
-    Ok(())
+
+    /// Takes a rail, on which nothing is sent until it has been opened. `sent` then counts its bytes.
+    pub fn add_rail(&mut self, id: RailId, Connection { stream, greeting, .. }: Connection, sent: Counter) {
+        let reader = self.stream.reader;
+        let Some(striped) = self.striped(id.striping) else { return };
+        match Socket::new(stream, &greeting, reader) {
+            Ok(socket) => striped.add_rail(id, socket, sent),
+            Err(error) => self.fail(&error),
+        }
+        self.flush_to_the_end();
+    }
+
+    /// Notes that the peer has its end of a rail.
+    pub fn open_rail(&mut self, id: RailId) {
+        self.striped(id.striping).into_iter().for_each(|striped| striped.open_rail(id));
+    }
+
+    fn striped(&mut self, striping: u64) -> Option<&mut Striped> {
+        self.state.carrier.as_mut()?.striped(striping)
+    }
 }
 
 fn is_transient(error: &io::Error) -> bool {

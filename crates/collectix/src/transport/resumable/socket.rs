@@ -9,7 +9,8 @@ use tokio::io::Interest;
 
 use super::readiness::OnDemandSocket;
 use crate::net::tls::TlsSession;
-use crate::platform::host::{SEND_FLAGS, set_low_water};
+use crate::platform::SendProgress;
+use crate::platform::host::{SEND_FLAGS, send_progress, set_low_water};
 use crate::transport::stream::{MaybeTlsStream, append_encrypted};
 
 /// Who reads a stream, which decides how its sockets are watched.
@@ -24,14 +25,11 @@ pub(super) enum Reader {
 pub(super) struct Socket {
     tcp: Tcp,
     tls: Option<Arc<TlsSession>>,
-    /// Bytes that go out before any others: the end of the handshake, or encrypted records.
+    /// Bytes that go out before any others: the end of the handshake, encrypted records, or what has been appended.
     backlog: Vec<u8>,
     backlog_sent: usize,
     /// How many bytes must arrive to make the socket readable.
     low_water: usize,
-    /// Each direction stops at its first error.
-    pub cannot_send: bool,
-    pub cannot_receive: bool,
 }
 
 enum Tcp {
@@ -52,15 +50,7 @@ impl Socket {
         };
         let mut backlog = Vec::new();
         append_encrypted(session.as_deref(), greeting, &mut backlog);
-        Ok(Self {
-            tcp,
-            tls: session,
-            backlog,
-            backlog_sent: 0,
-            low_water: 1,
-            cannot_send: false,
-            cannot_receive: false,
-        })
+        Ok(Self { tcp, tls: session, backlog, backlog_sent: 0, low_water: 1 })
     }
 
     /// Writes what an earlier write has left over. It is an error of kind `WouldBlock` if some is still left.
@@ -71,6 +61,21 @@ impl Socket {
         self.backlog.clear();
         self.backlog_sent = 0;
         Ok(())
+    }
+
+    /// Takes bytes that go out with the next flush.
+    pub fn append(&mut self, bytes: &[u8]) {
+        append_encrypted(self.tls.as_deref(), bytes, &mut self.backlog);
+    }
+
+    /// How many bytes have been put aside since the last flush that left none.
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    pub fn send_progress(&self) -> Option<SendProgress> {
+        let Tcp::OnDemand(socket) = &self.tcp else { return None };
+        send_progress(&socket.stream)
     }
 
     /// Takes the front of `parts`, and returns how many bytes that is. The socket must have been flushed.

@@ -53,7 +53,7 @@ impl Relay {
 }
 
 fn connection(socket: tokio::net::TcpStream) -> Connection {
-    Connection { stream: MaybeTlsStream { socket, session: None }, greeting: Vec::new(), acknowledged: 0 }
+    Connection::new(MaybeTlsStream { socket, session: None }, 0)
 }
 
 #[cfg(test)]

@@ -148,14 +148,14 @@ impl collectix_core::link::Link for TcpLink {
 
 impl Link for TcpLink {
     fn watch(&mut self, for_room: bool) -> Wake {
-        let mut stream = self.stream.lock();
-        // The Transport wakes the Scheduler when a full window is acknowledged, or a broken connection replaced.
-        let awaits_acknowledgement = for_room && stream.held() == 0 && stream.unacknowledged() >= WINDOW;
-        if awaits_acknowledgement {
-            Wake::Doorbell
-        } else {
-            stream.watch(for_room).map_or(Wake::Doorbell, Wake::Ready)
+        let stream = self.stream.lock();
+        // The Transport wakes the Scheduler when a full window is acknowledged.
+        if for_room && stream.held() == 0 && stream.unacknowledged() >= WINDOW {
+            return Wake::Doorbell;
         }
+        // The caller's last look may read part of a record. So what to wait for is decided when the future is polled.
+        let stream = Arc::clone(&self.stream);
+        Wake::Ready(Box::pin(async move { stream.ready(for_room).await }))
     }
 }
 
@@ -214,8 +214,9 @@ mod tests {
     #[cfg(target_os = "linux")]
     #[test]
     fn a_sleeper_is_woken_by_the_end_of_a_frame_and_then_by_any_header() {
-        fn wakes_within(link: &mut TcpLink, millis: u64) -> bool {
-            let Wake::Ready(ready) = crate::transport::Link::watch(link, false) else { panic!("it broke") };
+        let watch = |link: &mut TcpLink| crate::transport::Link::watch(link, false);
+        fn wakes_within(wake: Wake, millis: u64) -> bool {
+            let Wake::Ready(ready) = wake else { panic!("it has no socket to wait for") };
             let wait = async { tokio::time::timeout(Duration::from_millis(millis), ready).await.is_ok() };
             crate::fuzz::RUNTIME.with(|runtime| runtime.block_on(wait))
         }
@@ -226,14 +227,17 @@ mod tests {
         while link.peek().unwrap().is_none() {}
 
         relay.pass(999);
-        assert!(!wakes_within(&mut link, 50));
+        assert!(!wakes_within(watch(&mut link), 50));
+        // The engine looks once more after it has asked to be woken.
+        let ready = watch(&mut link);
+        assert_eq!(link.payload().len(), 999);
         relay.pass(1);
-        assert!(wakes_within(&mut link, 30_000));
+        assert!(wakes_within(ready, 30_000));
         assert_eq!(link.payload().len(), 1000);
         link.consume(1000);
 
         relay.write(header(0).as_bytes());
         relay.pass(usize::MAX);
-        assert!(wakes_within(&mut link, 30_000));
+        assert!(wakes_within(watch(&mut link), 30_000));
     }
 }

@@ -61,6 +61,23 @@ pub fn plug(host: usize) {
     run(&format!("ip -n {} link set port{host} up", switch()));
 }
 
+/// Joins hosts 0 and 1 by a cable of their own, between interfaces called `eth1`.
+pub fn add_cable() {
+    run_on(0, &format!("ip link add eth1 type veth peer name eth1 netns {}-1", switch()));
+    for host in [0, 1] {
+        run_on(host, &format!("ip address add 10.77.1.{}/24 dev eth1", host + 1));
+        set_link(host, "eth1", true);
+    }
+}
+
+pub fn set_link(host: usize, interface: &str, is_up: bool) {
+    run_on(host, &format!("ip link set {interface} {}", if is_up { "up" } else { "down" }));
+}
+
+pub fn limit_rate(host: usize, interface: &str, rate: &str) {
+    run_on(host, &format!("tc qdisc add dev {interface} root tbf rate {rate} burst 128kb latency 100ms"));
+}
+
 /// Resets a host's connections to one other host, or else all that it has, including those on loopback.
 pub fn reset(host: usize, other: Option<usize>) {
     run_on(host, &format!("ss -tK state established{}", only_to(other)));
@@ -86,6 +103,11 @@ pub struct Rule {
 impl Rule {
     pub fn drop_incoming(host: usize, other: Option<usize>) -> Self {
         Self::add(host, &format!("{} drop ;", tcp_from(other)))
+    }
+
+    /// Lets a handshake through and no data, as a link with too small an MTU does.
+    pub fn drop_long_packets(host: usize, interface: &str) -> Self {
+        Self::add(host, &format!("iifname {interface} ip length > 1000 drop ;"))
     }
 
     /// Answers with resets, as if nothing listened.
