@@ -1,17 +1,17 @@
 //! Several TCP connections that act as one, under a resumable stream.
 //!
-//! The *ordering connection* carries a [`Descriptor`] for each run of the stream's bytes. A short run follows its
-//! descriptor there. A long one travels on a *rail*, which is any of the other connections. So the receiver always
+//! The *ordering connection* carries a [`RunHeader`] for each run of the stream's bytes. A short run follows its
+//! header there. A long one travels on a *rail*, which is any of the other connections. So the receiver always
 //! knows which socket to read next, and needs no buffer to put the runs in order.
 //!
 //! Invariants:
 //!
-//! - A rail is named in a descriptor only once the peer has it. No number is given to two rails.
+//! - A rail is named in a header only once the peer has it. No number is given to two rails.
 //! - A failure of any socket is a failure of the whole. The stream then resumes on a new ordering connection, which
 //!   starts with no rails.
 
 mod balancer;
-mod descriptor;
+mod run_header;
 #[cfg(test)]
 mod tests;
 
@@ -23,13 +23,13 @@ use futures::future::{self, BoxFuture};
 use metrics::Counter;
 
 use self::balancer::Load;
-use self::descriptor::Descriptor;
+use self::run_header::RunHeader;
 use super::record::damage;
 use super::sender::Sender;
 use super::socket::Socket;
 use super::{RailId, is_transient};
 
-/// Fewer bytes than this follow their descriptor, and so take one system call at each end.
+/// Fewer bytes than this follow their header, and so take one system call at each end.
 const LEAST_STRIPED: usize = 16 << 10;
 /// The ordering connection takes no more while it holds this many bytes.
 const ORDERING_BACKLOG: usize = 64 << 10;
@@ -143,7 +143,7 @@ impl Striped {
     }
 
     fn write_inline(&mut self, bytes: &[u8]) -> usize {
-        self.ordering.append(&Descriptor::encode(Descriptor::INLINE, bytes.len()));
+        self.ordering.append(&RunHeader::encode(RunHeader::INLINE, bytes.len()));
         self.ordering.append(bytes);
         bytes.len()
     }
@@ -164,7 +164,7 @@ impl Striped {
             let len = if_not_blocked(rail.socket.write([&bytes[*taken..][..load.share], &[]]))?.unwrap_or(0);
             load.is_full = if_not_blocked(rail.socket.flush())?.is_none() || len < load.share;
             if len > 0 {
-                self.ordering.append(&Descriptor::encode(rail.number, len));
+                self.ordering.append(&RunHeader::encode(rail.number, len));
                 load.note_written(len, now);
                 rail.sent.increment(len as u64);
                 *taken += len;
@@ -207,9 +207,9 @@ impl Striped {
 
     fn begin_run(&mut self, has_run_dry: &mut bool) -> io::Result<()> {
         let Inbound { buffer, start, end, buffered, .. } = &mut self.inbound;
-        let descriptor = loop {
+        let header = loop {
             if let Some(bytes) = buffer[*start..*end].first_chunk() {
-                break Descriptor::decode(bytes)?;
+                break RunHeader::decode(bytes)?;
             }
             if *has_run_dry {
                 return Err(ErrorKind::WouldBlock.into());
@@ -220,12 +220,12 @@ impl Striped {
             (len, *has_run_dry) = read_some(&mut self.ordering, &mut buffer[*end..])?;
             (*end, *buffered) = (*end + len, *buffered + len as u64);
         };
-        *start += Descriptor::SIZE;
-        self.inbound.rail = match descriptor.rail {
-            Descriptor::INLINE => None,
+        *start += RunHeader::SIZE;
+        self.inbound.rail = match header.rail {
+            RunHeader::INLINE => None,
             number => Some(self.index_of(number).ok_or_else(damage)?),
         };
-        self.inbound.left = descriptor.len as usize;
+        self.inbound.left = header.len as usize;
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use collectix_core::connection::Ending;
 use metrics::Counter;
 
-use super::descriptor::Descriptor;
+use super::run_header::RunHeader;
 use crate::fuzz::socket_pair;
 use crate::transport::resumable::fuzz::Encoder;
 use crate::transport::resumable::{Connection, MAX_RECORD, RailId, ResumableStream};
@@ -115,23 +115,23 @@ async fn a_rail_of_an_earlier_connection_is_not_taken() {
 async fn what_was_sent_before_a_rail_ended_is_read() {
     let (stream, [mut ordering, mut rail]) = receiver();
     let record = Encoder::new(false).encode(b"first");
-    ordering.write_all(&[Descriptor::encode(0, record.len()), Descriptor::encode(0, 9)].concat()).unwrap();
+    ordering.write_all(&[RunHeader::encode(0, record.len()), RunHeader::encode(0, 9)].concat()).unwrap();
     rail.write_all(&record).unwrap();
     rail.shutdown(Shutdown::Write).unwrap();
     assert_eq!(read_until_failure(&stream).await, (b"first".to_vec(), Ending::Finished));
 }
 
 #[tokio::test]
-async fn a_flipped_bit_in_a_descriptor_and_an_unknown_rail_are_damage() {
+async fn a_flipped_bit_in_a_header_and_an_unknown_rail_are_damage() {
     let flipped = |bit: usize| {
-        let mut bytes = Descriptor::encode(0, 40);
+        let mut bytes = RunHeader::encode(0, 40);
         bytes[bit / 8] ^= 1 << (bit % 8);
         bytes
     };
-    for descriptor in (0..8 * Descriptor::SIZE).map(flipped).chain([Descriptor::encode(1, 40)]) {
+    for header in (0..8 * RunHeader::SIZE).map(flipped).chain([RunHeader::encode(1, 40)]) {
         let (stream, [mut ordering, mut rail]) = receiver();
         rail.write_all(&Encoder::new(false).encode(b"12345678")).unwrap();
-        ordering.write_all(&descriptor).unwrap();
+        ordering.write_all(&header).unwrap();
         assert_eq!(read_until_failure(&stream).await, (Vec::new(), Ending::Damaged));
     }
 }

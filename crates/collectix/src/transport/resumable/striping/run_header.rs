@@ -9,17 +9,17 @@ use crate::transport::resumable::record::damage;
 /// Says where the stream's next `len` bytes are.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Descriptor {
+pub(super) struct RunHeader {
     /// The number of a rail, or [`Self::INLINE`].
     pub rail: u32,
     pub len: u32,
-    /// Covers the fields above. It is always there, because a damaged descriptor would put bytes in the wrong order.
+    /// Covers the fields above. It is always there, because a damaged header would put bytes in the wrong order.
     checksum: u32,
 }
 
-impl Descriptor {
+impl RunHeader {
     pub const SIZE: usize = size_of::<Self>();
-    /// The bytes follow the descriptor, on the ordering connection.
+    /// The bytes follow the header, on the ordering connection.
     pub const INLINE: u32 = u32::MAX;
 
     pub fn encode(rail: u32, len: usize) -> [u8; Self::SIZE] {
