@@ -144,7 +144,7 @@ fn bad_arguments_fail_with_the_reason() {
         ("all_reduce", "-n 2"),
         ("all_reduce -n 0", "rank"),
         ("all_reduce -n 0 --transport local", "rank"),
-        ("all_reduce -n 2 --transport rdma", "tcp"),
+        ("all_reduce -n 2 --transport udp", "tcp"),
         ("all_reduce -n 2 --sizes 1.5M", "whole number of bytes"),
         ("all_reduce -n 2 --algorithm rign", "ring"),
         ("all_reduce -n 2 --algorithm pairwise", "those that can are"),

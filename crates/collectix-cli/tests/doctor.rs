@@ -74,6 +74,14 @@ fn a_missing_gpu_is_explained_and_is_no_failure() {
 }
 
 #[test]
+fn missing_rdma_is_explained_and_is_no_failure() {
+    let visit = Visit::with(&[("COLLECTIX_RDMA", "1"), ("COLLECTIX_RDMA_DEVICE", "none")]);
+    let why = visit.finding("RDMA").strip_prefix("off, so `auto` uses TCP: ").unwrap();
+    let causes = ["needs Linux", "libibverbs", "no RDMA device", "COLLECTIX_RDMA_DEVICE=none"];
+    assert!(visit.is_healthy && causes.iter().any(|cause| why.contains(cause)), "{why}");
+}
+
+#[test]
 fn every_device_is_named_and_tried() {
     let visit = Visit::emulating("3");
     assert!(visit.is_healthy && visit.finding("library").contains("gpu_emulator"));
@@ -103,7 +111,9 @@ fn a_launchers_variables_are_read_but_its_job_is_not_joined() {
 #[test]
 fn a_bad_setting_fails_with_the_reason_and_spoils_no_other_check() {
     for (variables, reason) in [
-        (&[("COLLECTIX_TRANSPORT", "rdma")][..], "COLLECTIX_TRANSPORT=rdma is not"),
+        (&[("COLLECTIX_TRANSPORT", "udp")][..], "COLLECTIX_TRANSPORT=udp is not"),
+        (&[("COLLECTIX_TRANSPORT", "rdma"), ("COLLECTIX_RDMA_DEVICE", "none")], "the transport is rdma"),
+        (&[("COLLECTIX_RDMA_GID", "-1")], "COLLECTIX_RDMA_GID=-1 is not"),
         (&[("COLLECTIX_TIMEOUT", "0")], "COLLECTIX_TIMEOUT=0 is not"),
         (&[("COLLECTIX_REPRODUCIBLE", "maybe")], "COLLECTIX_REPRODUCIBLE=maybe is not"),
         (&[("COLLECTIX_VENDOR", "nvshmem")], "COLLECTIX_VENDOR=nvshmem is not"),

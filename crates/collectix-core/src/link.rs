@@ -9,6 +9,12 @@ use crate::frame::{Corrupt, GroupId, Header, MAX_PAYLOAD};
 pub const MIN_LOAN_BYTES: usize = 16 << 10;
 /// The receiver works through a loan in one piece, under its rank's lock.
 pub const MAX_LOAN_BYTES: usize = 256 << 10;
+/// Copying a shorter payload costs less than the round trip that tells the peer where to write it.
+pub const MIN_PLACED_BYTES: usize = 64 << 10;
+
+/// A peer's permission to write a payload straight into a call's buffer. Dropping it ends the permission at once, so a
+/// call holds it for no longer than it holds the buffer.
+pub type Placement = Box<dyn Send>;
 
 /// The frame at the head of a link.
 #[derive(Clone, Copy, Debug)]
@@ -81,8 +87,22 @@ pub trait Link {
         landed
     }
 
+    /// Says that the peeked payload is about to [land](Self::land) in `target`. A link that returns a [`Placement`] has
+    /// asked the peer to write it there. Until the payload has landed, `target` may change at any time.
+    ///
+    /// If the placement is dropped before then, the payload is lost, and the frame is good only for discarding.
+    fn offer_target(&mut self, _target: &mut [u8]) -> Option<Placement> {
+        None
+    }
+
     /// Given that the peer has gone, whether all that it sent has arrived.
     fn is_settled(&mut self) -> bool;
+
+    /// Why the link will never carry a frame, if its set-up has failed after the handshake. Such a link has no room, and
+    /// [`peek`](Self::peek) gives an error.
+    fn setup_failure(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// Copies as many whole units as both slices hold. `unit` is a power of two.

@@ -80,6 +80,7 @@ enum Medium {
     Auto,
     Shm,
     Tcp,
+    Rdma,
     Local,
 }
 
@@ -141,6 +142,7 @@ fn as_rank(args: &Args) -> Outcome {
         Some(Medium::Auto) => Builder::new().transport(Transport::Auto),
         Some(Medium::Shm) => Builder::new().transport(Transport::Shm),
         Some(Medium::Tcp) => Builder::new().transport(Transport::Tcp),
+        Some(Medium::Rdma) => Builder::new().transport(Transport::Rdma),
         Some(Medium::Local) | None => Builder::new(),
     };
     let group = builder.init().wait()?;

@@ -1,7 +1,7 @@
 //! `collectix doctor`: what this machine offers, and why anything is off.
 //!
 //! Whatever can be tried is tried. The command fails only for what would fail a job that has no choice:
-//! a machine with no GPU or no shared memory is healthy.
+//! a machine with no GPU, no RDMA or no shared memory is healthy.
 
 #[cfg_attr(unix, path = "descriptors/unix.rs")]
 #[cfg_attr(windows, path = "descriptors/windows.rs")]
@@ -9,6 +9,7 @@ mod descriptors;
 mod gpu;
 mod link;
 mod processor;
+mod rdma;
 mod report;
 mod settings;
 
@@ -36,6 +37,7 @@ pub fn main() -> Outcome {
         Err(why) => report.fact("shared memory", format_args!("off, so `auto` uses TCP: {why}"))?,
     }
     report.check("loopback TCP", link::try_out(Transport::Tcp).map(|()| ALL_REDUCE_WORKS))?;
+    rdma::examine(&mut report)?;
 
     report.section("Settings")?;
     settings::examine(&mut report)?;

@@ -175,6 +175,12 @@ impl DataPath for Workspace<'_> {
                 critical::charge(target.len());
                 channel.consume(arrival, target.len()).then_some(target.len())
             } else {
+                // A `bool` must not be left unchecked while the call waits.
+                if program.dtype != DType::Bool
+                    && let Some(placement) = channel.offer_target(target)
+                {
+                    channel.keep(placement);
+                }
                 channel.land(arrival, target, unit)
             };
             if program.dtype == DType::Bool {

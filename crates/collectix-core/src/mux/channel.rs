@@ -7,7 +7,7 @@ use super::{Activity, LinkWait, PeerLink, SHARED, STEP_COST, UNEXPECTED_LIMIT};
 use crate::critical;
 use crate::fault::DisconnectReason;
 use crate::frame::{Corrupt, GRAIN, GroupId, Header, Kind};
-use crate::link::{Arrival, Link, copy_units};
+use crate::link::{Arrival, Link, MIN_PLACED_BYTES, Placement, copy_units};
 use crate::signature::Signature;
 
 /// A sender asks for a credit each time it has sent this many bytes.
@@ -175,6 +175,21 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         self.count_consumed(arrival, landed).then_some(landed)
     }
 
+    /// Lets the peer write the peeked payload straight into `target`, where it is about to [land](Self::land).
+    #[inline]
+    pub fn offer_target(&mut self, target: &mut [u8]) -> Option<Placement> {
+        if target.len() < MIN_PLACED_BYTES || self.unexpected().is_some() {
+            return None;
+        }
+        self.state.link.as_mut()?.offer_target(target)
+    }
+
+    /// Keeps a collective's placement until its next one, or until its group is forgotten.
+    #[cold]
+    pub fn keep(&mut self, placement: Placement) {
+        self.state.channels.get_or_open(self.id).placement = Some(placement);
+    }
+
     /// Counts work beyond the bytes of frames.
     pub fn add_work(&mut self, work: usize) {
         self.activity.add_work(work);
@@ -216,9 +231,25 @@ impl<L: Link + ?Sized> Channel<'_, L> {
 
     /// Drops the link, because its peer has broken the protocol.
     pub fn protocol_error(&mut self, Corrupt(what): Corrupt) {
-        self.activity.gone.extend(self.state.disconnect.is_none().then_some(self.peer));
-        (self.state.link, self.state.disconnect) = (None, Some(DisconnectReason::Corrupt(what.to_owned())));
+        if !self.drops_failed_link() {
+            self.drop_link(DisconnectReason::Corrupt(what.to_owned()));
+        }
         self.wait(false);
+    }
+
+    /// Drops the link if its set-up has failed, and returns whether it has.
+    #[inline(never)]
+    fn drops_failed_link(&mut self) -> bool {
+        let Some(why) = self.state.link.as_ref().and_then(|link| link.setup_failure()) else { return false };
+        // A peer that has gone is the better explanation.
+        let reason = self.state.disconnect.clone().unwrap_or(DisconnectReason::Unreachable(why.to_owned()));
+        self.drop_link(reason);
+        true
+    }
+
+    fn drop_link(&mut self, reason: DisconnectReason) {
+        self.activity.gone.extend(self.state.disconnect.is_none().then_some(self.peer));
+        (self.state.link, self.state.disconnect) = (None, Some(reason));
     }
 
     /// Reads the link for channels that wait for it and are not being visited. The mux notes whose frames turn up.
@@ -232,6 +263,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         let link = self.state.link.as_mut().filter(|_| self.state.disconnect.is_none());
         let room = link.and_then(|link| link.room(wanted));
         if room.is_none() {
+            self.drops_failed_link();
             self.wait(true);
         }
         room

@@ -10,6 +10,8 @@
 //!   and that rank may exit without its kernel resetting a connection that still holds data.
 //! - A lent payload asks for a credit, so its call ends only when it has been read. A call that fails revokes its loans
 //!   before it gives its buffers back, and a receiver trusts what it has read only if the loan still stands afterwards.
+//! - A peer may write a payload straight into a call's buffer only while a [`Placement`](crate::link::Placement) exists.
+//!   That of a collective is dropped when its group is forgotten, which is before a failed call is reported.
 //! - A pass is over its budget only if it has made progress, so the driver always comes back for the rest.
 
 mod channel;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::frame::{GroupId, Header};
+use crate::link::Placement;
 
 /// What a frame counts for beyond its payload, against credits and the limit on unexpected frames.
 pub const FRAME_OVERHEAD: usize = 128;
@@ -22,6 +23,8 @@ pub struct ChannelState {
     pub credits_owed: u32,
     /// The link's `written` after this channel's last frame.
     pub mark: u64,
+    /// The latest that the group's collectives have given. It ends when the group is forgotten, if not before.
+    pub placement: Option<Placement>,
 }
 
 impl ChannelState {

@@ -15,7 +15,7 @@ use crate::fault::Fault;
 use crate::finished::{Finished, Success};
 use crate::frame::{GroupId, Header, Kind};
 use crate::leniency::Leniency;
-use crate::link::{Arrival, Link, copy_units, filler};
+use crate::link::{Arrival, Link, Placement, copy_units, filler};
 use crate::mux::Channel;
 use crate::operation::{Operation, Staging, Tile, Tiles};
 use crate::recorder::Record;
@@ -46,6 +46,8 @@ pub struct Transfer<O> {
     pub is_patient: bool,
     pub is_isolated: bool,
     pub leniency: Leniency,
+    /// The latest that it has given its peer. However the transfer ends, this is dropped before the buffer is returned.
+    pub placement: Option<Placement>,
     pub operation: O,
     /// A send has found its receive, or a receive its send.
     pub is_matched: bool,
@@ -79,6 +81,7 @@ impl<O: Operation> Transfer<O> {
             is_patient: options.is_patient,
             is_isolated: options.is_isolated && (record.signature.is_message() || is_watch(&record)),
             leniency: Leniency::default(),
+            placement: None,
             is_staged: operation.staging().is_some(),
             operation,
             is_matched: false,
@@ -162,11 +165,20 @@ impl<O: Operation> Transfer<O> {
 
     /// Takes what has arrived of a frame, and returns whether that was any progress.
     pub fn receive<L: Link + ?Sized>(&mut self, channel: &mut Channel<L>, arrival: &Arrival) -> bool {
+        // A `bool` must not be left unchecked while the call waits.
+        let (may_place, mut placement) = (self.record.signature.dtype != DType::Bool as u8, None);
         let land = |target: Option<&mut [u8]>, len: usize| match target {
-            Some(target) => channel.land(arrival, target, 1),
+            Some(target) => {
+                placement = may_place.then(|| channel.offer_target(target)).flatten();
+                channel.land(arrival, target, 1)
+            }
             None => Some(len.min(channel.payload().len())).filter(|&len| channel.consume(arrival, len)),
         };
-        self.fill(arrival.remaining, land).is_some()
+        let moved = self.fill(arrival.remaining, land).is_some();
+        if placement.is_some() {
+            self.placement = placement;
+        }
+        moved
     }
 
     /// Has `land` write up to `limit` bytes. It is given their place, if the call has buffers, and their number.

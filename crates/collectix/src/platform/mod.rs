@@ -22,6 +22,8 @@ pub(crate) mod host;
 #[cfg_attr(not(any(target_os = "linux", windows)), path = "listing/other.rs")]
 pub(crate) mod listing;
 pub(crate) mod process;
+#[cfg(target_os = "linux")]
+pub(crate) mod verbs;
 
 /// How far the kernel has got with what a TCP connection was given to send.
 #[derive(Clone, Copy, Debug, Default)]

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use super::control::Session;
 use super::directory::Route;
 use super::handshake::ChosenLink;
+use super::rdma::{RdmaConnector, RdmaSettings};
 use super::resumable::ResumableStream;
 use super::shm::ShmConnector;
 use super::tcp::TcpConnector;
@@ -25,24 +26,26 @@ use crate::platform::environment::Environment;
 use crate::telemetry::LinkMeters;
 
 /// Every type of link between processes, the preferred first.
-pub(super) const CONNECTORS: &[&dyn Connector] = &[&ShmConnector, &TcpConnector];
+pub(super) const CONNECTORS: &[&dyn Connector] = &[&ShmConnector, &RdmaConnector, &TcpConnector];
 
 /// What the user has said about the types of link.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LinkSettings {
     /// The only type that may be offered, if the user has chosen one.
     required: Option<&'static str>,
+    pub(super) rdma: RdmaSettings,
 }
 
 impl LinkSettings {
     /// This runs once at start-up, where it may block.
-    pub fn read(required: Option<&'static str>, _has_tls: bool, _environment: &Environment) -> Result<Self> {
-        Ok(Self { required })
+    pub fn read(required: Option<&'static str>, has_tls: bool, environment: &Environment) -> Result<Self> {
+        Ok(Self { required, rdma: RdmaSettings::read(required, has_tls, environment)? })
     }
 
     /// Whether the connector with this name may make an offer.
     pub fn allows(&self, name: &str) -> bool {
         self.required.is_none_or(|required| required == name)
+            && (name != RdmaConnector.name() || self.rdma.is_on())
     }
 }
 
@@ -80,12 +83,22 @@ pub(super) type PendingLink = Box<dyn FnOnce(LinkContext) -> Box<dyn Link> + Sen
 pub(super) struct LinkContext {
     /// Where the link counts the payload bytes that it sends and receives.
     pub meters: LinkMeters,
-    #[expect(dead_code, reason = "shared memory and TCP send an empty answer")]
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only RDMA logs anything"))]
+    pub ranks: Ranks,
+    #[expect(dead_code, reason = "every type of link sends an empty answer")]
     pub peer_message: Vec<u8>,
     /// For a link that wakes its peer by the doorbell.
     pub control: Arc<dyn ControlChannel>,
     /// Present if the connector needs one.
     pub data_stream: Option<Arc<ResumableStream>>,
+}
+
+/// The world ranks at the two ends of a link.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only RDMA logs anything"))]
+pub(super) struct Ranks {
+    pub own: usize,
+    pub peer: usize,
 }
 
 impl ChosenLink {
@@ -97,6 +110,7 @@ impl ChosenLink {
         let session = Session::new(data);
         let (control, data_stream) = (Arc::clone(&session) as _, session.data.clone());
         let meters = LinkMeters::open(connector.name(), rank, peer);
-        (session, pending(LinkContext { meters, peer_message, control, data_stream }))
+        let ranks = Ranks { own: rank, peer };
+        (session, pending(LinkContext { meters, ranks, peer_message, control, data_stream }))
     }
 }

@@ -18,6 +18,7 @@ pub(crate) mod inquiry;
 pub(crate) mod local;
 pub(crate) mod observation;
 pub(crate) mod rails;
+pub(crate) mod rdma;
 pub(crate) mod resumable;
 pub(crate) mod session_task;
 pub(crate) mod shm;

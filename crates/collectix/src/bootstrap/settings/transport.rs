@@ -5,25 +5,28 @@ use std::str::FromStr;
 use collectix_core::name::{self, UnknownName};
 
 use crate::platform::environment::{Environment, parse};
+use crate::transport::rdma;
 
 /// How ranks in different processes exchange data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory where two ranks can share it, and TCP elsewhere.
+    /// Shared memory where two ranks can share it, and TCP elsewhere. With `COLLECTIX_RDMA=1`, RDMA is tried before TCP.
     #[default]
     Auto,
     /// Shared memory, or else an error.
     Shm,
     /// TCP, even within a host.
     Tcp,
+    /// RDMA over InfiniBand or RoCE, even within a host, or else an error. It needs Linux, and cannot be used with TLS.
+    Rdma,
 }
 
 impl Transport {
     /// `set` is what the builder has been given.
     pub(super) fn read(set: Option<Self>, environment: &Environment) -> crate::error::Result<Self> {
-        Ok(environment.or(set, "COLLECTIX_TRANSPORT", "auto, shm or tcp", parse)?.unwrap_or_default())
+        Ok(environment.or(set, "COLLECTIX_TRANSPORT", "auto, shm, tcp or rdma", parse)?.unwrap_or_default())
     }
 
     pub(super) fn may_share_memory(self) -> bool {
@@ -36,7 +39,14 @@ impl Transport {
             Self::Auto => None,
             Self::Shm => Some("shm"),
             Self::Tcp => Some("tcp"),
+            Self::Rdma => Some("rdma"),
         }
+    }
+
+    /// For `collectix doctor`: the RDMA port that a rank would use, or why there is none.
+    #[doc(hidden)]
+    pub fn describe_rdma_port() -> Result<String, String> {
+        rdma::describe_port(&Environment::capture())
     }
 }
 
@@ -44,6 +54,6 @@ impl FromStr for Transport {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        name::parse("transport", &[Self::Auto, Self::Shm, Self::Tcp], text)
+        name::parse("transport", &[Self::Auto, Self::Shm, Self::Tcp, Self::Rdma], text)
     }
 }
