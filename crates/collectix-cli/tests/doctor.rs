@@ -113,7 +113,7 @@ fn a_bad_setting_fails_with_the_reason_and_spoils_no_other_check() {
     for (variables, reason) in [
         (&[("COLLECTIX_TRANSPORT", "udp")][..], "COLLECTIX_TRANSPORT=udp is not"),
         (&[("COLLECTIX_TRANSPORT", "rdma"), ("COLLECTIX_RDMA_DEVICE", "none")], "the transport is rdma"),
-        (&[("COLLECTIX_RDMA_GID", "-1")], "COLLECTIX_RDMA_GID=-1 is not"),
+        (&[("COLLECTIX_RDMA", "1"), ("COLLECTIX_RDMA_GID", "-1")], "COLLECTIX_RDMA_GID=-1 is not"),
         (&[("COLLECTIX_TIMEOUT", "0")], "COLLECTIX_TIMEOUT=0 is not"),
         (&[("COLLECTIX_REPRODUCIBLE", "maybe")], "COLLECTIX_REPRODUCIBLE=maybe is not"),
         (&[("COLLECTIX_VENDOR", "nvshmem")], "COLLECTIX_VENDOR=nvshmem is not"),

@@ -83,7 +83,7 @@ pub(super) type PendingLink = Box<dyn FnOnce(LinkContext) -> Box<dyn Link> + Sen
 pub(super) struct LinkContext {
     /// Where the link counts the payload bytes that it sends and receives.
     pub meters: LinkMeters,
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only RDMA logs anything"))]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only RDMA logs anything"))]
     pub ranks: Ranks,
     #[expect(dead_code, reason = "every type of link sends an empty answer")]
     pub peer_message: Vec<u8>,
@@ -95,7 +95,7 @@ pub(super) struct LinkContext {
 
 /// The world ranks at the two ends of a link.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only RDMA logs anything"))]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only RDMA logs anything"))]
 pub(super) struct Ranks {
     pub own: usize,
     pub peer: usize,

@@ -20,7 +20,7 @@ fn a_killed_rank_is_named_and_the_rest_go_on_over_rdma() {
         insisting(3).run(|group| {
             sum(group, SMALL, 0).unwrap();
             if group.rank() == 1 {
-                fate::after(Duration::from_millis(200), fate::die);
+                fate::after(Duration::from_millis(40), fate::die);
             }
             let error = sum_until_failure(group, count);
             assert_prompt("naming a killed rank");

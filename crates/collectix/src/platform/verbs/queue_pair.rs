@@ -15,8 +15,10 @@ use super::{Device, Gid, Handle, Port, Region, check, sys};
 
 /// A packet is sent again after 4.096 µs × 2^16, or 0.27 s. So a dead path breaks the queue pair in about two seconds.
 const TIMEOUT_EXPONENT: u8 = 16;
-/// The most that can be asked for. For a receiver that is not ready, it means no limit.
-const RETRIES: u8 = 7;
+/// Seven could be asked for, but Soft-RoCE takes that to mean no limit.
+const RETRIES: u8 = 6;
+/// Stands for no limit on the retries for a receiver that is not ready.
+const NOT_READY_RETRIES: u8 = 7;
 /// Stands for a pause of 0.64 ms before a receiver that was not ready is tried again.
 const NOT_READY_PAUSE: u8 = 12;
 const HOP_LIMIT: u8 = 64;
@@ -172,7 +174,7 @@ impl QueuePair {
             sq_psn: own.first_packet,
             timeout: TIMEOUT_EXPONENT,
             retry_cnt: RETRIES,
-            rnr_retry: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
             max_rd_atomic: 1,
             ..Zeroable::zeroed()
         };

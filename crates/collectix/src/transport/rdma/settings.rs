@@ -46,11 +46,13 @@ impl Default for RdmaSettings {
 impl RdmaSettings {
     /// Opens the adapter if RDMA is wanted. `required` names the only type of link that may be used, if there is one.
     pub fn read(required: Option<&str>, has_tls: bool, environment: &Environment) -> Result<Self> {
-        let is_preferred = environment.or(None, "COLLECTIX_RDMA", "0 or 1", switch)? == Some(true);
-        let (wish, is_required) = (Wish::read(environment)?, required == Some(NAME));
-        if !(is_required || is_preferred && required.is_none()) {
+        let is_required = required == Some(NAME);
+        let is_preferred =
+            required.is_none() && environment.or(None, "COLLECTIX_RDMA", "0 or 1", switch)? == Some(true);
+        if !(is_required || is_preferred) {
             return Ok(Self::default());
         }
+        let wish = Wish::read(environment)?;
         let adapter = match has_tls {
             true => Err("TLS is on, and RDMA would bypass it".to_owned()),
             false => Adapter::open(&wish),
@@ -123,7 +125,7 @@ mod tests {
         for (name, value) in
             [("COLLECTIX_RDMA", "2"), ("COLLECTIX_RDMA_PORT", "0"), ("COLLECTIX_RDMA_GID", "256")]
         {
-            let error = read(None, false, &[(name, value)]).unwrap_err().to_string();
+            let error = read(None, false, &[PREFERRED, (name, value)]).unwrap_err().to_string();
             assert!(error.contains(&format!("{name}={value} is not")), "{error}");
         }
     }

@@ -69,6 +69,8 @@ impl Rig {
 
     /// The links' tasks run only while the test awaits.
     fn new(ends: [Connected; 2], medium: Medium) -> Self {
+        // Once any subscriber has been set, a link that falls back writes nothing to stderr.
+        drop(tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new()));
         let mut sessions = sessions().into_iter().enumerate();
         let links = ends.map(|connected| {
             let (own, session) = sessions.next().unwrap();

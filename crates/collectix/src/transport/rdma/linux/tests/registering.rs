@@ -10,7 +10,7 @@ use super::super::cache::{Cache, Found, Pinned, page_size};
 use super::fake::locate;
 use super::{LIMIT, SEGMENT, shared_buffer};
 
-/// A cache, and a value that has one more owner for each region that is pinned.
+/// A cache, and a function that counts the regions that it has pinned.
 fn counting_cache(limit: usize) -> (Arc<Cache>, impl Fn() -> usize) {
     let regions = Arc::new(());
     let weak = Arc::downgrade(&regions);
