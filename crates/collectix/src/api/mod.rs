@@ -189,7 +189,7 @@ impl Group {
     /// [`ErrorKind::System`] if there is no memory for it. The group is not affected.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
         self.member.rank.check_process()?;
-        SharedBuffer::zeroed(len, !self.neighbours().is_empty())
+        SharedBuffer::zeroed(len, !self.neighbours().is_empty() || crate::transport::rdma::is_in_use())
             .map_err(|lack| Error::new(ErrorKind::System, format!("alloc: there is {lack}")))
     }
 

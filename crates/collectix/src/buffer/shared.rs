@@ -15,9 +15,11 @@ use crate::platform::host;
 /// Elements that the other ranks of this host read where they lie, so that a collective need not copy them into a link.
 /// [`Group::alloc`](crate::Group::alloc) makes one.
 ///
-/// To its owner it is a slice like any other. Only the owner ever writes it, and the other ranks read it only during a
+/// To its owner it is a slice like any other. No other rank of the host writes it, and they read it only during a
 /// collective that it was given to. Any part of it may go to any call, on any group, and the other ranks may pass any kind
 /// of buffer to the same call. The result has the same bits as on a `Vec`.
+///
+/// Over RDMA, a peer's adapter also writes long payloads straight into it, during a call that it is the output of.
 ///
 /// A forked child may not get a copy of the elements. It may see its parent's later writes, and zeros once the parent has
 /// dropped the buffer. So copy what a child needs before the fork.
@@ -58,7 +60,8 @@ impl<T> Deref for SharedBuffer<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         match &self.0 {
-            // SAFETY: a mapping is aligned to a page, and zeros are valid elements. No other mapping of it is writable.
+            // SAFETY: a mapping is aligned to a page, and zeros are valid elements. Only an RDMA adapter writes it
+            // from outside, and only while a call holds it.
             Storage::Lendable(memory) => unsafe { &*elements_of(memory) },
             Storage::Private(elements) => elements,
         }

@@ -96,3 +96,20 @@ fn long_payloads_are_written_straight_into_allocated_buffers() {
         assert_eq!(links(group), if me == 1 { "rdma" } else { "rdma+shm" });
     });
 }
+
+#[test]
+#[ignore = "needs an RDMA device: scripts/test-rdma"]
+fn a_rank_that_is_alone_on_its_host_has_payloads_written_straight_too() {
+    insisting(2).run_joining(|builder| {
+        let before = placed_bytes();
+        let group = builder.init().wait().unwrap();
+        let (part, mut whole) = (message(group.rank(), LONG), group.alloc::<u32>(2 * LONG).unwrap());
+        let has_placed = |_| {
+            whole.copy_from_slice(&vec![0; 2 * LONG]);
+            group.blocking().all_gather(&part, &mut whole).unwrap();
+            assert!(whole[..] == [message(0, LONG), message(1, LONG)].concat());
+            group.all_reduce([placed_bytes() - before], ReduceOp::Min).wait().unwrap() != [0]
+        };
+        assert!((0..20).any(has_placed));
+    });
+}

@@ -64,7 +64,7 @@ fn a_bad_value_is_named_with_its_variable() {
         ("MASTER_ADDR", "", "MASTER_ADDR is not set"),
         ("MASTER_PORT", "70000", "MASTER_PORT=70000 is not a port"),
         ("MASTER_PORT", "0", "MASTER_PORT=0"),
-        ("COLLECTIX_TRANSPORT", "rdma", "COLLECTIX_TRANSPORT=rdma is not auto, shm or tcp"),
+        ("COLLECTIX_TRANSPORT", "udp", "COLLECTIX_TRANSPORT=udp is not auto, shm, tcp or rdma"),
         ("COLLECTIX_PORTS", "9-1", "COLLECTIX_PORTS=9-1 is not a rising range"),
         ("COLLECTIX_ADDRESS", "node0", "COLLECTIX_ADDRESS=node0 is not an IP address"),
         ("COLLECTIX_INTERFACE", "nic9", "COLLECTIX_INTERFACE=nic9: no interface"),

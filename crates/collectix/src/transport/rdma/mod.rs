@@ -13,7 +13,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::settings::{RdmaSettings, describe_port};
+pub(crate) use self::settings::{RdmaSettings, describe_port, is_in_use};
 use super::connector::{Connector, LinkSettings, LinkSetup};
 use super::directory::Route;
 use super::tcp::TcpConnector;

@@ -3,12 +3,21 @@
 use std::io;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::NAME;
 use super::system::Adapter;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};
 use crate::telemetry::announce;
+
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// Whether a rank of this process has opened an adapter, so that a buffer which can be registered is worth making.
+pub(crate) fn is_in_use() -> bool {
+    IS_IN_USE.load(Relaxed)
+}
 
 /// What the user has chosen. The rest is chosen for them.
 #[derive(Debug, Default)]
@@ -64,6 +73,7 @@ impl RdmaSettings {
             }
             Err(why) => announce(None, &format!("using TCP in place of RDMA: {why}")),
         }
+        IS_IN_USE.fetch_or(adapter.is_ok(), Relaxed);
         Ok(Self { adapter, is_required })
     }
 
