@@ -3,6 +3,8 @@
 mod bench;
 mod doctor;
 mod inspect;
+mod output;
+mod probe;
 mod run;
 mod sim;
 mod status;
@@ -31,6 +33,8 @@ enum Command {
     Run(run::Args),
     /// Time a collective at several sizes, and check its results
     Bench(bench::Args),
+    /// Check that every pair of ranks connects, measure the network, and write its topology file
+    Probe(probe::Args),
     /// Prove every algorithm by running its plans symbolically
     Verify(verify::Args),
     /// Predict a collective's time on a simulated cluster
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
     match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
+        Command::Probe(args) => probe::main(&args),
         Command::Verify(args) => conclude(verify::main(&args)),
         Command::Sim(args) => conclude(sim::main(&args)),
         Command::Doctor => conclude(doctor::main()),

@@ -77,7 +77,13 @@ fn a_trace_has_every_rank_s_call() {
 fn mistakes_are_named() {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("typo.toml"), "[network]\nbandwith = '1 Gbit/s'").unwrap();
+    std::fs::write(directory.path().join("empty.toml"), "# nothing\n").unwrap();
+    std::fs::write(directory.path().join("far.toml"), "[[link]]\nhosts = [0, 99]").unwrap();
     for (arguments, complaint) in [
+        ("all_reduce --ranks 2 --network empty.toml", "empty.toml: the file says nothing"),
+        ("all_reduce --ranks 16 --network far.toml", "names host 99, but the last host is 1"),
+        ("all_reduce --ranks 2 --plot a.png", "its name should end in .svg"),
+        ("all_reduce --ranks 16 --time-limit 5", "past its limit of 5µs"),
         ("all_reduce --ranks 0", "0 is not in 1..=131072"),
         ("all_reduce --ranks 4096 --bytes 1G", "the buffers come to 4096 GiB; add --timing-only"),
         ("all_reduce --ranks 2 --network typo.toml", "typo.toml: line 2"),

@@ -9,6 +9,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::topology::Location;
+
 /// The most applicants that one agreement admits, or that one member puts forward.
 pub const MAX_APPLICANTS: usize = 1024;
 const MAX_CONTACT_BYTES: usize = 256;
@@ -18,8 +20,8 @@ const MAX_CONTACT_BYTES: usize = 256;
 pub struct Applicant {
     /// Tells it from every other process, and from its own earlier attempts.
     pub key: u64,
-    /// The label of its host in a [`Topology`](crate::topology::Topology).
-    pub host: u64,
+    /// Where it runs.
+    pub host: Location,
     /// What the transports need in order to reach it.
     pub contact: Vec<u8>,
 }
@@ -74,7 +76,8 @@ mod tests {
     use super::*;
 
     fn nominate(least: usize, most: usize, keys: &[u64]) -> Nomination {
-        let applicants = keys.iter().map(|&key| Applicant { key, host: 0, contact: Vec::new() }).collect();
+        let applicants =
+            keys.iter().map(|&key| Applicant { key, host: Location::on(0), contact: Vec::new() }).collect();
         Nomination { sizes: Sizes { least, most }, applicants }
     }
 

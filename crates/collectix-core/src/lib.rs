@@ -46,6 +46,7 @@ pub mod link;
 mod membership;
 mod mux;
 pub mod name;
+pub mod network;
 pub mod operation;
 mod p2p;
 pub mod plain;

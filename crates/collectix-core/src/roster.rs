@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::control::Decision;
 use crate::frame::GroupId;
+use crate::network::Network;
 use crate::signature::stable_hash;
-use crate::topology::Topology;
+use crate::topology::{Location, Topology};
 
 /// A group as one of its members sees it.
 #[derive(Debug)]
@@ -49,17 +50,23 @@ pub struct Transition {
 pub struct TransitionalGroup {
     id: GroupId,
     transition: Transition,
-    /// Each member's world rank, and the label of its host.
-    members: Vec<(usize, u64)>,
+    /// Each member's world rank, and where it runs.
+    members: Vec<(usize, Location)>,
+    /// The digest of the job's topology file.
+    network: Option<u64>,
     is_oversubscribed: bool,
     world_size: usize,
 }
 
 impl TransitionalGroup {
-    /// The group as the newcomer of this world rank sees it. Returns nothing if it has no such newcomer.
-    pub fn roster_of(&self, peer: usize) -> Option<Roster> {
+    /// The group as the newcomer of this world rank sees it. Returns nothing if it has no such newcomer, or if the
+    /// newcomer's topology file is not the job's.
+    pub fn roster_of(&self, peer: usize, network: Option<Arc<Network>>) -> Option<Roster> {
+        if network.as_deref().map(Network::digest) != self.network {
+            return None;
+        }
         let subset = Subset::new(self.members.iter().map(|&(peer, _)| peer).collect());
-        let topology = Topology::labelled(self.members.iter().map(|&(_, host)| host));
+        let topology = Topology::located(self.members.iter().map(|&(_, location)| location), network);
         Some(Roster {
             id: self.id,
             name: WORLD_NAME.into(),
@@ -138,6 +145,7 @@ impl Roster {
             id: self.id,
             transition: self.transition?,
             members: (0..self.size()).map(|rank| self.member(rank)).collect(),
+            network: self.topology.network().map(|network| network.digest()),
             is_oversubscribed: self.topology.is_oversubscribed(),
             world_size: self.world_size,
         })
@@ -154,13 +162,16 @@ impl Roster {
         ({ self.public_id().key }) == { GroupId::WORLD.key }
     }
 
-    /// A member's world rank, and the label of its host.
-    fn member(&self, rank: usize) -> (usize, u64) {
-        (self.peer(rank), self.topology.label_of(rank))
+    /// A member's world rank, and where it runs.
+    fn member(&self, rank: usize) -> (usize, Location) {
+        (self.peer(rank), self.topology.location_of(rank))
     }
 
-    fn listing(&self, id: GroupId, name: Arc<str>, rank: usize, members: &[(usize, u64)]) -> Self {
-        let topology = Topology::labelled(members.iter().map(|&(_, host)| host));
+    fn listing(&self, id: GroupId, name: Arc<str>, rank: usize, members: &[(usize, Location)]) -> Self {
+        let topology = Topology::located(
+            members.iter().map(|&(_, location)| location),
+            self.topology.network().cloned(),
+        );
         let topology = Arc::new(topology.oversubscribed(self.topology.is_oversubscribed()));
         let subset = Some(Subset::new(members.iter().map(|&(peer, _)| peer).collect()));
         Self { id, name, rank, topology, transition: None, subset, ..*self }

@@ -151,6 +151,9 @@ impl Signature {
     pub const NONE: u8 = u8::MAX;
     /// In place of an algorithm, the vote on whether the vendor's library runs the call.
     pub const VOTE: u8 = u8::MAX - 1;
+    /// Added to the algorithm when the reproducible mode keeps it from following the topology's ring. A rank that is not
+    /// in that mode then runs another plan.
+    pub const IN_RANK_ORDER: u8 = 0x80;
     /// The root of a call that has none.
     pub const NO_ROOT: u32 = u32::MAX;
 
@@ -238,7 +241,8 @@ impl Signature {
         } else if self.algorithm == Self::VOTE {
             Some("the vendor's library".to_owned())
         } else {
-            Algorithm::from_code(self.algorithm).map(|algorithm| format!("the {algorithm} algorithm"))
+            let mode = if self.algorithm & Self::IN_RANK_ORDER == 0 { "" } else { " in reproducible mode" };
+            Algorithm::from_code(self.algorithm).map(|algorithm| format!("the {algorithm} algorithm{mode}"))
         }
     }
 }

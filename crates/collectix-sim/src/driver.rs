@@ -92,8 +92,8 @@ impl<'a, 's, T: 'a> Driver<'a, 's, T> {
     fn new(simulation: &Simulation, start: Starter<'a, 's, T>) -> Result<Self, Error> {
         let world = World::new(simulation);
         let (run, guard) = (world.run(), WorldGuard::begin(world)?);
-        let hosts = (0..simulation.ranks).map(|rank| simulation.network.host_of(rank) as u64);
-        let topology = Arc::new(Topology::labelled(hosts));
+        let locations = (0..simulation.ranks).map(|rank| simulation.network.location_of(rank));
+        let topology = Arc::new(Topology::located(locations, Some(Arc::clone(&simulation.network.model))));
         let options = Options::new(simulation.timeout);
         let (ranks, programs) = (0..simulation.ranks)
             .map(|rank| {

@@ -111,6 +111,7 @@ impl Simulation {
             let ranks = self.ranks;
             return Err(Error::settings(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
+        self.network.check(self.ranks)?;
         self.faults.iter().try_for_each(|fault| fault.check(self.ranks))?;
         driver::run(self, &|start| Box::pin(async { Some(program(start.group().await?).await) }), &mut watch)
     }

@@ -73,6 +73,8 @@ pub use self::api::{
     Symmetric, Transfer,
 };
 pub use self::bootstrap::UniqueId;
+#[doc(hidden)]
+pub use self::bootstrap::settings::HostIdentity;
 pub use self::bootstrap::settings::Transport;
 pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer, SharedBuffer};
 pub use self::error::{Error, ErrorKind, Result};

@@ -1,5 +1,6 @@
 //! One simulated call, which all ranks make at the same moment over links that are already open.
 
+use std::cell::Cell;
 use std::fmt;
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub struct Figure {
     pub case: Case,
     /// Until the last rank has its result.
     pub time: Duration,
+    /// The algorithm that ran.
+    pub chosen: Option<String>,
     pub messages: u64,
     pub trace_hash: u64,
 }
@@ -57,11 +60,21 @@ impl Case {
         if args.timing_only {
             simulation = simulation.timing_only();
         }
+        if let Some(limit) = args.time_limit {
+            simulation = simulation.time_limit(Duration::from_micros(limit));
+        }
         if let Some(file) = &args.trace {
             simulation = simulation.trace(file);
         }
         // The group is returned, so that no farewells are mixed into the call's traffic.
-        let program = async |group: Group| self.call(args, &group).await.map(|()| group);
+        let chosen = Cell::new(None);
+        let program = async |group: Group| {
+            self.call(args, &group).await?;
+            if group.rank() == 0 {
+                chosen.set(group.flight_record().calls.pop().and_then(|call| call.algorithm));
+            }
+            Outcome::Ok(group)
+        };
         let report = simulation.run_watched(program, watch)?;
         let (time, messages, trace_hash) = (report.elapsed(), report.messages(), report.trace_hash());
         if let Some(error) = report.survivors().find_map(|(_, result)| result.as_ref().err()) {
@@ -70,7 +83,7 @@ impl Case {
         if is_last {
             std::mem::forget(report);
         }
-        Ok(Figure { case: self, time, messages, trace_hash })
+        Ok(Figure { case: self, time, chosen: chosen.take(), messages, trace_hash })
     }
 
     async fn call(&self, args: &Args, group: &Group) -> Outcome {

@@ -49,11 +49,14 @@ pub struct Args {
     /// Move no data, and so check none
     #[arg(long)]
     timing_only: bool,
+    /// Fail if a call takes longer than this many microseconds of virtual time
+    #[arg(long, value_name = "US")]
+    time_limit: Option<u64>,
     /// Print one JSON object for each run
     #[arg(long)]
     json: bool,
     /// Draw the times to an SVG file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::output::svg_path)]
     plot: Option<PathBuf>,
     /// Write a single run's timeline to a file for ui.perfetto.dev
     #[arg(long, value_name = "FILE")]

@@ -9,8 +9,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::case::Figure;
-use crate::Outcome;
 use crate::workload::size;
+use crate::{Outcome, output};
 
 const PANEL: (u32, u32) = (760, 420);
 
@@ -25,8 +25,7 @@ enum Axis {
 
 impl File {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
-        std::fs::File::create(path).map(Self).map_err(named)
+        std::fs::File::create(path).map(Self).map_err(|error| output::named(path, &error))
     }
 
     pub fn draw(mut self, title: &str, figures: &[Figure]) -> Outcome {

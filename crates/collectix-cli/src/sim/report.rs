@@ -17,6 +17,7 @@ pub fn json(args: &Args, figure: &Figure) -> serde_json::Value {
         "ranks": figure.case.ranks,
         "bytes": figure.case.bytes,
         "algorithm": figure.case.algorithm_name(),
+        "chosen": figure.chosen,
         "seed": args.seed,
         "checked": !args.timing_only,
         "time_us": figure.time.as_nanos() as f64 / 1e3,

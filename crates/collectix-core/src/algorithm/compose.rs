@@ -5,7 +5,7 @@ use super::Collective::*;
 use super::binomial::Tree;
 use super::cube::Cube;
 use super::team::{Shares, Team};
-use super::two_level::{self, Location};
+use super::two_level::{self, Position};
 use super::{
     Problem, bcube, bruck, chain, direct, dissemination, double_tree, doubling, halving, pairwise, ring,
 };
@@ -14,7 +14,12 @@ use crate::plan::{Chunks, Plan};
 impl Problem<'_> {
     /// Writes the steps of `rank` over the vector `all`, for one of [`Self::algorithms`].
     pub(super) fn compose(&self, plan: &mut Plan, algorithm: Algorithm, rank: usize, all: Chunks) {
-        let team = Team::new(self.topology.ranks(), rank, &|seat| seat);
+        let (topology, follows_ring) = (self.topology, self.follows_ring(algorithm));
+        let rank_at = |seat| if follows_ring { topology.rank_at(seat) } else { seat };
+        let seat_of = |rank| if follows_ring { topology.seat_of(rank) } else { rank };
+        let team = Team::new(topology.ranks(), seat_of(rank), &rank_at);
+        // From here on the root is a seat.
+        let seated = Self { root: if self.collective.is_rooted() { seat_of(self.root) } else { 0 }, ..*self };
         let steps = match self.collective {
             AllReduce => Self::all_reduce,
             Reduce => Self::reduce,
@@ -28,18 +33,17 @@ impl Problem<'_> {
             ExclusiveScan => Self::exclusive_scan,
             Barrier => Self::barrier,
         };
-        steps(self, plan, algorithm, team, all);
+        steps(&seated, plan, algorithm, team, all);
     }
 
     fn all_reduce(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
         match algorithm {
             RecursiveDoubling => doubling::all_reduce(plan, Cube::new(team, 0), all),
             HalvingDoubling => halving::all_reduce(plan, Cube::new(team, 0)),
-            TwoLevel => two_level::all_reduce(plan, Location::new(self.topology, team.me), all),
+            TwoLevel => two_level::all_reduce(plan, Position::new(self.topology, team.me), all),
             BinomialTree | DoubleBinaryTree => {
-                let through_first = Self { root: 0, ..*self };
-                through_first.reduce(plan, algorithm, team, all.clone());
-                through_first.broadcast(plan, algorithm, team, all);
+                self.reduce(plan, algorithm, team, all.clone());
+                self.broadcast(plan, algorithm, team, all);
             }
             _ => {
                 self.reduce_scatter(plan, algorithm, team, all.clone());
@@ -69,7 +73,7 @@ impl Problem<'_> {
             Ring => chain::broadcast(plan, team, self.root, all),
             DoubleBinaryTree => double_tree::broadcast(plan, team, self.root),
             Direct => direct::from_root(plan, team, self.root, |_| all.clone()),
-            TwoLevel => two_level::broadcast(plan, Location::new(self.topology, team.me), self.root, all),
+            TwoLevel => two_level::broadcast(plan, Position::new(self.topology, team.me), self.root, all),
             _ => unreachable!(),
         }
     }
@@ -110,9 +114,9 @@ impl Problem<'_> {
     fn reduce_scatter(&self, plan: &mut Plan, algorithm: Algorithm, team: Team, all: Chunks) {
         let parts = Shares::of(all, team.len);
         match algorithm {
-            // Each part is finished before it reaches its owner.
+            // These two algorithms finish the parts themselves.
             HalvingDoubling => return halving::reduce_scatter(plan, Cube::new(team, 0), parts),
-            Ring => ring::reduce_scatter(plan, team, parts),
+            Ring => return ring::reduce_scatter(plan, team, parts),
             Bruck => bruck::reduce_scatter(plan, team, parts),
             Bcube => bcube::reduce_scatter(plan, team, parts),
             Direct => direct::reduce_scatter(plan, team, parts),
@@ -158,7 +162,7 @@ impl Problem<'_> {
                 tree.fan_in(plan, signal.clone());
                 tree.broadcast(plan, signal);
             }
-            TwoLevel => two_level::barrier(plan, Location::new(self.topology, team.me), signal),
+            TwoLevel => two_level::barrier(plan, Position::new(self.topology, team.me), signal),
             _ => unreachable!(),
         }
     }

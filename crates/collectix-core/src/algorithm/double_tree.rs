@@ -39,6 +39,21 @@ pub fn reduce(plan: &mut Plan, team: Team, root: usize) {
     }
 }
 
+/// The edges of one of the two trees below seat 0, as the seats of parent and child, and the tick at which the first slice
+/// crosses. An edge comes before those below it.
+pub fn edges_between(seats: usize, tree: usize) -> Vec<(usize, usize, usize)> {
+    let nodes = seats - 1;
+    let seat_of = |node| if node == ROOT { 0 } else { (node - 1 + tree) % nodes + 1 };
+    let (mut edges, mut pending) = (Vec::new(), vec![(ROOT, tree)]);
+    while let Some((parent, time)) = pending.pop() {
+        for (child, time) in children(parent, nodes).into_iter().zip(time + 1..) {
+            edges.extend(child.map(|child| (seat_of(parent), seat_of(child), time)));
+            pending.extend(child.map(|child| (child, time)));
+        }
+    }
+    edges
+}
+
 /// A slice crossing one of this rank's edges during a broadcast.
 struct Hop {
     time: usize,

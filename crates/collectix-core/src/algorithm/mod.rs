@@ -24,6 +24,6 @@ mod tests;
 mod two_level;
 
 pub(crate) use self::bcube::bases;
-pub(crate) use self::double_tree::SLICES;
+pub(crate) use self::double_tree::{SLICES, edges_between};
 pub use self::name::{Algorithm, Collective};
 pub use self::problem::Problem;

@@ -114,10 +114,10 @@ impl Algorithm {
         Self::TwoLevel,
     ];
 
-    /// The inverse of `as u8`.
+    /// The inverse of `as u8`. The highest bit is a flag of the signature, and is ignored.
     #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(code)).copied()
+        Self::ALL.get(usize::from(code & 0x7f)).copied()
     }
 }
 

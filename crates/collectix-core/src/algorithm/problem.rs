@@ -90,6 +90,18 @@ impl<'a> Problem<'a> {
         plan.schedule()
     }
 
+    /// Whether `algorithm` seats the ranks in the order of the topology's ring, and not in their own.
+    pub fn follows_ring(&self, algorithm: Algorithm) -> bool {
+        match (self.collective, algorithm) {
+            // It goes by the hosts, which are numbered in the order of the ring.
+            (_, TwoLevel) => false,
+            (AllReduce | Reduce, _) => !self.reproducible,
+            (Broadcast | Barrier, _) | (AllGather | ReduceScatter, Ring) => true,
+            // A scan is defined by the order of the ranks, and the rest send the parts of consecutive ranks together.
+            _ => false,
+        }
+    }
+
     /// How many chunks `algorithm` cuts the vector into.
     pub(crate) fn chunks(&self, algorithm: Algorithm) -> usize {
         let ranks = self.topology.ranks();

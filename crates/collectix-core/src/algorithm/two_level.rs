@@ -11,15 +11,15 @@ use crate::plan::{Chunks, Plan};
 use crate::topology::Topology;
 
 /// Reduces a vector of one chunk for each stripe and host.
-pub fn all_reduce(plan: &mut Plan, location: Location, chunks: Chunks) {
-    let tree = location.tree(location.stripes);
+pub fn all_reduce(plan: &mut Plan, position: Position, chunks: Chunks) {
+    let tree = position.tree(position.stripes);
     tree.reduce(plan, chunks.clone());
-    location.as_carrier(|carriers, hosts| {
+    position.as_carrier(|carriers, hosts| {
         let stripes = Shares::of(chunks.clone(), carriers.len);
         let shares = Shares::of(stripes.at(carriers.me), hosts.len);
         bruck::reduce_scatter(plan, carriers, stripes);
         bruck::reduce_scatter(plan, hosts, shares);
-        plan.finish(shares.at(hosts.me), location.topology.ranks());
+        plan.finish(shares.at(hosts.me), position.topology.ranks());
         bruck::all_gather(plan, hosts, shares);
         bruck::all_gather(plan, carriers, stripes);
     });
@@ -27,15 +27,15 @@ pub fn all_reduce(plan: &mut Plan, location: Location, chunks: Chunks) {
 }
 
 /// Broadcasts a vector of one chunk for each stripe from rank `root`.
-pub fn broadcast(plan: &mut Plan, location: Location, root: usize, chunks: Chunks) {
-    let source = Location::new(location.topology, root);
-    let at_source = location.host == source.host;
+pub fn broadcast(plan: &mut Plan, position: Position, root: usize, chunks: Chunks) {
+    let source = Position::new(position.topology, root);
+    let at_source = position.host == source.host;
     if at_source {
-        let rank_at = |seat| location.neighbours()[seat];
-        let host = Team::new(location.neighbours().len(), location.seat, &rank_at);
+        let rank_at = |seat| position.neighbours()[seat];
+        let host = Team::new(position.neighbours().len(), position.seat, &rank_at);
         chain::broadcast(plan, host, source.seat, chunks.clone());
     }
-    location.as_carrier(|carriers, hosts| {
+    position.as_carrier(|carriers, hosts| {
         let stripes = Shares::of(chunks.clone(), carriers.len);
         Tree::new(hosts, source.host).broadcast(plan, stripes.at(carriers.me));
         if !at_source {
@@ -43,23 +43,23 @@ pub fn broadcast(plan: &mut Plan, location: Location, root: usize, chunks: Chunk
         }
     });
     if !at_source {
-        location.tree(location.stripes).broadcast(plan, chunks);
+        position.tree(position.stripes).broadcast(plan, chunks);
     }
 }
 
 /// A barrier has no data to stripe, so only each host's first rank uses the network.
-pub fn barrier(plan: &mut Plan, location: Location, signal: Chunks) {
-    let tree = location.tree(1);
+pub fn barrier(plan: &mut Plan, position: Position, signal: Chunks) {
+    let tree = position.tree(1);
     tree.fan_in(plan, signal.clone());
-    if location.seat == 0 {
-        location.as_carrier(|_, hosts| dissemination::barrier(plan, hosts, signal.clone()));
+    if position.seat == 0 {
+        position.as_carrier(|_, hosts| dissemination::barrier(plan, hosts, signal.clone()));
     }
     tree.broadcast(plan, signal);
 }
 
 /// Where a rank sits in the topology.
 #[derive(Clone, Copy)]
-pub struct Location<'a> {
+pub struct Position<'a> {
     topology: &'a Topology,
     stripes: usize,
     host: usize,
@@ -67,7 +67,7 @@ pub struct Location<'a> {
     seat: usize,
 }
 
-impl<'a> Location<'a> {
+impl<'a> Position<'a> {
     pub fn new(topology: &'a Topology, rank: usize) -> Self {
         let host = topology.host_of(rank);
         let seat = topology.hosts()[host].partition_point(|&other| other < rank);

@@ -190,9 +190,15 @@ impl Planner {
             Layout::Flat(len) => len,
             _ => layout.rounds.origin(output.end) - layout.rounds.origin(output.start),
         };
+        let leaves_ring = topology.is_reordered()
+            && problem.follows_ring(algorithm)
+                != Problem { reproducible: false, ..problem }.follows_ring(algorithm);
         Ok(Program {
             signature: match call.signature.algorithm {
                 Signature::VOTE => call.signature,
+                _ if leaves_ring => {
+                    Signature { algorithm: algorithm as u8 | Signature::IN_RANK_ORDER, ..call.signature }
+                }
                 _ => Signature { algorithm: algorithm as u8, ..call.signature },
             },
             collective,

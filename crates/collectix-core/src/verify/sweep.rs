@@ -1,11 +1,13 @@
 //! Verifies every algorithm of every collective over many rank counts, roots, operators and layouts.
 
+use std::sync::Arc;
+
 use thiserror::Error;
 
 use super::{Flaw, plan_all, prove};
 use crate::algorithm::{Algorithm, Collective, Problem};
 use crate::plan::Arithmetic;
-use crate::topology::Topology;
+use crate::topology::{Location, Topology};
 
 /// A set of rank counts to verify.
 #[derive(Clone, Debug)]
@@ -72,8 +74,13 @@ impl Sweep {
         for &ranks in &self.rank_counts {
             let layouts = layouts(ranks);
             for tally in &mut tallies {
-                // The other algorithms see no more of a topology than its number of ranks.
-                let relevant = if tally.algorithm == Algorithm::TwoLevel { layouts.len() } else { 1 };
+                // The other algorithms see no more of a topology than its number of ranks and the order of its ring.
+                let follows_ring =
+                    Problem::new(tally.collective, &layouts[0].1).follows_ring(tally.algorithm);
+                let relevant = match tally.algorithm {
+                    Algorithm::TwoLevel => layouts.len(),
+                    _ => 1 + usize::from(follows_ring),
+                };
                 for (layout, topology) in &layouts[..relevant] {
                     for problem in problems(tally.collective, tally.algorithm, topology) {
                         tally.add(&problem, layout)?;
@@ -110,10 +117,11 @@ fn blank_tallies() -> Vec<Tally> {
     Collective::ALL.iter().flat_map(tallies).collect()
 }
 
-fn layouts(ranks: usize) -> [(&'static str, Topology); 6] {
+fn layouts(ranks: usize) -> [(&'static str, Topology); 7] {
     let by = |host: fn(usize) -> usize| Topology::new((0..ranks).map(host));
     [
         ("one host", by(|_| 0)),
+        ("shuffled over racks", shuffled_over_racks(ranks)),
         ("a host for each rank", by(|rank| rank)),
         ("hosts of four", by(|rank| rank / 4)),
         ("dealt out to three hosts", by(|rank| rank % 3)),
@@ -122,8 +130,20 @@ fn layouts(ranks: usize) -> [(&'static str, Topology); 6] {
     ]
 }
 
-/// Each root and arithmetic worth trying. `uneven` and `reproducible` change no plan and only add to
-/// what must be proved, so they are on wherever the algorithm admits them.
+/// Hosts of up to two ranks, in racks of three. The ring is out of rank order, and avoids a slow link.
+fn shuffled_over_racks(ranks: usize) -> Topology {
+    let network =
+        "rack.hosts = 3\nlink.hosts = [0, 1]\nlink.latency = '1 s'".parse().expect("it is well formed");
+    let locate = |rank: usize| {
+        let node = (rank % 2 * ranks.div_ceil(2) + rank / 2 * 2 / 3) as u64;
+        Location { node: Some(node as u32), ..Location::on(node) }
+    };
+    Topology::located((0..ranks).map(locate), Some(Arc::new(network)))
+}
+
+/// Each root and arithmetic worth trying. `uneven` and `reproducible` only add to what must be proved, so they are on
+/// wherever the algorithm admits them. But only a call that is not reproducible follows a reordered ring, so there both
+/// are tried.
 fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -> Vec<Problem<'_>> {
     let admits = |problem: Problem| problem.algorithms().any(|able| able == algorithm);
     let plain = Problem::new(collective, topology);
@@ -145,6 +165,10 @@ fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -
                 problems.push(Problem { root, arithmetic, uneven, reproducible, ..plain });
             }
         }
+    }
+    if reproducible && collective.reduces() && topology.is_reordered() {
+        problems
+            .extend(problems.clone().into_iter().map(|problem| Problem { reproducible: false, ..problem }));
     }
     if collective == Collective::AllGather {
         problems.push(Problem { is_part_in_place: true, ..problems[0] });

@@ -3,7 +3,9 @@
 //! A frame queues at every part of its route at once, and has left when the busiest part has passed it. A
 //! pipe has one frame in those queues at a time, so pipes that meet share the bandwidth evenly.
 
-use crate::network::{Network, Path, Rate};
+use collectix_core::network::Rate;
+
+use crate::network::{Network, Path};
 use crate::time::Time;
 
 /// When each direction of a rank's port, a NIC or a link is next free.
@@ -33,7 +35,8 @@ impl Fabric {
     pub fn new(network: Network, ranks: usize) -> Self {
         let idle = |count| vec![Duplex::default(); count];
         let hosts = network.host_of(ranks - 1) + 1;
-        let (racks, links) = (network.rack_of(hosts - 1) + 1, network.links.len());
+        let racks = (0..hosts).map(|host| network.model.rack_of(host) + 1).max().unwrap_or(0);
+        let links = network.model.links().len();
         Self { ranks: idle(ranks), nics: idle(hosts), uplinks: idle(racks), links: idle(links), network }
     }
 
@@ -51,32 +54,31 @@ impl Fabric {
             *free_at = now.max(*free_at).saturating_add(time);
             done = done.max(*free_at);
         };
-        let network = &self.network;
-        let overhead = stretch(path.tier.overhead, slowdown.sender);
-        let (hosts, usual) =
-            ([from, to].map(|rank| network.host_of(rank)), path.tier.bandwidth.time_for(bytes));
-        let mut cross = |ends: &mut [Duplex], [from, to]: [usize; 2], time| {
-            occupy(&mut ends[from].out, time);
-            occupy(&mut ends[to].back, time);
+        let (model, overhead) = (&*self.network.model, stretch(path.tier.overhead, slowdown.sender));
+        let hosts = [from, to].map(|rank| self.network.host_of(rank));
+        let mut cross = |ends: &mut [Duplex], [from, to]: [usize; 2], rates: [Rate; 2]| {
+            let times = rates.map(|rate| rate.time_for(bytes));
+            occupy(&mut ends[from].out, times[0]);
+            occupy(&mut ends[to].back, times[1]);
+            times
         };
-        let racks = hosts.map(|host| network.rack_of(host));
-        if hosts[0] == hosts[1] {
-            cross(&mut self.ranks, [from, to], usual);
-        } else {
-            cross(&mut self.nics, hosts, usual);
-        }
+        let usual = match hosts[0] == hosts[1] {
+            true => cross(&mut self.ranks, [from, to], [path.tier.bandwidth; 2]),
+            false => cross(&mut self.nics, hosts, hosts.map(|host| model.interface(host))),
+        };
+        let racks = hosts.map(|host| model.rack_of(host));
         if racks[0] != racks[1] {
-            cross(&mut self.uplinks, racks, network.uplink().time_for(bytes));
+            cross(&mut self.uplinks, racks, racks.map(|rack| model.uplink(rack)));
         }
         occupy(&mut self.ranks[from].out, overhead);
 
-        let own = path.link.and_then(|link| Some((link, network.links[link].bandwidth?)));
+        let own = path.link.and_then(|link| Some((link, model.links()[link].1.bandwidth?)));
         let own = own.map_or(0, |(link, rate): (usize, Rate)| {
             let Duplex { out, back } = &mut self.links[link];
             occupy(if from < to { out } else { back }, rate.time_for(bytes));
             rate.time_for(bytes)
         });
-        done.max(now.saturating_add(stretch(usual.max(own), slowdown.link)))
+        done.max(now.saturating_add(stretch(usual[0].max(usual[1]).max(own), slowdown.link)))
     }
 }
 

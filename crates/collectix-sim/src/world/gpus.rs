@@ -32,7 +32,7 @@ impl World {
 
     /// Returns when a copy that may start at `earliest` will end.
     pub fn run_copy(&mut self, rank: usize, earliest: Time, bytes: usize, way: Direction) -> Time {
-        let (rates, gpu) = (self.fabric.network.device, self.gpu(rank));
+        let (rates, gpu) = (self.fabric.network.model.device, self.gpu(rank));
         let (free_at, rate, name) = match way {
             Direction::ToHost => (&mut gpu.to_host, rates.to_host, "copy to host"),
             Direction::ToDevice | Direction::Across => {

@@ -178,7 +178,7 @@ impl World {
             waiting.push(applicant);
         }
         let describe = |node: usize| {
-            let host = self.fabric.network.host_of(self.rank_of(node)) as u64;
+            let host = self.fabric.network.location_of(self.rank_of(node));
             Applicant { key: node as u64, host, contact: Vec::new() }
         };
         let applicants = self.newcomers.sponsors[&node].waiting.iter().copied().map(describe).collect();
@@ -209,7 +209,8 @@ impl World {
     pub(super) fn receive_verdict(&mut self, sponsor: usize, node: usize) -> Option<Step> {
         let world_rank = self.world_rank_known_to(sponsor, node).filter(|_| self.is_applying(node))?;
         let Sponsor { directory, transition, .. } = &self.newcomers.sponsors[&sponsor];
-        let Some(roster) = transition.as_ref().and_then(|group| group.roster_of(world_rank)) else {
+        let network = Some(Arc::clone(&self.fabric.network.model));
+        let Some(roster) = transition.as_ref().and_then(|group| group.roster_of(world_rank, network)) else {
             self.apply_again(node);
             return None;
         };

@@ -1,5 +1,6 @@
 //! The simulator, as a user's test meets it.
 
+mod choices;
 mod connections;
 mod deadlocks;
 mod devices;
@@ -7,6 +8,7 @@ mod faults;
 mod programs;
 mod queues;
 mod replay;
+mod rings;
 mod services;
 mod splits;
 mod symmetric;

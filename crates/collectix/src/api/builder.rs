@@ -12,7 +12,7 @@ use collectix_core::roster::Roster;
 
 use super::Group;
 use super::work::Work;
-use crate::bootstrap::settings::{Settings, Start, StoreChoice, Transport, check_size};
+use crate::bootstrap::settings::{HostIdentity, Settings, Start, StoreChoice, Transport, check_size};
 use crate::bootstrap::{
     self, LongJoin, Newcomer, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join,
 };
@@ -38,6 +38,7 @@ use crate::telemetry::DumpDir;
 /// | [`address`](Self::address) | `COLLECTIX_ADDRESS` | the host's own, tried in turn |
 /// | [`ports`](Self::ports) | `COLLECTIX_PORTS` | any |
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
+/// | [`topology`](Self::topology) | `COLLECTIX_TOPOLOGY` | none |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`spin`](Self::spin) | `COLLECTIX_SPIN` | `1` |
 /// | [`warn_after`](Self::warn_after) | `COLLECTIX_WARN_AFTER`, in seconds or `off` | 30 |
@@ -154,6 +155,12 @@ impl Builder {
         Self { settings: Settings { transport: Some(transport), ..self.settings } }
     }
 
+    /// Chooses algorithms and the order of rings for the cluster that a topology file describes, or with `None` for no
+    /// file. `collectix probe` writes one. Every rank must have a file that says the same, and so must a newcomer.
+    pub fn topology(self, file: Option<PathBuf>) -> Self {
+        Self { settings: Settings { topology: Some(file), ..self.settings } }
+    }
+
     /// Sets how long the ranks may take to meet, and how long a call may make no progress.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { settings: Settings { timeout: Some(timeout), ..self.settings } }
@@ -259,6 +266,12 @@ impl Builder {
             false => _ = self.settings.start(&environment)?,
         }
         self.settings.rank_config(&environment, false).map(drop)
+    }
+
+    /// What a topology file may know this host by. For `collectix probe` only.
+    #[doc(hidden)]
+    pub fn host_identity(&self) -> Result<HostIdentity> {
+        self.settings.host_identity(&Environment::capture())
     }
 
     fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {

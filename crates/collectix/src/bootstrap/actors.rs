@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::notice::Notice;
 use super::settings::{PeerConfig, RankConfig};
-use super::version::Version;
+use super::version::Terms;
 use crate::actor::scheduler::Scheduler;
 use crate::actor::transport::{Transport, TransportConfig, TransportInput};
 use crate::error::Result;
@@ -49,7 +49,7 @@ impl Actors {
             founders,
             key,
             credentials: peer.credentials.clone(),
-            version: Version::own().to_string(),
+            version: Terms::own(peer.topology.digest).0,
             token: peer.token.clone(),
             links: peer.links.clone(),
             checksums: peer.checksums,

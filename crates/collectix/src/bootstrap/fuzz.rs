@@ -27,6 +27,7 @@ pub fn control(input: &[u8]) {
         memory_domain: Some(3),
         core_domain: None,
         cores: 1,
+        node: Some(5),
     };
     let messages = [ClientMessage::Claim(claim()), ClientMessage::PeerInfo(info.clone())];
     let messages = messages
@@ -55,7 +56,7 @@ fn try_all(mut bytes: &[u8]) {
         }
         _ => {}
     }
-    let mut registry = Registry::new(claim());
+    let mut registry = Registry::new(claim(), None);
     while let Ok((rank, message)) = codec::decode(&mut bytes) {
         match message {
             ClientMessage::Claim(claim) => drop((registry.check_job(&claim), registry.admit(rank, claim))),
@@ -80,6 +81,7 @@ fn claim() -> Claim {
         must_share: true,
         uses_tls: false,
         expects_newcomers: false,
+        topology: None,
     }
 }
 
@@ -93,7 +95,9 @@ fn read<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 }
 
 fn consult(directory: &Arc<Directory>) {
-    assert_eq!(directory.topology().ranks(), directory.size());
+    for network in [None, Some(Arc::default())] {
+        assert_eq!(directory.topology(network).ranks(), directory.size());
+    }
     directory.job();
     for (rank, _) in directory.members() {
         assert!(

@@ -98,7 +98,7 @@ pub(crate) async fn start_rank(
     let directory = rendezvous.directory(directory, |directory| actors.give_directory(directory)).await;
     let directory = directory.inspect_err(|_| actors.rank.close(GroupId::WORLD))?;
     let rank = actors.finish(&directory, &config.peer, rank_config, rendezvous.master_port);
-    Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
+    Ok(StartedRank { rank, topology: Arc::new(directory.topology(config.peer.topology.network)) })
 }
 
 /// Starts the only rank of a job that newcomers can join. This blocks while it leaves its address in the store.
@@ -124,7 +124,7 @@ pub(crate) fn start_alone(
         Notice::new(config, 0, &directory).post(Ok(store), &config.credentials.secret)
     });
     let rank = actors.finish(&directory, config, rank_config, master_port);
-    Ok(StartedRank { rank, topology: Arc::new(directory.topology()) })
+    Ok(StartedRank { rank, topology: Arc::new(directory.topology(config.topology.network.clone())) })
 }
 
 /// A key for the directory.

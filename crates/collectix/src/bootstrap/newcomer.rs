@@ -20,7 +20,7 @@ use super::notice::Notice;
 use super::registry::JoinError;
 use super::settings::NewcomerConfig;
 use super::store_source::StoreSource;
-use super::version::Version;
+use super::version::Terms;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::net::Reach;
@@ -99,7 +99,8 @@ impl Newcomer {
             return Err(JoinError::new(why + &earlier.unwrap_or_default(), &[]).into());
         };
         let (listener, key, Admission { group, directory }) = admitted?;
-        let roster = directory.member_with(key).and_then(|me| group.roster_of(me));
+        let network = self.config.peer.topology.network.clone();
+        let roster = directory.member_with(key).and_then(|me| group.roster_of(me, network));
         let roster = roster.ok_or_else(|| JoinError::new("a member has sent a malformed admission", &[]))?;
         let identity = Identity { me: roster.peer(roster.rank), founders: 0, key };
         let NewcomerConfig { peer, rank, store, .. } = &self.config;
@@ -220,12 +221,13 @@ impl Newcomer {
         let asker =
             Asker { preamble: application::PREAMBLE, secret, tls: self.config.peer.credentials.tls.clone() };
         let (answer, own) = first_answer(&asker, addresses, &Question::Members, PATIENCE).await?;
-        let ours = Version::own().to_string();
+        if let Answer::Members(list) = &answer
+            && let Some(why) =
+                Terms::own(self.config.peer.topology.digest).mismatch(&Terms(list.version.clone()))
+        {
+            return Err(Miss::Lasting(why));
+        }
         match answer {
-            Answer::Members(list) if list.version != ours => Err(Miss::Lasting(format!(
-                "the job runs collectix {}, and this process has {ours}",
-                list.version.escape_debug()
-            ))),
             Answer::Members(list) if job.is_none_or(|job| job == list.job) => {
                 self.note_list(list);
                 Ok(Found { asker, own })

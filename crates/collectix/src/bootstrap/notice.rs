@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::settings::PeerConfig;
-use super::version::Version;
+use super::version::Terms;
 use crate::codec;
 use crate::secret::{Mac, Secret};
 use crate::store::Store;
@@ -27,7 +27,7 @@ pub(super) struct Notice {
 
 impl Notice {
     pub fn new(config: &PeerConfig, epoch: u32, directory: &Directory) -> Self {
-        let list = MemberList::new(Version::own().to_string(), epoch, directory);
+        let list = MemberList::new(Terms::own(config.topology.digest).0, epoch, directory);
         Self { list, invitation: Self::invitation(config, directory) }
     }
 

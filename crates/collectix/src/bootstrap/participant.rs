@@ -98,6 +98,7 @@ impl Participant {
             must_share: self.config.peer.transport == Transport::Shm,
             uses_tls: self.config.peer.credentials.tls.is_some(),
             expects_newcomers: self.config.expects_newcomers,
+            topology: self.config.peer.topology.digest,
         }
     }
 

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use collectix_core::fault::name_ranks;
+use collectix_core::network::Network;
 use serde::{Deserialize, Serialize};
 
 use super::messages::Placement;
@@ -27,6 +29,8 @@ pub(super) struct Claim {
     pub must_share: bool,
     pub uses_tls: bool,
     pub expects_newcomers: bool,
+    /// The digest of its topology file.
+    pub topology: Option<u64>,
 }
 
 /// Why the ranks cannot form a group.
@@ -50,6 +54,8 @@ impl From<JoinError> for Error {
 
 pub(super) struct Registry {
     own: Claim,
+    /// The root's topology file.
+    network: Option<Arc<Network>>,
     claims: RankTable<Claim>,
     infos: RankTable<PeerInfo>,
     /// The ranks that were claimed with another token.
@@ -58,12 +64,13 @@ pub(super) struct Registry {
 
 impl Registry {
     /// Every claim is compared with the root's own, which must still be admitted like the others.
-    pub fn new(own: Claim) -> Self {
+    pub fn new(own: Claim, network: Option<Arc<Network>>) -> Self {
         Self {
             claims: RankTable::new(own.size),
             infos: RankTable::new(own.size),
             wrong_token: BTreeSet::new(),
             own,
+            network,
         }
     }
 
@@ -94,8 +101,22 @@ impl Registry {
         } else if claim.uses_tls != own.uses_tls {
             let (with, without) = if own.uses_tls { (0, rank) } else { (rank, 0) };
             return refuse(format!("rank {with} has COLLECTIX_TLS set, and rank {without} has not"));
+        } else if claim.topology.is_some() != own.topology.is_some() {
+            let (with, without) = if own.topology.is_some() { (0, rank) } else { (rank, 0) };
+            return refuse(format!("rank {with} has COLLECTIX_TOPOLOGY set, and rank {without} has not"));
+        } else if claim.topology != own.topology {
+            return refuse(format!(
+                "the COLLECTIX_TOPOLOGY of rank {rank} says something else than that of rank 0"
+            ));
         }
-        self.claims.fill(rank, claim).map(|claims| placement(&claims)).transpose()
+        let Some(claims) = self.claims.fill(rank, claim) else { return Ok(None) };
+        if let Some(network) = &self.network {
+            let machines = BTreeSet::from_iter(claims.iter().map(|claim| claim.machine));
+            let misfit =
+                |why| JoinError::new(format!("COLLECTIX_TOPOLOGY does not fit this job: {why}"), &[]);
+            network.check_ends(claims.len(), machines.len()).map_err(misfit)?;
+        }
+        placement(&claims).map(Some)
     }
 
     /// Returns the directory once every rank has given its addresses.

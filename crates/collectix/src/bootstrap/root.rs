@@ -20,7 +20,7 @@ pub(super) fn run(participant: &mut Participant) -> Result<(), RendezvousError> 
     channel.claim_root()?;
     let (log, unread, waiting, notice) = Default::default();
     let mut root = Root {
-        registry: Registry::new(participant.claim()),
+        registry: Registry::new(participant.claim(), participant.config.peer.topology.network.clone()),
         participant,
         channel,
         log,

@@ -30,6 +30,38 @@ impl Version {
     }
 }
 
+/// What a newcomer must have in common with a running job. It travels as text, which every version can show.
+pub(super) struct Terms(pub String);
+
+impl Terms {
+    const SEPARATOR: &str = " with topology ";
+
+    /// This version, and the topology file that has this digest.
+    pub fn own(topology: Option<u64>) -> Self {
+        let topology = topology.map(|digest| format!("{}{digest:016x}", Self::SEPARATOR));
+        Self(Version::own().to_string() + &topology.unwrap_or_default())
+    }
+
+    /// The reason why a process with these terms cannot join the `job`, if there is one.
+    pub fn mismatch(&self, job: &Self) -> Option<String> {
+        Some(match (self.parts(), job.parts()) {
+            ((ours, _), (theirs, _)) if ours != theirs => {
+                format!("the job runs collectix {}, and this process has {ours}", theirs.escape_debug())
+            }
+            ((_, ours), (_, theirs)) if ours == theirs => return None,
+            ((_, None), _) => "the job has COLLECTIX_TOPOLOGY set, and this process has not".to_owned(),
+            (_, (_, None)) => "this process has COLLECTIX_TOPOLOGY set, and the job has not".to_owned(),
+            _ => "the COLLECTIX_TOPOLOGY of this process says something else than the job's".to_owned(),
+        })
+    }
+
+    fn parts(&self) -> (&str, Option<&str>) {
+        self.0
+            .split_once(Self::SEPARATOR)
+            .map_or((&self.0, None), |(version, digest)| (version, Some(digest)))
+    }
+}
+
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (protocol {})", self.release.escape_debug(), self.protocol)

@@ -46,7 +46,8 @@ pub(crate) enum Answer {
 /// Where some of a job's members listen. It holds nothing that is secret.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct MemberList {
-    /// The version of the library, as people read it.
+    /// What a newcomer must have in common with the job, as people read it: the version of the library, and then the
+    /// digest of the topology file if there is one.
     pub version: String,
     pub job: u64,
     /// The epoch of the first group that had these members.

@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use collectix_core::growth::Applicant;
+use collectix_core::network::Network;
 use collectix_core::roster::Roster;
 use collectix_core::signature::stable_hash;
-use collectix_core::topology::Topology;
+use collectix_core::topology::{Location, Topology};
 use serde::{Deserialize, Serialize};
 
 use super::connector::LinkSettings;
@@ -26,12 +27,18 @@ pub(crate) struct PeerInfo {
     pub memory_domain: Option<u64>,
     pub core_domain: Option<u64>,
     pub cores: usize,
+    /// Its host's place in the job's topology file, if that lists the hosts.
+    pub node: Option<u32>,
 }
 
 impl PeerInfo {
-    /// The label of its host in a topology. A rank that shares no memory is a host by itself.
-    pub fn host(&self) -> u64 {
-        self.memory_domain.unwrap_or(self.key)
+    /// Where it runs. A rank that shares no memory is a host by itself, though it may share its machine.
+    pub fn host(&self) -> Location {
+        Location {
+            memory: self.memory_domain.unwrap_or(self.key),
+            machine: self.endpoint.machine,
+            node: self.node,
+        }
     }
 }
 
@@ -114,8 +121,8 @@ impl Directory {
     }
 
     /// Every rank must see the same topology, so it counts as oversubscribed exactly if rank 0 is.
-    pub fn topology(&self) -> Topology {
-        Topology::labelled(self.members.values().map(PeerInfo::host))
+    pub fn topology(&self, network: Option<Arc<Network>>) -> Topology {
+        Topology::located(self.members.values().map(PeerInfo::host), network)
             .oversubscribed(self.is_oversubscribed(0))
     }
 

@@ -37,6 +37,7 @@ mod sparse;
 mod strict;
 mod subgroups;
 mod symmetric;
+mod topology;
 mod untyped;
 mod values;
 mod work;

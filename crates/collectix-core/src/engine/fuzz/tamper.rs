@@ -90,7 +90,7 @@ fn fault(choices: &mut Choices) -> Fault {
 }
 
 fn paxos_message(choices: &mut Choices) -> PaxosMessage {
-    let applicant = |key| Applicant { key, host: key, contact: Vec::new() };
+    let applicant = |key| Applicant { key, host: crate::topology::Location::on(key), contact: Vec::new() };
     let applicants = Vec::from_iter((0..choices.below(3) as u64).map(applicant));
     let sizes = Sizes { least: rank(choices), most: rank(choices) };
     let vote = match choices.below(4) {

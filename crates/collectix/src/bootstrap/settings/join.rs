@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use super::launcher::{Launcher, first_set, hint};
-use super::{Settings, Transport, check_size};
+use super::{Settings, TopologyFile, Transport, check_size};
 use crate::bootstrap::launcher_store::LauncherStore;
 use crate::bootstrap::store_source::StoreSource;
 use crate::error::Result;
@@ -67,6 +67,7 @@ pub(crate) struct PeerConfig {
     /// Whether survivors need a majority even if all the others seem to be dead.
     pub requires_majority: bool,
     pub launcher_store: Option<LauncherStore>,
+    pub topology: TopologyFile,
 }
 
 impl PeerConfig {
@@ -86,6 +87,7 @@ impl PeerConfig {
                 memory_domain,
                 core_domain,
                 cores: self.cores,
+                node: self.topology.node,
             },
         ))
     }
@@ -140,6 +142,7 @@ impl Settings {
             checksums,
             requires_majority: majority == Some(true),
             launcher_store: self.launcher_store(environment)?,
+            topology: self.topology_file(environment)?,
         })
     }
 

@@ -6,6 +6,7 @@ mod newcomer;
 mod store;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod transport;
 
 use std::net::IpAddr;
@@ -18,6 +19,8 @@ use collectix_core::call::{Options, Vendor};
 pub(crate) use self::join::{JoinConfig, PeerConfig, Start, has_rank};
 pub(crate) use self::newcomer::NewcomerConfig;
 pub(crate) use self::store::StoreChoice;
+pub use self::topology::HostIdentity;
+pub(crate) use self::topology::TopologyFile;
 pub use self::transport::Transport;
 use crate::error::Result;
 use crate::platform::environment::{Environment, invalid, parse, switch};
@@ -51,6 +54,7 @@ pub(crate) struct Settings {
     pub address: Option<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
     pub transport: Option<Transport>,
+    pub topology: Option<Option<PathBuf>>,
     pub timeout: Option<Duration>,
     pub reproducible: Option<bool>,
     pub vendor: Option<Vendor>,

@@ -1,11 +1,10 @@
 //! Quantities as people write them. Letter case never changes what one means, so a unit that only its
 //! case would decide is refused.
 
-use super::Rate;
-use crate::time::Time;
+use super::{Nanos, Rate};
 
 /// Such as `15us` or `1.5 ms`.
-pub fn time(text: &str) -> Result<Time, String> {
+pub fn time(text: &str) -> Result<Nanos, String> {
     let (number, unit) = split(text)?;
     let scale = match &*unit.to_lowercase() {
         "" if number == 0.0 => 0.0,
@@ -15,7 +14,7 @@ pub fn time(text: &str) -> Result<Time, String> {
         "s" | "sec" | "second" | "seconds" => 1e9,
         _ => return Err(unknown(&unit, "ns, us, ms or s")),
     };
-    Ok((number * scale).round() as Time)
+    Ok((number * scale).round() as Nanos)
 }
 
 /// Such as `100Gbps`, `100 Gbit/s`, `25 GByte/s` or `2 GiB/s`.
