@@ -110,7 +110,9 @@ def main() -> int:
                     for size, ratio, (auto, best) in zip(sizes, row, results, strict=True)
                     if ratio > TOLERANCE
                 ]
-    print(*misses, f"{len(ratios) - len(misses)} of {len(ratios)} within 10%; worst {max(ratios):.2f}", sep="\n")
+    print(
+        *misses, f"{len(ratios) - len(misses)} of {len(ratios)} within 10%; worst {max(ratios):.2f}", sep="\n"
+    )
     return int(bool(misses))
 
 

@@ -56,7 +56,7 @@ pub fn main(args: &Args) -> ExitCode {
 
 async fn as_rank(args: &Args) -> Outcome {
     // The variable may name the very file that is about to be written.
-    let mut builder = Builder::new().topology(None);
+    let mut builder = Builder::new().topology(None).along_tree();
     if std::env::var_os("COLLECTIX_TIMEOUT").is_none_or(|value| value.is_empty()) {
         builder = builder.timeout(TIMEOUT);
     }

@@ -11,6 +11,8 @@ use super::racks;
 pub const SLOW: f64 = 0.8;
 /// A flow that reaches this share of the best rate beside other flows is not measured alone.
 const FULL: f64 = 0.9;
+/// A hiccup must not go into the file, so a link that seems slow gets so many more chances.
+const RETRIES: usize = 3;
 /// A latency is long if it exceeds twice the expected one by so many seconds.
 const LATENCY_SLACK: f64 = 50e-6;
 
@@ -69,13 +71,8 @@ impl Survey {
         survey.racks =
             racks::split(&meter, &survey.rates, &loaded, racks::of_single_pairs(&survey.rates)).await?;
         survey.uplinks = racks::uplinks(&meter, &survey.racks).await?;
-        // A hiccup must not go into the file, so a link that seems slow gets a second chance.
-        for SlowLink { hosts: pair @ (one, other), .. } in survey.slow_links() {
-            let latency = survey.latencies[pair].min(meter.latencies(&[pair]).await?[0]);
-            for flow in [pair, (other, one)] {
-                survey.latencies[flow] = latency;
-                survey.rates[flow] = survey.rates[flow].max(meter.rates(&[flow]).await?[0]);
-            }
+        for _ in 0..RETRIES {
+            survey.retry_slow_links(&meter).await?;
         }
         if let Some(ranks) = meter.hosts.iter().find(|ranks| ranks.len() > 1) {
             let meter = Meter { group, clock, hosts: vec![vec![ranks[0]], vec![ranks[1]]] };
@@ -83,6 +80,20 @@ impl Survey {
             survey.within_host = Some(Link { rate, latency });
         }
         Ok(survey)
+    }
+
+    /// Measures the links that seem slow again, and keeps their best figures.
+    async fn retry_slow_links(&mut self, meter: &Meter<'_>) -> Result<()> {
+        for link @ SlowLink { hosts: (one, other), .. } in self.slow_links() {
+            let latency = link.found.latency.min(meter.latencies(&[link.hosts]).await?[0]);
+            for flow in [(one, other), (other, one)] {
+                self.latencies[flow] = latency;
+                if self.rates[flow] < SLOW * link.expected.rate {
+                    self.rates[flow] = self.rates[flow].max(meter.rates(&[flow]).await?[0]);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Returns nothing if there is one host.

@@ -112,7 +112,7 @@ fn names_stay_text_and_hosts_of_one_name_are_known_by_their_addresses() {
 
 #[test]
 fn every_rank_learns_of_a_pair_that_cannot_connect() {
-    let simulation = Simulation::new(6).timeout(Duration::from_secs(4)).fault(Fault::slow_link(3, 5, 1e12));
+    let simulation = Simulation::new(6).timeout(Duration::from_secs(4)).fault(Fault::slow_link(3, 5, 1e9));
     let report = simulation.run(async |group| pairs::find_broken(&group).await.unwrap()).unwrap();
     for broken in report.into_results() {
         let text = pairs::describe(&broken.unwrap(), 6);

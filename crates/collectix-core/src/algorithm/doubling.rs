@@ -13,9 +13,10 @@ pub fn all_reduce(plan: &mut Plan, cube: Cube, chunks: Chunks) {
     cube.fold(plan, chunks.clone());
     if cube.leads() {
         for dimension in cube.dimensions() {
-            let peer = cube.leader(cube.across(dimension));
-            plan.send(peer, chunks.clone());
-            plan.recv_reduce(peer, chunks.clone());
+            let other = cube.across(dimension);
+            plan.send(cube.leader(other), chunks.clone());
+            // Many pairs make this same reduction. Only their corners, and not their ranks, are all in one order.
+            plan.recv_reduce_ordered(cube.leader(other), chunks.clone(), other < cube.corner);
         }
         plan.finish(chunks.clone(), cube.team.len);
     }

@@ -147,7 +147,7 @@ impl<'a> Call<'a> {
         let in_the_end = match self.algorithm {
             HalvingDoubling if collective == Reduce => 0.5,
             HalvingDoubling if !shares_hosts && self.profile(Pattern::Halving).is_lopsided => 1.2,
-            Direct | Bcube if shares_hosts => 0.15,
+            Direct | Pairwise | Bcube if shares_hosts => 0.2,
             _ => 0.0,
         };
         let later_rounds = 1.0 - 1.0 / self.rounds;

@@ -9,9 +9,9 @@ use crate::frame::Header;
 use crate::network::{Ends, Link, Network, Rate, Tier};
 use crate::topology::Topology;
 
-/// What is assumed without a topology file.
+/// What is assumed without a topology file. The high overhead keeps an unknown network to algorithms with few messages.
 const SHARED_MEMORY: Hop = Hop { latency: 150.0, overhead: 50.0, per_byte: 0.1 }; // 10 GB/s
-const NETWORK: Hop = Hop { latency: 10_000.0, overhead: 5_000.0, per_byte: 0.4 }; // 2.5 GB/s
+const NETWORK: Hop = Hop { latency: 5_000.0, overhead: 10_000.0, per_byte: 0.4 }; // 2.5 GB/s
 /// Where ranks outnumber cores, each message waits for a context switch.
 const CROWDED_OVERHEAD: f64 = 5_000.0;
 

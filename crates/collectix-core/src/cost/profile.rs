@@ -52,7 +52,7 @@ pub enum Pattern {
 #[derive(Default)]
 pub struct Profile {
     pub steps: Vec<Step>,
-    /// The load if all steps run at once, as in a pipeline.
+    /// The load if all steps run at once. Only rings, chains, stars and trees have it.
     pub streamed: Load,
     /// Whether an uplink holds back only some of the messages of a step.
     pub is_lopsided: bool,
@@ -199,7 +199,7 @@ impl<'a> Profiler<'a> {
                 });
             }
             Pattern::AllPairs => self.exchange(seats, 1, rank_at),
-            Pattern::Star => self.step(1.0, (1..seats).map(|seat| (rank_at(0), rank_at(seat)))),
+            Pattern::Star => self.pipelined_step(1.0, (1..seats).map(|seat| (rank_at(0), rank_at(seat)))),
             Pattern::Binomial => self.binomial(1, seats, |_, seat| Some(rank_at(seat))),
             Pattern::DoubleTree => self.double_tree(rank_at),
             Pattern::BelowCarriers => {
@@ -222,11 +222,16 @@ impl<'a> Profiler<'a> {
         self.step_after(&self.clocks.clone(), share, messages);
     }
 
+    /// A step whose messages may also flow together with those of the other steps.
+    fn pipelined_step(&mut self, share: f64, messages: impl Iterator<Item = (usize, usize)> + Clone) {
+        messages.clone().for_each(|(from, to)| _ = self.streamed.send(from, to));
+        self.step(share, messages);
+    }
+
     /// Messages that leave when their senders' clocks showed the times `before`.
     fn step_after(&mut self, before: &[f64], share: f64, messages: impl Iterator<Item = (usize, usize)>) {
         let mut traffic = Traffic::new(self.fabric);
         for (from, to) in messages {
-            self.streamed.send(from, to);
             self.clocks[to] = self.clocks[to].max(before[from] + traffic.send(from, to).latency);
         }
         self.end_step(share, &traffic);
@@ -282,11 +287,14 @@ impl<'a> Profiler<'a> {
         let leader = |tree, corner: usize| rank(tree, corner + corner.min(pairs));
         for bit in distances(corners).rev() {
             let edge = |(tree, index)| leader(tree, 2 * bit * index).zip(leader(tree, 2 * bit * index + bit));
-            self.step(bit as f64 / corners as f64, members(trees, corners / bit / 2).filter_map(edge));
+            self.pipelined_step(
+                bit as f64 / corners as f64,
+                members(trees, corners / bit / 2).filter_map(edge),
+            );
         }
         if pairs > 0 {
             let edge = |(tree, pair)| rank(tree, 2 * pair).zip(rank(tree, 2 * pair + 1));
-            self.step(1.0 / seats as f64, members(trees, pairs).filter_map(edge));
+            self.pipelined_step(1.0 / seats as f64, members(trees, pairs).filter_map(edge));
         }
     }
 
@@ -335,6 +343,6 @@ fn distances(seats: usize) -> impl DoubleEndedIterator<Item = usize> {
 }
 
 /// Each seat of each team.
-fn members(teams: usize, seats: usize) -> impl Iterator<Item = (usize, usize)> {
+fn members(teams: usize, seats: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
     (0..teams).flat_map(move |team| (0..seats).map(move |seat| (team, seat)))
 }

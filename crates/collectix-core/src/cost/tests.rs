@@ -29,6 +29,8 @@ fn short_vectors_get_few_steps_and_long_ones_few_bytes() {
     ];
     for topology in [cluster(1, 8), cluster(8, 1)] {
         for (collective, short, long) in expected {
+            // Between machines, the second message of Bruck's wrapped runs costs more than a third peer.
+            let short = if collective == ReduceScatter && !topology.is_one_machine() { Bcube } else { short };
             let problem = Problem::new(collective, &topology);
             assert_eq!([64, 256 * MIB].map(|bytes| choose(&problem, bytes)), [short, long], "{collective}");
         }
@@ -79,7 +81,7 @@ fn ranks_that_share_an_interface_avoid_algorithms_that_crowd_it() {
         let topology = Topology::located((0..24).map(locate), None);
         choose(&Problem::new(AllGather, &topology), 256 << 10)
     };
-    assert_eq!([1, 8].map(over_tcp), [Bruck, Bcube]);
+    assert_eq!([1, 8].map(over_tcp), [Bruck, Ring]);
 }
 
 #[test]

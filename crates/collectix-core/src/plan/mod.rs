@@ -88,12 +88,15 @@ impl Plan {
         self.write(Write::RecvPartial { from: Message::with(peer), into });
     }
 
-    /// Reduces a peer's chunks with this rank's. The lower rank's operand goes on the left, so two
-    /// ranks that exchange and reduce compute the same expression.
+    /// Reduces a peer's chunks with this rank's. The lower rank's operand goes on the left.
     pub fn recv_reduce(&mut self, peer: usize, chunks: Chunks) {
+        self.recv_reduce_ordered(peer, chunks, peer < self.rank);
+    }
+
+    /// The same, with the peer's operand on the left exactly if `incoming_first` is set.
+    pub fn recv_reduce_ordered(&mut self, peer: usize, chunks: Chunks, incoming_first: bool) {
         let into = self.accumulator(chunks);
         let own = self.unite_in(into.clone());
-        let incoming_first = peer < self.rank;
         self.write(Write::RecvReduce { from: Message::with(peer), own, into, incoming_first, finish: None });
     }
 

@@ -71,8 +71,9 @@ fn shuffled_ranks_are_as_quick_as_sorted_ones() {
 #[test]
 fn the_reproducible_mode_reduces_in_the_order_of_the_ranks() {
     let report = in_racks(SHUFFLED).run(async |group| {
-        let append =
-            ReduceOp::custom("append", |left: u64, right: u64| left * 10_u64.pow(right.ilog10() + 1) + right);
+        let append = ReduceOp::custom("append", &|left: u64, right: u64| {
+            left * 10_u64.pow(right.ilog10() + 1) + right
+        });
         group.reproducible().all_reduce([group.rank() as u64 + 1], append).await.unwrap()
     });
     assert_eq!(report.unwrap().results(), [Some([12_345_678]); 8]);

@@ -10,8 +10,8 @@ use collectix_core::call::{Options, Origin, Vendor};
 use collectix_core::frame::GroupId;
 use collectix_core::roster::Roster;
 
-use super::Group;
 use super::work::Work;
+use super::{Group, tree_barrier};
 use crate::bootstrap::settings::{HostIdentity, Settings, Start, StoreChoice, Transport, check_size};
 use crate::bootstrap::{
     self, LongJoin, Newcomer, Rendezvous, StartedRank, StoreSource, UniqueId, cannot_join,
@@ -274,6 +274,13 @@ impl Builder {
         self.settings.host_identity(&Environment::capture())
     }
 
+    /// Has `init` connect only a tree of the ranks, so that a pair that cannot connect is found later, and named. For
+    /// `collectix probe` only.
+    #[doc(hidden)]
+    pub fn along_tree(self) -> Self {
+        Self { settings: Settings { joins_along_tree: true, ..self.settings } }
+    }
+
     fn open_local(self, ranks: usize, environment: &Environment) -> Result<Vec<Group>> {
         check_size("the number of ranks", ranks)?;
         let options = self.settings.options(environment)?;
@@ -297,6 +304,7 @@ impl Builder {
             }
             Start::Meet(config, source) => (config, source),
         };
+        let along_tree = self.settings.joins_along_tree;
         // The builder may hold the user's store, which must be released before joining succeeds.
         drop(self);
         let runtime =
@@ -308,7 +316,7 @@ impl Builder {
                 .watch(origin, bootstrap::start_rank(&rendezvous, config, rank_config))
                 .await
             {
-                Ok(started) => connect(&mut rendezvous, started, options, origin).await,
+                Ok(started) => connect(&mut rendezvous, started, options, origin, along_tree).await,
                 Err(error) => Err(error),
             };
             let joined = joined.map_err(add_own_shortage);
@@ -349,18 +357,21 @@ async fn connect(
     started: StartedRank,
     options: Options,
     origin: Origin,
+    along_tree: bool,
 ) -> Result<Group> {
     let world = open_world(&started, options);
     let roster = Roster::all(GroupId::JOINING, "joining".into(), started.rank.id(), started.topology);
     let joining =
         Group { origin: Some(origin), ..Group::open(started.rank, roster, Options::new(options.timeout)) };
+    let barrier =
+        async || if along_tree { tree_barrier::wait(&joining).await } else { joining.barrier().await };
 
-    rendezvous.finish(joining.barrier().await).await?;
+    rendezvous.finish(barrier().await).await?;
     // After this barrier, no rank needs the store.
-    joining.barrier().await?;
+    barrier().await?;
     rendezvous.close_store().await;
     // After this one, a rank that joins again cannot reach the old store.
-    joining.barrier().await?;
+    barrier().await?;
     Ok(world)
 }
 

@@ -24,6 +24,7 @@ mod sparse;
 mod subgroup;
 mod submit;
 mod symmetric;
+mod tree_barrier;
 mod uneven;
 pub mod untyped;
 mod value_messages;

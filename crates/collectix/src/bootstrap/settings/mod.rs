@@ -61,6 +61,7 @@ pub(crate) struct Settings {
     pub dump_dir: Option<DumpDir>,
     pub spin: Option<bool>,
     pub warn_after: Option<Option<Duration>>,
+    pub joins_along_tree: bool,
 }
 
 /// The settings that concern only the rank itself.
