@@ -35,9 +35,12 @@ use crate::telemetry::DumpDir;
 /// | [`token`](Self::token) | `COLLECTIX_TOKEN` | none |
 /// | [`tls`](Self::tls) | `COLLECTIX_TLS` | off |
 /// | [`interface`](Self::interface) | `COLLECTIX_INTERFACE` | all |
+/// | | `COLLECTIX_CONNECTIONS`, over which a pair of ranks stripes its data, for each interface | `1` |
 /// | [`address`](Self::address) | `COLLECTIX_ADDRESS` | the host's own, tried in turn |
 /// | [`ports`](Self::ports) | `COLLECTIX_PORTS` | any |
 /// | [`transport`](Self::transport) | `COLLECTIX_TRANSPORT` | `auto` |
+/// | | `COLLECTIX_RDMA`, to let `auto` use RDMA between hosts | `0` |
+/// | | `COLLECTIX_RDMA_DEVICE`, `COLLECTIX_RDMA_PORT`, `COLLECTIX_RDMA_GID` | the fastest port |
 /// | [`topology`](Self::topology) | `COLLECTIX_TOPOLOGY` | none |
 /// | [`timeout`](Self::timeout) | `COLLECTIX_TIMEOUT`, in seconds | 600 |
 /// | [`spin`](Self::spin) | `COLLECTIX_SPIN` | `1` |
@@ -135,7 +138,8 @@ impl Builder {
         Self { settings: Settings { tls: Some(folder.into()), ..self.settings } }
     }
 
-    /// Has a job of several machines listen on this network interface alone.
+    /// Has a job of several machines listen on this network interface alone. With a list such as `eth0,eth1`, each pair
+    /// of ranks stripes its data over all of them.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { settings: Settings { interface: Some(name.into()), ..self.settings } }
     }
