@@ -106,7 +106,8 @@ def main() -> int:
                 print(f"{name:<12}{ranks:>6}" + "".join(f"{ratio:>6.2f}" for ratio in row), flush=True)
                 ratios += row
                 misses += [
-                    f"{name}, {ranks} ranks, {show(size)}: {auto.algorithm} takes {ratio:.2f} times {best.algorithm}"
+                    f"{name}, {ranks} ranks, {show(size)}: "
+                    f"{auto.algorithm} takes {ratio:.2f} times {best.algorithm}"
                     for size, ratio, (auto, best) in zip(sizes, row, results, strict=True)
                     if ratio > TOLERANCE
                 ]

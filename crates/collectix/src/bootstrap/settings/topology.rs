@@ -46,7 +46,7 @@ impl Settings {
 
     pub fn host_identity(&self, environment: &Environment) -> Result<HostIdentity> {
         let network = self.network(environment)?;
-        let mut addresses = Vec::from_iter(network.advertised.into_iter().chain(network.interface));
+        let mut addresses = Vec::from_iter(network.advertised.into_iter().chain(network.interfaces));
         // A host whose interfaces cannot be listed still has its name.
         addresses.extend(interfaces::outward().unwrap_or_default());
         let name = gethostname::gethostname().to_string_lossy().into_owned();

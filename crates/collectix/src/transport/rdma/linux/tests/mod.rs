@@ -121,11 +121,7 @@ fn sessions() -> [Arc<Session>; 2] {
     near.set_nonblocking(true).unwrap();
     [tokio::net::TcpStream::from_std(near).unwrap(), far].map(|socket| {
         let stream = ResumableStream::for_data(false);
-        stream.attach(Connection {
-            stream: MaybeTlsStream { socket, session: None },
-            greeting: Vec::new(),
-            acknowledged: 0,
-        });
+        stream.attach(Connection::new(MaybeTlsStream { socket, session: None }, 0));
         Session::new(Some(stream))
     })
 }
