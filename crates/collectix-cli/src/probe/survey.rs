@@ -121,9 +121,8 @@ impl Survey {
         let judge = |hosts @ (one, other): Flow| {
             let interface = |host: usize| usual.interfaces[host].unwrap_or(usual.link.rate);
             let mut expected = Link { rate: interface(one).min(interface(other)), ..usual.link };
-            if let (from, to) = (self.racks[one], self.racks[other])
-                && from != to
-            {
+            let (from, to) = (self.racks[one], self.racks[other]);
+            if from != to {
                 expected.rate = expected.rate.min(self.uplinks[from]).min(self.uplinks[to]);
                 expected.latency += usual.rack_latency;
             }

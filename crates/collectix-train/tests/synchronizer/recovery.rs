@@ -96,7 +96,7 @@ fn a_crash_at_any_moment_leaves_the_survivors_at_one_step_with_one_set_of_weight
             let mut toy =
                 Toy::start(&group, Options::new().survive(true).sharded(sharded), 0.0).await.unwrap();
             if group.rank() == victim {
-                let window = Duration::from_micros(100)..Duration::from_micros(1500);
+                let window = Duration::ZERO..Duration::from_micros(1500);
                 inject(Fault::crash(victim).within(window)).await;
             }
             let mut samples = Vec::new();
