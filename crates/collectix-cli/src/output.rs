@@ -25,6 +25,20 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
     checked.map_err(|error| named(path, &error))
 }
 
+/// Writes a file. If that fails, an earlier file of that name stays as it was.
+pub fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let written = match fs::canonicalize(path) {
+        Ok(earlier) if earlier.is_file() => {
+            let mut draft = earlier.clone().into_os_string();
+            draft.push(format!(".{}.new", std::process::id()));
+            let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, earlier));
+            written.inspect_err(|_| _ = fs::remove_file(&draft))
+        }
+        _ => fs::write(path, text),
+    };
+    written.map_err(|error| named(path, &error))
+}
+
 /// The error with the file's name in front.
 pub fn named(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))

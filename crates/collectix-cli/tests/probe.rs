@@ -51,3 +51,17 @@ fn mistakes_are_named_and_leave_the_files_as_they_were() {
     assert_eq!(fs::read_to_string(folder.path().join("lab.toml")).unwrap(), "kept");
     assert!(!folder.path().join("new.toml").exists());
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_write_that_fails_leaves_the_earlier_file() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("lab.toml"), "kept").unwrap();
+    let script = r#"trap '' XFSZ; ulimit -f 0; exec "$0" probe -n 1 --out lab.toml"#;
+    let mut command = Command::new("sh");
+    command.args(["-c", script, env!("CARGO_BIN_EXE_collectix")]).current_dir(&folder);
+    let message = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(message.contains("lab.toml: File too large"), "{message}");
+    assert_eq!(fs::read_to_string(folder.path().join("lab.toml")).unwrap(), "kept");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}

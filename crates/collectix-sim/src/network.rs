@@ -86,7 +86,9 @@ impl Network {
     pub(crate) fn check(&self, ranks: usize) -> Result<(), Error> {
         let hosts = self.host_of(ranks - 1) + 1;
         let fits = match self.model.listed_hosts() {
-            Some(listed) if listed < hosts => Err(format!("they need {hosts} hosts, and it lists {listed}")),
+            Some(listed) if listed < hosts => Err(format!(
+                "they need {hosts} hosts, and it lists {listed}; add nodes, or raise its ranks_per_host"
+            )),
             _ => self.model.check_ends(ranks, hosts),
         };
         fits.map_err(|why| Error::settings(format!("the topology file does not fit {ranks} ranks: {why}")))

@@ -15,6 +15,7 @@ pub fn try_out(transport: Transport) -> Outcome {
         .map_err(|error| format!("cannot listen on loopback, where ranks meet: {error}"))?;
     // Everything is set here, so that no variable can spoil the trial or lead it into a real job.
     let builder = Builder::new()
+        .topology(None)
         .master(master.ip().to_string(), master.port())
         .transport(transport)
         .timeout(TIMEOUT)

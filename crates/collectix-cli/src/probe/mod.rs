@@ -13,17 +13,17 @@ mod table;
 mod tests;
 mod units;
 
-use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use collectix::Builder;
 use collectix::launch::{self, Job};
+use collectix::{Builder, ReduceOp};
 use futures::executor::block_on;
 
 use self::meter::Clock;
+use self::pairs::Greetings;
 use self::survey::Survey;
 use crate::{Outcome, output};
 
@@ -64,23 +64,25 @@ async fn as_rank(args: &Args) -> Outcome {
     if let Some(ranks) = args.ranks.filter(|&ranks| ranks != group.size()) {
         return Err(format!("-n is {ranks}, but WORLD_SIZE is {}", group.size()).into());
     }
+    // Only rank 0 reports a fault. If another rank failed too, its launcher might end rank 0 before that has reported.
     let is_reporter = group.rank() == 0;
-    if is_reporter {
-        args.out.iter().chain(&args.plot).try_for_each(|path| output::check_writable(path))?;
+    let greetings = Greetings::exchange(&group, &identity).await?;
+    if let Some(complaint) = greetings.complaint() {
+        return if is_reporter { Err(complaint.into()) } else { Ok(()) };
     }
-    let broken = pairs::find_broken(&group).await?;
-    if !broken.is_empty() {
-        // If another rank failed too, its launcher might end rank 0 before that has reported.
-        return if is_reporter { Err(pairs::describe(&broken, group.size()).into()) } else { Ok(()) };
+    let mut paths = args.out.iter().chain(&args.plot).filter(|_| is_reporter);
+    let writable = paths.try_for_each(|path| output::check_writable(path));
+    let [refusals, time] = group.all_reduce([u64::from(writable.is_err()), args.time], ReduceOp::Max).await?;
+    if refusals > 0 {
+        return Ok(writable?);
     }
     let start = Instant::now();
-    let clock = Clock { now: &|| start.elapsed(), transfer_time: Duration::from_millis(args.time) };
+    let clock = Clock { now: &|| start.elapsed(), transfer_time: Duration::from_millis(time) };
     let survey = Survey::take(&group, &identity, clock).await?;
     if is_reporter {
-        let write = |path: &Path, text| fs::write(path, text).map_err(|error| output::named(path, &error));
-        args.out.iter().try_for_each(|path| write(path, file::text(&survey)))?;
+        args.out.iter().try_for_each(|path| output::replace(path, &file::text(&survey)))?;
         if let Some(path) = &args.plot {
-            write(path, plot::svg(&survey)?)?;
+            output::replace(path, &plot::svg(&survey)?)?;
         }
         write!(io::stdout(), "{}", table::text(&survey))?;
     }

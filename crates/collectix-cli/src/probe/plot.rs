@@ -42,7 +42,7 @@ pub fn svg(survey: &Survey) -> Outcome<String> {
         table::text(survey).lines().map(Into::into).collect()
     };
     let notes_top = MARGIN + if usual.is_some() { 2 * map.height() } else { 0 };
-    let width = (map.left + cell.0 * map.hosts.len() as i32).max(MARGIN + width_of(&notes)).max(400) + MARGIN;
+    let width = (map.left + cell.0 * map.hosts.len() as i32).max(MARGIN + width_of(&notes)).max(440) + MARGIN;
     let height = notes_top + LINE * notes.len() as i32 + MARGIN;
 
     let mut svg = String::new();
@@ -51,11 +51,11 @@ pub fn svg(survey: &Survey) -> Outcome<String> {
         page.fill(&WHITE)?;
         if let Some(usual) = usual {
             let rate = |flow| (units::rate(survey.rates[flow]), usual.link.rate / survey.rates[flow]);
-            // Latencies vary more by chance, so they redden half as quickly.
-            let latency = |flow| {
-                (units::time(survey.latencies[flow]), (survey.latencies[flow] / usual.link.latency).sqrt())
-            };
-            map.draw(&page, MARGIN, "Bandwidth, from row to column", rate)?;
+            // Latencies vary more by chance, so they redden later.
+            let longest_usual = usual.link.longest_usual_latency();
+            let latency =
+                |flow| (units::time(survey.latencies[flow]), survey.latencies[flow] / longest_usual);
+            map.draw(&page, MARGIN, "Bandwidth, from row to column; red is slow", rate)?;
             map.draw(&page, MARGIN + map.height(), "Latency", latency)?;
         }
         for (note, line) in notes.iter().zip(0..) {

@@ -157,13 +157,19 @@ impl Survey {
     }
 }
 
+impl Link {
+    pub fn longest_usual_latency(self) -> f64 {
+        2.0 * self.latency + LATENCY_SLACK
+    }
+}
+
 impl SlowLink {
     pub fn is_narrow(&self) -> bool {
         self.found.rate < SLOW * self.expected.rate
     }
 
     pub fn is_long(&self) -> bool {
-        self.found.latency > 2.0 * self.expected.latency + LATENCY_SLACK
+        self.found.latency > self.expected.longest_usual_latency()
     }
 }
 

@@ -48,7 +48,7 @@ fn grid(survey: &Survey, figures: &Matrix, scale: f64, is_slow: impl Fn(f64) -> 
     text.trim_end().to_owned() + "\n"
 }
 
-/// A line for each uplink, slow interface and slow link.
+/// A line for each uplink, slow interface, slow link, and link that is twice as slow one way.
 pub fn findings(survey: &Survey) -> Vec<String> {
     let (Some(usual), mut lines) = (survey.usual(), Vec::new()) else { return Vec::new() };
     for (rack, &uplink) in survey.uplinks.iter().enumerate() {
@@ -71,6 +71,13 @@ pub fn findings(survey: &Survey) -> Vec<String> {
         let long = link.is_long().then(|| format!("{}, not {}", time(found.latency), time(expected.latency)));
         let how = Vec::from_iter(narrow.into_iter().chain(long)).join("; ");
         lines.push(format!("slow link: {} and {} have {how}", survey.label(*one), survey.label(*other)));
+    }
+    for (from, to) in survey.rates.flows() {
+        let (there, back) = (survey.rates[(from, to)], survey.rates[(to, from)]);
+        if there < back / 2.0 {
+            let (from, to) = (survey.label(from), survey.label(to));
+            lines.push(format!("slow direction: {from} sends {to} {}, and gets {}", rate(there), rate(back)));
+        }
     }
     lines
 }

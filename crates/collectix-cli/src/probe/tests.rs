@@ -7,8 +7,9 @@ use collectix_core::network::{Ends, Network, Rate};
 use collectix_sim::{Fault, Simulation};
 
 use super::meter::Clock;
+use super::pairs::Greetings;
 use super::survey::Survey;
-use super::{file, pairs, plot, table};
+use super::{file, plot, table};
 
 /// Hosts of 100 Mbit/s in these racks. `more` may add sections, and its first lines belong to the last host.
 fn cluster(racks: &[usize], more: &str) -> String {
@@ -113,9 +114,20 @@ fn names_stay_text_and_hosts_of_one_name_are_known_by_their_addresses() {
 #[test]
 fn every_rank_learns_of_a_pair_that_cannot_connect() {
     let simulation = Simulation::new(6).timeout(Duration::from_secs(4)).fault(Fault::slow_link(3, 5, 1e9));
-    let report = simulation.run(async |group| pairs::find_broken(&group).await.unwrap()).unwrap();
-    for broken in report.into_results() {
-        let text = pairs::describe(&broken.unwrap(), 6);
-        assert!(text.starts_with("1 of 15 pairs of ranks cannot connect\n  rank 3 and rank 5: "), "{text}");
+    let report = simulation.run(async |group| {
+        let host = HostIdentity { machine: 0, name: format!("n{}", group.rank()), addresses: Vec::new() };
+        Greetings::exchange(&group, &host).await.unwrap().complaint().unwrap()
+    });
+    for text in report.unwrap().into_results().into_iter().map(Option::unwrap) {
+        let expected = "1 of 15 pairs of ranks cannot connect\n  rank 3 (n3) and rank 5 (n5): ";
+        assert!(text.starts_with(expected), "{text}");
     }
+}
+
+#[test]
+fn a_pair_that_is_slow_in_one_direction_is_named() {
+    let mut survey = probe(&cluster(&[0; 2], ""), 2, |host| format!("n{host}"));
+    survey.rates[(1, 0)] /= 10.0;
+    let text = table::text(&survey);
+    assert!(text.contains("slow direction: n1 sends n0 9."), "{text}");
 }

@@ -307,6 +307,7 @@ impl<'a> Entry<'a> {
         let items = items.map(|item| end(&scalar(item.get_ref()).ok_or(NOT_A_PAIR)?));
         match items.collect::<Result<Vec<_>, _>>().as_deref() {
             Ok(&[one, other]) if one != other => Ok(ends(one.min(other), one.max(other))),
+            Ok(&[_, _]) => self.refuse("expected two different ends"),
             Ok(_) => self.refuse(NOT_A_PAIR),
             Err(why) => self.refuse(why),
         }

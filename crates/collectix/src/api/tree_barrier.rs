@@ -26,6 +26,6 @@ pub(super) async fn wait(group: &Group) -> Result<()> {
         tree.send_value(&broken, child, 0).await?;
     }
     let Some((parent, child, why)) = broken else { return Ok(()) };
-    let why = format!("rank {parent} and rank {child} cannot connect: {why}");
+    let why = format!("rank {parent} and rank {child} cannot connect: {why}\n  is a firewall between them?");
     Err(Error::new(ErrorKind::Join, why).blaming(vec![parent, child]))
 }

@@ -105,9 +105,7 @@ impl Registry {
             let (with, without) = if own.topology.is_some() { (0, rank) } else { (rank, 0) };
             return refuse(format!("rank {with} has COLLECTIX_TOPOLOGY set, and rank {without} has not"));
         } else if claim.topology != own.topology {
-            return refuse(format!(
-                "the COLLECTIX_TOPOLOGY of rank {rank} says something else than that of rank 0"
-            ));
+            return refuse(format!("rank 0 and rank {rank} have different files in COLLECTIX_TOPOLOGY"));
         }
         let Some(claims) = self.claims.fill(rank, claim) else { return Ok(None) };
         if let Some(network) = &self.network {

@@ -51,7 +51,7 @@ impl Terms {
             ((_, ours), (_, theirs)) if ours == theirs => return None,
             ((_, None), _) => "the job has COLLECTIX_TOPOLOGY set, and this process has not".to_owned(),
             (_, (_, None)) => "this process has COLLECTIX_TOPOLOGY set, and the job has not".to_owned(),
-            _ => "the COLLECTIX_TOPOLOGY of this process says something else than the job's".to_owned(),
+            _ => "the job and this process have different files in COLLECTIX_TOPOLOGY".to_owned(),
         })
     }
 

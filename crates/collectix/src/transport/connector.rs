@@ -47,6 +47,14 @@ impl LinkSettings {
         self.required.is_none_or(|required| required == name)
             && (name != RdmaConnector.name() || self.rdma.is_on())
     }
+
+    /// Refuses a peer's offer of another link if this rank insists on RDMA.
+    pub fn check_offer(&self, name: &str) -> io::Result<()> {
+        match self.rdma.is_required && name != RdmaConnector.name() {
+            true => Err(io::Error::other("its transport is rdma")),
+            false => Ok(()),
+        }
+    }
 }
 
 /// One type of link. Its methods run on the transport thread, so they must not block.

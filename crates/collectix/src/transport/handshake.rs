@@ -103,8 +103,9 @@ impl Incoming {
         let mut reasons = Vec::new();
         let accepted = offers.into_iter().find_map(|LinkMessage { kind, body }| {
             let connector = *CONNECTORS.iter().find(|connector| connector.name() == kind)?;
-            let setup = connector
-                .accept(&body, settings)
+            let setup = settings
+                .check_offer(&kind)
+                .and_then(|()| connector.accept(&body, settings))
                 .map_err(|error| reasons.push(format!("{kind}: {error}")))
                 .ok()?;
             Some((connector, body, LinkMessage { kind, body: setup.message }, setup.link))

@@ -18,6 +18,7 @@ use super::control::{Packet, Session};
 use super::dialler::Dialler;
 use super::resumable::{RailId, ResumableStream};
 use crate::net::RailRoute;
+use crate::telemetry::announce;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -97,7 +98,8 @@ impl RailDials {
                     failures = failures.saturating_add(1);
                     if failures == LOGGED_FAILURE {
                         let address = route.target;
-                        tracing::warn!(target: "collectix", rank, peer, %address, %cause, "cannot open a rail, and will keep dialling");
+                        let text = format!("cannot open a rail to rank {peer} at {address}: {cause}");
+                        announce(rank, &format!("{text}; going on without it, and dialling again"));
                     }
                 }
             }

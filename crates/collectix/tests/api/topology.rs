@@ -53,7 +53,7 @@ fn ranks_whose_files_differ_or_do_not_fit_are_all_told() {
     let (gigabit, far) = (Some("preset = 'gigabit'"), Some("link.hosts = [0, 99]"));
     for (texts, complaint) in [
         ([gigabit, None], "rank 0 has COLLECTIX_TOPOLOGY set, and rank 1 has not"),
-        ([gigabit, Some("preset = 'ethernet'")], "the COLLECTIX_TOPOLOGY of rank 1 says something else"),
+        ([gigabit, Some("preset = 'ethernet'")], "rank 0 and rank 1 have different files"),
         ([far, far], "a [[link]] names host 99, but the last host is 0"),
     ] {
         let job = Job::new();
@@ -70,7 +70,10 @@ fn a_newcomer_with_another_file_is_turned_away_before_it_applies() {
     let groups = finish((0..2).map(|rank| job.process(Some("preset = 'gigabit'")).rank(rank, 2).init()));
     let newcomers = [
         (job.process(None).join_running(), "the job has COLLECTIX_TOPOLOGY set, and this process has not"),
-        (job.process(Some("preset = 'ethernet'")).join_running(), "says something else than the job's"),
+        (
+            job.process(Some("preset = 'ethernet'")).join_running(),
+            "the job and this process have different files",
+        ),
     ];
     for (newcomer, complaint) in newcomers {
         let error = newcomer.wait().unwrap_err();

@@ -82,3 +82,16 @@ fn with_no_route_tcp_is_used_unless_the_ranks_insist() {
         board::meet("failed");
     });
 }
+
+#[test]
+#[ignore = "needs an RDMA device: scripts/test-rdma"]
+fn a_rank_that_insists_takes_no_other_link_whichever_rank_dials() {
+    for insisting in [0, 1] {
+        Job::new(2, Link::Tcp).run_joining(|builder| {
+            let transport = if board::me() == insisting { Transport::Rdma } else { Transport::Tcp };
+            let error = first_error(builder.transport(transport)).to_string();
+            assert!(error.contains("rdma"), "{error}");
+            board::meet("failed");
+        });
+    }
+}
