@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use collectix::{Group, ReduceOp, launch};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use self::launcher::{COLLECTIX, Launcher, PATIENCE};
 
@@ -157,4 +157,96 @@ fn status_and_inspect_show_a_newcomer_by_its_world_rank() {
     launcher.signal(Signal::TERM);
     let (code, output) = launcher.finish();
     assert!(code == Some(143) && output.contains("dumps from 1 of 2 ranks and from 1 newcomer"));
+}
+
+#[test]
+fn a_launcher_that_has_lost_all_its_ranks_replaces_them_if_added_ranks_live_on() {
+    as_rank(|mut group| {
+        if !group.is_newcomer() {
+            println!("master port {}", env::var("MASTER_PORT").unwrap());
+            group = group.grow_to(2..).wait().unwrap();
+            // The launcher hears of the newcomer in the background.
+            thread::sleep(Duration::from_millis(500));
+        }
+        count(group, 2, 1, 3);
+    });
+    let token = ("COLLECTIX_TOKEN", "shared");
+    let mut first = Launcher::start("-n 1 --max-restarts 2", &[token, ("COLLECTIX_EXPECT_NEWCOMERS", "1")]);
+    let port = first.after("master port ");
+    let joining =
+        [token, ("COLLECTIX_JOIN_RUNNING", "1"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
+    let mut second = Launcher::start("-n 1 --max-restarts 2", &joining);
+    let (code, output) = first.finish();
+    assert!(code == Some(0) && output.contains("world rank 2 has finished among 2"));
+    assert!(!output.contains("starting the job again") && second.finish().0 == Some(0));
+}
+
+#[test]
+fn a_launcher_none_of_whose_ranks_can_join_fails_once() {
+    as_rank(drop);
+    let joining = [("COLLECTIX_JOIN_RUNNING", "1"), ("COLLECTIX_MEMBERS", "not an address")];
+    let mut launcher = Launcher::start("-n 2 --max-restarts 2", &joining);
+    let (code, output) = launcher.finish();
+    assert!(code == Some(101) && !output.contains("restart 1"));
+}
+
+#[test]
+fn a_stopped_rank_that_the_others_have_left_out_is_replaced() {
+    as_rank(|mut group| {
+        if me(&group) == 1 {
+            kill_process(getpid(), Signal::STOP).unwrap();
+        } else if !group.is_newcomer() {
+            let hurried = group.with_timeout(Duration::from_secs(2));
+            hurried.barrier().wait().unwrap_err();
+            group = hurried.shrink().wait().unwrap().with_timeout(PATIENCE).grow_to(3..).wait().unwrap();
+        }
+        count(group, 3, 0, 1);
+    });
+    let mut launcher = Launcher::start("-n 3 --max-restarts 1", &[]);
+    let (code, output) = launcher.finish();
+    assert!(code == Some(0) && output.contains("gone on without rank 1, which has not exited"));
+    assert!(output.contains("[rank 1, restart 1] world rank 3 has finished among 3"));
+}
+
+#[test]
+fn a_failed_job_does_not_wait_for_its_stopped_rank() {
+    as_rank(|group| {
+        match me(&group) {
+            0 => group.with_timeout(Duration::from_secs(1)).barrier().wait().unwrap(),
+            _ => kill_process(getpid(), Signal::STOP).unwrap(),
+        };
+    });
+    let mut launcher = Launcher::start("-n 2 --max-restarts 0 --keep-going", &[]);
+    let (code, output) = launcher.finish();
+    assert!(code == Some(101) && output.contains("the ranks that are left do not answer"));
+}
+
+#[test]
+fn a_replacement_that_takes_the_dead_rank_s_port_does_not_hide_the_death() {
+    as_rank(|group| {
+        if me(&group) == 0 {
+            println!("pid {}", process::id());
+        }
+        if me(&group) == 1 {
+            println!("victim {}", process::id());
+        }
+        let mut group = group;
+        if !group.is_newcomer() {
+            futures::executor::block_on(group.failed());
+            group = group.grow_to(2..).wait().unwrap();
+        }
+        count(group, 2, 0, 1);
+    });
+    // Outside the range from which the system picks ports.
+    let mut launcher = Launcher::start("-n 2 --max-restarts 1", &[("COLLECTIX_PORTS", "28710-28729")]);
+    let pids =
+        ["pid ", "victim "].map(|words| Pid::from_raw(launcher.after(words).parse().unwrap()).unwrap());
+    // The survivor dials only when the replacement has the port.
+    kill_process(pids[0], Signal::STOP).unwrap();
+    kill_process(pids[1], Signal::KILL).unwrap();
+    launcher.after("[rank 1, restart 1] running 1 test");
+    thread::sleep(Duration::from_millis(300));
+    kill_process(pids[0], Signal::CONT).unwrap();
+    launcher.after("world rank 2 has finished among 2");
+    assert_eq!(launcher.finish().0, Some(0));
 }

@@ -75,6 +75,10 @@ impl Shard {
         self.members.len()
     }
 
+    pub fn team_count(&self) -> usize {
+        self.cuts.len() - 1
+    }
+
     pub fn has_lost_members(&self) -> bool {
         self.has_lost_members
     }

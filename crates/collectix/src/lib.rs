@@ -80,6 +80,8 @@ pub use self::buffer::{Buffer, BufferMut, Elements, ElementsMut, ForeignBuffer, 
 pub use self::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use self::runtime::worker::dispose;
+#[doc(hidden)]
+pub use self::telemetry::announce;
 
 /// Joins the ranks that the environment describes, or makes a group of one if it describes none.
 ///

@@ -192,7 +192,7 @@ fn a_mistake_is_refused_with_its_line() {
         ("[rack]", "[racks]", "line 9: unknown key \"racks\""),
         ("hosts = 2", "hosts = 0", "line 10: hosts: expected a whole number, 1 or more"),
         ("3:1", "1:3", "line 11: oversubscription: expected 1 or more"),
-        ("[0, 3]", "[3, 3]", "line 14: hosts: expected two different numbers"),
+        ("[0, 3]", "[3, 3]", "line 14: hosts: expected two different ends"),
         ("hosts = [0, 3]", "", "line 13: link: it needs either ranks or hosts"),
         ("infiniband", "omnipath", "line 2: preset: there is no preset \"omnipath\"; there are ethernet"),
         ("version = 1", "version = 3", "line 1: version: this release reads up to 2, not 3"),

@@ -230,7 +230,15 @@ impl Synchronizer {
     fn adopt_lost_pieces(&mut self) {
         let group = &self.elastic.internal;
         if self.options.sharded && self.shard.member_count() != group.size() {
+            let teams = self.shard.team_count();
             self.shard.redistribute(&self.layout, &world_ranks(group), group.rank());
+            if group.rank() == 0 && self.shard.team_count() < teams {
+                let lost = teams - self.shard.team_count();
+                let text = format!(
+                    "{lost} of the optimiser's {teams} shards went with their ranks, and start from zero"
+                );
+                collectix::announce(group.world_rank(0), &text);
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ use super::version::Terms;
 use crate::actor::scheduler::Scheduler;
 use crate::actor::transport::{Transport, TransportConfig, TransportInput};
 use crate::error::Result;
+use crate::net::interfaces;
 use crate::progress::{Rank, WaitPolicy};
 use crate::runtime::threads::{PendingActor, transport_thread};
 use crate::telemetry::FlightLog;
@@ -48,6 +49,7 @@ impl Actors {
             me,
             founders,
             key,
+            machine: interfaces::machine(),
             credentials: peer.credentials.clone(),
             version: Terms::own(peer.topology.digest).0,
             token: peer.token.clone(),

@@ -3,13 +3,14 @@
 //! Any member may die meanwhile. So a newcomer applies to several at a time, and follows the job from one list of members
 //! to the next.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collectix_core::roster::Roster;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{sleep, timeout, timeout_at};
 
 use super::actors::{Actors, Identity};
@@ -23,13 +24,14 @@ use super::store_source::StoreSource;
 use super::version::Terms;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::net::Reach;
+use crate::net::{self, Endpoint, Reach};
 use crate::platform::files;
 use crate::progress::Rank;
 use crate::secret::Secret;
 use crate::transport::application::{self, Admission, Answer, LEASE, MemberList, Question};
-use crate::transport::auth::is_hangup;
+use crate::transport::auth::{Authenticator, is_hangup};
 use crate::transport::directory::PeerInfo;
+use crate::transport::handshake::Hello;
 use crate::transport::inquiry::Asker;
 
 /// To how many members a newcomer applies at a time.
@@ -132,28 +134,50 @@ impl Newcomer {
         let mut found = self.find().await?;
         loop {
             let (listener, info) = self.listen(found.own)?;
-            for round in 0_u64.. {
-                self.long_join
-                    .note("the job is running, but has not called `grow` with room for it".to_owned());
-                let list = self.list.clone().expect("a member has been found");
-                let question = Question::Apply { job: list.job, epoch: list.epoch, info: info.clone() };
-                let mut members = list.endpoints;
-                let first = info.key.wrapping_add(round * SPONSORS as u64) % members.len().max(1) as u64;
-                members.rotate_left(first as usize);
-                let apply = |member| first_answer(&found.asker, routes(member), &question, LEASE + PATIENCE);
-                let answers = stream::iter(&members).map(apply).buffer_unordered(SPONSORS);
-                let answer = answers.filter_map(|answer| std::future::ready(answer.ok())).next().await;
-                match answer.map(|(answer, _)| answer) {
-                    Some(Answer::Admitted(admission)) => return Ok((listener, info.key, admission)),
-                    Some(Answer::TooLate) => break,
-                    Some(Answer::Members(later)) if later.job == list.job => self.note_list(later),
-                    _ => {
-                        sleep(PAUSE).await;
-                        found = self.find().await?;
-                    }
+            let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_listen)?;
+            let (may_be_dialled, Endpoint { machine, .. }) =
+                (self.may_have_member_s_port(&info), &info.endpoint);
+            let authenticator = self.config.peer.credentials.for_acceptor(info.key, *machine);
+            let admission = tokio::select! {
+                admission = self.apply(&mut found, &info) => admission?,
+                never = turn_dials_away(&listener, &authenticator), if may_be_dialled => never,
+            };
+            if let Some(admission) = admission {
+                return Ok((listener.into_std().map_err(cannot_listen)?, info.key, admission));
+            }
+        }
+    }
+
+    /// Returns nothing if this key has been admitted and left out again.
+    async fn apply(&mut self, found: &mut Found, info: &PeerInfo) -> Result<Option<Admission>> {
+        let mut first_sponsor = info.key;
+        loop {
+            self.long_join.note("the job is running, but has not called `grow` with room for it".to_owned());
+            let list = self.list.clone().expect("a member has been found");
+            let question = Question::Apply { job: list.job, epoch: list.epoch, info: info.clone() };
+            let mut members = list.endpoints;
+            let first = first_sponsor % members.len().max(1) as u64;
+            members.rotate_left(first as usize);
+            first_sponsor = first_sponsor.wrapping_add(SPONSORS as u64);
+            let apply = |member| first_answer(&found.asker, routes(member), &question, LEASE + PATIENCE);
+            let answers = stream::iter(&members).map(apply).buffer_unordered(SPONSORS);
+            let answer = answers.filter_map(|answer| std::future::ready(answer.ok())).next().await;
+            match answer.map(|(answer, _)| answer) {
+                Some(Answer::Admitted(admission)) => return Ok(Some(admission)),
+                Some(Answer::TooLate) => return Ok(None),
+                Some(Answer::Members(later)) if later.job == list.job => self.note_list(later),
+                _ => {
+                    sleep(PAUSE).await;
+                    *found = self.find().await?;
                 }
             }
         }
+    }
+
+    /// Whether the port may be that of a member that has died. The list of a large job does not have every member.
+    fn may_have_member_s_port(&self, own: &PeerInfo) -> bool {
+        let mut members = self.list.iter().flat_map(|list| &list.endpoints);
+        self.config.peer.network.ports.is_some() || members.any(|member| member.port == own.endpoint.port)
     }
 
     /// Opens this rank's port, under a new key. It faces other machines only if the members' ports do.
@@ -163,7 +187,6 @@ impl Newcomer {
             true => Reach::Machine,
             false => Reach::Cluster { proven: Some(own).filter(|own| !own.is_loopback()) },
         };
-        let cannot_listen = |why| JoinError::new(format!("this process cannot listen: {why}"), &[]);
         Ok(self.config.peer.listen(reach, new_key()?).map_err(cannot_listen)?)
     }
 
@@ -178,7 +201,9 @@ impl Newcomer {
             let source = &self.config.source;
             let why = match &miss {
                 Miss::Refused => {
-                    format!("nothing listens at the addresses from {source}, so the job has ended")
+                    format!(
+                        "nothing listens at the addresses from {source}: the job has ended, or needs COLLECTIX_EXPECT_NEWCOMERS=1"
+                    )
                 }
                 Miss::HungUp => format!(
                     "the members from {source} do not accept it: are COLLECTIX_TOKEN and COLLECTIX_TLS as the job has them?"
@@ -242,6 +267,19 @@ impl Newcomer {
             self.list = Some(list);
         }
     }
+}
+
+fn cannot_listen(why: impl Display) -> JoinError {
+    JoinError::new(format!("this process cannot listen: {why}"), &[])
+}
+
+/// Begins each dial's handshake, and hangs up. That shows the members that whoever had this port before is gone, which
+/// they must know before they can admit anybody. A dial that is meant for this process is made again.
+async fn turn_dials_away(listener: &tokio::net::TcpListener, authenticator: &Authenticator) -> ! {
+    let dials = stream::repeat(()).then(|()| net::accept(listener, || ()));
+    let greet = |socket| timeout(PATIENCE, authenticator.accept::<Hello>(socket)).map(drop);
+    dials.for_each_concurrent(ASKED_AT_ONCE, greet).await;
+    unreachable!("the dials never end")
 }
 
 /// Asks at all the addresses, and takes the first answer.

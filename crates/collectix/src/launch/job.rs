@@ -14,6 +14,7 @@ use super::nodes::Nodes;
 use super::records::Records;
 use super::supervisor;
 use crate::bootstrap::settings::LAUNCH_VARIABLE;
+use crate::platform::environment::switch;
 use crate::secret;
 
 const TOKEN: &str = "COLLECTIX_TOKEN";
@@ -100,7 +101,8 @@ impl Job {
     /// [`init`](crate::init) joins the running job, whose members must call [`grow`](crate::Group::grow).
     ///
     /// The job succeeds if its members have gone on without each rank that failed, and the rest exit with status 0. If all
-    /// the ranks of a job on one host have failed, it starts again from the beginning, which counts as one restart. A
+    /// the members were this launcher's and have failed, the job starts again from the beginning, which counts as one
+    /// restart. A rank that still runs five seconds after the others have left it out is killed, and then replaced. A
     /// failure that finds no restart left stops the job, unless it [keeps going](Self::keep_going).
     pub fn max_restarts(mut self, count: usize) -> Self {
         self.max_restarts = Some(count);
@@ -169,6 +171,17 @@ impl Job {
         outcome.map_err(|Failure(cause, aftermath)| {
             Failure(cause, Aftermath { records: records.find(), ..aftermath })
         })
+    }
+
+    /// Whether the ranks are to join a job that is already running.
+    pub(super) fn joins_running(&self) -> bool {
+        self.variable("COLLECTIX_JOIN_RUNNING").and_then(|value| switch(&value)) == Some(true)
+    }
+
+    /// The master of the running job that the ranks are to join, if the user has named one.
+    pub(super) fn master_to_join(&self) -> Option<(String, u16)> {
+        let port = self.variable("MASTER_PORT").filter(|_| self.joins_running())?.parse().ok()?;
+        Some((self.variable("MASTER_ADDR")?, port))
     }
 
     /// The value that a variable has for the ranks.

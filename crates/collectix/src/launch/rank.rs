@@ -1,10 +1,11 @@
 //! Supervises one running rank: forwards signals to it, relays its output, and cleans up when it ends.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tokio::sync::{broadcast, mpsc, watch};
+use tokio::sync::{Notify, broadcast, mpsc, watch};
 use tokio::time::sleep;
 
 use super::failure::Cause;
@@ -26,6 +27,8 @@ pub(super) struct RankProcess {
     pub(super) rank: usize,
     pub(super) tree: ProcessTree,
     pub(super) signals: broadcast::Receiver<Signal>,
+    /// Asks for this process alone to be killed.
+    pub(super) kill: Arc<Notify>,
     pub(super) events: mpsc::UnboundedSender<Event>,
 }
 
@@ -58,6 +61,10 @@ impl RankProcess {
         let status = loop {
             tokio::select! {
                 status = self.tree.root.wait() => break status,
+                () = self.kill.notified() => {
+                    self.tree.signal(Signal::KILL);
+                    signalled = Some(Signal::KILL);
+                }
                 Ok(signal) = self.signals.recv() => {
                     self.tree.signal(signal);
                     signalled = Some(signal);

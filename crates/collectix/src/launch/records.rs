@@ -7,6 +7,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use collectix_core::dump::Dump;
 use futures::StreamExt;
 use tokio::task::spawn_blocking;
 
@@ -35,14 +36,24 @@ impl Records {
     /// Writes the record of each rank that is still running, where the rank itself would.
     pub async fn collect(&mut self) {
         let collect_all = async {
-            let mut entries = spawn_blocking(Entry::list).await.ok()?.ok()?;
-            entries.retain(|entry| entry.launch.as_ref() == Some(&self.launch));
+            let entries = self.running_ranks().await;
             self.folders.extend(entries.iter().filter_map(|entry| entry.dump_dir.clone()));
-            Some(
-                futures::stream::iter(entries).map(collect_one).buffer_unordered(RANKS_AT_ONCE).count().await,
-            )
+            futures::stream::iter(entries).map(collect_one).buffer_unordered(RANKS_AT_ONCE).count().await
         };
         _ = tokio::time::timeout(COLLECT_LIMIT, collect_all).await;
+    }
+
+    /// Whether some ranks are running, and none of them answers.
+    pub async fn are_all_ranks_stopped(&self) -> bool {
+        let entries = futures::stream::iter(self.running_ranks().await);
+        let answers = entries.map(async |entry| record_of(&entry, 0).await.is_some());
+        let any_answer = answers.buffer_unordered(RANKS_AT_ONCE).any(std::future::ready);
+        tokio::time::timeout(COLLECT_LIMIT, any_answer).await.is_err()
+    }
+
+    async fn running_ranks(&self) -> Vec<Entry> {
+        let entries = spawn_blocking(Entry::list).await.ok().and_then(Result::ok).unwrap_or_default();
+        entries.into_iter().filter(|entry| entry.launch.as_ref() == Some(&self.launch)).collect()
     }
 
     /// The records that have been written since the job began.
@@ -66,7 +77,10 @@ impl Records {
 
 async fn collect_one(entry: Entry) -> Option<PathBuf> {
     let folder = entry.dump_dir.clone()?;
-    let record =
-        Observer::of(&entry).ok()?.record((entry.job, entry.rank), &entry.endpoint, usize::MAX).await.ok()?;
+    let record = record_of(&entry, usize::MAX).await?;
     spawn_blocking(move || flight::write(&record, &folder, "collected")).await.ok()?.ok()
+}
+
+async fn record_of(entry: &Entry, recent: usize) -> Option<Dump> {
+    Observer::of(entry).ok()?.record((entry.job, entry.rank), &entry.endpoint, recent).await.ok()
 }

@@ -22,9 +22,10 @@ pub(super) struct Starter<'a> {
 
 impl<'a> Starter<'a> {
     pub fn new(job: &'a Job) -> Result<Self, Cause> {
-        let (master, _reserved) = match &job.nodes {
-            Some(nodes) => (nodes.check(job.ranks).map_err(Cause::Nodes)?, None),
-            None => {
+        let (master, _reserved) = match (&job.nodes, job.master_to_join()) {
+            (Some(nodes), _) => (nodes.check(job.ranks).map_err(Cause::Nodes)?, None),
+            (None, Some(master)) => (master, None),
+            (None, None) => {
                 let port = Port::reserve().map_err(Cause::Setup)?;
                 ((port.address.ip().to_string(), port.address.port()), Some(port))
             }

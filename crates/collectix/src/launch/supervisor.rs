@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::future;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::{Notify, broadcast, mpsc};
 use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -22,13 +23,14 @@ use crate::platform::process::{Interrupts, Signal};
 const EXIT_WINDOW: Duration = Duration::from_secs(1);
 /// How long a rank has between being asked to stop and being killed.
 const GRACE: Duration = Duration::from_secs(5);
+/// How often a launcher that replaces ranks looks for those that hang.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(job: &Job, records: &mut Records) -> Result<(), Failure> {
     let (output, mut output_errors) = Output::start().map_err(Cause::Setup)?;
     let (mut interrupts, mut restarts_used) = (Interrupts::catch().map_err(Cause::Setup)?, 0);
     loop {
-        let has_other_nodes = job.nodes.as_ref().is_some_and(|nodes| nodes.count > 1);
-        let restarts = job.max_restarts.map(|limit| Restarts::new(limit, restarts_used, has_other_nodes));
+        let restarts = job.max_restarts.map(|limit| Restarts::new(job, limit, restarts_used));
         let (events, received) = mpsc::unbounded_channel();
         let mut supervisor = Supervisor {
             job,
@@ -98,6 +100,9 @@ struct Supervisor<'a> {
 struct Running {
     rank: usize,
     has_exited: bool,
+    kill: Arc<Notify>,
+    /// Since when the job has been seen to go on without it.
+    left_out_since: Option<Instant>,
     /// The number of the restart that follows once the process has let go of its ports and its devices.
     restart: Option<usize>,
 }
@@ -129,12 +134,16 @@ impl Supervisor<'_> {
             None => format!("[rank {rank}] "),
         };
         let serial = store.map_or(rank, |store| store.serial);
-        self.running.insert(serial, Running { rank, has_exited: false, restart: None });
+        let kill = Arc::new(Notify::new());
+        let running =
+            Running { rank, has_exited: false, kill: Arc::clone(&kill), left_out_since: None, restart: None };
+        self.running.insert(serial, running);
         let process = RankProcess {
             serial,
             rank,
             tree,
             signals: self.signals.subscribe(),
+            kill,
             events: self.events.clone(),
         };
         while self.ranks.try_join_next().is_some() {}
@@ -143,6 +152,7 @@ impl Supervisor<'_> {
 
     /// Returns when every rank's processes are gone.
     async fn watch(&mut self, mut events: mpsc::UnboundedReceiver<Event>) {
+        let mut next_check = Instant::now() + CHECK_INTERVAL;
         while !self.running.is_empty() {
             tokio::select! {
                 biased;
@@ -160,7 +170,43 @@ impl Supervisor<'_> {
                     self.collect_records().await;
                     self.send(signal);
                 }
+                () = sleep_until(next_check), if self.restarts.is_some() && !self.is_stopping => {
+                    self.kill_left_out();
+                    self.stop_if_stranded().await;
+                    next_check = Instant::now() + CHECK_INTERVAL;
+                }
             }
+        }
+    }
+
+    /// Kills the processes that have neither exited nor joined again since the job went on without them.
+    fn kill_left_out(&mut self) {
+        let (left_out, mut killed) =
+            (self.restarts.as_ref().map(Restarts::left_out).unwrap_or_default(), Vec::new());
+        for (serial, process) in &mut self.running {
+            let since = process.left_out_since.unwrap_or_else(Instant::now);
+            process.left_out_since = left_out.contains(serial).then_some(since);
+            if process.left_out_since.take_if(|since| since.elapsed() >= GRACE).is_some() {
+                process.kill.notify_one();
+                killed.push(process.rank);
+            }
+        }
+        for rank in killed {
+            self.tell(format!(
+                "the others have gone on without rank {rank}, which has not exited: killing it"
+            ));
+        }
+    }
+
+    /// Stops a job that has failed and has only stopped ranks left, which would never exit.
+    async fn stop_if_stranded(&mut self) {
+        if self.restarts.as_ref().is_some_and(Restarts::is_stranded)
+            && self.running.values().all(|process| process.restart.is_none())
+            && let Some(records) = &self.records
+            && records.are_all_ranks_stopped().await
+        {
+            self.tell("the ranks that are left do not answer: stopping them".to_owned());
+            self.send(Signal::TERMINATE);
         }
     }
 

@@ -24,7 +24,7 @@ pub(crate) fn call_span(rank: usize, group: &str, call: impl FnOnce() -> Signatu
 }
 
 /// Logs a warning that the user must not miss. A program that has set no `tracing` subscriber gets it on stderr.
-pub(crate) fn announce(rank: impl Into<Option<usize>>, text: &str) {
+pub fn announce(rank: impl Into<Option<usize>>, text: &str) {
     let rank = rank.into();
     if tracing::dispatcher::has_been_set() {
         tracing::warn!(target: "collectix", rank, "{text}");

@@ -2,6 +2,9 @@
 //!
 //! Each end sends a fresh challenge, and answers the other's with a MAC. Making the MAC takes the job's secret
 //! and the acceptor's key, and reveals neither. So a dialler also knows that it has reached the right process.
+//!
+//! The acceptor adds a *receipt*, which needs no secret: a digest of both challenges, its MAC and its machine. A wrong MAC
+//! with a right receipt has not been damaged on the way. It comes from another process that has taken the rank's port.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
@@ -46,6 +49,8 @@ pub(crate) struct JobCredentials {
 /// Authenticates either end of the connections that one rank accepts.
 pub(crate) struct Authenticator {
     secret: Secret,
+    /// The acceptor's.
+    machine: u64,
     tls: Option<TlsConfig>,
 }
 
@@ -91,9 +96,9 @@ pub(crate) enum Caller<T> {
 }
 
 impl JobCredentials {
-    /// `key` is the acceptor's key in the directory.
-    pub fn for_acceptor(&self, key: u64) -> Authenticator {
-        Authenticator { secret: self.secret.derive(&key.to_le_bytes()), tls: self.tls.clone() }
+    /// Takes the acceptor's key and machine, as the directory has them.
+    pub fn for_acceptor(&self, key: u64, machine: u64) -> Authenticator {
+        Authenticator { secret: self.secret.derive(&key.to_le_bytes()), machine, tls: self.tls.clone() }
     }
 }
 
@@ -166,10 +171,13 @@ impl Authenticator {
         if read_preamble(&mut stream).await? != PREAMBLE {
             return Err(wrong_peer());
         }
-        let (theirs, mac): (Nonce, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
+        let (theirs, mac, receipt): (Nonce, Mac, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
         let challenges = [ours, theirs];
         if !self.secret.verify(&mac, "acceptor", &challenges) {
-            return Err(wrong_peer());
+            let is_port_taken = receipt == self.receipt(&challenges, &mac);
+            let taken =
+                || io::Error::new(ErrorKind::ConnectionRefused, "another process has the rank's port");
+            return Err(if is_port_taken { taken() } else { wrong_peer() });
         }
         Ok(AuthenticatedStream { stream, secret: self.secret.clone(), challenges })
     }
@@ -184,12 +192,17 @@ impl Authenticator {
             _ => return Err(wrong_peer()),
         }
         let challenges: [Nonce; 2] = [codec::read(&mut stream, MESSAGE_LIMIT).await?, secret::nonce()?];
-        send_with_preamble(&mut stream, &(challenges[1], self.secret.sign("acceptor", &challenges))).await?;
+        let proof = self.secret.sign("acceptor", &challenges);
+        send_with_preamble(&mut stream, &(challenges[1], proof, self.receipt(&challenges, &proof))).await?;
         let (hello, mac): (T, Mac) = codec::read(&mut stream, MESSAGE_LIMIT).await?;
         if !self.secret.verify(&mac, "dialler", &(challenges, &hello)) {
             return Err(wrong_peer());
         }
         Ok(Caller::Member(AuthenticatedStream { stream, secret: self.secret.clone(), challenges }, hello))
+    }
+
+    fn receipt(&self, challenges: &[Nonce; 2], mac: &Mac) -> Mac {
+        Secret::default().sign("receipt", &(challenges, mac, self.machine))
     }
 }
 
@@ -261,8 +274,10 @@ mod tests {
 
     use super::*;
 
+    /// Each token has a machine of its own.
     fn pass(token: &str, key: u64) -> Authenticator {
-        JobCredentials { secret: Secret::default().derive(token.as_bytes()), tls: None }.for_acceptor(key)
+        let credentials = JobCredentials { secret: Secret::default().derive(token.as_bytes()), tls: None };
+        credentials.for_acceptor(key, token.as_bytes()[0].into())
     }
 
     async fn listener() -> (TcpListener, SocketAddr) {
@@ -296,6 +311,14 @@ mod tests {
             let (_, called) = tokio::join!(stranger, call(&addresses, pass("a", 1)));
             assert_eq!(is_refusal(&called.err().unwrap()), is_evidence);
         }
+    }
+
+    #[tokio::test]
+    async fn another_process_at_a_rank_s_port_on_its_machine_counts_as_a_refusal() {
+        let (listener, address) = listener().await;
+        let addresses = [address];
+        let (_, called) = tokio::join!(answer(&listener, pass("a", 2)), call(&addresses, pass("a", 1)));
+        assert!(is_refusal(&called.err().unwrap()));
     }
 
     #[tokio::test]

@@ -59,6 +59,7 @@ pub(crate) struct TransportConfig {
     pub founders: usize,
     /// This process's key in the directory.
     pub key: u64,
+    pub machine: u64,
     pub credentials: JobCredentials,
     /// The version of the library, as applicants are told it.
     pub version: String,
@@ -185,7 +186,8 @@ impl Transport {
         let (config, state) = (&self.config, self.peers.entry(peer).or_default());
         let dialler = state.dialler.get_or_insert_with(|| {
             let route = Route { directory, from: config.me, to: peer, links: config.links.clone() };
-            let authenticator = config.credentials.for_acceptor(route.peer().key);
+            let authenticator =
+                config.credentials.for_acceptor(route.peer().key, route.peer().endpoint.machine);
             Rc::new(Dialler::new(route, authenticator, state.source))
         });
         let (dialler, session) =
@@ -225,7 +227,7 @@ impl Transport {
     }
 
     fn authenticate(&mut self, socket: TcpStream) {
-        let authenticator = self.config.credentials.for_acceptor(self.config.key);
+        let authenticator = self.config.credentials.for_acceptor(self.config.key, self.config.machine);
         let responder = self.responder.clone();
         let applicants_secret = self.directory.as_deref().map(|directory| self.applicants_secret(directory));
         let greet = async move {

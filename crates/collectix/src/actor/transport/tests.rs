@@ -34,6 +34,7 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
         founders: 2,
         version: String::new(),
         key: KEY,
+        machine: 0,
         credentials: JobCredentials::default(),
         links: Default::default(),
         checksums: None,
@@ -51,7 +52,7 @@ async fn start(scheduler: &PendingActor<Scheduler>) -> (Addr<Transport>, SocketA
 /// Dials the transport as rank 1.
 async fn dial(address: SocketAddr, purpose: Purpose) -> (MaybeTlsStream, Reply) {
     let candidates = Candidates { addresses: vec![address], is_first_proven: false };
-    let stream = JobCredentials::default().for_acceptor(KEY).dial(&candidates, &Patience::default()).await;
+    let stream = JobCredentials::default().for_acceptor(KEY, 0).dial(&candidates, &Patience::default()).await;
     stream.unwrap().send_hello(&Hello { from: 1, key: KEY + 1, purpose }).await.unwrap()
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct RdmaSettings {
     /// Or else why this rank does not use RDMA.
     adapter: Result<Arc<Adapter>, String>,
     /// A link that cannot be set up is an error, rather than a reason for TCP.
-    pub(super) is_required: bool,
+    pub is_required: bool,
 }
 
 impl Default for RdmaSettings {
