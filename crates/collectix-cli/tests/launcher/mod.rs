@@ -56,6 +56,7 @@ impl Launcher {
             self.seen += &(line + "\n");
         }
         println!("{}", self.seen);
+        assert!(self.lines.is_disconnected(), "the launcher has not exited");
         (self.child.wait().unwrap().code(), &self.seen)
     }
 }

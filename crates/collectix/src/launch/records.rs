@@ -45,10 +45,10 @@ impl Records {
 
     /// Whether some ranks are running, and none of them answers.
     pub async fn are_all_ranks_stopped(&self) -> bool {
-        let entries = futures::stream::iter(self.running_ranks().await);
-        let answers = entries.map(async |entry| record_of(&entry, 0).await.is_some());
+        let entries = self.running_ranks().await;
+        let answers = futures::stream::iter(&entries).map(async |entry| record_of(entry, 0).await.is_some());
         let any_answer = answers.buffer_unordered(RANKS_AT_ONCE).any(std::future::ready);
-        tokio::time::timeout(COLLECT_LIMIT, any_answer).await.is_err()
+        !entries.is_empty() && tokio::time::timeout(COLLECT_LIMIT, any_answer).await != Ok(true)
     }
 
     async fn running_ranks(&self) -> Vec<Entry> {
