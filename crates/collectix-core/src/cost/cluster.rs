@@ -1,4 +1,4 @@
-//! The times of a group that spans several machines, in nanoseconds.
+//! The times of a group that spans several machines or has a topology file, in nanoseconds.
 //!
 //! The arithmetic is IEEE 754's basic operations in a fixed order, which give the same bits on every processor.
 
@@ -14,8 +14,9 @@ const MARGIN: f64 = 1.02;
 
 /// The algorithm that should be quickest over so many rounds of this length.
 pub fn choose(problem: &Problem, rounds: usize, bytes: usize) -> Algorithm {
-    // With one rank on each host, two levels would only repeat a flat algorithm.
-    let is_distinct = |&algorithm: &Algorithm| algorithm != TwoLevel || problem.topology.largest_host() > 1;
+    // With one host, or one rank on each, two levels would only repeat a flat algorithm.
+    let has_two_levels = problem.topology.hosts().len() > 1 && problem.topology.largest_host() > 1;
+    let is_distinct = |&algorithm: &Algorithm| algorithm != TwoLevel || has_two_levels;
     let timed = problem
         .algorithms()
         .filter(is_distinct)

@@ -5,7 +5,7 @@
 //!
 //! | module | its job |
 //! | --- | --- |
-//! | `one_machine` | The times of a group that uses no network interface |
+//! | `one_machine` | The times of a group that uses no network interface and has no topology file |
 //! | `cluster` | The times of any other group, from the profiles of its algorithms |
 //! | `profile` | What each pattern of messages costs on a topology, whatever the length |
 //! | `fabric` | The ports, interfaces, uplinks and links that messages share |
@@ -36,6 +36,7 @@ pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
         return if is_split { HalvingDoubling } else { RecursiveDoubling };
     }
     let rounds = bytes.div_ceil(problem.topology.round_bytes()).max(1);
-    let choose = if problem.topology.is_one_machine() { one_machine::choose } else { cluster::choose };
+    let is_undescribed_machine = problem.topology.is_one_machine() && problem.topology.network().is_none();
+    let choose = if is_undescribed_machine { one_machine::choose } else { cluster::choose };
     choose(problem, rounds, bytes.div_ceil(rounds))
 }

@@ -37,7 +37,7 @@ fn no_algorithm_beats_the_choice_by_a_tenth() {
     let presets = Network::PRESETS.iter().map(|name| Network::preset(name).unwrap());
     for network in presets.chain([SMALL_RACKS.parse().unwrap()]) {
         for (ranks, bytes) in
-            [16, 24].into_iter().flat_map(|ranks| [1, 16, 256, 4096].map(|it| (ranks, it << 10)))
+            [8, 16, 24].into_iter().flat_map(|ranks| [1, 16, 256, 4096].map(|it| (ranks, it << 10)))
         {
             assert_near_the_best(&network, ranks, bytes);
         }

@@ -17,6 +17,8 @@ mod transfer;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use collectix::{Group, ReduceOp};
 
@@ -233,13 +235,19 @@ impl Synchronizer {
             let teams = self.shard.team_count();
             self.shard.redistribute(&self.layout, &world_ranks(group), group.rank());
             if group.rank() == 0 && self.shard.team_count() < teams {
-                let lost = teams - self.shard.team_count();
-                let text = format!(
-                    "{lost} of the optimiser's {teams} shards went with their ranks, and start from zero"
-                );
-                collectix::announce(group.world_rank(0), &text);
+                warn_of_lost_shards(teams - self.shard.team_count(), teams);
             }
         }
+    }
+}
+
+/// A process's first such warning reaches even a program that has no `tracing` subscriber.
+fn warn_of_lost_shards(lost: usize, all: usize) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    let text = format!("{lost} of the optimiser's {all} shards went with their ranks, and start from zero");
+    match HAS_WARNED.swap(true, Relaxed) {
+        false => collectix::announce(None, &text),
+        true => tracing::warn!("{text}"),
     }
 }
 
