@@ -63,7 +63,10 @@ pub async fn split(
             beyond.extend(is_slow_in_place_of(meter, alone, lead, host).await?.then_some(host));
         }
         // One host alone cannot fill an uplink that is as fast as its interface.
-        if beyond.contains(&receiver) && (2..=members.len() - 2).contains(&beyond.len()) {
+        let is_plausible = beyond.contains(&receiver) && (2..=members.len() - 2).contains(&beyond.len());
+        let near = members.iter().copied().filter(|host| !beyond.contains(host));
+        let crossing = Vec::from_iter(near.zip(beyond.iter().copied()));
+        if is_plausible && share_a_bottleneck(meter, alone, &crossing).await? {
             beyond.into_iter().for_each(|host| racks[host] = hosts);
             racks = renumbered(&racks);
         } else {
@@ -71,6 +74,18 @@ pub async fn split(
         }
     }
     Ok(racks)
+}
+
+/// Whether some flows are slower together than alone, in each of three measurements. No host both sends and receives here.
+/// Under the full load every host does, and its acknowledgements may wait behind its data, which slows a flow too.
+async fn share_a_bottleneck(meter: &Meter<'_>, alone: &Matrix, flows: &[Flow]) -> Result<bool> {
+    let sum: f64 = flows.iter().map(|&flow| alone[flow]).sum();
+    for _ in 0..3 {
+        if meter.total_rate(flows).await? >= SLOW * sum {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Whether the sender of `lead` is slow to `host`, by two measurements out of three. Whoever sent to `host` sends to the
