@@ -53,13 +53,17 @@ impl Meter<'_> {
 
     /// The bytes a second of all the flows together. They are not simply added up, because a flow that outlasts the
     /// others gets their share too.
+    ///
+    /// Flows that overflow a queue may lose their last packets, and then stand still until a timer expires. So this takes
+    /// the better of a short transfer, which may fit the queue, and a long one, in which that pause counts for less.
     pub async fn total_rate(&self, flows: &[Flow]) -> Result<f64> {
-        let seconds = 2.0 * self.clock.transfer_time.as_secs_f64();
-        let lengths =
-            self.rates(flows).await?.into_iter().map(|rate| FIRST_BYTES.max((rate * seconds) as usize));
-        let lengths = Vec::from_iter(lengths);
-        let longest = self.transfer(flows, &lengths).await?.into_iter().fold(0.0, f64::max);
-        Ok(lengths.iter().sum::<usize>() as f64 / longest)
+        let (rates, mut best) = (self.rates(flows).await?, 0.0_f64);
+        for seconds in [1.0, 5.0].map(|factor| factor * self.clock.transfer_time.as_secs_f64()) {
+            let lengths = Vec::from_iter(rates.iter().map(|rate| FIRST_BYTES.max((rate * seconds) as usize)));
+            let longest = self.transfer(flows, &lengths).await?.into_iter().fold(0.0, f64::max);
+            best = best.max(lengths.iter().sum::<usize>() as f64 / longest);
+        }
+        Ok(best)
     }
 
     /// The seconds that each flow takes for its length. As many ranks share a flow as both its hosts have, since one

@@ -76,11 +76,11 @@ pub async fn split(
     Ok(racks)
 }
 
-/// Whether some flows are slower together than alone, in each of three measurements. No host both sends and receives here.
+/// Whether some flows are slower together than alone, in each of two measurements. No host both sends and receives here.
 /// Under the full load every host does, and its acknowledgements may wait behind its data, which slows a flow too.
 async fn share_a_bottleneck(meter: &Meter<'_>, alone: &Matrix, flows: &[Flow]) -> Result<bool> {
     let sum: f64 = flows.iter().map(|&flow| alone[flow]).sum();
-    for _ in 0..3 {
+    for _ in 0..2 {
         if meter.total_rate(flows).await? >= SLOW * sum {
             return Ok(false);
         }
@@ -109,14 +109,15 @@ async fn is_slow_in_place_of(
 }
 
 /// What each rack can send to the others when all its hosts do. It is empty if there is one rack.
-pub async fn uplinks(meter: &Meter<'_>, racks: &[usize]) -> Result<Vec<f64>> {
+pub async fn uplinks(meter: &Meter<'_>, alone: &Matrix, racks: &[usize]) -> Result<Vec<f64>> {
     let (count, mut uplinks) = (racks.iter().max().map_or(0, |last| last + 1), Vec::new());
     for rack in (0..count).filter(|_| count > 1) {
         let (inside, mut outside): (Vec<_>, Vec<_>) = (0..racks.len()).partition(|&host| racks[host] == rack);
         // One host of each rack in turn, so that no other uplink is the limit.
         outside.sort_by_cached_key(|&host| racks[..host].iter().filter(|&&rack| rack == racks[host]).count());
         let flows = Vec::from_iter(inside.into_iter().zip(outside.into_iter().cycle()));
-        uplinks.push(meter.total_rate(&flows).await?);
+        // An uplink carries at least what one flow has got through it.
+        uplinks.push(flows.iter().map(|&flow| alone[flow]).fold(meter.total_rate(&flows).await?, f64::max));
     }
     Ok(uplinks)
 }

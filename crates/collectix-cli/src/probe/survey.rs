@@ -70,7 +70,7 @@ impl Survey {
             Self { racks: Vec::new(), hosts, rates, latencies, uplinks: Vec::new(), within_host: None };
         survey.racks =
             racks::split(&meter, &survey.rates, &loaded, racks::of_single_pairs(&survey.rates)).await?;
-        survey.uplinks = racks::uplinks(&meter, &survey.racks).await?;
+        survey.uplinks = racks::uplinks(&meter, &survey.rates, &survey.racks).await?;
         for _ in 0..RETRIES {
             survey.retry_slow_links(&meter).await?;
         }
