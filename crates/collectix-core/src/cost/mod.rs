@@ -36,7 +36,11 @@ pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
         return if is_split { HalvingDoubling } else { RecursiveDoubling };
     }
     let rounds = bytes.div_ceil(problem.topology.round_bytes()).max(1);
-    let is_undescribed_machine = problem.topology.is_one_machine() && problem.topology.network().is_none();
-    let choose = if is_undescribed_machine { one_machine::choose } else { cluster::choose };
+    let has_described_links = problem.topology.network().is_some() && problem.topology.ranks() > 1;
+    let choose = if problem.topology.is_one_machine() && !has_described_links {
+        one_machine::choose
+    } else {
+        cluster::choose
+    };
     choose(problem, rounds, bytes.div_ceil(rounds))
 }

@@ -85,7 +85,7 @@ fn ranks_that_share_an_interface_avoid_algorithms_that_crowd_it() {
 }
 
 #[test]
-fn a_file_changes_the_choice_between_machines_and_not_within_one() {
+fn a_file_changes_the_choice_between_machines_and_within_one() {
     let choice = |ranks_each: u64, file: Option<&str>| {
         let network = file.map(|text| Arc::new(text.parse().unwrap()));
         let topology = Topology::located((0..8).map(|rank| Location::on(rank / ranks_each)), network);
@@ -93,7 +93,21 @@ fn a_file_changes_the_choice_between_machines_and_not_within_one() {
     };
     let slow_uplinks = Some("rack = { hosts = 4, oversubscription = 16 }\nhost.latency = '1 s'");
     assert_eq!([None, slow_uplinks].map(|file| choice(1, file)), [Ring, HalvingDoubling]);
-    assert_eq!([None, slow_uplinks].map(|file| choice(8, file)), [Ring, Ring]);
+    assert_eq!([None, slow_uplinks].map(|file| choice(8, file)), [Ring, Direct]);
+}
+
+#[test]
+fn every_collective_has_a_choice_on_the_smallest_groups_that_have_a_file() {
+    for (ranks, ranks_each) in (1..6).flat_map(|ranks| [(ranks, 1), (ranks, 2), (ranks, 8)]) {
+        let locations = (0..ranks).map(|rank| Location::on(rank / ranks_each));
+        let topology = Topology::located(locations, Some(Arc::default()));
+        for &collective in Collective::ALL {
+            let problem = Problem::new(collective, &topology);
+            for chosen in [0, 64 * MIB].map(|bytes| choose(&problem, bytes)) {
+                assert!(problem.algorithms().any(|algorithm| algorithm == chosen), "{collective}");
+            }
+        }
+    }
 }
 
 #[test]
