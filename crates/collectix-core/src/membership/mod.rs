@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::agreement::Agreement;
 use self::paxos::Electorate;
@@ -110,6 +110,8 @@ pub struct Membership<O> {
     running: Running,
     /// Oldest first.
     decisions: VecDeque<(AgreementId, Arc<Decision>)>,
+    /// Those of the decisions that ended a failed group's `shrink` or `grow`, and removed nobody.
+    fruitless: FxHashSet<AgreementId>,
 }
 
 impl<O> Membership<O> {
@@ -120,6 +122,7 @@ impl<O> Membership<O> {
             groups: FxHashMap::default(),
             running: Running::default(),
             decisions: VecDeque::new(),
+            fruitless: FxHashSet::default(),
         }
     }
 
@@ -293,7 +296,9 @@ impl<O> Membership<O> {
         if let Some(rank) = blamed_rank(group).filter(|_| !*is_blame_lifted) {
             agreement.suspect(rank);
         }
-        if let Some(rank) = silent_again(&self.decisions, group).filter(|_| id.number == REGROUP) {
+        if let Some(rank) =
+            silent_again(&self.decisions, &self.fruitless, group).filter(|_| id.number == REGROUP)
+        {
             agreement.expel(rank);
         }
         latest.iter().flat_map(|decision| &decision.missing).for_each(|&rank| agreement.suspect(rank));
@@ -371,6 +376,9 @@ impl<O> Membership<O> {
             for peer in missing.map(|&rank| roster.peer(rank)).filter(|&peer| view.mux.peer(peer).is_some()) {
                 view.send(peer, id.message(PaxosMessage::Decided(Arc::clone(&decision))));
             }
+            if id.number == REGROUP && group.fault.is_some() && decision.missing.is_empty() {
+                self.fruitless.insert(id);
+            }
             self.remember(id, decision);
         }
         // No collective can succeed without the missing members, so the group fails and none waits for them.
@@ -418,8 +426,10 @@ impl<O> Membership<O> {
     }
 
     fn remember(&mut self, id: AgreementId, decision: Arc<Decision>) {
-        if self.decisions.len() == DECISION_LIMIT {
-            self.decisions.pop_front();
+        if self.decisions.len() == DECISION_LIMIT
+            && let Some((oldest, _)) = self.decisions.pop_front()
+        {
+            self.fruitless.remove(&oldest);
         }
         self.decisions.push_back((id, decision));
     }

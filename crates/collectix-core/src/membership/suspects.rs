@@ -4,8 +4,10 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
+
 use super::agreement::Agreement;
-use super::{AgreementId, REGROUP, decision_of};
+use super::{AgreementId, REGROUP};
 use crate::control::Decision;
 use crate::detector::View;
 use crate::fault::{DisconnectReason, Fault, Stall, StalledRank};
@@ -67,20 +69,22 @@ pub fn groups_with_blamed_member<O: Operation>(groups: &Groups<O>, group: &OpenG
     waiting.map(|(&id, _)| id).collect()
 }
 
-/// The member that a timeout has found silent, in a group that has agreed on no step since a shrink which removed nobody.
+/// The member that a timeout has found silent, in a group that has agreed on no step since a failure that removed nobody.
+/// A group that has grown by choice has had no such failure.
 ///
 /// If only the link between two members is down, both still reach the leader and vote. Unless one of them is left out, the
 /// group would fail and shrink for ever.
 pub fn silent_again<O>(
     decisions: &VecDeque<(AgreementId, Arc<Decision>)>,
+    fruitless: &FxHashSet<AgreementId>,
     group: &OpenGroup<O>,
 ) -> Option<usize> {
     let is_late =
         matches!(group.fault.as_deref()?, Fault::Timeout { stalled, .. } if !stalled.state.is_silence());
     let (rank, id) = (blamed_rank(group).filter(|_| !is_late)?, group.queue.roster.id);
     let shrunk_from = GroupId { epoch: id.epoch.checked_sub(1)?, ..id };
-    let last_shrink = decision_of(decisions, AgreementId { group: shrunk_from, number: REGROUP })?;
+    let has_failed_before = fruitless.contains(&AgreementId { group: shrunk_from, number: REGROUP });
     let has_stepped =
         decisions.iter().any(|(agreement, decision)| agreement.group == id && decision.approved);
-    (last_shrink.missing.is_empty() && !has_stepped).then_some(rank)
+    (has_failed_before && !has_stepped).then_some(rank)
 }
