@@ -91,6 +91,19 @@ fn a_partition_that_heals_in_time_only_delays() {
 }
 
 #[test]
+fn a_partition_that_follows_a_grow_by_choice_and_heals_costs_no_member() {
+    let cut = Fault::partition([0, 1]).at(SECOND).lasting(20 * SECOND);
+    let report = Simulation::new(5).timeout(60 * SECOND).fault(cut).run(async |group| {
+        let group = group.grow().await.unwrap();
+        collectix_sim::compute(2 * SECOND).await;
+        group.with_timeout(4 * SECOND).barrier().await.unwrap_err();
+        assert!(!group.agree(false).await.unwrap());
+        group.shrink().await.map(|group| group.size()).ok()
+    });
+    assert_eq!(report.unwrap().results(), [Some(Some(5)); 5]);
+}
+
+#[test]
 fn only_the_majority_goes_on_after_a_partition() {
     let report = Simulation::new(5).timeout(10 * SECOND).fault(Fault::partition([0, 3])).run(async |group| {
         assert_eq!(group.barrier().await.unwrap_err().kind(), ErrorKind::Timeout);
