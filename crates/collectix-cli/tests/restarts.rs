@@ -165,8 +165,6 @@ fn a_launcher_that_has_lost_all_its_ranks_replaces_them_if_added_ranks_live_on()
         if !group.is_newcomer() {
             println!("master port {}", env::var("MASTER_PORT").unwrap());
             group = group.grow_to(2..).wait().unwrap();
-            // The launcher hears of the newcomer in the background.
-            thread::sleep(Duration::from_millis(500));
         }
         count(group, 2, 1, 3);
     });

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use super::notice::{NOTICE_KEY, Notice};
-use crate::actor::transport::OnMembers;
+use crate::actor::transport::{MembersReport, OnMembers};
 use crate::codec;
 use crate::platform::exit::ExitDelay;
 use crate::runtime::worker;
@@ -38,6 +39,8 @@ pub(crate) struct Membership {
     pub own: usize,
     pub epoch: u32,
     pub members: Vec<usize>,
+    /// The newcomers that the group has admitted since. They may or may not have become members.
+    pub admitted: Vec<usize>,
 }
 
 impl LauncherStore {
@@ -48,20 +51,22 @@ impl LauncherStore {
     /// Reports each list of members, on the worker. A report that another has overtaken is not written.
     pub(super) fn reporter(self, own: usize, secret: Secret, invitation: Option<Mac>) -> OnMembers {
         let (unwritten, writing) = (Arc::new(Mutex::new(None)), Arc::new(Mutex::new(())));
-        Box::new(move |list, members| {
-            let membership = Membership { own, epoch: list.epoch, members: members.to_vec() };
+        Box::new(move |MembersReport { list, epoch, members, admitted }| {
+            let membership = Membership { own, epoch, members: members.to_vec(), admitted: admitted.to_vec() };
             let notice = Notice { list: list.clone(), invitation };
             *unwritten.lock() = Some((codec::encode(&membership), notice.seal(&secret)));
             let (unwritten, writing, delay) =
                 (Arc::clone(&unwritten), Arc::clone(&writing), ExitDelay::new(TIMEOUT));
+            let (on_drop, written) = oneshot::channel();
             worker::spawn(move || {
-                let _held = (writing.lock(), delay);
+                let _held = (writing.lock(), delay, on_drop);
                 let Some((membership, notice)) = unwritten.lock().take() else { return };
                 let entries = [(&*Membership::key(self.serial), &*membership), (NOTICE_KEY, &*notice)];
                 if let Err(error) = self.connect().and_then(|store| store.multi_set(&entries)) {
                     tracing::warn!(target: "collectix", rank = own, %error, "cannot tell the launcher who the members are");
                 }
             });
+            written
         })
     }
 }

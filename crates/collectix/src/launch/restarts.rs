@@ -69,18 +69,20 @@ impl Restarts {
 
     /// `planned` is the number of replacements that have been decided on and have yet to start.
     pub fn note_failure(&mut self, serial: usize, cause: Cause, planned: usize) -> Response {
-        // A replacement that gives up by itself has found that it cannot join, and another would fare no better.
-        let is_in_vain = !self.has_joined(serial) && !cause.is_signal();
+        let was_signalled = cause.is_signal();
         self.processes[serial].state = State::Failed(cause, Instant::now());
+        let reports = self.reports();
+        // A replacement that gives up by itself has found that it cannot join, and another would fare no better.
+        let is_in_vain = !reports.has_joined(serial) && !was_signalled;
         let number =
             self.used_before + self.processes.iter().filter(|it| it.is_replacement).count() + planned + 1;
         let has_restarts = number <= self.limit;
         if has_restarts && !is_in_vain && self.can_be_joined() {
             Response::Replace(number)
-        } else if !self.has_joined(serial) || self.is_forgiven(serial) {
-            Response::Ignore
-        } else {
+        } else if reports.is_member(serial) {
             Response::GiveUp { has_restarts }
+        } else {
+            Response::Ignore
         }
     }
 
@@ -91,50 +93,44 @@ impl Restarts {
 
     /// Whether whatever still runs has been left out, or is a replacement that has nobody left to admit it.
     pub fn is_over(&self) -> bool {
-        let groups = self.groups();
-        let is_member = |serial| self.has_joined(serial) && !self.is_left_out(serial, &groups);
-        (self.has_success() || !self.has_members_elsewhere(&groups)) && !self.running().any(is_member)
+        let reports = self.reports();
+        (self.has_success() || !reports.has_members_elsewhere())
+            && !self.running().any(|serial| reports.is_member(serial))
     }
 
     /// The processes that still run, although the job has gone on without them.
     pub fn left_out(&self) -> Vec<usize> {
-        let groups = self.groups();
-        self.running()
-            .filter(|&serial| self.has_joined(serial) && self.is_left_out(serial, &groups))
-            .collect()
+        let reports = self.reports();
+        self.running().filter(|&serial| reports.has_joined(serial) && !reports.is_member(serial)).collect()
     }
 
     /// Whether a member has failed that the job has not gone on without, and nothing is on its way to replace it.
     pub fn is_stranded(&self) -> bool {
-        let groups = self.groups();
+        let reports = self.reports();
         let is_missed = |(serial, process): (usize, &Process)| {
-            matches!(process.state, State::Failed(..))
-                && self.has_joined(serial)
-                && !self.is_left_out(serial, &groups)
+            matches!(process.state, State::Failed(..)) && reports.is_member(serial)
         };
-        self.running().all(|serial| self.has_joined(serial))
+        self.running().all(|serial| reports.has_joined(serial))
             && self.processes.iter().enumerate().any(is_missed)
     }
 
     /// The number of the restart that would run the whole job again, if all its ranks have failed and one is left.
     /// Replacements that never joined are not counted, since those of a program that does not recover never do.
     pub fn next_run(&self) -> Option<usize> {
-        let has_replaced = |&serial: &usize| self.processes[serial].is_replacement && self.has_joined(serial);
+        let reports = self.reports();
+        let has_replaced = |&serial: &usize| self.processes[serial].is_replacement && reports.has_joined(serial);
         let number = self.used_before + (0..self.processes.len()).filter(has_replaced).count() + 1;
         // Starting again beside members that live on would split the job in two.
-        let is_gone = !self.has_success() && !self.has_members_elsewhere(&self.groups());
+        let is_gone = !self.has_success() && !reports.has_members_elsewhere();
         (number <= self.limit && is_gone).then_some(number)
     }
 
     /// The failures that the job has not recovered from, in the order in which they were seen.
     pub fn into_failures(self) -> Vec<(Cause, Instant)> {
-        let groups = self.groups();
+        let reports = self.reports();
         // A process that has never joined is no loss, unless none of this launcher's has.
-        let counts = |serial| match self.has_joined(serial) {
-            true => !self.is_left_out(serial, &groups),
-            false => self.joins_running && groups.is_empty(),
-        };
-        let counts = Vec::from_iter((0..self.processes.len()).map(counts));
+        let has_none_joined = self.joins_running && reports.groups().next().is_none();
+        let counts = Vec::from_iter((0..self.processes.len()).map(|it| reports.is_member(it) || has_none_joined));
         let failure = |(process, counts): (Process, bool)| match process.state {
             State::Failed(cause, seen) if counts => Some((cause, seen)),
             _ => None,
@@ -148,41 +144,52 @@ impl Restarts {
         self.processes.iter().any(|process| matches!(process.state, State::Succeeded))
     }
 
-    fn has_joined(&self, serial: usize) -> bool {
-        self.is_founder(serial) || Membership::read(&self.store, serial).is_some()
-    }
-
-    fn is_founder(&self, serial: usize) -> bool {
-        !self.joins_running && !self.processes[serial].is_replacement
-    }
-
     fn running(&self) -> impl Iterator<Item = usize> {
         (0..self.processes.len()).filter(|&serial| matches!(self.processes[serial].state, State::Running))
     }
 
+    fn reports(&self) -> Reports<'_> {
+        let latest = (0..self.processes.len()).map(|serial| Membership::read(&self.store, serial)).collect();
+        Reports { restarts: self, latest }
+    }
+}
+
+/// What the processes have reported, read at one time.
+struct Reports<'a> {
+    restarts: &'a Restarts,
+    /// The latest group of each process that has had one, by serial.
+    latest: Vec<Option<Membership>>,
+}
+
+impl Reports<'_> {
+    fn groups(&self) -> impl Iterator<Item = &Membership> {
+        self.latest.iter().flatten()
+    }
+
+    fn is_founder(&self, serial: usize) -> bool {
+        !self.restarts.joins_running && !self.restarts.processes[serial].is_replacement
+    }
+
+    fn has_joined(&self, serial: usize) -> bool {
+        self.is_founder(serial) || self.latest[serial].is_some()
+    }
+
+    /// Whether the process has joined the job, and no later group lacks it.
+    fn is_member(&self, serial: usize) -> bool {
+        let last = self.latest[serial].as_ref().map(|last| (last.own, last.epoch));
+        let (own, epoch) = last.unwrap_or((self.restarts.processes[serial].rank, 0));
+        self.has_joined(serial) && self.groups().all(|group| group.epoch <= epoch || group.members.contains(&own))
+    }
+
     /// Whether the job may have members that this launcher has not started.
-    fn has_members_elsewhere(&self, groups: &[Membership]) -> bool {
-        let founders = (0..self.processes.len()).filter(|&serial| self.is_founder(serial));
-        let founders = founders.map(|serial| self.processes[serial].rank);
-        let own = BTreeSet::from_iter(founders.chain(groups.iter().map(|group| group.own)));
-        let latest = groups.iter().max_by_key(|group| group.epoch);
-        self.has_other_nodes
-            || self.joins_running
-            || latest.is_some_and(|group| group.members.iter().any(|member| !own.contains(member)))
-    }
-
-    fn is_forgiven(&self, serial: usize) -> bool {
-        self.is_left_out(serial, &self.groups())
-    }
-
-    /// The latest group of each process that has had one.
-    fn groups(&self) -> Vec<Membership> {
-        (0..self.processes.len()).filter_map(|serial| Membership::read(&self.store, serial)).collect()
-    }
-
-    fn is_left_out(&self, serial: usize, groups: &[Membership]) -> bool {
-        let last = Membership::read(&self.store, serial);
-        let (own, epoch) = last.map_or((self.processes[serial].rank, 0), |last| (last.own, last.epoch));
-        groups.iter().any(|group| group.epoch > epoch && !group.members.contains(&own))
+    fn has_members_elsewhere(&self) -> bool {
+        let Restarts { processes, has_other_nodes, joins_running, .. } = self.restarts;
+        let founders = (0..processes.len()).filter(|&serial| self.is_founder(serial));
+        let founders = founders.map(|serial| processes[serial].rank);
+        let own = BTreeSet::from_iter(founders.chain(self.groups().map(|group| group.own)));
+        let newest = self.groups().map(|group| group.epoch).max();
+        let newest = self.groups().filter(|group| Some(group.epoch) == newest);
+        let mut ranks = newest.flat_map(|group| group.members.iter().chain(&group.admitted));
+        *has_other_nodes || *joins_running || ranks.any(|rank| !own.contains(rank))
     }
 }

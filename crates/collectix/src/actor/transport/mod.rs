@@ -31,7 +31,7 @@ use tokio::sync::oneshot;
 use self::linger::Linger;
 use self::peer::Peer;
 use self::shortage::ShortageWatch;
-pub(crate) use self::sponsor::OnMembers;
+pub(crate) use self::sponsor::{MembersReport, OnMembers};
 use self::sponsor::Sponsor;
 use self::tasks::Tasks;
 use super::TransportRequest;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use collectix_core::growth::Applicant;
 use collectix_core::roster::Roster;
+use futures::FutureExt;
+use futures::future::Shared;
 use rustc_hash::FxHashSet;
 use tokio::sync::oneshot;
 
@@ -15,40 +17,59 @@ use crate::transport::inquiry::Inquiry;
 /// Each application takes a descriptor. An applicant that is turned away tries other members.
 const MAX_APPLICATIONS: usize = 128;
 
-/// Is told of each new list of members, on the transport's thread.
-pub(crate) type OnMembers = Box<dyn Fn(&MemberList, &[usize]) + Send>;
+/// Who is in the job, in world ranks, as one member knows it.
+pub(crate) struct MembersReport<'a> {
+    pub list: &'a MemberList,
+    /// The epoch of this rank's latest group that is not transitional, and that group's members.
+    pub epoch: u32,
+    pub members: &'a [usize],
+    /// The newcomers of the transitional group that follows it, if there is one.
+    pub admitted: &'a [usize],
+}
+
+/// Is given each report, on the transport's thread. What it returns ends once the report has been passed on.
+pub(crate) type OnMembers = Box<dyn Fn(MembersReport) -> oneshot::Receiver<()> + Send>;
+
+/// An answer, and the report that must be passed on before it. A launcher that has not heard of a newcomer would start
+/// the job again when its own ranks have died, and the newcomer might then go on beside that second job.
+type Verdict = (Answer, Option<Shared<oneshot::Receiver<()>>>);
 
 pub(super) struct Sponsor {
     list: MemberList,
     /// The world ranks that `list` was made from. It is empty until a newcomer's own transition has ended.
     members: Vec<usize>,
+    epoch: u32,
+    /// The newcomers that the last report has named.
+    admitted: Vec<usize>,
     /// Present while the job is in a transitional group.
     admission: Option<Admission>,
     /// Oldest first.
-    waiting: Vec<(Applicant, oneshot::Sender<Answer>)>,
+    waiting: Vec<(Applicant, oneshot::Sender<Verdict>)>,
     /// The keys of the applicants that the engine was last told of.
     reported: Vec<u64>,
     on_members: Option<OnMembers>,
+    last_report: Option<Shared<oneshot::Receiver<()>>>,
 }
 
 impl Sponsor {
     pub fn new(version: String, directory: &Directory) -> Self {
-        let (members, waiting, reported) = Default::default();
+        let (members, admitted, waiting, reported) = Default::default();
         Self {
             list: MemberList::new(version, 0, directory),
             members,
+            epoch: 0,
+            admitted,
             admission: None,
             waiting,
             reported,
             on_members: None,
+            last_report: None,
         }
     }
 
     pub fn subscribe(&mut self, on_members: OnMembers) {
-        if !self.members.is_empty() {
-            on_members(&self.list, &self.members);
-        }
         self.on_members = Some(on_members);
+        self.report();
     }
 
     /// Returns the task that answers the inquiry. Returns nothing if there is no room for another application.
@@ -70,7 +91,7 @@ impl Sponsor {
                 let applicant = Applicant { key: info.key, host: info.host(), contact: codec::encode(&info) };
                 self.waiting.push((applicant, sender));
             }
-            Question::Apply { .. } | Question::Members => _ = sender.send(Answer::Members(self.list.clone())),
+            Question::Apply { .. } | Question::Members => _ = sender.send(self.referral()),
         }
         Some(attend(inquiry, answer, self.list.clone()))
     }
@@ -90,6 +111,11 @@ impl Sponsor {
     pub fn regroup(&mut self, roster: &Roster, directory: &Arc<Directory>) {
         let admission = |group| Admission { group: Arc::new(group), directory: Arc::clone(directory) };
         self.admission = roster.as_transitional().map(admission);
+        if self.admission.is_some() {
+            let ranks = directory.members().map(|(peer, _)| peer);
+            self.admitted = ranks.filter(|peer| self.members.binary_search(peer).is_err()).collect();
+            self.report();
+        }
         let admitted = Vec::from_iter(self.waiting.extract_if(.., |(it, _)| directory.has_key(it.key)));
         admitted.into_iter().for_each(|(applicant, answer)| _ = answer.send(self.verdict(applicant.key)));
         if self.admission.is_none() {
@@ -100,33 +126,52 @@ impl Sponsor {
     /// Passes the members on, if they are others than before. A loop of `grow` calls must not keep sending applicants away.
     pub fn note_members(&mut self, epoch: u32, directory: &Directory) {
         let members = Vec::from_iter(directory.members().map(|(peer, _)| peer));
-        if members != self.members {
-            (self.list, self.members) =
-                (MemberList::new(self.list.version.clone(), epoch, directory), members);
-            self.on_members.iter().for_each(|on_members| on_members(&self.list, &self.members));
-            self.waiting
-                .drain(..)
-                .for_each(|(_, answer)| _ = answer.send(Answer::Members(self.list.clone())));
+        let (has_changed, had_admitted) = (members != self.members, !self.admitted.is_empty());
+        (self.epoch, self.members, self.admitted) = (epoch, members, Vec::new());
+        if has_changed {
+            self.list = MemberList::new(self.list.version.clone(), epoch, directory);
+            for (_, answer) in std::mem::take(&mut self.waiting) {
+                _ = answer.send(self.referral());
+            }
+        }
+        if has_changed || had_admitted {
+            self.report();
         }
     }
 
+    fn report(&mut self) {
+        let Self { list, epoch, members, admitted, .. } = &*self;
+        if let Some(on_members) = self.on_members.as_ref().filter(|_| !members.is_empty()) {
+            self.last_report = Some(on_members(MembersReport { list, epoch: *epoch, members, admitted }).shared());
+        }
+    }
+
+    /// The answer that sends an applicant to the present members.
+    fn referral(&self) -> Verdict {
+        (Answer::Members(self.list.clone()), None)
+    }
+
     /// The answer to an applicant that has been given a world rank.
-    fn verdict(&self, key: u64) -> Answer {
-        let admission =
-            self.admission.as_ref().filter(|admission| admission.directory.member_with(key).is_some());
-        admission.cloned().map_or(Answer::TooLate, Answer::Admitted)
+    fn verdict(&self, key: u64) -> Verdict {
+        match self.admission.as_ref().filter(|admission| admission.directory.member_with(key).is_some()) {
+            Some(admission) => (Answer::Admitted(admission.clone()), self.last_report.clone()),
+            None => (Answer::TooLate, None),
+        }
     }
 }
 
 /// Holds an applicant's connection until there is an answer. `list` is the answer when the lease ends.
-async fn attend(mut inquiry: Inquiry, answer: oneshot::Receiver<Answer>, list: MemberList) {
+async fn attend(mut inquiry: Inquiry, answer: oneshot::Receiver<Verdict>, list: MemberList) {
     let answer = tokio::select! {
         biased;
         answer = answer => answer.ok(),
         () = inquiry.hang_up() => None,
-        () = tokio::time::sleep(LEASE) => Some(Answer::Members(list)),
+        () = tokio::time::sleep(LEASE) => Some((Answer::Members(list), None)),
     };
-    if let Some(answer) = answer {
+    if let Some((answer, report)) = answer {
+        if let Some(report) = report {
+            _ = report.await;
+        }
         _ = tokio::time::timeout(LEASE, inquiry.answer(&answer)).await;
     }
 }
