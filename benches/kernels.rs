@@ -1,7 +1,8 @@
-//! The throughput of the reduction kernels, from L1 out to main memory.
+//! The throughput of the reduction kernels, from L1 out to main memory, and of the codecs.
 
 use std::hint::black_box;
 
+use collectix_core::codec::Codec;
 use collectix_core::dtype::{Element, bf16, f16};
 use collectix_core::reduce::{Form, Operand, Own, ReduceOp, Reducer, Target};
 use criterion::{BenchmarkId, Criterion, Throughput};
@@ -28,6 +29,16 @@ fn combine<T: Element>(criterion: &mut Criterion, op: ReduceOp, number: fn(u8) -
     }
 }
 
+/// One rounding of values that fit the second-level cache.
+fn round(criterion: &mut Criterion, codec: Codec) {
+    let mut values = Vec::from_iter((0..1 << 15).map(|index| (index as f32).sin()));
+    let mut codes = vec![0; codec.encoded_bytes(values.len())];
+    let mut group = criterion.benchmark_group(codec.to_string());
+    group.throughput(Throughput::Bytes(size_of_val(&values[..]) as u64));
+    group.bench_function("encode", |bencher| bencher.iter(|| codec.encode(black_box(&mut codes), &values)));
+    group.bench_function("decode", |bencher| bencher.iter(|| codec.decode(black_box(&mut values), &codes)));
+}
+
 fn operand<T: Element>(elements: &[T]) -> Operand<'_> {
     Operand { bytes: black_box(bytemuck::cast_slice(elements)), form: Form::Element }
 }
@@ -41,4 +52,5 @@ fn main() {
         combine(criterion, op, bf16::from);
         combine(criterion, op, i32::from);
     }
+    Codec::ALL.iter().for_each(|&codec| round(criterion, codec));
 }

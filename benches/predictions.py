@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare `collectix sim` with `collectix bench` on network namespaces that rate-limited links join.
 
-It needs root, takes about five minutes, and fails if any prediction is off by more than a tenth.
+It needs root, takes about 45 minutes, and fails if any prediction is off by more than a tenth.
 """
 
 import argparse
@@ -17,19 +17,23 @@ MEGABITS = 500
 # Of a 1514-byte Ethernet frame, TCP with timestamps leaves this much for data.
 PAYLOAD_SHARE = 1448 / 1514
 TOLERANCE = 0.1
-
-# Nothing here is fitted to the results.
-TOPOLOGY = f"""
-preset = "gigabit"
-network.bandwidth = "{MEGABITS * PAYLOAD_SHARE} Mbit/s"
-"""
+ALGORITHMS = "ring direct bruck binomial_tree halving_doubling recursive_doubling bcube double_binary_tree two_level"
 
 
-def times(command: list[str], hosts: int) -> dict[int, float]:
-    """Milliseconds by bytes."""
+def topology(megabits: int) -> str:
+    """Describes the links of `over-slow-link`. Nothing here is fitted to the results."""
+    return f'preset = "gigabit"\n[network]\nbandwidth = "{megabits * PAYLOAD_SHARE} Mbit/s"\nburst = "128 KiB"\n'
+
+
+def over_slow_link(command: list[str], hosts: int, megabits: int, **variables: str) -> str:
+    """Runs a job, and returns what rank 0 has printed."""
     # Reno is on every machine. BBR holds back a link that is used only now and then, which is not modelled.
-    environment = {"CONGESTION": "reno", **os.environ, "HOSTS": str(hosts), "LINK_RATE": f"{MEGABITS}mbit"}
-    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    environment = {"CONGESTION": "reno", **os.environ, "HOSTS": str(hosts), "LINK_RATE": f"{megabits}mbit"}
+    return subprocess.check_output([str(OVER_SLOW_LINK), *command], env=environment | variables, text=True)
+
+
+def times(output: str) -> dict[int, float]:
+    """Milliseconds by bytes."""
     return {row["bytes"]: row["time_us"] / 1e3 for row in map(json.loads, output.splitlines())}
 
 
@@ -37,22 +41,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--collectix", default="target/release/collectix")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--algorithms", nargs="+", default=["ring", "halving_doubling"])
+    parser.add_argument("--algorithms", nargs="+", default=ALGORITHMS.split())
     parser.add_argument("--sizes", default="1M,8M,64M")
     args = parser.parse_args()
 
     errors = []
     print(f"{'ranks':>5} {'algorithm':<20} {'MiB':>4} {'real (ms)':>10} {'predicted':>10} {'error':>7}")
     with tempfile.TemporaryDirectory() as directory:
-        topology = Path(directory) / "network.toml"
-        topology.write_text(TOPOLOGY)
+        network = Path(directory) / "network.toml"
+        network.write_text(topology(MEGABITS))
         for ranks in args.ranks:
             for algorithm in args.algorithms:
                 call = ["all_reduce", "--algorithm", algorithm, "--json", "--ranks", str(ranks)]
-                sim = ["sim", *call, "--bytes", args.sizes, "--timing-only", "--network", str(topology)]
-                predicted = times([args.collectix, *sim], ranks)
-                bench = [str(OVER_SLOW_LINK), args.collectix, "bench", *call, "--sizes", args.sizes]
-                for size, real in times(bench, ranks).items():
+                sim = ["sim", *call, "--bytes", args.sizes, "--timing-only", "--network", str(network)]
+                predicted = times(subprocess.check_output([args.collectix, *sim], text=True))
+                bench = [args.collectix, "bench", *call, "--sizes", args.sizes]
+                for size, real in times(over_slow_link(bench, ranks, MEGABITS)).items():
                     errors.append(predicted[size] / real - 1)
                     figures = f"{real:>10.1f} {predicted[size]:>10.1f} {errors[-1]:>+7.1%}"
                     print(f"{ranks:>5} {algorithm:<20} {size >> 20:>4} {figures}", flush=True)

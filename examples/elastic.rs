@@ -26,7 +26,7 @@ use collectix_train::Options;
 /// Train a language model on ranks that come and go. Start it with `collectix run --max-restarts N`.
 #[derive(Parser)]
 #[command(name = "elastic")]
-struct Args {
+pub struct Args {
     /// The step at which the job ends
     #[arg(long, value_name = "N", default_value = "5000")]
     steps: NonZeroUsize,
@@ -53,14 +53,15 @@ struct Args {
     log_steps: bool,
 }
 
-fn main() -> ExitCode {
-    let Err(error) = train(&Args::parse()) else { return ExitCode::SUCCESS };
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let Err(error) = train(&Args::parse()).await else { return ExitCode::SUCCESS };
     eprintln!("elastic: {error}");
     ExitCode::FAILURE
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn train(args: &Args) -> Result<(), Box<dyn Error>> {
+/// One rank's whole program, which returns a hash of its weights. `extra/simulated.rs` runs it in the simulator too.
+pub async fn train(args: &Args) -> Result<u64, Box<dyn Error>> {
     // The running ranks wait for a newcomer from the moment that it has joined, so all slow work comes first.
     let corpus = Corpus::built_in();
     let model = Model::new(corpus.alphabet().len(), 0);
@@ -93,7 +94,7 @@ async fn train(args: &Args) -> Result<(), Box<dyn Error>> {
     }
     say(trainer.group(), format!("the job ends with {} ranks", trainer.group().size()));
     print(format!("the weights have the hash {:016x}", hash(trainer.model())));
-    Ok(())
+    Ok(hash(trainer.model()))
 }
 
 /// Writes a line at once, so that the lines of ranks that share an output do not mix.

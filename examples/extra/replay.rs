@@ -68,6 +68,7 @@ fn replay(seed: u64) -> Result<(), Box<dyn Error>> {
     let file = std::env::temp_dir().join(format!("collectix-replay-{seed}.json"));
     let report = cluster(seed)?.trace(&file).run(|group| train(group, Recovery::Hopeful))?;
     println!("seed {seed}, trace hash {:016x}", report.trace_hash());
+    report.faults().iter().for_each(|strike| println!("  {strike}"));
     for (rank, result) in report.survivors() {
         match result {
             Ok(weight) => println!("  rank {rank} ends with weight {weight}"),

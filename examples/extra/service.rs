@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use collectix::launch::{self, Job};
 use collectix::{ErrorKind, Group, ReduceOp, Work};
+use collectix_sim::random;
 use futures::stream::{self, FuturesUnordered, Stream, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -50,7 +51,7 @@ fn clients() -> impl Stream<Item = Request> {
             1 => (Duration::ZERO, 1000, Duration::MAX),
             2 => (Duration::ZERO, 10, Duration::from_millis(50)),
             3 => (5 * TIMEOUT / 2, 10, Duration::MAX),
-            _ => (Duration::from_millis(fastrand::u64(..300)), fastrand::usize(1..40), Duration::MAX),
+            _ => (Duration::from_millis(random(0..300)), random(1..40) as usize, Duration::MAX),
         };
         sleep(pause).await;
         Request { id, len, patience }
@@ -81,6 +82,8 @@ async fn front_end(group: &Group, shutdown: impl Future<Output = ()>) -> Outcome
     let (mut accepted, mut answered) = (0, 0);
     loop {
         tokio::select! {
+            // Without this tokio picks among ready branches at random, and a simulated run would not replay.
+            biased;
             request = requests.next(), if stop.is_none() => match request {
                 Some(request) => {
                     let message = Message::Request { id: request.id, activations: vec![1.0; request.len] };
@@ -115,6 +118,7 @@ async fn stage(group: &Group) -> Outcome<u64> {
             activations.iter_mut().for_each(|value| *value = 2.0 * *value + group.rank() as f32);
         };
         tokio::select! {
+            biased;
             () = layer => served += 1,
             error = group.failed() => return Err(error.into()),
         }
@@ -143,10 +147,10 @@ fn shutdown_signal() -> io::Result<impl Future<Output = ()>> {
     Ok(async move { _ = interrupt.recv().await })
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn serve() -> Outcome {
-    // Every rank is signalled, but only the front end acts on that. The stages go on until its `Stop` reaches them.
-    let shutdown = shutdown_signal()?;
+/// One rank's whole program, which returns how many requests it has served. `simulated.rs` runs it in the simulator too.
+///
+/// Every rank is told to shut down, but only the front end acts on that. The stages go on until its `Stop` reaches them.
+pub async fn serve(shutdown: impl Future<Output = ()>) -> Outcome<u64> {
     let group = collectix::init().await?.with_timeout(TIMEOUT).patient();
     let served = match (group.rank(), group.size()) {
         (_, 1) => return Err("a pipeline needs two ranks or more".into()),
@@ -155,12 +159,17 @@ async fn serve() -> Outcome {
     };
     let [fewest] = group.lane("statistics").all_reduce([served], ReduceOp::Min).await?;
     println!("rank {} has shut down, and every rank has served {fewest} requests", group.rank());
-    Ok(())
+    Ok(served)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn serve_until_signalled() -> Outcome<u64> {
+    serve(shutdown_signal()?).await
 }
 
 fn main() -> Outcome<ExitCode> {
     if launch::is_rank() {
-        return serve().map(|()| ExitCode::SUCCESS);
+        return serve_until_signalled().map(|_| ExitCode::SUCCESS);
     }
     let Err(failure) = Job::this_program(3).run() else { return Ok(ExitCode::SUCCESS) };
     eprintln!("service: {failure}");
@@ -179,7 +188,10 @@ fn it_idles_past_its_timeout_cancels_a_request_and_shuts_down_on_sigterm() {
         return;
     }
     let mut launcher = Command::new(std::env::current_exe().unwrap());
-    launcher.args(["--nocapture", "--quiet"]).env("TEST_IS_COPY", "1").env("COLLECTIX_DUMP_DIR", "off");
+    launcher
+        .args(["it_idles_past", "--nocapture", "--quiet"])
+        .env("TEST_IS_COPY", "1")
+        .env("COLLECTIX_DUMP_DIR", "off");
     let mut launcher = launcher.stdout(Stdio::piped()).spawn().unwrap();
     let mut output = String::new();
     for line in io::BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap) {

@@ -16,3 +16,12 @@ pub mod transformer;
 #[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../../docs/elastic.md")]
 struct ElasticGuide;
+
+/// Has the tests compile and run the programs of these pages.
+#[cfg(doctest)]
+mod pages {
+    #[doc = include_str!("../../docs/compression.md")]
+    struct Compression;
+    #[doc = include_str!("../../docs/simulator.md")]
+    struct Simulator;
+}

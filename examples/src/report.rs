@@ -26,19 +26,26 @@ pub struct Progress {
     bar: Option<ProgressBar>,
     /// When the first step ended, and the samples since. That step opens links and touches memory.
     timed: Option<(Instant, u64)>,
+    is_of_one_rank: bool,
 }
 
 impl Progress {
     /// For a run of this many steps.
     pub fn new(steps: usize) -> Self {
-        Self { steps: steps as u64, bar: None, timed: None }
+        Self { steps: steps as u64, bar: None, timed: None, is_of_one_rank: false }
+    }
+
+    /// Says whether a step's samples are only this rank's, as under DiLoCo. The speed then counts as many for each rank.
+    pub fn of_one_rank(self, is_of_one_rank: bool) -> Self {
+        Self { is_of_one_rank, ..self }
     }
 
     /// Shows that a step has ended.
     pub fn advance(&mut self, group: &Group, step: Step, loss: f64) {
         let (done, steps) = (step.completed(), self.steps);
+        let ranks = if self.is_of_one_rank { group.size() as u64 } else { 1 };
         let (start, samples) = match self.timed {
-            Some((start, samples)) => (start, samples + step.samples()),
+            Some((start, samples)) => (start, samples + ranks * step.samples()),
             None => (Instant::now(), 0),
         };
         self.timed = Some((start, samples));

@@ -61,6 +61,24 @@ fn each_learns_the_same_alone_on_three_processes_and_on_simulated_ranks() {
 }
 
 #[test]
+fn each_learns_with_a_compressed_wire_and_with_diloco() {
+    for example in EXAMPLES {
+        for options in ["--wire int4", "--wire int8 --diloco 8"] {
+            let output = small(example)
+                .args(options.split(' '))
+                .args(["--simulate=3", "--held-out=10"])
+                .output()
+                .unwrap();
+            let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+            let first = losses(output, 3)[0];
+            let held_out =
+                stdout.lines().find_map(|line| line.strip_prefix("held-out loss ")?.parse::<f64>().ok());
+            assert!(held_out.unwrap() < 0.9 * first, "{example} {options}: {stdout}");
+        }
+    }
+}
+
+#[test]
 fn bad_input_is_named() {
     let cases = [
         (&["missing.txt"][..], "missing.txt: "),

@@ -26,9 +26,8 @@ fn main() -> ExitCode {
 }
 
 async fn train(group: Group, task: &Task) -> Outcome {
-    // Each rank draws different weights, and rank 0's replace the rest.
     let device = Device::flex().autodiff();
-    device.seed(group.rank() as u64);
+    device.seed(task.seed(&group));
     let mut model = Transformer::new(task.dimensions, &device);
     let mut optimizer = AdamWConfig::new().with_epsilon(EPSILON as f32).init();
     let mut replica = Replica::new(&group, &mut model, task.options()).await?;
@@ -44,12 +43,17 @@ async fn train(group: Group, task: &Task) -> Outcome {
         let step = replica.average(&model, &mut grads, batch.passages).await?;
         model = optimizer.step(LEARNING_RATE, model, grads);
 
-        let [loss] = replica.mean([loss.into()], batch.passages).await?;
+        // Under DiLoCo a mean in every step would make the ranks wait for each other, so rank 0 shows its own loss.
+        let [loss] = match task.diloco {
+            Some(_) => [loss.into()],
+            None => replica.mean([loss.into()], batch.passages).await?,
+        };
         progress.advance(replica.group(), step, loss);
     }
     if task.checkpoints.is_some() {
         replica.save(&model, &optimizer).await?;
     }
+    replica.average_weights(&mut model).await?;
 
     let (model, device) = (model.valid(), device.without_autodiff());
     let scores = |passage: &[u32]| {

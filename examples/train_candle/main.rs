@@ -25,9 +25,8 @@ fn main() -> ExitCode {
 }
 
 async fn train(group: Group, task: &Task) -> Outcome {
-    // Each rank draws different weights, and rank 0's replace the rest.
     let vars = VarMap::new();
-    let model = Transformer::new(task.dimensions, &vars, group.rank() as u64)?;
+    let model = Transformer::new(task.dimensions, &vars, task.seed(&group))?;
     let settings = ParamsAdamW { lr: LEARNING_RATE, eps: EPSILON, ..ParamsAdamW::default() };
     let mut optimizer = AdamW::new(vars.all_vars(), settings)?;
     let mut replica = Replica::new(&group, &vars, task.options()).await?;
@@ -43,12 +42,17 @@ async fn train(group: Group, task: &Task) -> Outcome {
         let step = replica.average(&mut grads, batch.passages).await?;
         optimizer.step(&grads)?;
 
-        let [loss] = replica.mean([loss.into()], batch.passages).await?;
+        // Under DiLoCo a mean in every step would make the ranks wait for each other, so rank 0 shows its own loss.
+        let [loss] = match task.diloco {
+            Some(_) => [loss.into()],
+            None => replica.mean([loss.into()], batch.passages).await?,
+        };
         progress.advance(replica.group(), step, loss);
     }
     if task.checkpoints.is_some() {
         replica.save(&mut optimizer).await?;
     }
+    replica.average_weights().await?;
 
     let scores = |passage: &[u32]| {
         let inputs = Tensor::from_slice(passage, (1, ()), &Device::Cpu)?;

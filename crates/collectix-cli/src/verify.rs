@@ -34,8 +34,9 @@ pub fn main(args: &Args) -> Outcome {
 
     let mut out = io::stdout().lock();
     writeln!(out, "{:<16} {:<20} {:>8} {:>12}", "collective", "algorithm", "cases", "steps")?;
-    for Tally { collective, algorithm, cases, steps } in &tallies {
-        writeln!(out, "{:<16} {:<20} {cases:>8} {steps:>12}", collective.to_string(), algorithm.to_string())?;
+    for Tally { collective, algorithm, is_compressed, cases, steps } in &tallies {
+        let algorithm = format!("{algorithm}{}", if *is_compressed { "+codec" } else { "" });
+        writeln!(out, "{:<16} {algorithm:<20} {cases:>8} {steps:>12}", collective.to_string())?;
     }
     let cases: u64 = tallies.iter().map(|tally| tally.cases).sum();
     Ok(writeln!(out, "proved {cases} cases in {:.1?}", started.elapsed())?)

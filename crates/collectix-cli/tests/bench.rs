@@ -195,3 +195,18 @@ fn the_link_and_the_algorithm_that_were_measured_are_named() {
             && long.ends_with("halving_doubling")
     );
 }
+
+#[test]
+fn a_codec_is_used_named_and_refused_where_it_does_not_apply() {
+    for (op, codec) in [("all_reduce", "int8"), ("all_reduce", "bf16"), ("reduce_scatter", "int4")] {
+        let row: Value =
+            serde_json::from_str(&printed(&format!("{op} -n 3 --sizes 3K --compress {codec} --json")))
+                .unwrap();
+        assert_eq!([&row["compress"], &row["algorithm"]], [codec, "direct"]);
+    }
+    for arguments in ["broadcast -n 2 --compress int8", "all_reduce -n 2 --dtype i32 --compress int8"] {
+        let output = bench(arguments);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains("compress"), "{arguments}: {message}");
+    }
+}

@@ -84,7 +84,7 @@ fn mistakes_are_named() {
         ("all_reduce --ranks 16 --network far.toml", "names host 99, but the last host is 1"),
         ("all_reduce --ranks 2 --plot a.png", "its name should end in .svg"),
         ("all_reduce --ranks 16 --time-limit 5", "past its limit of 5µs"),
-        ("all_reduce --ranks 0", "0 is not in 1..=131072"),
+        ("all_reduce --ranks 0", "0 is not in 1..=524288"),
         ("all_reduce --ranks 4096 --bytes 1G", "the buffers come to 4096 GiB; add --timing-only"),
         ("all_reduce --ranks 2 --network typo.toml", "typo.toml: line 2"),
         ("all_reduce --ranks 2 --network mesh", "there is no file \"mesh\", and there is no preset"),

@@ -6,10 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::algorithm::{Algorithm, Collective};
+use crate::codec::Codec;
 use crate::dtype::DType;
 use crate::layout::Layout;
 use crate::name::{self, UnknownName};
-use crate::reduce::{OpKind, ReduceOp};
+use crate::reduce::ReduceOp;
 use crate::signature::{Method, Signature, stable_hash};
 
 /// What to compute. The memory to compute it on travels beside it.
@@ -60,6 +61,12 @@ impl Call {
             self.signature.digest = digest(self.signature.digest, name.bytes().map(u64::from));
         }
         self
+    }
+
+    /// Has an all-reduce or a reduce-scatter round what it sends. Whether that suits the type and the operator is checked
+    /// when the call is planned.
+    pub fn compressed(self, codec: Codec) -> Self {
+        Self { signature: self.signature.with_codec(codec), ..self }
     }
 
     /// Sets the root, a rank of the group.
@@ -135,8 +142,13 @@ impl Call {
     }
 
     pub(crate) fn op(&self) -> Option<ReduceOp> {
-        let plain = || OpKind::from_code(self.signature.op)?.plain();
+        let plain = || self.signature.op_kind()?.plain();
         self.parameterised_op.as_deref().copied().or_else(plain).filter(|_| self.collective.reduces())
+    }
+
+    /// The barrier of a vote on offloading has the signature of a compressed call, and yet has no codec.
+    pub(crate) fn codec(&self) -> Option<Codec> {
+        self.signature.codec().filter(|_| self.collective.reduces())
     }
 
     pub(crate) fn root(&self) -> usize {
@@ -164,6 +176,8 @@ pub struct Options {
     pub algorithm: Option<Algorithm>,
     /// Restricts reductions to one order, whatever the length and the links.
     pub reproducible: bool,
+    /// What an all-reduce or a reduce-scatter rounds its messages with.
+    pub codec: Option<Codec>,
     /// Whether the vendor's library may run it.
     pub vendor: Vendor,
     /// Whether calls must also come from the same source line. A group takes this when it opens.
@@ -186,6 +200,7 @@ impl Options {
             timeout,
             algorithm: None,
             reproducible: false,
+            codec: None,
             vendor: Vendor::Auto,
             strict: false,
             stream_wait: false,

@@ -63,7 +63,8 @@ pub struct RetiredGroup {
 }
 
 pub struct Groups<O> {
-    pub open: FxHashMap<GroupId, OpenGroup<O>>,
+    /// They are boxed, because even the smallest table has room for four.
+    pub open: FxHashMap<GroupId, Box<OpenGroup<O>>>,
     /// Oldest first.
     pub retired: IndexMap<GroupId, RetiredGroup, FxBuildHasher>,
     /// How many world ranks the job is known to have given out.

@@ -74,20 +74,24 @@ pub(crate) struct Rounds {
     /// How many elements a round takes: of the whole vector if the layout is flat, and otherwise of each chunk.
     stride: usize,
     count: usize,
+    /// Clears the low bits of a position at which a vector is cut.
+    alignment_mask: usize,
 }
 
 impl Rounds {
     /// Cuts so that a round holds about `budget` elements. Two ranks that agree on a chunk's length
-    /// cut it alike, whatever else they know.
-    pub fn new(layout: Layout, chunks: usize, budget: usize) -> Self {
+    /// cut it alike, whatever else they know. A flat vector, or a part, is cut only at multiples of `grain`, which is a
+    /// power of two.
+    pub fn new(layout: Layout, chunks: usize, budget: usize, grain: usize) -> Self {
         let (longest, budget) = match &layout {
             Layout::Flat(count) => (*count, budget),
             Layout::Even(part) => (*part, budget / chunks),
             Layout::Uneven(parts) => (parts.lengths().max().unwrap_or(0), budget / chunks),
         };
-        let stride = longest.min(budget.max(1));
+        let alignment_mask = !(grain - 1);
+        let stride = longest.min(budget.max(grain) & alignment_mask);
         let count = if stride == longest { 1 } else { longest.div_ceil(stride) };
-        Self { layout, chunks, stride, count }
+        Self { layout, chunks, stride, count, alignment_mask }
     }
 
     /// The number of rounds. There is at least one, so that even an empty call is compared between ranks.
@@ -174,7 +178,7 @@ impl Rounds {
         match chunk {
             0 => 0,
             _ if chunk == self.chunks => share,
-            _ => (share as u64 * chunk as u64 / self.chunks as u64) as usize,
+            _ => (share as u64 * chunk as u64 / self.chunks as u64) as usize & self.alignment_mask,
         }
     }
 }
@@ -212,9 +216,9 @@ mod tests {
             .into_iter()
             .chain([(Layout::Even(0), 0), (Layout::Even(13), 65), (Layout::Uneven(uneven), 24)]);
         for (layout, total) in layouts {
-            for budget in [1, 7, 20, 1000] {
+            for (budget, grain) in [(1, 1), (7, 1), (20, 1), (1000, 1), (1, 4), (21, 4)] {
                 for split in 1..5 {
-                    let rounds = Rounds::new(layout.clone(), 5, budget);
+                    let rounds = Rounds::new(layout.clone(), 5, budget, grain);
                     assert_eq!(positions(&rounds, split), (0..total).collect::<Vec<_>>(), "{rounds:?}");
                 }
             }

@@ -3,7 +3,7 @@
 //! **This crate is internal.** Whatever `collectix` does not re-export may change in any release.
 //!
 //! An [`algorithm`] writes a [`plan`], which [`verify`] can prove right and [`cost`] chooses among.
-//! The [`engine`] runs plans over any [`link`], with the kernels of [`reduce`].
+//! The [`engine`] runs plans over any [`link`], with the kernels of [`reduce`] and [`codec`].
 //!
 //! The engine composes the parts below. Each part imports only those after it.
 //!
@@ -21,6 +21,7 @@
 
 pub mod algorithm;
 pub mod call;
+pub mod codec;
 mod collective;
 pub mod connection;
 pub mod control;
@@ -52,6 +53,7 @@ mod p2p;
 pub mod plain;
 pub mod plan;
 pub mod recorder;
+pub mod recording;
 pub mod reduce;
 mod refused;
 pub mod rma;

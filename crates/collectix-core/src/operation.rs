@@ -14,6 +14,12 @@ pub trait Buffers {
     /// The input and the output from the given byte offsets on, each as far as it is contiguous.
     /// A side that is not asked for may be empty. Each slice holds whole elements.
     fn view(&mut self, input_at: Option<usize>, output_at: Option<usize>) -> (&[u8], &mut [u8]);
+
+    /// One `f32` for each element of a compressed call's whole vector, if the caller wants to know what rounding loses.
+    /// Wherever this rank rounds a value, the engine stores the value less its rounding. It leaves the rest alone.
+    fn rounding_errors(&mut self) -> Option<&mut [u8]> {
+        None
+    }
 }
 
 /// A call's buffers, and the optional parts that it has.

@@ -60,8 +60,14 @@ pub(crate) struct Entry {
     pub failure: Option<Box<Failure>>,
 }
 
-#[derive(Default)]
 pub(crate) struct Recorder(VecDeque<Entry>);
+
+impl Default for Recorder {
+    /// It starts small, because a large simulation has one for each rank.
+    fn default() -> Self {
+        Self(VecDeque::with_capacity(1))
+    }
+}
 
 impl Recorder {
     #[inline]

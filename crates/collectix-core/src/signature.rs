@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, FromRepr};
 
 use crate::algorithm::{Algorithm, Collective};
+use crate::codec::Codec;
 use crate::dtype::DType;
 use crate::reduce::OpKind;
 
@@ -133,7 +134,7 @@ pub struct Signature {
     pub method: u8,
     /// A [`DType`].
     pub dtype: u8,
-    /// An [`OpKind`], or [`Signature::NONE`].
+    /// An [`OpKind`], with a [`Codec`] in its upper four bits if the call has one. Or [`Signature::NONE`].
     pub op: u8,
     /// An [`Algorithm`], or [`Signature::NONE`].
     pub algorithm: u8,
@@ -221,6 +222,23 @@ impl Signature {
         Method::from_repr(self.method)
     }
 
+    /// The operator of a call that reduces.
+    #[inline]
+    pub fn op_kind(&self) -> Option<OpKind> {
+        OpKind::from_code(self.op & 0xf)
+    }
+
+    /// The codec of a compressed call.
+    #[inline]
+    pub fn codec(&self) -> Option<Codec> {
+        Codec::from_repr(self.op >> 4)
+    }
+
+    pub(crate) fn with_codec(self, codec: Codec) -> Self {
+        const { assert!(OpKind::ALL.len() < 0xf) };
+        Self { op: self.op | (codec as u8) << 4, ..self }
+    }
+
     /// The size of so many elements of this type.
     #[inline]
     pub fn bytes(&self) -> usize {
@@ -262,8 +280,9 @@ impl fmt::Display for Signature {
             false => format!("{count} × {dtype}"),
         };
         let arguments = [
-            OpKind::from_code(self.op).map(|op| op.to_string()),
+            self.op_kind().map(|op| op.to_string()),
             (method.has_elements() && !self.is_message_with(Self::VALUE)).then_some(elements),
+            self.codec().map(|codec| format!("compressed to {codec}")),
             (root != Self::NO_ROOT || root_name == "tag").then(|| format!("{root_name} {root}")),
         ];
         write!(f, "{}({})", self.name(), arguments.into_iter().flatten().collect::<Vec<_>>().join(", "))

@@ -16,7 +16,7 @@ const SHOWN: usize = 100;
 pub fn explain(why: Stall, ranks: &[Option<DrivenRank>], run: RunId) -> Error {
     let program_states = run.with(|world| world.program_states()).unwrap_or_default();
     let (kind, mut message) = match why {
-        Stall::Deadlock => (ErrorKind::Deadlock, "deadlock".to_owned()),
+        Stall::Deadlock | Stall::Timeout => (ErrorKind::Deadlock, "deadlock".to_owned()),
         Stall::TimeLimit(limit) => (
             ErrorKind::TimeLimit,
             format!("the run would go past its limit of {:?}", Duration::from_nanos(limit)),
@@ -50,14 +50,17 @@ pub fn explain(why: Stall, ranks: &[Option<DrivenRank>], run: RunId) -> Error {
     Error::new(kind, message).blaming(stuck.iter().map(rank_of).collect())
 }
 
-/// Leaves out collectives that are merely queued behind another.
-fn waits(dump: &Dump) -> Vec<String> {
-    // The timeout that gave the deadlock away has just ended its own call.
-    let is_stuck = |call: &&CallRecord| match call.state {
+/// The pending calls. The timeout that gives a deadlock away has just ended its own call, so that counts too.
+pub fn stuck_calls(dump: &Dump) -> impl Iterator<Item = &CallRecord> {
+    dump.calls.iter().filter(|call| match call.state {
         CallState::Pending => true,
         CallState::Failed => call.ended_ns == Some(dump.written_ns),
         CallState::Done => false,
-    };
+    })
+}
+
+/// Leaves out collectives that are merely queued behind another.
+fn waits(dump: &Dump) -> Vec<String> {
     let describe = |call: &CallRecord| {
         let group = dump.groups.iter().find(|group| group.id == call.group);
         let group = group.map(|group| format!(" on group \"{}\"", group.name)).unwrap_or_default();
@@ -67,6 +70,8 @@ fn waits(dump: &Dump) -> Vec<String> {
         };
         format!("{whom}in {}{group} at {}", call.call, call.origin)
     };
-    let stuck = dump.calls.iter().filter(is_stuck);
-    stuck.filter(|call| call.seq.is_none() || !call.waiting_for.is_empty()).map(describe).collect()
+    stuck_calls(dump)
+        .filter(|call| call.seq.is_none() || !call.waiting_for.is_empty())
+        .map(describe)
+        .collect()
 }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Strike;
+
 /// A simulation that could not start, or that did not reach its end.
 ///
 /// The error of a call is not one of these. It goes to the rank that made the call.
@@ -26,6 +28,8 @@ pub enum ErrorKind {
     Panic,
     /// The operating system refused a file or a stack.
     System,
+    /// A rank depends on something that the simulator cannot control, such as another thread or a socket.
+    Uncontrolled,
 }
 
 impl Error {
@@ -49,6 +53,12 @@ impl Error {
 
     pub(crate) fn blaming(self, ranks: Vec<usize>) -> Self {
         Self { ranks, ..self }
+    }
+
+    /// Lists the faults that have struck.
+    pub(crate) fn after(self, faults: &[Strike]) -> Self {
+        let lines: String = faults.iter().map(|strike| format!("\n  fault {strike}")).collect();
+        Self { message: self.message + &lines, ..self }
     }
 
     pub(crate) fn within(self, context: impl fmt::Display) -> Self {

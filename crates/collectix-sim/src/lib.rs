@@ -22,10 +22,13 @@
 //! # Ok::<(), collectix_sim::Error>(())
 //! ```
 //!
-//! A program may await its calls or block on them, and may share state among its ranks through an `Rc`.
-//! It must keep its groups on the simulation's thread, and cannot await anything that another thread or a
-//! real timer completes. The same seed gives the same run so long as the program draws on no clock or
-//! randomness of its own.
+//! A program may await its calls or block on them, and may share state among its ranks through an `Rc`. Tokio's
+//! `spawn`, `sleep`, `timeout`, `interval` and channels work in it, on virtual time. [`Simulation::run_main`] runs a
+//! program that calls `collectix::init()` itself.
+//!
+//! What the simulator cannot control, such as another thread, ends the run with [`ErrorKind::Uncontrolled`]. The same seed
+//! gives the same run so long as the program draws on no real clock, and on no randomness but [`random`].
+//! [`Simulation::check_replay`] tests that.
 
 mod blank;
 mod deadlock_report;
@@ -34,12 +37,17 @@ mod driver;
 mod error;
 mod fault;
 mod fiber;
+mod init;
+mod minimize;
 mod network;
+mod random;
 mod report;
 mod simulation;
-
+mod strike;
+mod tasks;
 mod time;
 mod trace;
+mod uncontrolled;
 mod world;
 
 pub use self::blank::Blank;
@@ -47,8 +55,12 @@ pub use self::device::{compute_on, device};
 pub use self::error::{Error, ErrorKind};
 pub use self::fault::{Fault, inject};
 pub use self::network::Network;
+pub use self::random::random;
 #[doc(hidden)]
 pub use self::report::ConnectionStats;
 pub use self::report::Report;
+#[doc(hidden)]
+pub use self::simulation::MAX_RANKS;
 pub use self::simulation::Simulation;
+pub use self::strike::Strike;
 pub use self::time::{compute, now};

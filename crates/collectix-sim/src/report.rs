@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Strike;
+
 /// The outcome of a [`Simulation`](crate::Simulation) whose ranks each return a `T`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report<T> {
@@ -9,6 +11,7 @@ pub struct Report<T> {
     pub(crate) elapsed: Duration,
     pub(crate) trace_hash: u64,
     pub(crate) messages: u64,
+    pub(crate) faults: Vec<Strike>,
     pub(crate) connection_stats: ConnectionStats,
 }
 
@@ -65,6 +68,11 @@ impl<T> Report<T> {
     /// How many frames the ranks sent. A long message takes several.
     pub fn messages(&self) -> u64 {
         self.messages
+    }
+
+    /// The faults that have struck, in their order, each with its time and the calls that it hit.
+    pub fn faults(&self) -> &[Strike] {
+        &self.faults
     }
 
     /// What befell the connections, so that a test can tell that its faults had an effect.

@@ -1,12 +1,17 @@
 //! The settings of a run.
 
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use collectix::Group;
-use collectix::driver::{DEFAULT_TIMEOUT, MAX_RANKS};
+use collectix::driver::DEFAULT_TIMEOUT;
 
-use crate::{Error, Fault, Network, Report, driver};
+use crate::strike::FaultId;
+use crate::{Error, Fault, Network, Report, driver, init, uncontrolled};
+
+/// The most ranks in a simulation.
+pub const MAX_RANKS: usize = 1 << 19;
 
 /// A cluster to run a program on. It can be run any number of times.
 ///
@@ -32,10 +37,15 @@ pub struct Simulation {
     pub(crate) is_timing_only: bool,
     pub(crate) trace_file: Option<PathBuf>,
     pub(crate) leaks: bool,
+    pub(crate) checks_replay: bool,
+    /// If this is present, the other faults never strike.
+    pub(crate) only_faults: Option<Vec<FaultId>>,
+    /// Is given the faults that have struck, when a run ends.
+    pub(crate) fault_log: Option<Arc<Mutex<Vec<FaultId>>>>,
 }
 
 impl Simulation {
-    /// A cluster of this many ranks, up to 131,072, on the default [`Network`], with seed 0 and no faults.
+    /// A cluster of this many ranks, up to 524,288, on the default [`Network`], with seed 0 and no faults.
     pub fn new(ranks: usize) -> Self {
         Self {
             ranks,
@@ -47,6 +57,9 @@ impl Simulation {
             is_timing_only: false,
             trace_file: None,
             leaks: false,
+            checks_replay: false,
+            only_faults: None,
+            fault_log: None,
         }
     }
 
@@ -89,6 +102,12 @@ impl Simulation {
         Self { trace_file: Some(file.into()), ..self }
     }
 
+    /// Runs the program twice, and fails with [`Uncontrolled`](crate::ErrorKind::Uncontrolled) unless both runs make the
+    /// same calls and send the same messages at the same times. The error shows where they first differ.
+    pub fn check_replay(self) -> Self {
+        Self { checks_replay: true, ..self }
+    }
+
     /// Never frees the ranks, which takes a tenth of a large run. For a process that is about to exit.
     #[doc(hidden)]
     pub fn leaking(self) -> Self {
@@ -100,7 +119,37 @@ impl Simulation {
         self.run_watched(program, |_| ())
     }
 
-    /// The same, and tells `watch` from time to time how many messages have been sent.
+    /// The same, for a program that gets its group from [`collectix::init`], as a real rank's `main` does.
+    ///
+    /// Of a [`Builder`](collectix::Builder)'s settings, only the timeout and the reproducible mode apply. The environment
+    /// is not read. In a restarted rank the program starts once that rank has been admitted.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// async fn program() -> collectix::Result<usize> {
+    ///     let group = collectix::init().await?;
+    ///     let task = tokio::spawn(async move {
+    ///         tokio::time::sleep(Duration::from_secs(60)).await; // takes no real time
+    ///         group.all_reduce([1], collectix::ReduceOp::Sum).await
+    ///     });
+    ///     Ok(task.await.unwrap()?[0])
+    /// }
+    ///
+    /// let report = collectix_sim::Simulation::new(3).run_main(program)?;
+    /// assert!(report.survivors().all(|(_, sum)| matches!(sum, Ok(3))));
+    /// # Ok::<(), collectix_sim::Error>(())
+    /// ```
+    pub fn run_main<F: Future>(&self, program: impl Fn() -> F) -> Result<Report<F::Output>, Error> {
+        self.run(async |group| {
+            init::offer(group);
+            let result = program().await;
+            init::withdraw();
+            result
+        })
+    }
+
+    /// As [`run`](Self::run), and tells `watch` from time to time how many messages have been sent.
     #[doc(hidden)]
     pub fn run_watched<F: Future>(
         &self,
@@ -113,6 +162,22 @@ impl Simulation {
         }
         self.network.check(self.ranks)?;
         self.faults.iter().try_for_each(|fault| fault.check(self.ranks))?;
-        driver::run(self, &|start| Box::pin(async { Some(program(start.group().await?).await) }), &mut watch)
+        let mut run = || {
+            driver::run(
+                self,
+                &|start| Box::pin(async { Some(program(start.group().await?).await) }),
+                &mut watch,
+            )
+        };
+        let (outcome, trace) = run()?;
+        let is_uncontrolled =
+            outcome.as_ref().is_err_and(|error| error.kind() == crate::ErrorKind::Uncontrolled);
+        if self.checks_replay
+            && !is_uncontrolled
+            && let Some(difference) = trace.first_difference(&run()?.1)
+        {
+            return Err(uncontrolled::divergence(self.seed, &difference));
+        }
+        outcome
     }
 }

@@ -8,11 +8,13 @@ use serde_json::json;
 use crate::time::Time;
 use crate::{Error, ErrorKind};
 
+#[derive(Default)]
 pub struct Trace {
     hash: u64,
     spans: Option<Vec<Span>>,
 }
 
+#[derive(PartialEq)]
 pub struct Span {
     pub rank: usize,
     /// Spans of one name share a track.
@@ -20,6 +22,14 @@ pub struct Span {
     pub detail: String,
     pub start: Time,
     pub end: Time,
+}
+
+impl Span {
+    fn describe(&self) -> String {
+        let [start, end] = [self.start, self.end].map(std::time::Duration::from_nanos);
+        let what = if self.detail.is_empty() { &self.name } else { &self.detail };
+        format!("{what} on rank {} from {start:?} to {end:?}", self.rank)
+    }
 }
 
 impl Trace {
@@ -42,6 +52,24 @@ impl Trace {
     pub fn record(&mut self, span: impl FnOnce() -> Span) {
         if let Some(spans) = &mut self.spans {
             spans.push(span());
+        }
+    }
+
+    /// Where two runs part, if they do. A call says more than a frame, so a call is shown if any differs.
+    pub fn first_difference(&self, second: &Self) -> Option<String> {
+        let among = |is_shown: fn(&&Span) -> bool| {
+            let [mut first, mut second] =
+                [self, second].map(|trace| trace.spans.iter().flatten().filter(is_shown));
+            let mut pairs = std::iter::repeat_with(|| [first.next(), second.next()]);
+            let pair = pairs.find(|[first, second]| first != second || first.is_none())?;
+            (pair != [None, None])
+                .then(|| pair.map(|span| span.map_or("nothing more".to_owned(), Span::describe)))
+        };
+        match among(|span| span.name != "frame").or_else(|| among(|_| true)) {
+            Some([first, second]) => Some(format!("the first run has {first}, and the second has {second}.")),
+            None => {
+                (self.hash != second.hash).then(|| "the runs differ in their control messages.".to_owned())
+            }
         }
     }
 

@@ -161,6 +161,7 @@ impl Call {
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python, timeout: Option<&Bound<PyAny>>) -> PyResult<bool> {
         self.0.is_awaited.store(true, Relaxed);
+        self.note_wait();
         if self.0.progress.has_ended() {
             return Ok(true);
         }
@@ -171,6 +172,11 @@ impl Call {
         self.block(py, limit)
     }
 
+    /// Tells a recording that the program waits for the call from now on.
+    pub fn note_wait(&self) {
+        self.0.progress.note_wait();
+    }
+
     /// Makes the current stream wait for a call on a GPU, once that is queued there. Returns false if the host must wait
     /// instead, which includes a call that has ended or has steps to run.
     pub fn hold_stream(&self, py: Python) -> PyResult<bool> {
@@ -179,6 +185,7 @@ impl Call {
             return Ok(false);
         };
         self.start_timeout();
+        self.note_wait();
         while !py.detach(|| end.wait(SIGNAL_INTERVAL)) {
             py.check_signals()?;
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use collectix::untyped::{Collective, Descriptor, Outcome, Patience, SourceLine, Table, Untyped};
-use collectix::{Builder, DType, ErrorKind, Work};
+use collectix::{Builder, Codec, DType, ErrorKind, Work};
 use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -91,7 +91,7 @@ impl Group {
     /// Starts the collective of this name. One that works in place has only outputs.
     ///
     /// `lengths` are those of uneven parts, or of what an all-to-all sends.
-    #[pyo3(signature = (name, inputs, outputs, options, *, lengths = None, received = None, coalesced = false))]
+    #[pyo3(signature = (name, inputs, outputs, options, *, lengths = None, received = None, coalesced = false, codec = None))]
     #[expect(clippy::too_many_arguments, reason = "Python names the optional ones")]
     fn collective<'py>(
         this: &Bound<'py, Self>,
@@ -102,8 +102,10 @@ impl Group {
         lengths: Option<Vec<usize>>,
         received: Option<Vec<usize>>,
         coalesced: bool,
+        codec: Option<&str>,
     ) -> PyResult<Call> {
         let collective: Collective = name.parse().map_err(backend_error)?;
+        let codec = codec.map(str::parse).transpose().map_err(backend_error)?;
         let descriptor = match (Descriptor::of(collective), &lengths, &received) {
             (plain, Some(sent), Some(received)) => plain.pairwise(sent, received),
             (plain, Some(lengths), None) => plain.uneven(lengths),
@@ -116,7 +118,7 @@ impl Group {
             is_written: true,
             is_reduced: collective.reduces(),
         };
-        this.get().start_collective(collective, descriptor, tensors, options).or_else(|error| {
+        this.get().start_collective((collective, codec), descriptor, tensors, options).or_else(|error| {
             let (py, tensors) = (this.py(), Vec::from_iter(tensors.iter()));
             py.import("collectix._refusal")?
                 .call_method1("report", (this, name, tensors, error.value(py)))?;
@@ -268,12 +270,15 @@ impl Group {
 
     fn start_collective(
         &self,
-        collective: Collective,
+        (collective, codec): (Collective, Option<Codec>),
         mut descriptor: Descriptor,
         mut tensors: Tensors,
         options: &Options,
     ) -> PyResult<Call> {
-        let (py, group) = (options.py(), self.open_with(options)?);
+        let (py, mut group) = (options.py(), self.open_with(options)?);
+        if codec.is_some() {
+            group = group.compressed(codec);
+        }
         if collective.reduces() {
             descriptor = descriptor.op(options::operator(options)?);
         }
@@ -300,6 +305,7 @@ impl Group {
         }
         if is_hidden {
             // The caller is about to wait anyway, and a call that ends here needs no work of its own.
+            call.note_wait();
             call.ends_soon(py);
         }
         self.backlog.note_running(&call, written);

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use collectix::Work;
-use collectix::untyped::{DeviceEnd, Outcome};
+use collectix::untyped::{DeviceEnd, Outcome, RecordedCall};
 use futures::FutureExt;
 use parking_lot::Mutex;
 
@@ -19,19 +19,28 @@ pub struct Progress {
     watcher: OnceLock<Waker>,
     /// Present if the work was on a GPU, and had not ended at once.
     pub device_end: Option<DeviceEnd>,
+    /// Present if the job is being recorded.
+    recorded: Option<Box<RecordedCall>>,
     tally: Arc<Tally>,
 }
 
 impl Progress {
-    pub fn new(work: Work<Outcome>, tally: &Arc<Tally>) -> Arc<Self> {
+    pub fn new(mut work: Work<Outcome>, tally: &Arc<Tally>) -> Arc<Self> {
+        let recorded = work.take_recorded();
         let (work, result) = match work.is_completed() {
             true => (None, Some(work.wait())),
             false => (Some(work), None),
         };
         let device_end = work.as_ref().and_then(Work::device_end);
         let (work, tally) = (Mutex::new(work), Arc::clone(tally));
-        let progress =
-            Arc::new(Self { work, result: OnceLock::new(), watcher: OnceLock::new(), device_end, tally });
+        let progress = Arc::new(Self {
+            work,
+            result: OnceLock::new(),
+            watcher: OnceLock::new(),
+            device_end,
+            recorded,
+            tally,
+        });
         match result {
             Some(result) => progress.keep(result),
             None => progress.tally.note_start(&progress),
@@ -46,6 +55,11 @@ impl Progress {
 
     pub fn has_ended(&self) -> bool {
         self.result().is_some()
+    }
+
+    /// Tells a recording that the program itself waits for the work from now on.
+    pub fn note_wait(&self) {
+        self.recorded.iter().for_each(|call| call.note_wait());
     }
 
     /// Returns whether the work has ended.
@@ -88,6 +102,7 @@ impl Progress {
     }
 
     fn keep(&self, result: collectix::Result<Outcome>) {
+        self.recorded.iter().for_each(|call| call.note_end());
         if let Err(error) = &result {
             self.tally.note_failure(error);
         }

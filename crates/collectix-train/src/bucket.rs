@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use collectix::{Group, ReduceOp, Work, bf16};
 
+use crate::feedback::Feedback;
 use crate::large_vec::LargeVec;
 use crate::pace::Pacer;
 use crate::values::Float;
-use crate::{Options, Result, Wire};
+use crate::{Result, Wire};
 
 #[derive(Default)]
 pub(crate) struct Bucket {
@@ -25,6 +26,8 @@ enum WireBuffer {
     /// A copy, so that the step can be tried again after a failure.
     Copied(Reduction<f32>),
     Rounded(Reduction<bf16>),
+    /// A copy, plus the errors of the last step. The feedback makes the collective.
+    Coded(Reduction<f32>, Feedback),
 }
 
 impl Default for WireBuffer {
@@ -34,13 +37,19 @@ impl Default for WireBuffer {
 }
 
 impl Bucket {
-    pub fn new(values: LargeVec<f32>, options: &Options) -> Self {
-        let wire = match options.wire {
-            Wire::F32 if options.survive => WireBuffer::Copied(Reduction::default()),
-            Wire::F32 => WireBuffer::InPlace(Reduction::default()),
-            Wire::Bf16 => WireBuffer::Rounded(Reduction::default()),
+    /// `may_retry` says whether `values` must outlive a failed collective.
+    pub fn new(values: LargeVec<f32>, wire: Wire, may_retry: bool) -> Self {
+        let wire = match (wire.codec(), wire) {
+            (Some(codec), _) => WireBuffer::Coded(Reduction::default(), Feedback::new(codec)),
+            (None, Wire::Bf16) => WireBuffer::Rounded(Reduction::default()),
+            (None, _) if may_retry => WireBuffer::Copied(Reduction::default()),
+            (None, _) => WireBuffer::InPlace(Reduction::default()),
         };
         Self { values, wire }
+    }
+
+    pub fn feedback(&mut self) -> Option<&mut Feedback> {
+        if let WireBuffer::Coded(_, feedback) = &mut self.wire { Some(feedback) } else { None }
     }
 
     /// Starts summing over the ranks. If the `lengths` of their parts are given, each rank gets only its own.
@@ -58,6 +67,12 @@ impl Bucket {
                 reduction.load(&self.values, group, pacer).await;
                 reduction.start(group, lengths, pacer).await;
             }
+            WireBuffer::Coded(reduction, feedback) => {
+                reduction.whole.set_len(self.values.len(), pacer).await;
+                feedback.load(&mut reduction.whole, &self.values, pacer).await;
+                let part = reduction.take_part(group, lengths, pacer).await;
+                feedback.start(group, take(&mut reduction.whole), part);
+            }
         }
     }
 
@@ -66,24 +81,33 @@ impl Bucket {
         match &mut self.wire {
             WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => reduction.end().await,
             WireBuffer::Rounded(reduction) => reduction.end().await,
+            WireBuffer::Coded(reduction, feedback) => {
+                (reduction.whole, reduction.part) = feedback.end().await?;
+                Ok(())
+            }
         }
     }
 
     /// The squared norm of the sums that were received.
     pub fn sum_of_squares(&self) -> f64 {
         match &self.wire {
-            WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
-                sum_of_squares(reduction.sums())
-            }
+            WireBuffer::InPlace(reduction)
+            | WireBuffer::Copied(reduction)
+            | WireBuffer::Coded(reduction, _) => sum_of_squares(reduction.sums()),
             WireBuffer::Rounded(reduction) => sum_of_squares(reduction.sums()),
         }
     }
 
     /// Writes `factor` times the sums to the range `own` of `values`. The step cannot be tried again after this.
-    pub fn commit(&mut self, own: Range<usize>, factor: f32) {
+    ///
+    /// `applied` is the share of the sums that goes into the update, and so the share of their rounding errors to feed back.
+    pub fn commit(&mut self, own: Range<usize>, factor: f32, applied: f32) {
+        self.feedback().into_iter().for_each(|feedback| feedback.apply(applied));
         let values = &mut self.values;
         match &mut self.wire {
-            WireBuffer::InPlace(reduction) | WireBuffer::Copied(reduction) => {
+            WireBuffer::InPlace(reduction)
+            | WireBuffer::Copied(reduction)
+            | WireBuffer::Coded(reduction, _) => {
                 swap(&mut reduction.whole, values);
                 match &reduction.part {
                     Some(part) => assign(&mut values[own], factor, part),
@@ -119,14 +143,24 @@ impl<T: Float> Reduction<T> {
 
     async fn start(&mut self, group: &Group, lengths: Option<&[usize]>, pacer: &mut Pacer) {
         let whole = take(&mut self.whole);
-        self.in_flight = Some(match lengths {
+        self.in_flight = Some(match self.take_part(group, lengths, pacer).await {
             None => InFlight::AllReduce(group.all_reduce(whole, ReduceOp::Sum)),
-            Some(lengths) => {
-                let mut part = self.part.take().unwrap_or_default();
-                part.set_len(lengths[group.rank()], pacer).await;
+            Some((part, lengths)) => {
                 InFlight::ReduceScatter(group.reduce_scatter_uneven_into(whole, part, lengths, ReduceOp::Sum))
             }
         });
+    }
+
+    /// The buffer for this rank's part, and the lengths again, if the step is sharded.
+    async fn take_part<'a>(
+        &mut self,
+        group: &Group,
+        lengths: Option<&'a [usize]>,
+        pacer: &mut Pacer,
+    ) -> Option<(LargeVec<T>, &'a [usize])> {
+        let (lengths, mut part) = (lengths?, self.part.take().unwrap_or_default());
+        part.set_len(lengths[group.rank()], pacer).await;
+        Some((part, lengths))
     }
 
     async fn end(&mut self) -> Result<()> {

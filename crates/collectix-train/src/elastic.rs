@@ -18,7 +18,7 @@ impl ElasticGroup {
         let (given, copy) = (group.clone(), duplicate(group).await?);
         // A copy cannot grow, so an elastic synchroniser keeps the given group for itself.
         let (internal, user) = if options.elastic.is_some() { (given, copy) } else { (copy, given) };
-        Ok(Self { internal, user, survives: options.survive })
+        Ok(Self { internal: internal.compressed(None), user, survives: options.survive })
     }
 
     /// Waits until every survivor has finished the calls so far, if the group is to survive.

@@ -55,6 +55,11 @@ impl ModelLayout {
         }
     }
 
+    /// The number of every parameter.
+    pub fn all(&self) -> Vec<usize> {
+        (0..self.specs.len()).collect()
+    }
+
     /// The parameters that are trained, in their order.
     pub fn slots(&self) -> impl Iterator<Item = (usize, &Slot)> {
         self.slots.iter().enumerate().filter_map(|(parameter, slot)| Some((parameter, slot.as_ref()?)))

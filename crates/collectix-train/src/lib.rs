@@ -7,6 +7,7 @@
 //! | burn | `burn::Replica`, with the feature `burn` |
 //! | anything else | [`Synchronizer`], which both are built on |
 //! | resuming, and ranks that come and go | [`Options::checkpoints`] and [`Options::elastic`] |
+//! | a slow network | [`Options::wire`] and [`Options::diloco`] |
 //! | dividing a data set | [`Sampler`] |
 //! | dividing a model's weights | `candle::ColumnParallelLinear` and `candle::RowParallelLinear` |
 //!
@@ -51,8 +52,10 @@ pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
 mod checkpoint;
+mod diloco;
 mod elastic;
 mod error;
+mod feedback;
 mod large_vec;
 mod layout;
 mod manifest;
@@ -68,6 +71,7 @@ mod values;
 #[doc(no_inline)]
 pub use futures::executor::block_on;
 
+pub use self::diloco::DiLoCo;
 pub use self::error::{Error, Result};
 pub use self::options::{Options, Wire};
 pub use self::parameter::Parameter;

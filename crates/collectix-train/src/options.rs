@@ -3,8 +3,10 @@
 use std::ops::{Bound, RangeBounds};
 use std::path::PathBuf;
 
-use crate::Sampler;
+use collectix::Codec;
+
 use crate::checkpoint::Folder;
+use crate::{DiLoCo, Sampler};
 
 /// How the ranks train together. All ranks must pass the same, which is checked at the start.
 ///
@@ -18,6 +20,7 @@ use crate::checkpoint::Folder;
 pub struct Options {
     pub(crate) bucket_bytes: usize,
     pub(crate) wire: Wire,
+    pub(crate) diloco: Option<DiLoCo>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) sharded: bool,
     pub(crate) second_copy: bool,
@@ -30,7 +33,10 @@ pub struct Options {
     pub(crate) sampler: Option<Sampler>,
 }
 
-/// The type in which gradients travel. They are accumulated in `f32` either way.
+/// The form in which gradients travel. They are accumulated in `f32` in any case.
+///
+/// The forms with *error feedback* use a [`Codec`]. Each rank remembers what its roundings have lost, and adds that to its
+/// next gradient, so nothing is lost for good. That takes memory for two more copies of the gradients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wire {
@@ -39,6 +45,23 @@ pub enum Wire {
     F32,
     /// Half the bytes. Each rank's gradient is rounded to 8 significant bits, and so is the sum.
     Bf16,
+    /// Half the bytes, with error feedback.
+    Bf16Feedback,
+    /// About a quarter of the bytes, with error feedback.
+    Int8,
+    /// About an eighth of the bytes, with error feedback.
+    Int4,
+}
+
+impl Wire {
+    pub(crate) fn codec(self) -> Option<Codec> {
+        match self {
+            Self::F32 | Self::Bf16 => None,
+            Self::Bf16Feedback => Some(Codec::Bf16),
+            Self::Int8 => Some(Codec::Int8),
+            Self::Int4 => Some(Codec::Int4),
+        }
+    }
 }
 
 impl Options {
@@ -47,6 +70,7 @@ impl Options {
         Self {
             bucket_bytes: 4 << 20,
             wire: Wire::F32,
+            diloco: None,
             clip_norm: None,
             sharded: false,
             second_copy: false,
@@ -64,9 +88,22 @@ impl Options {
         Self { bucket_bytes, ..self }
     }
 
-    /// The type in which gradients travel.
+    /// The form in which gradients travel. A codec that the group itself has is ignored.
     pub fn wire(self, wire: Wire) -> Self {
         Self { wire, ..self }
+    }
+
+    /// Lets each rank train by itself, and exchanges the weights only now and then, behind the computation.
+    ///
+    /// - Every step starts with [`next_step`](crate::Synchronizer::next_step), which sends and receives the weights.
+    /// - The gradients stay on their rank. A [`Step`](crate::Step)'s samples and norm are that rank's own, and a step
+    ///   counts even if it has no samples.
+    /// - The ranks' weights differ. End with [`average_weights`](crate::Synchronizer::average_weights).
+    /// - [`mean`](crate::Synchronizer::mean) makes the ranks wait for each other, so call it seldom.
+    ///
+    /// It takes memory for three more copies of the weights in `f32`, and cannot go with [`sharded`](Self::sharded).
+    pub fn diloco(self, diloco: DiLoCo) -> Self {
+        Self { diloco: Some(diloco), ..self }
     }
 
     /// Scales the averaged gradient down, where need be, so that its Euclidean norm over all parameters is
@@ -145,7 +182,12 @@ impl Options {
 
     /// Whether the program has to call `next_step`.
     pub(crate) fn moves_state(&self) -> bool {
-        self.elastic.is_some() || self.checkpoints.is_some()
+        self.elastic.is_some() || self.checkpoints.is_some() || self.diloco.is_some()
+    }
+
+    /// Whether some of the state of training differs between the ranks.
+    pub(crate) fn has_rank_state(&self) -> bool {
+        self.diloco.is_some() || self.wire.codec().is_some()
     }
 
     /// Whether a rank gets only its own part of the gradient. With a second copy, every rank gets all of it.
@@ -170,8 +212,10 @@ impl Options {
             "checkpoints are to come every 0 steps, which must be at least 1".into()
         } else if self.keep_checkpoints == 0 {
             "keep_checkpoints is 0, and must be at least 1".into()
+        } else if self.diloco.is_some() && self.sharded {
+            "diloco cannot go with sharded(true), since each rank has an optimiser of its own".into()
         } else {
-            return None;
+            return self.diloco?.problem();
         })
     }
 
@@ -180,6 +224,7 @@ impl Options {
         let Self {
             bucket_bytes,
             wire,
+            diloco,
             clip_norm,
             sharded,
             second_copy,
@@ -192,6 +237,7 @@ impl Options {
         vec![
             format!("bucket_bytes({bucket_bytes})"),
             format!("wire({wire:?})"),
+            diloco.map_or("no diloco".into(), |diloco| diloco.describe()),
             clip_norm.map_or("no clip_norm".into(), |limit| format!("clip_norm({limit})")),
             format!("sharded({sharded})"),
             format!("second_copy({second_copy})"),

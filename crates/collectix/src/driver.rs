@@ -10,6 +10,7 @@ use collectix_core::dump::Dump;
 use collectix_core::roster::Roster;
 use collectix_core::topology::Topology;
 
+pub use crate::api::intercept_init;
 pub use crate::bootstrap::settings::{DEFAULT_TIMEOUT, MAX_RANKS};
 pub use crate::gpu::{Copier, CopyRequest, GpuRuntime};
 pub use crate::progress::NextWake;
@@ -62,6 +63,11 @@ impl DrivenRank {
     /// Fails every pending and later call, and lets go of the links.
     pub fn stop(&self, why: &str) {
         self.0.stop(why);
+    }
+
+    /// The flight record without the calls that have ended.
+    pub fn pending(&self) -> Dump {
+        self.0.dump(None, 0)
     }
 
     /// The flight record, with times by the runtime's clock.

@@ -60,6 +60,7 @@ mod transport;
 pub use bytemuck::Pod;
 pub use collectix_core::algorithm::Algorithm;
 pub use collectix_core::call::Vendor;
+pub use collectix_core::codec::Codec;
 pub use collectix_core::dtype::{Complex, DType, Element, F8E4M3, F8E5M2, bf16, f16};
 pub use collectix_core::name::UnknownName;
 pub use collectix_core::reduce::{CustomOp, ReduceOp};

@@ -17,7 +17,7 @@ use collectix::{Algorithm, Builder, Group, Transport, bf16, f16};
 use self::one_sided::{Access, Accesses};
 use self::report::Report;
 use crate::Outcome;
-use crate::workload::{Api, Memory, Number, Operation, Trial, size};
+use crate::workload::{Api, Compression, Memory, Number, Operation, Trial, size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,6 +47,9 @@ pub struct Args {
     /// Use this algorithm rather than the cost model's choice
     #[arg(long, ignore_case = true, value_parser = algorithms())]
     algorithm: Option<Algorithm>,
+    /// Round what an all_reduce or a reduce_scatter sends with this codec
+    #[arg(long, default_value = "none", ignore_case = true)]
+    compress: Compression,
     /// Print one JSON object for each size
     #[arg(long)]
     json: bool,
@@ -116,6 +119,10 @@ pub fn main(args: &Args) -> ExitCode {
     if args.memory == Memory::Shared && (matches!(args.op, Subject::Access(_)) || args.device != Place::Cpu) {
         return crate::fail(&"--memory shared is for collectives and send_recv on host memory", 2);
     }
+    let can_compress = matches!(args.op, Subject::Call(op) if op.can_compress());
+    if args.compress != Compression::None && (!can_compress || matches!(args.dtype, NumberType::I32)) {
+        return crate::fail(&"--compress is for all_reduce and reduce_scatter of floats", 2);
+    }
     if let Err(why) = device::count(args.device) {
         return crate::fail(&why, 1);
     }
@@ -172,11 +179,8 @@ fn sweep_of<T: Number>(args: &Args, group: &Group) -> Outcome {
             Subject::Call(op) => {
                 let timed =
                     args.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
-                measure::measure(
-                    group,
-                    args.api,
-                    Trial::<T>::new(op, timed, args.memory, device.clone(), bytes / size_of::<T>())?,
-                )
+                let trial = Trial::<T>::new(op, timed, args.memory, device.clone(), bytes / size_of::<T>())?;
+                measure::measure(group, args.api, trial.compressed(args.compress.codec()))
             }
             Subject::Access(access) => {
                 measure::measure(group, args.api, Accesses::new(access, group, bytes)?)

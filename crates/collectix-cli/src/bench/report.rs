@@ -39,6 +39,7 @@ impl<'a> Report<'a> {
                 "dtype": dtype.to_string(),
                 "device": spelling(&args.device),
                 "api": api,
+                "compress": spelling(&args.compress),
                 "link": figure.route.link,
                 "algorithm": figure.route.algorithm,
                 "time_us": time_us,
@@ -51,7 +52,8 @@ impl<'a> Report<'a> {
             let noun = if ranks == 1 { "rank" } else { "ranks" };
             let place = if args.device != Place::Cpu { ", in GPU memory" } else { "" };
             let link = figure.route.link.as_ref().map(|link| format!(" over {link}")).unwrap_or_default();
-            writeln!(out, "{op} of {dtype} on {ranks} {noun}{link}, {api}{place}")?;
+            let codec = args.compress.codec().map(|codec| format!(" as {codec}")).unwrap_or_default();
+            writeln!(out, "{op} of {dtype}{codec} on {ranks} {noun}{link}, {api}{place}")?;
             writeln!(
                 out,
                 "{:>12} {:>12} {:>14} {:>14}  algorithm",

@@ -39,6 +39,7 @@ const VARIABLES: &[(&str, Option<&str>)] = &[
     ("COLLECTIX_STRICT", Some("0")),
     ("COLLECTIX_STREAM_WAIT", Some("0")),
     ("COLLECTIX_DUMP_DIR", Some("a temporary folder")),
+    ("COLLECTIX_RECORD", Some("off")),
     ("COLLECTIX_VENDOR", Some("auto")),
     ("COLLECTIX_REPLACE_GLOO", Some("0")),
     ("COLLECTIX_HIP_LIBRARY", Some("the system's")),

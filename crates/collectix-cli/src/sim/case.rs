@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use collectix::{Algorithm, Group};
-use collectix_sim::{Blank, Network, Simulation};
+use collectix_sim::{Blank, Network};
 
 use super::Args;
 use crate::Outcome;
@@ -38,7 +38,7 @@ impl Case {
     }
 
     pub fn check(&self, args: &Args) -> Outcome {
-        let (input, output) = args.op.lengths(self.count(), self.ranks);
+        let (input, output) = args.op().lengths(self.count(), self.ranks);
         let total = (input + output).saturating_mul(size_of::<f32>()).saturating_mul(self.ranks);
         if total > MOST_BYTES && !args.timing_only {
             return Err(format!("{self}: the buffers come to {} GiB; add --timing-only", total >> 30).into());
@@ -53,18 +53,9 @@ impl Case {
         is_last: bool,
         watch: impl FnMut(u64),
     ) -> Outcome<Figure> {
-        let mut simulation = Simulation::new(self.ranks).seed(args.seed).network(network.clone());
+        let mut simulation = super::simulation(args, self.ranks, network);
         if is_last {
             simulation = simulation.leaking();
-        }
-        if args.timing_only {
-            simulation = simulation.timing_only();
-        }
-        if let Some(limit) = args.time_limit {
-            simulation = simulation.time_limit(Duration::from_micros(limit));
-        }
-        if let Some(file) = &args.trace {
-            simulation = simulation.trace(file);
         }
         // The group is returned, so that no farewells are mixed into the call's traffic.
         let chosen = Cell::new(None);
@@ -89,11 +80,11 @@ impl Case {
     async fn call(&self, args: &Args, group: &Group) -> Outcome {
         let group = self.algorithm.map_or_else(|| group.clone(), |algorithm| group.with_algorithm(algorithm));
         if args.timing_only {
-            let (input, output) = args.op.lengths(self.count(), self.ranks);
-            args.op.call::<Blank<f32>, false>(&group, (Blank::new(input), Blank::new(output))).await?;
+            let (input, output) = args.op().lengths(self.count(), self.ranks);
+            args.op().call::<Blank<f32>, false>(&group, (Blank::new(input), Blank::new(output))).await?;
             return Ok(());
         }
-        let mut trial = Trial::<f32>::new(args.op, group, Memory::Heap, None, self.count())?;
+        let mut trial = Trial::<f32>::new(args.op(), group, Memory::Heap, None, self.count())?;
         trial.call_once().await?;
         trial.check()
     }

@@ -1,10 +1,11 @@
-//! `collectix sim`: predicts a collective's time on a simulated cluster, and compares its algorithms.
+//! `collectix sim`: predicts the time of a collective or of a recorded job on a simulated cluster.
 
 mod case;
 #[cfg_attr(all(target_os = "linux", target_env = "gnu"), path = "pages/glibc.rs")]
 #[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), path = "pages/other.rs")]
 mod pages;
 mod plot;
+mod replay;
 mod report;
 
 use std::io::{self, Write};
@@ -13,10 +14,9 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use collectix::Algorithm;
-use collectix::driver::MAX_RANKS;
 use collectix_core::algorithm::Problem;
 use collectix_core::topology::Topology;
-use collectix_sim::Network;
+use collectix_sim::{MAX_RANKS, Network, Simulation};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
 use self::case::Case;
@@ -29,9 +29,13 @@ const MANY_RANKS: usize = 2048;
 #[derive(clap::Args)]
 pub struct Args {
     /// The call to simulate, on f32
-    op: Operation,
-    /// How many ranks, or several counts to compare
-    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', required = true)]
+    #[arg(required_unless_present = "replay")]
+    op: Option<Operation>,
+    /// Simulate the job that COLLECTIX_RECORD has recorded in this folder, and show where a step's time goes
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["op", "bytes", "algorithm", "plot"])]
+    replay: Option<PathBuf>,
+    /// How many ranks, or several counts to compare [default for a replay: those of the recorded job]
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', required_unless_present = "replay")]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS as u64))]
     ranks: Vec<usize>,
     /// Bytes of the whole buffer, with K, M or G for powers of 1024, or several sizes to compare
@@ -63,6 +67,24 @@ pub struct Args {
     trace: Option<PathBuf>,
 }
 
+impl Args {
+    fn op(&self) -> Operation {
+        self.op.expect("only a replay has no call")
+    }
+}
+
+/// The simulation that the options describe.
+fn simulation(args: &Args, ranks: usize, network: &Network) -> Simulation {
+    let mut simulation = Simulation::new(ranks).seed(args.seed).network(network.clone());
+    if args.timing_only {
+        simulation = simulation.timing_only();
+    }
+    if let Some(limit) = args.time_limit {
+        simulation = simulation.time_limit(Duration::from_micros(limit));
+    }
+    args.trace.iter().fold(simulation, Simulation::trace)
+}
+
 fn algorithm_names() -> PossibleValuesParser {
     PossibleValuesParser::new(["auto", "all"].into_iter().chain(Algorithm::ALL.iter().map(<&str>::from)))
 }
@@ -71,7 +93,11 @@ pub fn main(args: &Args) -> Outcome {
     if args.ranks.iter().any(|&ranks| ranks >= MANY_RANKS) {
         pages::prefer_huge();
     }
-    let (network, cases) = (network(&args.network)?.warm(), cases(args)?);
+    let network = network(&args.network)?.warm();
+    if let Some(folder) = &args.replay {
+        return replay::main(args, folder, &network);
+    }
+    let cases = cases(args)?;
     if args.trace.is_some() && cases.len() > 1 {
         return Err("--trace shows one run, so give one rank count, size and algorithm".into());
     }
@@ -114,7 +140,7 @@ fn network(name: &str) -> Outcome<Network> {
 /// Every combination, with the algorithm changing fastest.
 fn cases(args: &Args) -> Outcome<Vec<Case>> {
     let algorithms = algorithms(args)?;
-    let sizes = if args.op == Operation::BARRIER { &[0] } else { &args.bytes[..] };
+    let sizes = if args.op() == Operation::BARRIER { &[0] } else { &args.bytes[..] };
     let mut cases = Vec::new();
     for &ranks in &args.ranks {
         for &bytes in sizes {
@@ -128,9 +154,9 @@ fn cases(args: &Args) -> Outcome<Vec<Case>> {
 }
 
 fn algorithms(args: &Args) -> Outcome<Vec<Option<Algorithm>>> {
-    let op = spelling(&args.op);
-    let offered: Vec<Algorithm> = match args.op {
-        Operation::Collective(collective) => {
+    let op = spelling(&args.op());
+    let offered: Vec<Algorithm> = match args.op() {
+        Operation::Collective(collective) | Operation::Average(collective) => {
             Problem::new(collective, &Topology::one_host(2)).algorithms().collect()
         }
         Operation::SendRecv => Vec::new(),

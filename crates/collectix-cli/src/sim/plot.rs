@@ -13,6 +13,18 @@ use crate::workload::size;
 use crate::{Outcome, output};
 
 const PANEL: (u32, u32) = (760, 420);
+/// Paul Tol's "muted" scheme, which colour-blind readers can tell apart too. No collective has more algorithms than this.
+const COLOURS: [RGBColor; 9] = [
+    RGBColor(0x33, 0x22, 0x88),
+    RGBColor(0xcc, 0x66, 0x77),
+    RGBColor(0x11, 0x77, 0x33),
+    RGBColor(0xdd, 0xcc, 0x77),
+    RGBColor(0x88, 0xcc, 0xee),
+    RGBColor(0x88, 0x22, 0x55),
+    RGBColor(0x44, 0xaa, 0x99),
+    RGBColor(0x99, 0x99, 0x33),
+    RGBColor(0xaa, 0x44, 0x99),
+];
 
 /// Made before the runs, so that a bad path costs no time.
 pub struct File(std::fs::File);
@@ -90,7 +102,7 @@ fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, title: &str, axis: Axis, fi
         // The choice is one of the others, which should show on top of it.
         let style = match case.algorithm {
             None => BLACK.mix(0.25).stroke_width(7),
-            Some(_) => Palette99::pick(index).stroke_width(2),
+            Some(_) => COLOURS[index % COLOURS.len()].stroke_width(2),
         };
         let line = chart.draw_series(LineSeries::new(points, style).point_size(2))?;
         line.label(case.algorithm_name())

@@ -8,12 +8,12 @@ use crate::text::printable;
 use crate::workload::{size, spelling};
 
 pub fn title(args: &Args) -> String {
-    format!("{} on {}, simulated", spelling(&args.op), printable(&args.network))
+    format!("{} on {}, simulated", spelling(&args.op()), printable(&args.network))
 }
 
 pub fn json(args: &Args, figure: &Figure) -> serde_json::Value {
     serde_json::json!({
-        "op": spelling(&args.op),
+        "op": spelling(&args.op()),
         "ranks": figure.case.ranks,
         "bytes": figure.case.bytes,
         "algorithm": figure.case.algorithm_name(),

@@ -6,7 +6,7 @@ pub mod size;
 mod trial;
 
 use clap::ValueEnum;
-use collectix::{Element, Group};
+use collectix::{Codec, Element, Group};
 use collectix_core::dtype::{NoMemory, try_zeroed};
 
 pub use self::memory::Memory;
@@ -18,6 +18,25 @@ use crate::Outcome;
 pub enum Api {
     Blocking,
     Async,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Compression {
+    None,
+    Bf16,
+    Int8,
+    Int4,
+}
+
+impl Compression {
+    pub fn codec(self) -> Option<Codec> {
+        match self {
+            Self::None => None,
+            Self::Bf16 => Some(Codec::Bf16),
+            Self::Int8 => Some(Codec::Int8),
+            Self::Int4 => Some(Codec::Int4),
+        }
+    }
 }
 
 /// How the command line spells a value.

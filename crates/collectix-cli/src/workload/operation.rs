@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
+use collectix::ReduceOp::Avg;
 use collectix::untyped::Collective::{self, *};
 use collectix::untyped::Descriptor;
 use collectix::{BufferMut, Element, Group, Result, Transfer, bf16, f16};
@@ -15,6 +16,8 @@ const TAG: u32 = 0;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
     Collective(Collective),
+    /// A compressed call averages. Call after call of a sum would end in infinities, for which a codec is slower.
+    Average(Collective),
     SendRecv,
 }
 
@@ -28,7 +31,9 @@ impl ValueEnum for Operation {
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
         Some(match self {
-            Self::Collective(collective) => PossibleValue::new(<&str>::from(collective)),
+            Self::Collective(collective) | Self::Average(collective) => {
+                PossibleValue::new(<&str>::from(collective))
+            }
             Self::SendRecv => {
                 PossibleValue::new("send_recv").help("Each rank sends to the next and receives from the last")
             }
@@ -38,6 +43,10 @@ impl ValueEnum for Operation {
 
 impl Operation {
     pub const BARRIER: Self = Self::Collective(Barrier);
+
+    pub fn can_compress(self) -> bool {
+        matches!(self, Self::Collective(AllReduce | ReduceScatter))
+    }
 
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it: the share of the buffer that
     /// must cross the busiest link.
@@ -54,7 +63,9 @@ impl Operation {
     /// down to a multiple of the ranks if the call divides it.
     pub fn lengths(self, count: usize, ranks: usize) -> (usize, usize) {
         match self {
-            Self::Collective(collective) => Descriptor::of(collective).lengths_for(count, ranks).into(),
+            Self::Collective(collective) | Self::Average(collective) => {
+                Descriptor::of(collective).lengths_for(count, ranks).into()
+            }
             Self::SendRecv => (count, count),
         }
     }
@@ -73,6 +84,9 @@ impl Operation {
             Self::Collective(collective) => {
                 finish!(group.start_into(Descriptor::of(collective), input, output))
             }
+            Self::Average(collective) => {
+                finish!(group.start_into(Descriptor::of(collective).op(Avg), input, output))
+            }
             Self::SendRecv => {
                 let (next, previous) = neighbours(group);
                 let (sent, received) = (group.send(input, next, TAG), group.recv(output, previous, TAG));
@@ -84,14 +98,17 @@ impl Operation {
     /// The same call on borrowed slices.
     #[inline]
     pub fn call_blocking<T: Element>(self, group: &Group, input: &[T], output: &mut [T]) -> Result<()> {
-        let Self::Collective(collective) = self else {
-            let (to, from) = neighbours(group);
-            return group.blocking().batch([
-                Transfer::Send { buffer: input, to, tag: TAG },
-                Transfer::Recv { buffer: output, from, tag: TAG },
-            ]);
-        };
-        group.run_into(Descriptor::of(collective), input, output)
+        match self {
+            Self::Collective(collective) => group.run_into(Descriptor::of(collective), input, output),
+            Self::Average(collective) => group.run_into(Descriptor::of(collective).op(Avg), input, output),
+            Self::SendRecv => {
+                let (to, from) = neighbours(group);
+                group.blocking().batch([
+                    Transfer::Send { buffer: input, to, tag: TAG },
+                    Transfer::Recv { buffer: output, from, tag: TAG },
+                ])
+            }
+        }
     }
 }
 
@@ -102,7 +119,7 @@ pub(super) fn neighbours(group: &Group) -> (usize, usize) {
 }
 
 /// An element that can be made from a small whole number, rounding once.
-pub trait Number: Element + PartialEq + std::fmt::Display {
+pub trait Number: Element + Into<f64> + std::fmt::Display {
     fn of(value: usize) -> Self;
 }
 

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use collectix::device::{Device, DeviceBuffer, DeviceError};
 use collectix::untyped::Collective::*;
-use collectix::{BufferMut, Group, Result};
+use collectix::{BufferMut, Codec, Group, Result};
 use futures::executor::block_on;
 
 use super::Api;
@@ -27,6 +27,7 @@ fn total(ranks: usize, index: usize) -> usize {
 pub struct Trial<T: Number> {
     op: Operation,
     group: Group,
+    codec: Option<Codec>,
     /// Empty if the call is in place.
     input: HostBuffer<T>,
     output: HostBuffer<T>,
@@ -48,9 +49,21 @@ impl<T: Number> Trial<T> {
         let (input, output) = op.lengths(count, group.size());
         let (input, output) =
             (HostBuffer::zeroed(memory, &group, input)?, HostBuffer::zeroed(memory, &group, output)?);
-        let mut trial = Self { op, group, input, output, part, device, on_device: None };
+        let mut trial = Self { op, group, codec: None, input, output, part, device, on_device: None };
         trial.refill()?;
         Ok(trial)
+    }
+
+    pub fn compressed(self, codec: Option<Codec>) -> Self {
+        match (self.op, codec) {
+            (Operation::Collective(collective), Some(_)) => Self {
+                op: Operation::Average(collective),
+                group: self.group.compressed(codec),
+                codec,
+                ..self
+            },
+            _ => self,
+        }
     }
 
     /// The size of the whole buffer.
@@ -117,8 +130,11 @@ impl<T: Number> Trial<T> {
             self.output = HostBuffer::Heap(output.to_vec()?);
         }
         let (me, ranks, part) = (self.group.rank(), self.group.size(), self.part);
-        let collective =
-            if let Operation::Collective(collective) = self.op { Some(collective) } else { None };
+        let (collective, divisor) = match self.op {
+            Operation::Collective(collective) => (Some(collective), 1.0),
+            Operation::Average(collective) => (Some(collective), ranks as f64),
+            Operation::SendRecv => (None, 1.0),
+        };
         let summed = match collective {
             Some(Scan) => me + 1,
             Some(ExclusiveScan) => me,
@@ -138,11 +154,17 @@ impl<T: Number> Trial<T> {
                 AllToAll => contribution(index / part, me * part + index % part),
             }
         };
-        match self.output.iter().enumerate().find(|&(index, found)| *found != T::of(expected(index))) {
-            Some((index, found)) => {
-                Err(format!("wrong result on rank {me}: element {index} is {found}, not {}", expected(index))
-                    .into())
-            }
+        // A codec's bound, and the rounding of its result to a type of at least 8 bits.
+        let share = |error: f64| 2.0 * error + error * error + 1.0 / 128.0;
+        let tolerance = self.codec.map_or(0.0, |codec| share(codec.relative_error()) * sums[6] as f64);
+        let is_right =
+            |index, found: T| (found.into() * divisor - T::of(expected(index)).into()).abs() <= tolerance;
+        match self.output.iter().enumerate().find(|&(index, &found)| !is_right(index, found)) {
+            Some((index, found)) => Err(format!(
+                "wrong result on rank {me}: element {index} is {found}, not {}",
+                expected(index) as f64 / divisor
+            )
+            .into()),
             None => Ok(()),
         }
     }

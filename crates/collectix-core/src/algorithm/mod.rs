@@ -8,6 +8,7 @@ mod binomial;
 mod bruck;
 mod chain;
 mod compose;
+mod compressed;
 mod cube;
 mod direct;
 mod dissemination;

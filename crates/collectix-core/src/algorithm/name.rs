@@ -94,7 +94,7 @@ pub enum Algorithm {
     /// Signals over doubling distances: the fewest steps for `barrier`.
     Dissemination,
     /// Shared memory within each host, and as little as possible between hosts. For `all_reduce`,
-    /// `broadcast` and `barrier`.
+    /// `broadcast` and `barrier`, and for a compressed `reduce_scatter`.
     TwoLevel,
 }
 

@@ -2,6 +2,7 @@
 
 use super::Algorithm::{self, *};
 use super::Collective::{self, *};
+use super::compressed::{self, Sites};
 use super::{bruck, double_tree};
 use crate::plan::{Arithmetic, BufferMap, Plan, Schedule};
 use crate::topology::Topology;
@@ -43,6 +44,7 @@ impl<'a> Problem<'a> {
     /// is the better choice.
     pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> + use<> {
         let algorithms: &[Algorithm] = match self.collective {
+            AllReduce | ReduceScatter if self.arithmetic.compressed => &[Direct, TwoLevel],
             AllReduce if self.reproducible => &[RecursiveDoubling, HalvingDoubling, BinomialTree],
             Reduce if self.reproducible => &[BinomialTree, HalvingDoubling],
             ReduceScatter if self.reproducible => &[HalvingDoubling],
@@ -86,7 +88,15 @@ impl<'a> Problem<'a> {
         let chunks = self.chunks(algorithm);
         let arithmetic = if self.collective.reduces() { self.arithmetic } else { Arithmetic::default() };
         let mut plan = Plan::new(rank, self.buffers(chunks, rank), arithmetic);
-        self.compose(&mut plan, algorithm, rank, 0..chunks);
+        match (self.collective, self.arithmetic.compressed) {
+            (AllReduce, true) => {
+                compressed::all_reduce(&mut plan, &Sites::new(self.topology, algorithm, rank))
+            }
+            (ReduceScatter, true) => {
+                compressed::reduce_scatter(&mut plan, &Sites::new(self.topology, algorithm, rank));
+            }
+            _ => self.compose(&mut plan, algorithm, rank, 0..chunks),
+        }
         plan.schedule()
     }
 
@@ -95,6 +105,7 @@ impl<'a> Problem<'a> {
         match (self.collective, algorithm) {
             // It goes by the hosts, which are numbered in the order of the ring.
             (_, TwoLevel) => false,
+            _ if self.arithmetic.compressed => false,
             (AllReduce | Reduce, _) => !self.reproducible,
             (Broadcast | Barrier, _) | (AllGather | ReduceScatter, Ring) => true,
             // A scan is defined by the order of the ranks, and the rest send the parts of consecutive ranks together.
@@ -106,6 +117,7 @@ impl<'a> Problem<'a> {
     pub(crate) fn chunks(&self, algorithm: Algorithm) -> usize {
         let ranks = self.topology.ranks();
         match (self.collective, algorithm) {
+            _ if self.arithmetic.compressed => ranks,
             (AllToAll, Bruck) => bruck::all_to_all_chunks(ranks),
             (AllToAll, _) => 2 * ranks,
             (AllGather | Gather | Scatter | ReduceScatter, _) => ranks,

@@ -1,8 +1,9 @@
 //! Runs one program: two cursors, one for each lane, that advance a segment at a time.
 //!
 //! The sender chooses segment sizes to suit its link. The receiver takes whatever has arrived, and reduces it
-//! straight out of the link. Nothing here allocates.
+//! straight out of the link. Nothing here allocates, except for the buffers of a compressed call.
 
+use super::coder::{Coder, Span};
 use super::pairing::Skip;
 use super::planner::Program;
 use super::segment::{DataPath, WriteStep};
@@ -18,6 +19,8 @@ use crate::signature::Signature;
 
 /// A lane yields after moving this much, to the other lane and to other groups.
 const BURST_BYTES: usize = 16 << 10;
+
+const MISPLACED: Corrupt = Corrupt("a frame that the plan has no place for");
 
 /// Why a call cannot go on.
 pub enum ExecError {
@@ -85,6 +88,10 @@ impl Cursor {
         self.round > 0 && program.layout.rounds.len(self.round, &region.chunks) == 0
     }
 
+    fn span<'a>(&self, program: &'a Program, region: &'a Region, limit: usize) -> Span<'a> {
+        Span { program, region, round: self.round, offset: self.offset, limit }
+    }
+
     /// Whether a step is still to be run, in this round or the next.
     fn will_run(&self, step: usize, region: &Region, program: &Program) -> bool {
         let then = Self { round: self.round + usize::from(step < self.step), step, offset: 0 };
@@ -121,6 +128,8 @@ pub struct Executor {
     pub writing: Cursor,
     /// Set when this rank, or a rank that it has heard from, has voted no.
     pub is_vetoed: bool,
+    /// Made by the first coded step.
+    coder: Option<Box<Coder>>,
 }
 
 impl Executor {
@@ -161,7 +170,7 @@ impl Executor {
     ) -> Result<Option<StepProgress>, Box<ExecError>> {
         let (program, LaneStep::Send(index) | LaneStep::Write(index)) = (cx.program, step);
         let cursor = Cursor { round: 0, step: index, offset };
-        let mut executor = Self { sending: cursor, writing: cursor, is_vetoed: true };
+        let mut executor = Self { sending: cursor, writing: cursor, is_vetoed: true, coder: None };
         let (region, done) = match step {
             LaneStep::Send(_) => {
                 let (send, _) = &program.schedule.sends[index];
@@ -249,7 +258,7 @@ impl Executor {
     /// Sends one segment of at most `limit` elements, and returns its length.
     #[inline]
     fn send<L: Link + ?Sized>(
-        &self,
+        &mut self,
         cx: &mut ExecContext<L>,
         data: &mut impl DataPath,
         send: &Send,
@@ -263,6 +272,10 @@ impl Executor {
             let vote = if self.is_vetoed { 0 } else { Header::ASSENTS };
             cx.skip.write(Header { flags: header.flags | vote, ..header })
         };
+        if send.to.is_coded {
+            let span = self.sending.span(cx.program, &send.from, limit);
+            return self.coder.get_or_insert_default().send(&mut channel, data.memory(), span, header);
+        }
         if cx.is_ahead {
             let has_room = slice.len * slice.unit < channel.room_before_credit();
             return has_room.then(|| data.send(&mut channel, slice, limit, header))?;
@@ -294,9 +307,16 @@ impl Executor {
                 self.sending.round + 2 > self.writing.round || program.layout.scratch_bytes == 0;
             self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
         };
+        let span = |limit| self.writing.span(program, write.target(), limit);
         let Some(message) = write.message() else {
             let Some(limit) = allowance() else { return Ok(None) };
-            let done = data.transform(WriteStep { program, write, slices: &slices() }, limit)?;
+            let done = match write {
+                Write::Round { .. } => {
+                    self.coder.get_or_insert_default().round(data.memory(), (write, span(limit)))
+                }
+                _ => Some(data.transform(WriteStep { program, write, slices: &slices() }, limit)?),
+            };
+            let Some(done) = done else { return Ok(None) };
             cx.mux.add_work(done * program.layout.element_size * program.replicas + STEP_COST);
             return Ok(Some(done));
         };
@@ -315,9 +335,18 @@ impl Executor {
         let lacking = program.layout.rounds.len(round, &write.target().chunks) - offset;
         // Empty frames would otherwise pass for progress, and put the deadline off for ever.
         let is_empty = arrival.remaining == 0 && lacking > 0;
+        if message.is_coded {
+            let coder = self.coder.get_or_insert_default();
+            if is_empty || arrival.header.step != message.step || !coder.has_room(&arrival, span(0)) {
+                channel.protocol_error(MISPLACED);
+                return Ok(None);
+            }
+            let receive = |limit| coder.receive(&mut channel, data.memory(), (write, span(limit)), &arrival);
+            return Ok(allowance().and_then(receive));
+        }
         let Some(incoming) = program.admit(&arrival, write, message.step, lacking).filter(|_| !is_empty)
         else {
-            channel.protocol_error(Corrupt("a frame that the plan has no place for"));
+            channel.protocol_error(MISPLACED);
             return Ok(None);
         };
         let Some(limit) = allowance() else { return Ok(None) };

@@ -9,6 +9,7 @@
 //! - A call that follows a refused one pairs only with calls of the same step of the program.
 //! - One visit to a queue moves a few segments at most.
 
+mod coder;
 mod executor;
 mod fast_path;
 mod lookahead;

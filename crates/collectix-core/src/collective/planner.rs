@@ -9,6 +9,7 @@ use super::workspace::{BufferLayout, Slice, WriteSlices};
 use crate::algorithm::Collective::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter};
 use crate::algorithm::{Algorithm, Collective, Problem};
 use crate::call::{Call, Options};
+use crate::codec::Codec;
 use crate::cost;
 use crate::dtype::DType;
 use crate::frame::Header;
@@ -41,6 +42,8 @@ pub enum Refusal {
         if *.reproducible { " reproducibly" } else { "" },
         .suitable.iter().map(Algorithm::to_string).collect::<Vec<_>>().join(", "))]
     Algorithm { forced: Algorithm, reproducible: bool, suitable: Vec<Algorithm> },
+    #[error("{0}; make this call on a group that is not compressed")]
+    Codec(&'static str),
 }
 
 /// A call that is ready to run on any memory.
@@ -50,6 +53,7 @@ pub struct Program {
     pub collective: Collective,
     pub dtype: DType,
     pub reducer: Option<Reducer>,
+    pub codec: Option<Codec>,
     /// Only the two ends of each message know its length.
     pub has_private_lengths: bool,
     pub is_reproducible: bool,
@@ -146,7 +150,8 @@ impl Planner {
         &Options { algorithm, reproducible, .. }: &Options,
         on_new: impl FnOnce(&Schedule),
     ) -> Result<Program, Box<Refusal>> {
-        let replicas = usize::from(call.replicas);
+        let (replicas, codec) = (usize::from(call.replicas), call.codec());
+        codec.map_or(Ok(()), |_| check_compressible(call, reproducible))?;
         let reducer = call
             .op()
             .map(|op| Reducer::new(call.dtype, op, roster.size() * replicas))
@@ -156,6 +161,7 @@ impl Planner {
             widened: reducer.is_widened(),
             // The premultiplying step is also where a rank's replicas are folded together.
             premultiplied: reducer.premultiplies() || replicas > 1,
+            compressed: codec.is_some(),
         });
         let (collective, root, uneven) =
             (call.collective, call.root(), matches!(call.layout, Layout::Uneven(_)));
@@ -204,12 +210,13 @@ impl Planner {
             collective,
             dtype: call.dtype,
             reducer,
+            codec,
             has_private_lengths: call.has_private_lengths(),
             is_reproducible: reproducible,
             synchronises: matches!(collective, AllGather | AllReduce | AllToAll | Barrier | ReduceScatter),
             replicas,
             streams_output: output_len >= UNCACHED_BYTES / call.dtype.size() && !schedule.reads_output(),
-            suits_pipeline: pipeline::suits(schedule, &layout, call.bytes(roster.size())),
+            suits_pipeline: codec.is_none() && pipeline::suits(schedule, &layout, call.bytes(roster.size())),
             // A user's operator must not see memory that a failed peer may have begun to change.
             may_lend: call.bytes(roster.size()) >= MIN_LENDING_BYTES
                 && call.signature.op != OpKind::Custom as u8,
@@ -220,10 +227,24 @@ impl Planner {
     }
 }
 
+fn check_compressible(call: &Call, is_reproducible: bool) -> Result<(), Refusal> {
+    Err(Refusal::Codec(match (call.dtype, call.signature.op_kind()) {
+        _ if is_reproducible => {
+            "a codec's rounding depends on the length and the links, so it is not reproducible"
+        }
+        (DType::F16 | DType::BF16 | DType::F32 | DType::F64, op) => match op {
+            Some(OpKind::Sum | OpKind::Avg | OpKind::PreMulSum) => return Ok(()),
+            _ => "only a sum or an average can be compressed",
+        },
+        _ => "only f16, bf16, f32 and f64 can be compressed",
+    }))
+}
+
 /// Lays out a program for the fast path, if it is short and each region is contiguous.
 fn inline_steps(program: &Program, roster: &Roster) -> Option<Box<[InlineStep]>> {
     let (sends, writes, layout) = (&program.schedule.sends, &program.schedule.writes, &program.layout);
-    if sends.len() + writes.len() > INLINE_STEPS || !layout.rounds.is_contiguous() {
+    if sends.len() + writes.len() > INLINE_STEPS || !layout.rounds.is_contiguous() || program.codec.is_some()
+    {
         return None;
     }
     let is_short = |slice: &Slice| slice.len * slice.unit <= INLINE_STEP_BYTES;

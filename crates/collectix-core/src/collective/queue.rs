@@ -76,7 +76,8 @@ impl<O: Operation> Queue<O> {
         Self {
             roster,
             seq: 1,
-            calls: VecDeque::new(),
+            // Many groups never have more than one call at a time.
+            calls: VecDeque::with_capacity(1),
             executor: Executor::default(),
             scratch: Vec::new(),
             pipeline: None,
@@ -238,7 +239,7 @@ impl<O: Operation> Queue<O> {
     ) -> Result<Arc<Program>, Box<Refusal>> {
         let roster = &*self.roster;
         self.planner.plan(roster, call, options, |schedule| {
-            schedule.peers.iter().for_each(|&rank| mux.dial(roster.peer(rank)));
+            mux.dial_all(schedule.peers.iter().map(|&rank| roster.peer(rank)));
         })
     }
 

@@ -41,6 +41,11 @@ pub trait DataPath {
     ) -> Result<Option<usize>, OperatorPanic>;
 
     fn transform(&mut self, step: WriteStep, limit: usize) -> Result<usize, OperatorPanic>;
+
+    /// The call's memory, for the steps that pass through a [codec](super::coder).
+    fn memory(&mut self) -> Option<Workspace<'_>> {
+        None
+    }
 }
 
 /// A step of a program's writing lane, and how far it has come.
@@ -128,8 +133,35 @@ impl Program {
     }
 
     #[inline]
-    fn reducer(&self) -> &Reducer {
+    pub fn reducer(&self) -> &Reducer {
         self.reducer.as_ref().expect("a reducing collective has an operator")
+    }
+}
+
+impl Workspace<'_> {
+    /// Reduces up to `limit` elements of `incoming`, each `unit` bytes long, into the step's target. A step that does not
+    /// reduce stores them as partial results. Returns how many elements were taken.
+    #[inline(always)]
+    pub fn absorb(
+        &mut self,
+        WriteStep { program, write, slices }: WriteStep,
+        incoming: Operand,
+        unit: usize,
+        limit: usize,
+    ) -> Result<usize, OperatorPanic> {
+        let limit = limit.min(elements(incoming.bytes.len(), unit));
+        let (own, bytes) = self.read_and_write(slices.operand, slices.target, limit);
+        let done = elements(bytes.len(), slices.target.unit);
+        let incoming = Operand { bytes: &incoming.bytes[..done * unit], ..incoming };
+        match *write {
+            Write::RecvReduce { incoming_first, finish, .. } => {
+                let target = program.target(bytes, finish);
+                program.reducer().combine(target, operand(own, slices), incoming, incoming_first)?;
+            }
+            _ => program.reducer().convert(Target::Partial(bytes), Own::At(incoming)),
+        }
+        critical::charge(done * unit);
+        Ok(done)
     }
 }
 
@@ -191,20 +223,13 @@ impl DataPath for Workspace<'_> {
             return Ok(landed.map(|bytes| elements(bytes, unit)));
         }
 
-        let payload = channel.payload();
-        let (own, bytes) =
-            self.read_and_write(slices.operand, slices.target, limit.min(elements(payload.len(), unit)));
-        let done = elements(bytes.len(), slices.target.unit);
-        let incoming = Operand { bytes: &payload[..done * unit], form };
-        match *write {
-            Write::RecvReduce { incoming_first, finish, .. } => {
-                let target = program.target(bytes, finish);
-                program.reducer().combine(target, operand(own, slices), incoming, incoming_first)?;
-            }
-            _ => program.reducer().convert(Target::Partial(bytes), Own::At(incoming)),
-        }
-        critical::charge(done * unit);
+        let incoming = Operand { bytes: channel.payload(), form };
+        let done = self.absorb(WriteStep { program, write, slices }, incoming, unit, limit)?;
         Ok(channel.consume(arrival, done * unit).then_some(done))
+    }
+
+    fn memory(&mut self) -> Option<Workspace<'_>> {
+        Some(Workspace { buffers: self.buffers, scratch: self.scratch })
     }
 
     #[inline(never)]

@@ -1,6 +1,7 @@
 //! The memory that a call works on: the caller's buffers, and scratch.
 
 use crate::call::Call;
+use crate::codec::BLOCK;
 use crate::layout::Rounds;
 use crate::operation::Buffers;
 use crate::plan::{Place, Region, Schedule};
@@ -59,7 +60,8 @@ impl BufferLayout {
     pub fn new(call: &Call, partial_size: usize, schedule: &Schedule, budget_bytes: usize) -> Self {
         let element_size = call.dtype.size();
         let budget = budget_bytes >> partial_size.trailing_zeros();
-        let rounds = Rounds::new(call.layout.clone(), schedule.buffers.chunks, budget);
+        let grain = if call.codec().is_some() { BLOCK } else { 1 };
+        let rounds = Rounds::new(call.layout.clone(), schedule.buffers.chunks, budget, grain);
         let area = |used: bool, unit: usize| if used { rounds.capacity() * unit } else { 0 };
         let sums_bytes = area(schedule.uses_sums, partial_size);
         let round_bytes = sums_bytes + area(schedule.uses_transit, element_size);

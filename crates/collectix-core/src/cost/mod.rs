@@ -17,7 +17,7 @@ mod profile;
 #[cfg(test)]
 mod tests;
 
-use crate::algorithm::Algorithm::{self, HalvingDoubling, RecursiveDoubling};
+use crate::algorithm::Algorithm::{self, Direct, HalvingDoubling, RecursiveDoubling, TwoLevel};
 use crate::algorithm::Collective::AllReduce;
 use crate::algorithm::Problem;
 
@@ -29,6 +29,11 @@ const MIN_SPLIT_BYTES: usize = 32 << 10;
 /// `bytes` is the length of the whole vector. For an all-to-all it is that of one side, or zero if
 /// the parts are uneven, since the ranks then share no length.
 pub fn choose(problem: &Problem, bytes: usize) -> Algorithm {
+    // Two levels would round nothing on one host, where compression is asked for only in order to see its effect.
+    if problem.arithmetic.compressed {
+        let has_two_levels = problem.topology.hosts().len() > 1 && problem.topology.largest_host() > 1;
+        return if has_two_levels { TwoLevel } else { Direct };
+    }
     // Between two ranks one exchange moves as many bytes as the ring's two, and waits only once. But each rank then
     // reduces the whole vector, and cannot lend it. On one host that costs more than a second wait.
     if problem.collective == AllReduce && problem.topology.ranks() <= 2 {

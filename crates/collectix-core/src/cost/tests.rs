@@ -140,13 +140,13 @@ fn a_long_chain_gives_way_to_the_double_tree() {
 #[test]
 fn wide_partial_results_are_kept_off_the_wire() {
     let topology = cluster(8, 1);
-    let arithmetic = Arithmetic { widened: true, premultiplied: false };
+    let arithmetic = Arithmetic { widened: true, premultiplied: false, compressed: false };
     assert_eq!(choose(&Problem { arithmetic, ..Problem::new(AllReduce, &topology) }, 64 * MIB), Direct);
 }
 
 #[test]
 fn extreme_problems_get_an_algorithm_that_can_run_them() {
-    let arithmetic = Arithmetic { widened: true, premultiplied: true };
+    let arithmetic = Arithmetic { widened: true, premultiplied: true, compressed: false };
     for topology in [cluster(1, 1), cluster(1, 3), cluster(131_071, 1), cluster(16_384, 8)] {
         for (&collective, strict) in Collective::ALL.iter().flat_map(|each| [(each, false), (each, true)]) {
             let plain = Problem::new(collective, &topology);

@@ -40,7 +40,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
         let (id, queue) = (roster.id, Queue::new(roster));
         self.groups.open.insert(
             id,
-            OpenGroup {
+            Box::new(OpenGroup {
                 queue,
                 fault: self.fatal.clone(),
                 transfers: 0,
@@ -48,7 +48,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
                 is_closing: false,
                 lane_root: None,
                 transition: None,
-            },
+            }),
         );
         if let Some(fault) = self.groups.retired.shift_remove(&id).and_then(|retired| retired.fault) {
             self.fail(id, fault);
@@ -219,9 +219,10 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
 
     /// Retires a group that has been closed and has no call pending.
     pub(super) fn retire_if_done(&mut self, id: GroupId) {
+        let group = self.groups.open.get(&id);
         let is_done =
-            |group: &OpenGroup<O>| group.is_closing && group.transfers == 0 && group.queue.calls().is_empty();
-        if !self.groups.open.get(&id).is_some_and(is_done) || self.membership.calls(id).next().is_some() {
+            group.is_some_and(|it| it.is_closing && it.transfers == 0 && it.queue.calls().is_empty());
+        if !is_done || self.membership.calls(id).next().is_some() {
             return;
         }
         let Some(group) = self.groups.open.remove(&id) else { return };

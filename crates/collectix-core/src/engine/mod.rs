@@ -131,7 +131,7 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             pending_notify: None,
             draining: Vec::new(),
             actions: Vec::new(),
-            finished: Vec::new(),
+            finished: Vec::with_capacity(1),
         }
     }
 

@@ -74,7 +74,11 @@ impl<L: Link + ?Sized, O: Operation> Engine<L, O> {
             bytes_sent: peer.written,
             bytes_received: peer.received,
             waited_ns: peer.waited_ns,
-            departure: peer.disconnect.clone().map(|how| Fault::Lost { peer: rank, how }.to_string()),
+            departure: peer
+                .disconnect
+                .as_deref()
+                .cloned()
+                .map(|how| Fault::Lost { peer: rank, how }.to_string()),
             link: peer.link.as_ref().and_then(|link| link.kind()).map(str::to_owned),
         });
         let mut peers: Vec<_> = peers.collect();

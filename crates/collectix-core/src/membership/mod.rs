@@ -111,7 +111,7 @@ pub struct Membership<O> {
     /// Oldest first.
     decisions: VecDeque<(AgreementId, Arc<Decision>)>,
     /// Those of the decisions that ended a failed group's `shrink` or `grow`, and removed nobody.
-    fruitless: FxHashSet<AgreementId>,
+    removed_nobody: FxHashSet<AgreementId>,
 }
 
 impl<O> Membership<O> {
@@ -122,7 +122,7 @@ impl<O> Membership<O> {
             groups: FxHashMap::default(),
             running: Running::default(),
             decisions: VecDeque::new(),
-            fruitless: FxHashSet::default(),
+            removed_nobody: FxHashSet::default(),
         }
     }
 
@@ -297,7 +297,7 @@ impl<O> Membership<O> {
             agreement.suspect(rank);
         }
         if let Some(rank) =
-            silent_again(&self.decisions, &self.fruitless, group).filter(|_| id.number == REGROUP)
+            silent_again(&self.decisions, &self.removed_nobody, group).filter(|_| id.number == REGROUP)
         {
             agreement.expel(rank);
         }
@@ -377,7 +377,7 @@ impl<O> Membership<O> {
                 view.send(peer, id.message(PaxosMessage::Decided(Arc::clone(&decision))));
             }
             if id.number == REGROUP && group.fault.is_some() && decision.missing.is_empty() {
-                self.fruitless.insert(id);
+                self.removed_nobody.insert(id);
             }
             self.remember(id, decision);
         }
@@ -429,7 +429,7 @@ impl<O> Membership<O> {
         if self.decisions.len() == DECISION_LIMIT
             && let Some((oldest, _)) = self.decisions.pop_front()
         {
-            self.fruitless.remove(&oldest);
+            self.removed_nobody.remove(&oldest);
         }
         self.decisions.push_back((id, decision));
     }

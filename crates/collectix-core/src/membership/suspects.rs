@@ -45,7 +45,7 @@ pub fn missing_member<L: Link + ?Sized, O>(
 ) -> Option<Fault> {
     let rank = decision.dead.first().or(decision.missing.first()).filter(|&&rank| rank < roster.size())?;
     let peer = roster.peer(*rank);
-    Some(match view.mux.peer(peer).and_then(|state| state.disconnect.clone()) {
+    Some(match view.mux.peer(peer).and_then(|state| state.disconnect.as_deref().cloned()) {
         Some(how) => Fault::Lost { peer, how },
         None if !decision.dead.is_empty() => Fault::Lost { peer, how: DisconnectReason::Vanished },
         None => Fault::Timeout { stalled: StalledRank { peer, state: Stall::Missing }, after, expired: None },
@@ -76,14 +76,14 @@ pub fn groups_with_blamed_member<O: Operation>(groups: &Groups<O>, group: &OpenG
 /// group would fail and shrink for ever.
 pub fn silent_again<O>(
     decisions: &VecDeque<(AgreementId, Arc<Decision>)>,
-    fruitless: &FxHashSet<AgreementId>,
+    removed_nobody: &FxHashSet<AgreementId>,
     group: &OpenGroup<O>,
 ) -> Option<usize> {
     let is_late =
         matches!(group.fault.as_deref()?, Fault::Timeout { stalled, .. } if !stalled.state.is_silence());
     let (rank, id) = (blamed_rank(group).filter(|_| !is_late)?, group.queue.roster.id);
     let shrunk_from = GroupId { epoch: id.epoch.checked_sub(1)?, ..id };
-    let has_failed_before = fruitless.contains(&AgreementId { group: shrunk_from, number: REGROUP });
+    let has_failed_before = removed_nobody.contains(&AgreementId { group: shrunk_from, number: REGROUP });
     let has_stepped =
         decisions.iter().any(|(agreement, decision)| agreement.group == id && decision.approved);
     (has_failed_before && !has_stepped).then_some(rank)

@@ -55,7 +55,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
 
     /// Lends a payload. It asks for a credit, so the call cannot end before the peer has read it.
     pub fn lend(&mut self, mut header: Header, payload: &[u8]) {
-        self.state.channels.get_or_open(self.id).uncredited = CREDIT_BYTES;
+        self.state.channels.get_or_open(self.id).uncredited = CREDIT_BYTES as u32;
         self.count_frame(&mut header, payload.len());
         if let Some(link) = &mut self.state.link {
             link.lend(&header, payload);
@@ -65,7 +65,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     /// The longest payload that can be sent without asking for a credit.
     #[inline]
     pub fn room_before_credit(&self) -> usize {
-        let uncredited = self.state.channels.get(self.id).map_or(0, |channel| channel.uncredited);
+        let uncredited = self.state.channels.get(self.id).map_or(0, |channel| channel.uncredited as usize);
         (CREDIT_BYTES - 1).saturating_sub(uncredited + FRAME_OVERHEAD)
     }
 
@@ -130,7 +130,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     pub fn payload(&mut self) -> &[u8] {
         if self.state.unexpected_bytes > 0
             && let Some(front) =
-                self.state.channels.get(self.id).and_then(|channel| channel.unexpected.front())
+                self.state.channels.get(self.id).and_then(|channel| channel.rare.as_ref()?.unexpected.front())
         {
             return &front.payload[front.taken..];
         }
@@ -187,7 +187,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     /// Keeps a collective's placement until its next one, or until its group is forgotten.
     #[cold]
     pub fn keep(&mut self, placement: Placement) {
-        self.state.channels.get_or_open(self.id).placement = Some(placement);
+        self.state.channels.get_or_open(self.id).rare.get_or_insert_default().placement = Some(placement);
     }
 
     /// Counts work beyond the bytes of frames.
@@ -242,14 +242,19 @@ impl<L: Link + ?Sized> Channel<'_, L> {
     fn drops_failed_link(&mut self) -> bool {
         let Some(why) = self.state.link.as_ref().and_then(|link| link.setup_failure()) else { return false };
         // A peer that has gone is the better explanation.
-        let reason = self.state.disconnect.clone().unwrap_or(DisconnectReason::Unreachable(why.to_owned()));
+        let reason = self
+            .state
+            .disconnect
+            .as_deref()
+            .cloned()
+            .unwrap_or(DisconnectReason::Unreachable(why.to_owned()));
         self.drop_link(reason);
         true
     }
 
     fn drop_link(&mut self, reason: DisconnectReason) {
         self.activity.gone.extend(self.state.disconnect.is_none().then_some(self.peer));
-        (self.state.link, self.state.disconnect) = (None, Some(reason));
+        (self.state.link, self.state.disconnect) = (None, Some(Box::new(reason)));
     }
 
     /// Reads the link for channels that wait for it and are not being visited. The mux notes whose frames turn up.
@@ -277,8 +282,8 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         let channel = self.state.channels.get_or_open(self.id);
         channel.mark = self.state.written;
         if header.kind == Kind::Data as u8 {
-            channel.uncredited += len + FRAME_OVERHEAD;
-            if channel.uncredited >= CREDIT_BYTES {
+            channel.uncredited += (len + FRAME_OVERHEAD) as u32;
+            if channel.uncredited >= CREDIT_BYTES as u32 {
                 channel.uncredited = 0;
                 channel.credits_awaited += 1;
                 self.state.credits_due += 1;
@@ -305,7 +310,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
 
     #[cold]
     fn push_unexpected(&mut self, owner: GroupId, frame: Unexpected) {
-        let queue = &mut self.state.channels.get_or_open(owner).unexpected;
+        let queue = &mut self.state.channels.get_or_open(owner).rare.get_or_insert_default().unexpected;
         if queue.is_empty() {
             self.state.unexpected_bytes += CHANNEL_OVERHEAD;
             self.activity.newly_unexpected.insert(owner);
@@ -388,11 +393,13 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         if self.state.unexpected_bytes == 0 {
             return None;
         }
-        self.state.channels.get_mut(self.id)?.unexpected.front_mut()
+        self.state.channels.get_mut(self.id)?.rare.as_mut()?.unexpected.front_mut()
     }
 
     fn consume_unexpected(&mut self, bytes: usize) {
-        let Some(channel) = self.state.channels.get_mut(self.id) else { return };
+        let Some(channel) = self.state.channels.get_mut(self.id).and_then(|it| it.rare.as_mut()) else {
+            return;
+        };
         let Some(front) = channel.unexpected.front_mut() else { return };
         front.taken += bytes;
         if front.taken == front.payload.len() {

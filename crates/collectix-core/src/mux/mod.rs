@@ -52,7 +52,8 @@ pub struct LinkWait {
 /// The link to one peer, and the state of its channels.
 pub struct PeerLink<L: ?Sized> {
     pub link: Option<Box<L>>,
-    pub disconnect: Option<DisconnectReason>,
+    /// Boxed, because a large simulation has millions of these.
+    pub disconnect: Option<Box<DisconnectReason>>,
     channels: ChannelTable,
     unexpected_bytes: usize,
     /// Credits asked for and not yet received, including those of groups that have been forgotten since.
@@ -141,15 +142,15 @@ impl<L: Link + ?Sized> Mux<L> {
         let known = &mut self.add_peer(peer).disconnect;
         let is_news = known.is_none();
         // `Unreachable` says only that the link broke, so any other reason replaces it.
-        if matches!(known, None | Some(DisconnectReason::Unreachable(_))) {
-            *known = Some(reason);
+        if matches!(known.as_deref(), None | Some(DisconnectReason::Unreachable(_))) {
+            *known = Some(Box::new(reason));
         }
         self.activity.gone.extend(is_news.then_some(peer));
         is_news
     }
 
     pub fn disconnects(&self) -> impl Iterator<Item = (usize, &DisconnectReason)> {
-        self.activity.gone.iter().filter_map(|&peer| Some((peer, self.peer(peer)?.disconnect.as_ref()?)))
+        self.activity.gone.iter().filter_map(|&peer| Some((peer, self.peer(peer)?.disconnect.as_deref()?)))
     }
 
     /// Drops the links and the frames of the peers that have gone and are not needed any more, and returns those peers.
@@ -166,6 +167,15 @@ impl<L: Link + ?Sized> Mux<L> {
     /// Asks for a link, unless that has been done.
     pub fn dial(&mut self, peer: usize) {
         self.index_of(peer);
+    }
+
+    /// Asks for links to several peers, and makes room for just so many.
+    pub fn dial_all(&mut self, peers: impl Iterator<Item = usize> + Clone) {
+        let new = peers.clone().filter(|peer| !self.peers.contains_key(peer)).count();
+        if new > self.peers.len() {
+            self.peers.reserve_exact(new);
+        }
+        peers.for_each(|peer| self.dial(peer));
     }
 
     #[inline]

@@ -16,22 +16,28 @@ const LISTED_CHANNELS: usize = 4;
 
 #[derive(Default)]
 pub struct ChannelState {
-    pub unexpected: VecDeque<Unexpected>,
     /// Bytes sent since a credit was last asked for.
-    pub uncredited: usize,
+    pub uncredited: u32,
     pub credits_awaited: u32,
     pub credits_owed: u32,
     /// The link's `written` after this channel's last frame.
     pub mark: u64,
+    pub rare: Option<Box<RareState>>,
+}
+
+/// What most channels never need.
+#[derive(Default)]
+pub struct RareState {
+    pub unexpected: VecDeque<Unexpected>,
     /// The latest that the group's collectives have given. It ends when the group is forgotten, if not before.
     pub placement: Option<Placement>,
 }
 
 impl ChannelState {
     pub fn unexpected_bytes(&self) -> usize {
-        match self.unexpected.is_empty() {
-            true => 0,
-            false => CHANNEL_OVERHEAD + self.unexpected.iter().map(Unexpected::bytes).sum::<usize>(),
+        match self.rare.as_ref().filter(|rare| !rare.unexpected.is_empty()) {
+            None => 0,
+            Some(rare) => CHANNEL_OVERHEAD + rare.unexpected.iter().map(Unexpected::bytes).sum::<usize>(),
         }
     }
 }

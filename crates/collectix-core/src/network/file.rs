@@ -114,7 +114,8 @@ fn read_tier(section: &Entry, tier: &mut Tier) -> Outcome {
                 bytes if BUFFER_BYTES.contains(&bytes) => tier.buffer = bytes,
                 _ => entry.refuse("expected 1 KiB to 1 GiB")?,
             },
-            _ => entry.unknown("latency, jitter, bandwidth, overhead, connect, buffer")?,
+            "burst" => tier.burst = entry.parse(units::bytes)?,
+            _ => entry.unknown("latency, jitter, bandwidth, overhead, connect, buffer, burst")?,
         }
     }
     Ok(())

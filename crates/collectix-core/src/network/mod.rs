@@ -58,6 +58,8 @@ pub struct Tier {
     pub connect: Nanos,
     /// How many bytes a link holds that have not been read.
     pub buffer: usize,
+    /// How many bytes a rate limiter lets through at once after the link has stood idle.
+    pub burst: usize,
     longest_frame: usize,
 }
 
@@ -237,6 +239,7 @@ impl Default for Network {
                 overhead: 50,
                 connect: 200 * MICROSECOND,
                 buffer: 1 << 20,
+                burst: 0,
                 longest_frame: 256 << 10,
             },
             network: Tier {
@@ -246,6 +249,7 @@ impl Default for Network {
                 overhead: 2 * MICROSECOND,
                 connect: 200 * MICROSECOND,
                 buffer: 4 << 20,
+                burst: 0,
                 longest_frame: 64 << 10,
             },
             rack: Rack { hosts: 32, oversubscription: 2.0, latency: 2 * MICROSECOND },

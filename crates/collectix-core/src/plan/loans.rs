@@ -15,6 +15,7 @@ impl Schedule {
     pub fn may_lend(&self, index: usize, collective: Collective) -> bool {
         let (send, dependency) = &self.sends[index];
         match send.from.place {
+            _ if send.to.is_coded => return false,
             Place::Input => return true,
             Place::Output => {}
             // The next round but one uses the same scratch memory.

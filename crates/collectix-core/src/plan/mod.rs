@@ -40,6 +40,8 @@ pub struct Arithmetic {
     pub widened: bool,
     /// Each rank scales its contribution before anything else.
     pub premultiplied: bool,
+    /// A codec rounds the messages, which only some algorithms allow for.
+    pub compressed: bool,
 }
 
 /// One rank's part in a collective, as an algorithm writes it.
@@ -72,8 +74,30 @@ impl Plan {
 
     /// Sends the chunks as they are now, whether a contribution, a partial result or a final one.
     pub fn send(&mut self, peer: usize, chunks: Chunks) {
-        let from = self.unite(chunks);
-        self.steps.push(PlanStep::Send(Send { to: Message::with(peer), from }));
+        self.send_as(Message::with(peer), chunks);
+    }
+
+    /// Sends a contribution or a partial result, rounded by the codec. This rank's own copy is not rounded.
+    pub fn send_coded(&mut self, peer: usize, chunks: Chunks) {
+        self.send_as(Message::coded(peer), chunks);
+    }
+
+    /// As [`recv_partial`](Self::recv_partial), for a coded message.
+    pub fn recv_coded(&mut self, peer: usize, chunks: Chunks) {
+        let into = self.accumulator(chunks);
+        self.write(Write::RecvPartial { from: Message::coded(peer), into });
+    }
+
+    /// As [`recv_reduce`](Self::recv_reduce), for a coded message.
+    pub fn recv_reduce_coded(&mut self, peer: usize, chunks: Chunks) {
+        self.reduce_with(Message::coded(peer), chunks, peer < self.rank);
+    }
+
+    /// Rounds this rank's partial result as a coded message of it would be rounded.
+    pub fn round(&mut self, chunks: Chunks) {
+        let region = self.accumulator(chunks);
+        self.gather_in(region.clone());
+        self.write(Write::Round { region });
     }
 
     /// Receives final values of the chunks.
@@ -95,9 +119,7 @@ impl Plan {
 
     /// The same, with the peer's operand on the left exactly if `incoming_first` is set.
     pub fn recv_reduce_ordered(&mut self, peer: usize, chunks: Chunks, incoming_first: bool) {
-        let into = self.accumulator(chunks);
-        let own = self.unite_in(into.clone());
-        self.write(Write::RecvReduce { from: Message::with(peer), own, into, incoming_first, finish: None });
+        self.reduce_with(Message::with(peer), chunks, incoming_first);
     }
 
     /// Declares the chunks fully reduced: an average is divided and a wide accumulator rounded.
@@ -133,6 +155,17 @@ impl Plan {
             self.keep(self.buffers.output.clone());
         }
         Schedule::new(self.buffers, self.steps)
+    }
+
+    fn send_as(&mut self, to: Message, chunks: Chunks) {
+        let from = self.unite(chunks);
+        self.steps.push(PlanStep::Send(Send { to, from }));
+    }
+
+    fn reduce_with(&mut self, from: Message, chunks: Chunks, incoming_first: bool) {
+        let into = self.accumulator(chunks);
+        let own = self.unite_in(into.clone());
+        self.write(Write::RecvReduce { from, own, into, incoming_first, finish: None });
     }
 
     fn write(&mut self, write: Write) {

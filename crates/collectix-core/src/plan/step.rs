@@ -49,12 +49,18 @@ pub struct Message {
     pub peer: usize,
     /// How many earlier messages of the plan have the same sender and receiver. The count wraps.
     pub step: u16,
+    /// It holds a contribution or a partial result that the call's codec has rounded.
+    pub is_coded: bool,
 }
 
 impl Message {
     /// The `step` is filled in when the schedule is made.
     pub(super) fn with(peer: usize) -> Self {
-        Self { peer, step: 0 }
+        Self { peer, step: 0, is_coded: false }
+    }
+
+    pub(super) fn coded(peer: usize) -> Self {
+        Self { is_coded: true, ..Self::with(peer) }
     }
 }
 
@@ -83,6 +89,8 @@ pub enum Write {
     Widen { from: Region, into: Region },
     /// Turns a contribution into a partial result, scaled by this rank's factor.
     Premultiply { from: Region, into: Region },
+    /// Rounds a partial result where it lies, as a coded message of it would be rounded.
+    Round { region: Region },
     /// Turns a partial result into a final one.
     Finish { from: Region, into: Region, contributions: u32 },
 }
@@ -98,6 +106,7 @@ impl Write {
             | Self::Copy { into, .. }
             | Self::Widen { into, .. }
             | Self::Premultiply { into, .. }
+            | Self::Round { region: into }
             | Self::Finish { into, .. } => into,
         }
     }
@@ -111,6 +120,7 @@ impl Write {
             | Self::Copy { from, .. }
             | Self::Widen { from, .. }
             | Self::Premultiply { from, .. }
+            | Self::Round { region: from }
             | Self::Finish { from, .. } => Some(from),
         }
     }

@@ -1,7 +1,7 @@
 use super::Place::*;
 use super::*;
 
-const WIDENED: Arithmetic = Arithmetic { widened: true, premultiplied: false };
+const WIDENED: Arithmetic = Arithmetic { widened: true, premultiplied: false, compressed: false };
 
 fn in_place(chunks: usize, arithmetic: Arithmetic) -> Plan {
     Plan::new(1, BufferMap { chunks, input: 0..chunks, output: 0..chunks, in_place: true }, arithmetic)
@@ -37,7 +37,7 @@ fn messages_are_numbered_by_peer_and_direction() {
     plan.recv(2, 0..1);
     let schedule = plan.schedule();
     assert_eq!(schedule.sends.iter().map(|(send, _)| send.to.step).collect::<Vec<_>>(), [0, 0, 1]);
-    assert_eq!(schedule.writes[0].0.message(), Some(Message { peer: 2, step: 0 }));
+    assert_eq!(schedule.writes[0].0.message(), Some(Message::with(2)));
     assert_eq!(schedule.peers, [0, 2]);
 }
 

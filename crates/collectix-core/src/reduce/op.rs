@@ -125,7 +125,7 @@ pub enum OpKind {
 }
 
 impl OpKind {
-    pub(super) const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
+    pub(crate) const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// The operator of this kind, unless that takes a parameter.
     #[inline]

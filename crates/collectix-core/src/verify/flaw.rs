@@ -68,6 +68,10 @@ pub enum Violation {
     AlreadyFinished,
     #[error("rounds a wide partial result before it is finished")]
     RoundedEarly,
+    #[error("passes a contribution through the codec more than {0} times")]
+    RoundedTooOften(u32),
+    #[error("is coded at one end and not at the other, or is a coded message of final values")]
+    CodingDiffers,
     #[error("finishes {actual} contributions as {claimed}")]
     WrongCount { actual: u32, claimed: u32 },
     #[error("does not premultiply each contribution exactly as often as the operator asks")]

@@ -78,9 +78,12 @@ impl Machine<'_> {
             return Ok(false);
         };
         let values = send.from.chunks.clone().map(|chunk| state.read(send.from.place, chunk));
-        let values = values
-            .collect::<Result<_, _>>()
-            .map_err(|violation| violation.at(rank, Position::Send(index)))?;
+        let mut round = |value: Value| Ok(Value { tree: self.forest.round(value.tree), ..value.partial()? });
+        let values = match send.to.is_coded {
+            true => values.map(|value| value.and_then(&mut round)).collect::<Result<_, _>>(),
+            false => values.collect(),
+        };
+        let values = values.map_err(|violation| violation.at(rank, Position::Send(index)))?;
         let lends = send.from.place == Place::Output && (self.lends)(&self.schedules[rank], index);
         for chunk in send.from.chunks.clone() {
             state.times_sent[chunk] += 1;
@@ -132,6 +135,10 @@ impl Machine<'_> {
             Write::RecvPartial { .. } => incoming[offset].partial(),
             Write::Copy { from, .. } => read(from),
             Write::Widen { from, .. } => read(from)?.partial(),
+            Write::Round { region } => {
+                let value = read(region)?.partial()?;
+                Ok(Value { tree: self.forest.round(value.tree), ..value })
+            }
             Write::Finish { from, contributions, .. } => self.finish(read(from)?, *contributions),
             Write::Premultiply { from, .. } => {
                 let value = read(from)?.partial()?;

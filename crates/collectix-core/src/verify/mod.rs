@@ -8,6 +8,7 @@
 //!    interleaving stands for all.
 //! 3. `machine` runs that interleaving on symbols, and `outcome` compares the results with the
 //!    definition of the collective. The machine also shows that no lent chunk changes before it has been read.
+//!    In a compressed call, no contribution passes through the codec more than twice, and all ranks get the same roundings.
 //! 4. `deadlock`: the schedules also end when a link buffers one segment of an endless message.
 
 mod deadlock;

@@ -77,10 +77,17 @@ impl OutcomeChecker<'_> {
 
     fn count(&self, tree: Expression, contributors: usize) -> Result<(), Violation> {
         let mut times = vec![0; self.ranks.len()];
-        let mut pending = vec![tree];
-        while let Some(tree) = pending.pop() {
+        let allowed_roundings = match self.problem.collective {
+            _ if !self.problem.arithmetic.compressed => 0,
+            AllReduce => 2,
+            _ => 1,
+        };
+        let mut pending = vec![(tree, 0)];
+        while let Some((tree, roundings)) = pending.pop() {
+            require(roundings <= allowed_roundings, Violation::RoundedTooOften(allowed_roundings))?;
             match self.forest.node(tree) {
-                Node::Reduce(left, right) => pending.extend([left, right]),
+                Node::Reduce(left, right) => pending.extend([(left, roundings), (right, roundings)]),
+                Node::Rounded(tree) => pending.push((tree, roundings + 1)),
                 Node::Leaf { rank, premultiplied } => {
                     require(premultiplied == self.problem.arithmetic.premultiplied, Violation::WrongScaling)?;
                     times[rank as usize] += 1;

@@ -127,6 +127,9 @@ pub fn pair_messages(problem: &Problem, schedules: &[Schedule]) -> Result<Pairin
             let corresponds = correspond(problem, (peer, &send.from.chunks), (rank, &write.target().chunks));
             require(send.to.step == message.step, Violation::Misnumbered(peer)).map_err(here)?;
             require(corresponds, Violation::ChunksDiffer).map_err(here)?;
+            let can_decode = !(message.is_coded && matches!(write, Write::Recv { .. }));
+            require(send.to.is_coded == message.is_coded && can_decode, Violation::CodingDiffers)
+                .map_err(here)?;
             pairing.receiver[peer][sent] = index;
             pairing.sender[rank][index] = sent;
         }

@@ -33,6 +33,8 @@ pub struct Tally {
     pub collective: Collective,
     /// The algorithm.
     pub algorithm: Algorithm,
+    /// Whether these are the algorithm's plans for a call with a codec.
+    pub is_compressed: bool,
     /// The combinations of rank count, root, arithmetic and layout.
     pub cases: u64,
     /// The steps of all ranks in all those cases.
@@ -82,7 +84,7 @@ impl Sweep {
                     _ => 1 + usize::from(follows_ring),
                 };
                 for (layout, topology) in &layouts[..relevant] {
-                    for problem in problems(tally.collective, tally.algorithm, topology) {
+                    for problem in problems(tally, topology) {
                         tally.add(&problem, layout)?;
                     }
                 }
@@ -110,11 +112,16 @@ impl Tally {
 
 fn blank_tallies() -> Vec<Tally> {
     let topology = Topology::one_host(1);
-    let tallies = |&collective| {
-        let algorithms = Problem::new(collective, &topology).algorithms();
-        algorithms.map(move |algorithm| Tally { collective, algorithm, cases: 0, steps: 0 })
+    let tallies = |(collective, is_compressed)| {
+        let arithmetic = Arithmetic { compressed: is_compressed, ..Arithmetic::default() };
+        let algorithms = Problem { arithmetic, ..Problem::new(collective, &topology) }.algorithms();
+        algorithms.map(move |algorithm| Tally { collective, algorithm, is_compressed, cases: 0, steps: 0 })
     };
-    Collective::ALL.iter().flat_map(tallies).collect()
+    let exact = Collective::ALL.iter().map(|&collective| (collective, false));
+    exact
+        .chain([(Collective::AllReduce, true), (Collective::ReduceScatter, true)])
+        .flat_map(tallies)
+        .collect()
 }
 
 fn layouts(ranks: usize) -> [(&'static str, Topology); 7] {
@@ -144,11 +151,13 @@ fn shuffled_over_racks(ranks: usize) -> Topology {
 /// Each root and arithmetic worth trying. `uneven` and `reproducible` only add to what must be proved, so they are on
 /// wherever the algorithm admits them. But only a call that is not reproducible follows a reordered ring, so there both
 /// are tried.
-fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -> Vec<Problem<'_>> {
+fn problems<'a>(tally: &Tally, topology: &'a Topology) -> Vec<Problem<'a>> {
+    let Tally { collective, algorithm, is_compressed: compressed, .. } = *tally;
     let admits = |problem: Problem| problem.algorithms().any(|able| able == algorithm);
-    let plain = Problem::new(collective, topology);
+    let arithmetic = Arithmetic { compressed, ..Arithmetic::default() };
+    let plain = Problem { arithmetic, ..Problem::new(collective, topology) };
     let uneven = admits(Problem { uneven: true, ..plain });
-    let reproducible = admits(Problem { reproducible: true, ..plain });
+    let reproducible = !compressed && admits(Problem { reproducible: true, ..plain });
 
     let ranks = topology.ranks();
     let roots = match ranks {
@@ -161,7 +170,7 @@ fn problems(collective: Collective, algorithm: Algorithm, topology: &Topology) -
     for root in roots {
         for &widened in options {
             for &premultiplied in options {
-                let arithmetic = Arithmetic { widened, premultiplied };
+                let arithmetic = Arithmetic { widened, premultiplied, compressed };
                 problems.push(Problem { root, arithmetic, uneven, reproducible, ..plain });
             }
         }

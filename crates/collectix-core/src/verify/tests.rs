@@ -6,7 +6,7 @@ use crate::algorithm::Collective::{self, *};
 use crate::plan::{Arithmetic, Dependency, Place, Plan, Write};
 use crate::topology::Topology;
 
-const PLAIN: Arithmetic = Arithmetic { widened: false, premultiplied: false };
+const PLAIN: Arithmetic = Arithmetic { widened: false, premultiplied: false, compressed: false };
 const WIDENED: Arithmetic = Arithmetic { widened: true, ..PLAIN };
 const PREMULTIPLIED: Arithmetic = Arithmetic { premultiplied: true, ..PLAIN };
 
@@ -278,4 +278,36 @@ fn a_barrier_that_misses_a_rank_is_caught() {
         plan.recv((rank + 2) % 3, 0..1);
     });
     assert_eq!(verdict, Err(Violation::LeavesEarly(1)));
+}
+
+#[test]
+fn a_compressed_plan_that_rounds_unequally_or_at_every_hop_is_found() {
+    let case = (AllReduce, Direct, 4, Arithmetic { compressed: true, ..PLAIN });
+    let forget_own_rounding = |schedules: &mut [Schedule]| {
+        for (write, _) in &mut schedules[1].writes {
+            if let Write::Round { region } = write.clone() {
+                *write = Write::Widen { from: region.clone(), into: region };
+            }
+        }
+    };
+    assert_eq!(planted(case, forget_own_rounding), Violation::TreesDiffer);
+    assert_eq!(
+        planted(case, |schedules| schedules[1].sends[0].0.to.is_coded = false),
+        Violation::CodingDiffers
+    );
+
+    let topology = Topology::one_host(3);
+    let problem = Problem { arithmetic: case.3, ..Problem::new(ReduceScatter, &topology) };
+    let around_a_ring = |rank: usize| {
+        let mut plan = Plan::new(rank, problem.buffers(3, rank), case.3);
+        let part_behind = |distance: usize| (rank + 3 - distance) % 3..(rank + 3 - distance) % 3 + 1;
+        for step in 1..3 {
+            plan.send_coded((rank + 1) % 3, part_behind(step));
+            plan.recv_reduce_coded((rank + 2) % 3, part_behind(step + 1));
+        }
+        plan.finish(part_behind(0), 3);
+        plan.schedule()
+    };
+    let flaw = prove(&problem, &[0, 1, 2].map(around_a_ring)).unwrap_err();
+    assert_eq!(flaw.violation, Violation::RoundedTooOften(1));
 }

@@ -44,8 +44,13 @@ pub struct Expression(u32);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Node {
-    Leaf { rank: u32, premultiplied: bool },
+    Leaf {
+        rank: u32,
+        premultiplied: bool,
+    },
     Reduce(Expression, Expression),
+    /// What the codec makes of an expression.
+    Rounded(Expression),
 }
 
 /// Every expression met so far, each stored once.
@@ -62,6 +67,10 @@ impl Forest {
 
     pub fn reduce(&mut self, left: Expression, right: Expression) -> Expression {
         self.intern(Node::Reduce(left, right), self.leaves(left).saturating_add(self.leaves(right)))
+    }
+
+    pub fn round(&mut self, tree: Expression) -> Expression {
+        self.intern(Node::Rounded(tree), self.leaves(tree))
     }
 
     pub fn node(&self, tree: Expression) -> Node {

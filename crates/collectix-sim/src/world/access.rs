@@ -1,6 +1,6 @@
 //! How a rank's runtime, links and wakers find their world.
 //!
-//! They must be `Send`, but a world belongs to one thread. So they carry only the id of their run, and do
+//! They must be `Send`, but a world belongs to one thread at a time. So they carry only the id of their run, and do
 //! nothing on a thread that is not running it.
 
 use std::cell::RefCell;
@@ -19,6 +19,11 @@ thread_local! {
 #[inline]
 pub fn with<R>(visit: impl FnOnce(&mut World) -> R) -> Option<R> {
     WORLD.try_with(|world| world.borrow_mut().as_deref_mut().map(visit)).ok().flatten()
+}
+
+/// Makes `world` this thread's, and returns the one that was.
+pub fn swap(world: Option<Box<World>>) -> Option<Box<World>> {
+    WORLD.replace(world)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -37,11 +37,10 @@ impl World {
     }
 
     pub fn poll_computation(&mut self, key: usize, waker: &Waker) -> Poll<()> {
-        let (now, computation) = (self.now(), &mut self.computations[key]);
-        if computation.due <= now {
+        if self.computations[key].due <= self.now() {
             return Poll::Ready(());
         }
-        computation.waker = Some(waker.clone());
+        self.computations[key].waker = Some(self.substitute(waker).unwrap_or_else(|| waker.clone()));
         Poll::Pending
     }
 
@@ -73,7 +72,7 @@ impl World {
         let computation = self.computations.get_mut(key).filter(|computation| computation.due <= now)?;
         let (rank, waker) = (computation.rank, computation.waker.take()?);
         self.end_spin(rank);
-        Some(Step::Wake(waker))
+        Some(Step::Wake(rank, waker))
     }
 
     fn schedule_computation(&mut self, key: usize) {

@@ -1,4 +1,4 @@
-//! The clock, the events to come, and the run's only source of randomness.
+//! The clock, the events to come, and the source of the world's randomness.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -12,11 +12,16 @@ use super::pipes::PipeId;
 use crate::fault::BreakKind;
 use crate::time::{NEVER, Time};
 
+/// After how many events the queue frees the room that it is not using.
+const SHRINK_EVERY: u64 = 1 << 18;
+
 /// Ranks and keys are 32 bits wide, because a large run has millions of events scheduled.
 #[derive(Clone, Copy)]
 pub enum Event {
     /// A rank's program runs.
     Poll(u32),
+    /// A rank's tokio runtime may need a turn.
+    Tick(u32),
     /// A rank's scheduler runs.
     Turn(u32),
     /// A scheduler's sleep may be over.
@@ -77,12 +82,19 @@ pub struct EventQueue {
     present: VecDeque<Event>,
     /// Simultaneous events are ordered at random. Unlike a binary heap, this reads its memory in order.
     future: RadixHeapMap<(Reverse<Time>, u16), Event>,
+    pops: u64,
     rng: Rng,
 }
 
 impl EventQueue {
     pub fn new(seed: u64) -> Self {
-        Self { now: 0, present: VecDeque::new(), future: RadixHeapMap::new(), rng: Rng::with_seed(seed) }
+        Self {
+            now: 0,
+            present: VecDeque::new(),
+            future: RadixHeapMap::new(),
+            pops: 0,
+            rng: Rng::with_seed(seed),
+        }
     }
 
     pub fn now(&self) -> Time {
@@ -105,15 +117,30 @@ impl EventQueue {
         self.schedule(self.now.saturating_add(delay), event);
     }
 
-    /// Moves the clock to the next event. If that is after `limit`, nothing more may be scheduled.
+    pub fn clear(&mut self) {
+        self.future.clear();
+    }
+
+    /// Moves the clock to the next event. If that is after `limit`, the queue must be cleared before it is used again.
     pub fn next(&mut self, limit: Time) -> Option<Event> {
         self.present.pop_front().or_else(|| {
+            self.free_spare_room();
             self.future.constrain();
             self.future.top().filter(|&(Reverse(at), _)| at <= limit)?;
             let ((Reverse(at), _), event) = self.future.pop()?;
             self.now = at;
             Some(event)
         })
+    }
+
+    /// The start of a large run schedules many times more events than any later moment, and the heap's buckets take
+    /// turns at being the full one.
+    fn free_spare_room(&mut self) {
+        self.pops += 1;
+        if self.pops % SHRINK_EVERY == 1 {
+            self.present.shrink_to_fit();
+            self.future.shrink_to_fit();
+        }
     }
 
     /// A random number below `bound`, or zero if that is zero.

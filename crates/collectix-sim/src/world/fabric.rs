@@ -1,7 +1,9 @@
 //! How long a frame takes, given what else is on its way.
 //!
-//! A frame queues at every part of its route at once, and has left when the busiest part has passed it. A
-//! pipe has one frame in those queues at a time, so pipes that meet share the bandwidth evenly.
+//! A frame queues at every part of its route at once, and has passed when the busiest part has passed it. A pipe has
+//! one frame at a time in the queues of its sender, so the pipes that leave a rank or a host share it evenly. Further
+//! on, a pipe has as many frames as its buffer allows, as in a switch: a busy receiver does not hold up the sender's
+//! interface, and the pipes that meet there share it evenly because their buffers are equal.
 
 use collectix_core::network::Rate;
 
@@ -31,6 +33,14 @@ pub struct Slowdown {
     pub link: f64,
 }
 
+/// The times of a frame, without its latency.
+pub struct Passage {
+    /// When it has left its sender, and the pipe's next frame may start.
+    pub left: Time,
+    /// When it has passed its whole route.
+    pub passed: Time,
+}
+
 impl Fabric {
     pub fn new(network: Network, ranks: usize) -> Self {
         let idle = |count| vec![Duplex::default(); count];
@@ -40,7 +50,7 @@ impl Fabric {
         Self { ranks: idle(ranks), nics: idle(hosts), uplinks: idle(racks), links: idle(links), network }
     }
 
-    /// Sends a frame now, and returns when the last of it has left.
+    /// Sends a frame now.
     pub fn carry(
         &mut self,
         (from, to): (usize, usize),
@@ -48,37 +58,41 @@ impl Fabric {
         bytes: usize,
         now: Time,
         slowdown: Slowdown,
-    ) -> Time {
-        let mut done = now;
-        let mut occupy = |free_at: &mut Time, time: Time| {
-            *free_at = now.max(*free_at).saturating_add(time);
-            done = done.max(*free_at);
+    ) -> Passage {
+        // Returns when a part has passed the frame. Up to a burst, a part makes up for the time that it stood idle.
+        let occupy = |free_at: &mut Time, rate: Rate, burst: usize| {
+            *free_at =
+                now.saturating_sub(rate.time_for(burst)).max(*free_at).saturating_add(rate.time_for(bytes));
+            now.max(*free_at)
         };
-        let (model, overhead) = (&*self.network.model, stretch(path.tier.overhead, slowdown.sender));
-        let hosts = [from, to].map(|rank| self.network.host_of(rank));
-        let mut cross = |ends: &mut [Duplex], [from, to]: [usize; 2], rates: [Rate; 2]| {
-            let times = rates.map(|rate| rate.time_for(bytes));
-            occupy(&mut ends[from].out, times[0]);
-            occupy(&mut ends[to].back, times[1]);
-            times
+        let (model, hosts) = (&*self.network.model, [from, to].map(|rank| self.network.host_of(rank)));
+        let (ports, [sender, receiver], rates) = match hosts[0] == hosts[1] {
+            true => (&mut self.ranks, [from, to], [path.tier.bandwidth; 2]),
+            false => (&mut self.nics, hosts, hosts.map(|host| model.interface(host))),
         };
-        let usual = match hosts[0] == hosts[1] {
-            true => cross(&mut self.ranks, [from, to], [path.tier.bandwidth; 2]),
-            false => cross(&mut self.nics, hosts, hosts.map(|host| model.interface(host))),
-        };
+        let mut left = occupy(&mut ports[sender].out, rates[0], path.tier.burst);
+        let mut passed = occupy(&mut ports[receiver].back, rates[1], path.tier.burst);
+        let mut slowest = rates[0].0.min(rates[1].0);
+
+        let processor = &mut self.ranks[from].out;
+        *processor = now.max(*processor).saturating_add(stretch(path.tier.overhead, slowdown.sender));
+        left = left.max(*processor);
+
         let racks = hosts.map(|host| model.rack_of(host));
         if racks[0] != racks[1] {
-            cross(&mut self.uplinks, racks, racks.map(|rack| model.uplink(rack)));
+            passed = passed.max(occupy(&mut self.uplinks[racks[0]].out, model.uplink(racks[0]), 0));
+            passed = passed.max(occupy(&mut self.uplinks[racks[1]].back, model.uplink(racks[1]), 0));
         }
-        occupy(&mut self.ranks[from].out, overhead);
-
-        let own = path.link.and_then(|link| Some((link, model.links()[link].1.bandwidth?)));
-        let own = own.map_or(0, |(link, rate): (usize, Rate)| {
+        if let Some((link, rate)) = path.link.and_then(|link| Some((link, model.links()[link].1.bandwidth?)))
+        {
             let Duplex { out, back } = &mut self.links[link];
-            occupy(if from < to { out } else { back }, rate.time_for(bytes));
-            rate.time_for(bytes)
-        });
-        done.max(now.saturating_add(stretch(usual[0].max(usual[1]).max(own), slowdown.link)))
+            passed = passed.max(occupy(if from < to { out } else { back }, rate, 0));
+            slowest = slowest.min(rate.0);
+        }
+        if slowdown.link > 1.0 {
+            left = left.max(now.saturating_add(stretch(Rate(slowest).time_for(bytes), slowdown.link)));
+        }
+        Passage { left, passed: passed.max(left) }
     }
 }
 

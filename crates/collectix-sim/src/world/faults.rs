@@ -1,27 +1,46 @@
 //! The faults of a run, and the events that they hold back.
 
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
 use super::World;
 use super::connections::HandshakeOutcome;
 use super::events::Event;
-
 use crate::Fault;
 use crate::fault::{BreakKind, FaultKind};
+use crate::strike::{FaultId, Strike};
 use crate::time::{NEVER, Time, nanos};
 use crate::trace::Span;
+
+/// How many of a partition's ranks a report looks at.
+const MAX_VICTIMS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct FaultInjector {
     /// Every fault of the run, with its duration.
-    planned: Vec<(FaultKind, Time)>,
+    planned: Vec<(FaultKind, Time, FaultId)>,
+    /// How many faults each source has planned.
+    counts: FxHashMap<Option<usize>, usize>,
+    /// If this is present, the other faults never strike.
+    only: Option<Vec<FaultId>>,
+    strikes: Vec<Strike>,
     /// The indices of the faults that have started and not ended.
     active: Vec<usize>,
-    has_injected: bool,
     deferred: Vec<Event>,
 }
 
 impl FaultInjector {
+    pub fn new(only: Option<Vec<FaultId>>) -> Self {
+        Self { only, ..Self::default() }
+    }
+
     pub fn has_injected(&self) -> bool {
-        self.has_injected
+        !self.strikes.is_empty()
+    }
+
+    pub fn is_kept(&self, index: usize) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(&self.planned[index].2))
     }
 
     pub fn link_slowdown(&self, from: usize, to: usize) -> f64 {
@@ -74,11 +93,27 @@ impl World {
         let delay =
             nanos(window.start).saturating_add(self.events.random_below(nanos(window.end - window.start)));
         self.events.schedule_in(delay, Event::FaultStart(self.faults.planned.len() as u32));
-        self.faults.planned.push((kind.clone(), duration.map_or(NEVER, nanos)));
+        let injector = self.polled.map(|node| self.rank_of(node));
+        let number = *self.faults.counts.entry(injector).and_modify(|number| *number += 1).or_default();
+        self.faults.planned.push((kind.clone(), duration.map_or(NEVER, nanos), FaultId { injector, number }));
     }
 
-    pub(super) fn start_fault(&mut self, index: usize) {
-        let (now, (kind, duration)) = (self.now(), self.faults.planned[index].clone());
+    /// The ranks that a fault names, each with its latest process.
+    pub fn victims(&self, index: usize) -> Vec<(usize, usize)> {
+        let ranks = self.faults.planned[index].0.ranks().iter().take(MAX_VICTIMS);
+        ranks
+            .map(|&rank| (rank, self.latest_node(rank)))
+            .filter(|&(_, node)| !self.nodes[node].has_crashed)
+            .collect()
+    }
+
+    pub fn take_strikes(&mut self) -> Vec<Strike> {
+        std::mem::take(&mut self.faults.strikes)
+    }
+
+    /// `calls` are those that its victims are in.
+    pub fn start_fault(&mut self, index: usize, calls: Vec<(usize, String)>) {
+        let (now, (kind, duration, id)) = (self.now(), self.faults.planned[index].clone());
         let end = now.saturating_add(duration);
         self.trace.digest([now, index as u64]);
         for &rank in kind.ranks() {
@@ -90,7 +125,9 @@ impl World {
                 end,
             });
         }
-        self.faults.has_injected = true;
+        let (time, lasting) =
+            (Duration::from_nanos(now), (duration != NEVER).then(|| Duration::from_nanos(duration)));
+        self.faults.strikes.push(Strike { id, fault: kind.to_string(), time, duration: lasting, calls });
         match kind {
             FaultKind::Crash(rank) => self.crash(self.latest_node(rank)),
             FaultKind::Break(ranks, kind) => {
@@ -130,9 +167,11 @@ impl World {
             return false;
         }
         let (runner, way) = match event {
-            Event::Poll(rank) | Event::Turn(rank) | Event::Copy(rank) | Event::Apply(rank) => {
-                (Some(rank as usize), None)
-            }
+            Event::Poll(rank)
+            | Event::Tick(rank)
+            | Event::Turn(rank)
+            | Event::Copy(rank)
+            | Event::Apply(rank) => (Some(rank as usize), None),
             Event::Redial { rank, .. }
             | Event::LingerEnd(rank)
             | Event::Reply { to: rank, outcome: HandshakeOutcome::NoRoute, .. } => {

@@ -13,19 +13,21 @@ mod gpus;
 mod newcomers;
 mod nodes;
 mod pipes;
+mod programs;
 mod runtime;
 
 use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
+use collectix::Group;
 use collectix::driver::{CopyRequest, TransportEvent};
 use collectix_core::connection::{SILENT_CHECKS, check_interval, linger_limit};
 use collectix_core::roster::Roster;
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
-pub use self::access::{RunId, WorldGuard, with};
+pub use self::access::{RunId, WorldGuard, swap, with};
 use self::computations::Computation;
 use self::connections::Packet;
 use self::events::{Event, EventQueue};
@@ -36,6 +38,7 @@ use self::newcomers::Newcomers;
 use self::nodes::Node;
 pub use self::nodes::ProgramState;
 use self::pipes::{Pipe, PipeId};
+use self::programs::Programs;
 pub use self::runtime::SimulatedRuntime;
 use crate::time::{Time, nanos};
 use crate::trace::Trace;
@@ -44,19 +47,37 @@ use crate::{ConnectionStats, Simulation};
 /// What the driver does next.
 pub enum Step {
     Poll(usize),
+    /// Give a process's tokio runtime a turn.
+    Tick(usize),
     Turn(usize),
     /// Start the rank of a newcomer, in its transitional group.
     Join(usize, Box<Roster>),
     Deliver(usize, TransportEvent),
     Copy(usize, Vec<CopyRequest>),
-    Wake(Waker),
+    Wake(usize, Waker),
+    /// Start the fault of this index, after looking at the calls that it hits.
+    Strike(usize),
     Stall(Stall),
     End,
+}
+
+impl Step {
+    /// The process whose tasks the step may wake.
+    pub fn node(&self) -> Option<usize> {
+        match *self {
+            Self::Turn(node) | Self::Deliver(node, _) | Self::Copy(node, _) | Self::Wake(node, _) => {
+                Some(node)
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub enum Stall {
     Deadlock,
+    /// A call has timed out, and nothing that the world knows of explains that.
+    Timeout,
     TimeLimit(Time),
 }
 
@@ -89,7 +110,14 @@ pub struct World {
     busy_until: Time,
     has_failure: bool,
     is_deadlocked: bool,
+    programs: Programs,
 
+    /// The run has gone on after such a timeout, because a rank may have been asleep.
+    pub has_passed_timeout: bool,
+    /// What the running process has done that the simulator cannot control.
+    pub escape: Option<&'static str>,
+    /// The groups that programs have yet to take with `collectix::init()`.
+    pub offered_groups: FxHashMap<usize, Group>,
     pub is_timing_only: bool,
     /// The rank whose program is running.
     pub polled: Option<usize>,
@@ -118,17 +146,21 @@ impl World {
             linger_time: nanos(linger_limit(simulation.timeout)),
             computations: Slab::new(),
             gpus: FxHashMap::default(),
-            faults: FaultInjector::default(),
+            faults: FaultInjector::new(simulation.only_faults.clone()),
             unfinished: size,
             busy_until: 0,
             has_failure: false,
             is_deadlocked: false,
+            programs: Programs::new(simulation.seed),
+            has_passed_timeout: false,
+            escape: None,
+            offered_groups: FxHashMap::default(),
             is_timing_only: simulation.is_timing_only,
             polled: None,
             last_return: 0,
             messages: 0,
             connection_stats: ConnectionStats::default(),
-            trace: Trace::new(simulation.trace_file.is_some()),
+            trace: Trace::new(simulation.trace_file.is_some() || simulation.checks_replay),
         };
         // Start-up leaves a binary tree of connections open.
         (1..size).for_each(|child| world.connect_at_once((child - 1) / 2, child));
@@ -162,7 +194,10 @@ impl World {
                 return match self.program_states().contains(&ProgramState::Running) {
                     false => Step::End,
                     true if self.events.is_empty() => Step::Stall(Stall::Deadlock),
-                    true => Step::Stall(Stall::TimeLimit(self.time_limit)),
+                    true => {
+                        self.events.clear();
+                        Step::Stall(Stall::TimeLimit(self.time_limit))
+                    }
                 };
             };
             if !self.defer(event)
@@ -171,12 +206,21 @@ impl World {
                 return step;
             }
         }
-        if self.is_deadlocked { Step::Stall(Stall::Deadlock) } else { Step::End }
+        if self.is_deadlocked { Step::Stall(Stall::Timeout) } else { Step::End }
+    }
+
+    pub fn go_on_after_timeout(&mut self) {
+        (self.is_deadlocked, self.has_passed_timeout) = (false, true);
+    }
+
+    pub fn take_trace(&mut self) -> Trace {
+        std::mem::take(&mut self.trace)
     }
 
     fn dispatch(&mut self, event: Event) -> Option<Step> {
         match event {
             Event::Poll(rank) => return self.begin_poll(rank as usize),
+            Event::Tick(node) => return self.begin_tick(node as usize),
             Event::Turn(rank) => return self.begin_turn(rank as usize),
             Event::Computation(key) => return self.end_computation(key as usize),
             Event::Copy(rank) => return self.begin_copying(rank as usize),
@@ -196,7 +240,9 @@ impl World {
             Event::LingerEnd(rank) => self.hang_up(rank as usize),
             Event::Transmit(pipe) => self.transmit(pipe),
             Event::Arrive(pipe) => self.arrive(pipe),
-            Event::FaultStart(fault) => self.start_fault(fault as usize),
+            Event::FaultStart(fault) => {
+                return self.faults.is_kept(fault as usize).then_some(Step::Strike(fault as usize));
+            }
             Event::FaultEnd(fault) => self.end_fault(fault as usize),
         }
         None

@@ -66,7 +66,7 @@ impl Node {
         }
     }
 
-    fn program_state(&self) -> ProgramState {
+    pub fn program_state(&self) -> ProgramState {
         match self {
             Self { has_returned: true, .. } => ProgramState::Returned,
             Self { has_crashed: true, .. } => ProgramState::Crashed,
@@ -83,7 +83,7 @@ impl World {
     }
 
     /// Has a rank's program polled. That is always a little later, so that a loop of wake-ups cannot stop the clock.
-    pub(super) fn wake(&mut self, rank: usize) {
+    pub fn wake(&mut self, rank: usize) {
         let (now, node) = (self.now(), &mut self.nodes[rank]);
         let spun = match self.polled == Some(rank) {
             true => now - *node.spinning_since.get_or_insert(now),

@@ -8,7 +8,7 @@ use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::{Arrival, filler, is_filler};
 
 use super::events::Event;
-use super::fabric::{Slowdown, stretch};
+use super::fabric::{Passage, Slowdown, stretch};
 use super::{RunId, World};
 use crate::network::Path;
 use crate::time::Time;
@@ -108,6 +108,9 @@ impl World {
         self.messages += 1;
         let pipe = self.pipe(id);
         pipe.buffered += frame.size() as u32;
+        if pipe.frames.is_empty() {
+            pipe.frames.reserve_exact(1);
+        }
         pipe.frames.push_back(frame);
         if !pipe.is_transmit_scheduled {
             self.transmit(id);
@@ -123,15 +126,15 @@ impl World {
             let path = self.fabric.network.path(from, to);
             let slowdown =
                 Slowdown { sender: self.nodes[sender].slowdown, link: self.faults.link_slowdown(from, to) };
-            let left_at = self.fabric.carry(ends, &path, bytes, now, slowdown);
-            let end = left_at.saturating_add(self.delay(ends, &path));
+            let Passage { left, passed } = self.fabric.carry(ends, &path, bytes, now, slowdown);
+            let end = passed.saturating_add(self.delay(ends, &path));
             self.schedule_activity(end, Event::Arrive(id));
             self.trace.record(|| {
                 let detail = format!("{bytes} bytes to rank {to}");
                 Span { rank: sender, name: "frame".into(), detail, start: now, end }
             });
             let pipe = self.pipe(id);
-            (pipe.free_at, pipe.in_flight) = (left_at, pipe.in_flight + 1);
+            (pipe.free_at, pipe.in_flight) = (left, pipe.in_flight + 1);
         }
         let pipe = self.pipe(id);
         pipe.is_transmit_scheduled = pipe.transmitted() < pipe.frames.len();
@@ -183,8 +186,8 @@ pub(super) struct PipeLink {
     run: RunId,
     outgoing: PipeId,
     incoming: PipeId,
-    /// The frame that is being read, and how much of its payload has been.
-    head: Option<(Frame, usize)>,
+    /// The frame that is being read, and how much of its payload has been. It is boxed because most links have none.
+    head: Option<Box<(Frame, usize)>>,
 }
 
 impl PipeLink {
@@ -209,17 +212,21 @@ impl collectix_core::link::Link for PipeLink {
 
     fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         if self.head.is_none() {
-            self.head = self.run.with(|world| world.receive(self.incoming)).flatten().map(|frame| (frame, 0));
+            self.head = self
+                .run
+                .with(|world| world.receive(self.incoming))
+                .flatten()
+                .map(|frame| Box::new((frame, 0)));
         }
         let arrival = |(Frame { header, .. }, taken): &(Frame, usize)| Arrival {
             header: *header,
             remaining: header.len as usize - taken,
         };
-        Ok(self.head.as_ref().map(arrival))
+        Ok(self.head.as_deref().map(arrival))
     }
 
     fn payload(&mut self) -> &[u8] {
-        match &self.head {
+        match self.head.as_deref() {
             Some((Frame { payload: Some(payload), .. }, taken)) => &payload[*taken..],
             Some((Frame { header, .. }, taken)) => filler(header.len as usize - taken),
             None => &[],
@@ -227,12 +234,13 @@ impl collectix_core::link::Link for PipeLink {
     }
 
     fn consume(&mut self, bytes: usize) {
-        let is_spent = |(frame, taken): &mut (Frame, usize)| {
+        let is_spent = |head: &mut Box<(Frame, usize)>| {
+            let (frame, taken) = &mut **head;
             *taken += bytes;
             *taken == frame.header.len as usize
         };
-        if let Some((frame, _)) = self.head.take_if(is_spent) {
-            self.run.with(|world| world.release(self.incoming, &frame));
+        if let Some(head) = self.head.take_if(is_spent) {
+            self.run.with(|world| world.release(self.incoming, &head.0));
         }
     }
 

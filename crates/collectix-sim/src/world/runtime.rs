@@ -11,8 +11,8 @@ use collectix_core::growth::Applicant;
 use collectix_core::recorder::Record;
 use collectix_core::roster::Roster;
 
-use super::{RunId, WorldGuard};
-use crate::{device, fiber};
+use super::{RunId, World, WorldGuard};
+use crate::{device, fiber, uncontrolled};
 
 pub struct SimulatedRuntime {
     run: RunId,
@@ -62,13 +62,27 @@ impl Runtime for SimulatedRuntime {
         self.run.waker(self.run.with(|world| world.polled).flatten().unwrap_or(self.rank))
     }
 
+    fn substitute_waker(&self, waker: &Waker) -> Option<Waker> {
+        if self.run.with(World::notice_own_runtime)? {
+            std::panic::resume_unwind(Box::new(uncontrolled::OWN_RUNTIME));
+        }
+        self.run.with(|world| world.substitute(waker))?
+    }
+
     fn park(&self, timeout: Duration) {
+        if let Some(rank) = self.run.with(|world| world.rank_in_tasks()).flatten() {
+            // The call must end before the task can go on, because the engine may be borrowing the task's memory.
+            self.run.with(|world| world.escape = Some(uncontrolled::BLOCKS_IN_TASK));
+            return rank.stop(&format!("a simulated rank {}", uncontrolled::BLOCKS_IN_TASK));
+        }
         self.run.with(|world| world.wake_at(world.after(timeout)));
         fiber::block();
     }
 
     fn yield_hint(&self) {
-        if self.run.with(|world| world.polled.map(|rank| world.wake(rank))).flatten().is_some() {
+        if fiber::is_inside()
+            && self.run.with(|world| world.polled.map(|rank| world.wake(rank))).flatten().is_some()
+        {
             fiber::block();
         }
         self.resume();

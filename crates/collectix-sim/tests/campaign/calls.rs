@@ -1,5 +1,7 @@
 //! One step's calls. Any result that comes back as a success must be right.
 
+use std::ops::Range;
+
 use collectix::ReduceOp::Sum;
 use collectix::{Group, Result, Work};
 use collectix_core::algorithm::Collective::*;
@@ -32,8 +34,7 @@ pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
             whole.and(part)
         }
         Pattern::SendRecv => {
-            let message =
-                |rank| Vec::from_iter((0..step.len * 8).map(|index| value(group, salt, rank, index)));
+            let message = |rank| values(group, salt, rank, 0..step.len * 8);
             let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
             let (sent, received) =
                 (group.send(message(rank), next, 0), group.recv(message(rank), previous, 0));
@@ -54,15 +55,16 @@ struct Call {
 impl Call {
     fn start(group: &Group, step: &Step, salt: u64) -> Self {
         let (me, size, len, root) = (group.rank(), group.size(), step.len, step.choice % group.size());
-        let of = |rank, at: usize| (at..at + len).map(move |index| value(group, salt, rank, index));
-        let part = || Vec::from_iter(of(me, 0));
-        let whole = || Vec::from_iter((0..size).flat_map(|to| of(me, to * len)));
+        let of = |rank, at: usize| values(group, salt, rank, at..at + len);
+        let part = || of(me, 0);
+        let whole = || values(group, salt, me, 0..size * len);
         let sum = |ranks: usize, at: usize| {
-            Vec::from_iter(
-                (at..at + len).map(|index| (0..ranks).map(|rank| value(group, salt, rank, index)).sum()),
-            )
+            let mut sums = vec![0; len];
+            (0..ranks)
+                .for_each(|rank| sums.iter_mut().zip(of(rank, at)).for_each(|(sum, value)| *sum += value));
+            sums
         };
-        let joined = |at| Vec::from_iter((0..size).flat_map(|rank| of(rank, at)));
+        let joined = |at| Vec::from_iter((0..size).map(|rank| of(rank, at))).concat();
         let start = |group: &Group| match step.collective {
             AllReduce => Ok(group.all_reduce(part(), Sum)),
             Reduce => Ok(group.reduce(part(), Sum, root)),
@@ -79,10 +81,10 @@ impl Call {
         let expected = match step.collective {
             AllReduce => Some(sum(size, 0)),
             Reduce => (me == root).then(|| sum(size, 0)),
-            Broadcast => Some(of(root, 0).collect()),
+            Broadcast => Some(of(root, 0)),
             AllGather => Some(joined(0)),
             Gather => (me == root).then(|| joined(0)),
-            Scatter => Some(of(root, me * len).collect()),
+            Scatter => Some(of(root, me * len)),
             ReduceScatter => Some(sum(size, me * len)),
             AllToAll => Some(joined(me * len)),
             Scan => Some(sum(me + 1, 0)),
@@ -103,8 +105,8 @@ impl Call {
     }
 }
 
-/// It goes by the world's ranks, so members that differ on who is in the group differ on the result.
-fn value(group: &Group, salt: u64, rank: usize, index: usize) -> u64 {
-    let world_rank = group.world_rank(rank).unwrap() as u64;
-    (salt << 44 | world_rank << 32 | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 8
+/// They go by the world's ranks, so members that differ on who is in the group differ on the result.
+fn values(group: &Group, salt: u64, rank: usize, indices: Range<usize>) -> Vec<u64> {
+    let key = salt << 44 | (group.world_rank(rank).unwrap() as u64) << 32;
+    indices.map(|index| (key | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 8).collect()
 }

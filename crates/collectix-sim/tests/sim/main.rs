@@ -11,7 +11,9 @@ mod replay;
 mod rings;
 mod services;
 mod splits;
+mod strikes;
 mod symmetric;
+mod tasks;
 mod timing;
 
 use std::time::Duration;

@@ -134,7 +134,7 @@ fn a_group_that_outlives_its_run_fails_its_calls() {
 fn misuse_is_named() {
     let complaint = |simulation: Simulation| simulation.run(async |_| ()).unwrap_err().to_string();
     let with = |fault| complaint(Simulation::new(2).fault(fault));
-    assert_eq!(complaint(Simulation::new(0)), "a simulation has 1 to 131072 ranks, not 0");
+    assert_eq!(complaint(Simulation::new(0)), "a simulation has 1 to 524288 ranks, not 0");
     assert_eq!(with(Fault::pause(2)), "pause of rank 2: there is no rank 2 among 2");
     assert!(with(Fault::straggler(0, f64::NAN)).contains("its factor is NaN"));
     assert!(with(Fault::partition([0, 1])).contains("a rank on each side"));

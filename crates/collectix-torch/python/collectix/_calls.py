@@ -15,7 +15,7 @@ from ._allocator import Allocator
 from ._native import Call, Group
 from ._refusal import may_refuse
 from ._roll_call import RollCall
-from ._work import Handle, work_for
+from ._work import Handle, Work, work_for
 
 _T = TypeVar("_T")
 
@@ -56,6 +56,12 @@ class Calls:
         return work_for(self._group.collective("all_reduce", (), tensors, opts), tensors)
 
     allreduce_sparse = allreduce
+
+    def average_compressed(self, tensor: Tensor, codec: str) -> Work:
+        """For the hooks in `collectix.ddp`. PyTorch has no such call."""
+        opts = c10d.AllreduceOptions()
+        opts.reduceOp = c10d.ReduceOp.AVG  # type: ignore[assignment]
+        return Work(self._group.collective("all_reduce", (), [tensor], opts, codec=codec), [tensor])
 
     @may_refuse
     def _allreduce_unusual(self, tensors: list[Tensor], opts: c10d.AllreduceOptions) -> Handle:

@@ -38,11 +38,16 @@ def _world_sharing(store: Store) -> Calls | None:
     world = dist.group.WORLD
     if world is None or _innermost(store) is not _innermost(dist.distributed_c10d._get_default_store()):
         return None
-    backends = (world._get_backend(device) for device in world._device_types)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
-    unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in backends)
-    ours = (backend for backend in unwrapped if isinstance(backend, Calls))
-    return next((backend for backend in ours if backend.shares_links), None)
+    backends = (our_backend(world, device) for device in world._device_types)
+    return next((backend for backend in backends if backend and backend.shares_links), None)
+
+
+def our_backend(group: ProcessGroup, device: torch.device) -> Calls | None:
+    """The group's backend for this type of device, if that is collectix."""
+    backend = group._get_backend(device)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if isinstance(backend, Calls) else None
 
 
 def _innermost(store: Store) -> Store:

@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import WorkResult
 from torch.distributed import DistBackendError
 from torch.profiler import record_function
 
-from . import _devices, _futures, _watcher
+from . import _devices, _futures, _recording, _watcher
 from ._futures import Promise
 from ._native import Call
 
@@ -86,6 +86,8 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:  # type: ignore[override]
         """Ends with the output tensors, or fails as the call does."""
         self.call.start_timeout()
+        if _recording.IS_ON:
+            _recording.note_future(self.call)
         if self.call.ends_soon() and not self._promises.get("tensors") and self._error() is None:
             future = _futures.completed(self._outputs, self._outputs)
             if self.watch_key is not None:

@@ -7,7 +7,7 @@ use std::iter::{once, zip};
 use std::mem::take;
 
 use burn::module::Module;
-use burn::optim::ModuleOptimizer;
+use burn::optim::{ModuleOptimizer, SgdConfig};
 use burn::tensor::TensorData;
 
 use super::record::{self, Placement};
@@ -38,6 +38,14 @@ impl Replica {
             (&mut model.clone(), &mut optimizer.clone(), self.list_unchanged(model)?);
         self.sync.save_from(&mut Lent { model, entries, optimizer, extra: &mut self.extra_optimizers }).await
     }
+
+    /// Ends DiLoCo with the same weights on all ranks, as [`Synchronizer::average_weights`](crate::Synchronizer::average_weights) does.
+    #[doc = cancel_safety!(step)]
+    pub async fn average_weights<M: Module>(&mut self, model: &mut M) -> Result<()> {
+        // Only the weights are touched, so any optimiser will do.
+        let (entries, optimizer) = (self.list_unchanged(model)?, &mut SgdConfig::new().init());
+        self.sync.average_weights_of(&mut Lent { model, entries, optimizer, extra: &mut Vec::new() }).await
+    }
 }
 
 struct Lent<'a, M> {
@@ -64,8 +72,9 @@ impl<M: Module> Holder for Lent<'_, M> {
         vec!["burn".into()]
     }
 
-    async fn read_weights(&mut self, context: &mut Context<'_>) -> Result<Vec<Array>> {
-        let entries = list_params(self.model);
+    async fn read_weights(&mut self, parameters: &[usize], context: &mut Context<'_>) -> Result<Vec<Array>> {
+        let mut all = Vec::from_iter(list_params(self.model).into_iter().map(Some));
+        let entries = Vec::from_iter(parameters.iter().filter_map(|&parameter| all[parameter].take()));
         let copy = |entry: ParamEntry| {
             let (bytes, shape, dtype) = entry.tensor.data()?.into_parts();
             Ok(Array::new(stored_dtype(dtype.name())?, shape.to_vec(), bytes.to_vec()))
@@ -73,9 +82,14 @@ impl<M: Module> Holder for Lent<'_, M> {
         context.group.run_on_worker(move || entries.into_iter().map(copy).collect()).await?
     }
 
-    async fn write_weights(&mut self, arrays: Vec<Array>, context: &mut Context<'_>) -> Result<()> {
-        let targets =
-            Vec::from_iter(self.entries.iter().map(|entry| (entry.id, entry.tensor.element_type())));
+    async fn write_weights(
+        &mut self,
+        parameters: &[usize],
+        arrays: Vec<Array>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        let entries = parameters.iter().map(|&parameter| &self.entries[parameter]);
+        let targets = Vec::from_iter(entries.map(|entry| (entry.id, entry.tensor.element_type())));
         let convert = move || {
             let data = zip(targets, arrays).map(|((id, dtype), Array { shape, bytes, .. })| {
                 Ok((id, TensorData::try_from_bytes_vec(bytes.to_vec(), shape, dtype).map_err(Error::tensor)?))

@@ -55,6 +55,14 @@ impl Replica {
         let mut lent = Lent::new("save", &self.vars, optimizer, self.sync.is_sharded())?;
         self.sync.save_from(&mut lent).await
     }
+
+    /// Ends DiLoCo with the same weights on all ranks, as [`Synchronizer::average_weights`](crate::Synchronizer::average_weights) does.
+    #[doc = cancel_safety!(step)]
+    pub async fn average_weights(&mut self) -> Result<()> {
+        // Only the weights are touched, so any optimiser will do.
+        let optimizer = &mut SGD::new(Vec::new(), 0.0)?;
+        self.sync.average_weights_of(&mut Lent { vars: &self.vars, optimizer }).await
+    }
 }
 
 mod sealed {
@@ -149,17 +157,22 @@ impl<O: AnyOptimizer> Holder for Lent<'_, O> {
         O::KEPT.tensors.iter().map(|&name| name.into()).collect()
     }
 
-    async fn read_weights(&mut self, context: &mut Context<'_>) -> Result<Vec<Array>> {
+    async fn read_weights(&mut self, parameters: &[usize], context: &mut Context<'_>) -> Result<Vec<Array>> {
         let mut arrays = Vec::new();
-        for var in self.vars {
-            arrays.push(read(var, context).await?);
+        for &parameter in parameters {
+            arrays.push(read(&self.vars[parameter], context).await?);
         }
         Ok(arrays)
     }
 
-    async fn write_weights(&mut self, arrays: Vec<Array>, context: &mut Context<'_>) -> Result<()> {
-        for (var, array) in zip(self.vars, arrays) {
-            write(var, array, context).await?;
+    async fn write_weights(
+        &mut self,
+        parameters: &[usize],
+        arrays: Vec<Array>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        for (&parameter, array) in zip(parameters, arrays) {
+            write(&self.vars[parameter], array, context).await?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::folder::Folder;
+pub(crate) use self::folder::{Folder, Member};
 pub(crate) use self::writer::Writer;
 use crate::Error;
 

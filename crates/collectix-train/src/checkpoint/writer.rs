@@ -17,17 +17,18 @@ pub(crate) struct Writer {
 }
 
 struct Pending {
-    step: u64,
+    step: Option<u64>,
     path: PathBuf,
     work: Work<Result<(), FileError>>,
 }
 
 impl Writer {
-    /// Waits for the last write, and has the worker start `write`, which makes the file `path` for `step`.
+    /// Waits for the last write, and has the worker start `write`, which makes the file `path`. `step` is given if that
+    /// file is the checkpoint itself, and not just a rank's own.
     pub async fn start(
         &mut self,
         group: &Group,
-        (step, path): (u64, PathBuf),
+        (step, path): (Option<u64>, PathBuf),
         write: impl FnOnce() -> Result<(), FileError> + Send + 'static,
     ) {
         self.wait().await;
@@ -39,7 +40,7 @@ impl Writer {
     pub async fn wait(&mut self) {
         let Some(Pending { step, path, work }) = &mut self.pending else { return };
         match work.await.unwrap_or_else(|panic| Err(FileError::new(path, panic))) {
-            Ok(()) => self.written = Some(*step),
+            Ok(()) => self.written = *step,
             Err(failure) => self.failure = Some(failure),
         }
         self.pending = None;

@@ -67,9 +67,6 @@ pub(crate) fn decode_checkpoint(file: &Bytes, specs: &[Spec], recipe: &Recipe) -
     }
 
     let snapshot = decode(&header, file.slice(PREFIX + header_len..), specs)?;
-    if snapshot.weights.is_empty() {
-        return Err("it has no weights".into());
-    }
     let optimizer = entry(&header, "optimizer").unwrap_or_default();
     if optimizer != recipe.optimizer {
         return Err(format!(
@@ -86,8 +83,8 @@ pub(crate) fn decode_checkpoint(file: &Bytes, specs: &[Spec], recipe: &Recipe) -
 }
 
 fn encode(snapshot: &Snapshot, specs: &[Spec], mut metadata: HashMap<String, String>) -> Result<Vec<u8>> {
-    let Snapshot { step, weights, optimizer } = snapshot;
-    let mut tensors = HashMap::new();
+    let Snapshot { step, weights, optimizer, exchange } = snapshot;
+    let mut tensors = HashMap::<_, _>::from_iter(exchange.iter().map(|(name, array)| (name.clone(), array)));
     tensors.extend(zip(specs, weights).map(|(spec, array)| (format!("weights/{}", spec.name), array)));
     tensors.extend(optimizer.values.iter().map(|(name, array)| (format!("values/{name}"), array)));
     for (parameter, Run { name, start, array }) in optimizer.all_runs() {
@@ -128,6 +125,7 @@ fn decode(header: &Metadata, data: Bytes, specs: &[Spec]) -> Result<Snapshot> {
         match (kind, path.rsplit_once('/'), start.parse()) {
             ("weights", _, Ok(0)) => drop(weights.insert(place_of(path)?, array)),
             ("values", _, Ok(0)) => drop(snapshot.optimizer.values.insert(path.into(), array)),
+            ("diloco" | "errors", _, Ok(0)) => drop(snapshot.exchange.insert(key.clone(), array)),
             ("scalars", Some((owner, name)), Ok(0)) => {
                 snapshot.optimizer.add_scalar(place_of(owner)?, name.into(), array);
             }

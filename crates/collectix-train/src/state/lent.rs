@@ -89,18 +89,24 @@ impl Holder for State<'_> {
         self.names().into_iter().map(String::from).collect()
     }
 
-    async fn read_weights(&mut self, context: &mut Context<'_>) -> Result<Vec<Array>> {
+    async fn read_weights(&mut self, parameters: &[usize], context: &mut Context<'_>) -> Result<Vec<Array>> {
         let mut arrays = Vec::new();
-        for (weights, spec) in zip(&mut self.weights, context.specs) {
+        for &parameter in parameters {
+            let (weights, spec) = (&mut self.weights[parameter], &context.specs[parameter]);
             arrays.push(copy(weights, stored_dtype(&spec.dtype)?, spec.shape.clone(), context).await?);
         }
         Ok(arrays)
     }
 
-    async fn write_weights(&mut self, arrays: Vec<Array>, context: &mut Context<'_>) -> Result<()> {
-        for (weights, array) in zip(&mut self.weights, arrays) {
+    async fn write_weights(
+        &mut self,
+        parameters: &[usize],
+        arrays: Vec<Array>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        for (&parameter, array) in zip(parameters, arrays) {
             let widened = LargeVec::from(context.convert(array.len(), move || array.to_f32()).await??);
-            values::write(weights, &widened, context.pacer).await?;
+            values::write(&mut self.weights[parameter], &widened, context.pacer).await?;
         }
         Ok(())
     }

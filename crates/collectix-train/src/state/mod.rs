@@ -27,6 +27,8 @@ pub(crate) struct Snapshot {
     /// One for each parameter, or none at all.
     pub weights: Vec<Array>,
     pub optimizer: OptimizerState,
+    /// What DiLoCo and error feedback keep, by the names that it has in a file.
+    pub exchange: BTreeMap<String, Array>,
 }
 
 /// A program's model and optimiser, borrowed for one call.
@@ -34,9 +36,14 @@ pub(crate) trait Holder {
     /// The names of what the optimiser keeps. State can be loaded only where these are the same.
     fn contents(&self) -> Vec<String>;
 
-    async fn read_weights(&mut self, context: &mut Context<'_>) -> Result<Vec<Array>>;
+    async fn read_weights(&mut self, parameters: &[usize], context: &mut Context<'_>) -> Result<Vec<Array>>;
 
-    async fn write_weights(&mut self, weights: Vec<Array>, context: &mut Context<'_>) -> Result<()>;
+    async fn write_weights(
+        &mut self,
+        parameters: &[usize],
+        weights: Vec<Array>,
+        context: &mut Context<'_>,
+    ) -> Result<()>;
 
     /// The state of the context's pieces. A piece that has had no update may have none.
     async fn read_optimizer(&mut self, context: &mut Context<'_>) -> Result<OptimizerState>;

@@ -7,6 +7,7 @@ use safetensors::Dtype;
 
 use super::Array;
 use crate::error::refuse;
+use crate::layout::ModelLayout;
 use crate::parameter::Spec;
 use crate::{Piece, Result};
 
@@ -50,6 +51,15 @@ impl OptimizerState {
     /// Every run, with its parameter.
     pub fn all_runs(&self) -> impl Iterator<Item = (usize, &Run)> {
         self.runs.iter().flat_map(|(&parameter, runs)| runs.iter().map(move |run| (parameter, run)))
+    }
+
+    /// Leaves out the state of parameters that have been frozen since it was saved.
+    pub fn of_trained(mut self, layout: &ModelLayout) -> Self {
+        let is_trained =
+            |parameter: usize| layout.specs[parameter].is_trained && layout.specs[parameter].len() > 0;
+        self.runs.retain(|&parameter, _| is_trained(parameter));
+        self.scalars.retain(|&parameter, _| is_trained(parameter));
+        self
     }
 
     /// Fails unless every run has one element for each weight of one of `pieces`, as sharding needs.

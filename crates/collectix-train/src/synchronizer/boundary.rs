@@ -6,6 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Phase, Synchronizer};
+use crate::bucket::Bucket;
+use crate::diloco::Outer;
 use crate::error::refuse;
 use crate::state::{Context, Holder};
 use crate::{Error, Result, State};
@@ -47,13 +49,14 @@ impl<E: Into<Error>> From<E> for Stop {
 
 impl Synchronizer {
     /// Prepares a step, and returns its number: how many steps the job has completed. That is the position to give a
-    /// [`Sampler`](crate::Sampler). With [`elastic`](crate::Options::elastic) or
-    /// [`checkpoints`](crate::Options::checkpoints), every rank calls this before every step.
+    /// [`Sampler`](crate::Sampler). With [`elastic`](crate::Options::elastic), [`checkpoints`](crate::Options::checkpoints)
+    /// or [`diloco`](crate::Options::diloco), every rank calls this before every step.
     ///
     /// - The first call overwrites `state`: on a newcomer with that of the running ranks, and otherwise with the
     ///   newest checkpoint, if there is one.
     /// - A later call admits the newcomers that are waiting, and starts a checkpoint if one is due. The state is copied
     ///   before this returns, and written in the background. With neither to do, the call sends nothing.
+    /// - Under DiLoCo, it also sends a fragment of the weights, or changes one, at the steps of the schedule.
     ///
     /// If a checkpoint could not be written, a later call gives every rank [`Error::Checkpoint`]. Training can go on
     /// after that error: call this again.
@@ -105,6 +108,7 @@ impl Synchronizer {
         if !self.standing.has_state() {
             self.meet(holder).await?;
         }
+        self.mix_if_due(holder).await?;
         loop {
             if self.agenda.has_write_failed {
                 self.await_checkpoint().await?;
@@ -119,11 +123,12 @@ impl Synchronizer {
 
             let has_room = self.options.elastic.is_some_and(|(_, most)| self.group().size() < most);
             if self.is_too_small() || (self.agenda.has_newcomers && has_room) {
+                self.complete_exchange().await?;
                 self.agenda.has_newcomers = false;
                 self.adopt_lost_pieces();
                 self.elastic.grow(&self.options).await?;
             } else if !self.lacks_second_copy() {
-                return Ok(());
+                return Ok(self.send_if_due(holder).await?);
             }
             self.meet(holder).await?;
         }
@@ -147,12 +152,18 @@ impl Synchronizer {
     }
 
     pub(super) fn context(&mut self) -> Context<'_> {
-        Context {
+        self.split().2
+    }
+
+    /// Lends the state of the exchange beside a context.
+    pub(super) fn split(&mut self) -> (Option<&mut Outer>, &mut [Bucket], Context<'_>) {
+        let context = Context {
             group: &self.elastic.internal,
             specs: &self.layout.specs,
             pieces: &self.shard.pieces,
             is_sharded: self.options.sharded,
             pacer: &mut self.pacer,
-        }
+        };
+        (self.outer.as_mut(), &mut self.buckets, context)
     }
 }

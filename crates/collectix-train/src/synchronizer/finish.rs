@@ -56,10 +56,14 @@ impl Synchronizer {
     #[doc = cancel_safety!(step)]
     pub async fn finish(&mut self) -> Result<Step> {
         self.expect("finish", &[Phase::Idle, Phase::Accumulating, Phase::Sending])?;
+        self.expect_prepared("finish")?;
         self.is_averaged.fill(false);
         let guard = self.run();
         let totals = loop {
             let attempt = self.reduce().await;
+            if self.outer.is_some() {
+                break attempt?;
+            }
             match self.elastic.confirm(attempt).await? {
                 Some(totals) => break totals,
                 None => self.pass.buckets_sent = 0,
@@ -79,7 +83,7 @@ impl Synchronizer {
         counts.extend(&self.pass.lateness);
         counts.extend(self.agenda_counts());
         counts.push(self.pass.samples_in_step);
-        let counts = self.elastic.internal.all_reduce(counts, ReduceOp::Sum);
+        let counts = self.step_group().all_reduce(counts, ReduceOp::Sum);
 
         let mut squares = self.options.clip_norm.map(|_| 0.0);
         for index in 0..self.buckets.len() {
@@ -108,16 +112,23 @@ impl Synchronizer {
             Some((norm, limit)) if norm.is_finite() && norm > limit => limit / norm,
             _ => 1.0,
         };
+        // An update whose norm is not finite is meant to be left out.
+        let applied = if norm.is_none_or(f64::is_finite) { clip as f32 } else { 0.0 };
         for index in 0..self.buckets.len() {
             let len = self.layout.buckets[index].len;
             let own = if self.options.scatters() { self.shard.own(len) } else { 0..len };
             let factor = (clip / divisor) as f32;
-            self.pass_over(index, move |bucket| bucket.commit(own, factor)).await?;
+            self.pass_over(index, move |bucket| bucket.commit(own, factor, applied)).await?;
         }
         zip(&mut self.is_averaged, users).for_each(|(is_averaged, users)| *is_averaged = users > 0);
         self.pass.end_step(&lateness);
-        self.agenda.update(agenda);
-        self.steps += u64::from(samples > 0);
+        if self.outer.is_some() {
+            // These totals are this rank's own, and the ranks must count their steps alike.
+            self.steps += 1;
+        } else {
+            self.agenda.update(agenda);
+            self.steps += u64::from(samples > 0);
+        }
         Ok(Step { completed: self.steps, samples, norm })
     }
 

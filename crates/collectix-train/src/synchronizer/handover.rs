@@ -3,7 +3,6 @@
 //! One rank broadcasts what all hold alike. A sharded optimiser's state is divided evenly among the present ranks,
 //! and each part goes straight from a rank that has it to the ranks that need it.
 
-use std::collections::HashSet;
 use std::mem::take;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -70,18 +69,17 @@ impl Synchronizer {
             if snapshot.step != step {
                 return Err(failure(format!("it holds step {}, and its name says {step}", snapshot.step)));
             }
-            // A parameter may have been frozen since.
-            let pieces = layout.whole_pieces();
-            let trained = HashSet::<_>::from_iter(pieces.iter().map(|piece| piece.parameter()));
-            snapshot.optimizer.runs.retain(|parameter, _| trained.contains(parameter));
-            snapshot.optimizer.scalars.retain(|parameter, _| trained.contains(parameter));
+            if snapshot.weights.is_empty() {
+                return Err(failure("it has no weights".into()));
+            }
+            snapshot.optimizer = snapshot.optimizer.of_trained(&layout);
             if let Some((_, run)) = snapshot.optimizer.all_runs().find(|(_, run)| run.start != 0) {
                 return Err(failure(format!("it has only a part of the optimiser's {:?}", run.name)));
             }
             if is_sharded {
                 snapshot
                     .optimizer
-                    .check_shardable(&pieces, &layout.specs)
+                    .check_shardable(&layout.whole_pieces(), &layout.specs)
                     .map_err(|error| failure(error.to_string()))?;
             }
             Ok(snapshot)
@@ -136,10 +134,19 @@ impl Synchronizer {
         Ok(Handover { snapshot: is_wanted.then_some(snapshot), shard, file })
     }
 
-    async fn read_own_state(&mut self, holder: &mut impl Holder, with_weights: bool) -> Result<Snapshot> {
+    /// With `is_whole` unset, it has only the optimiser's state.
+    pub(super) async fn read_own_state(
+        &mut self,
+        holder: &mut impl Holder,
+        is_whole: bool,
+    ) -> Result<Snapshot> {
         let optimizer = self.read_optimizer(holder).await?;
-        let weights = if with_weights { holder.read_weights(&mut self.context()).await? } else { Vec::new() };
-        Ok(Snapshot { step: self.steps, weights, optimizer })
+        let mut snapshot = Snapshot { step: self.steps, optimizer, ..Snapshot::default() };
+        if is_whole {
+            snapshot.weights = holder.read_weights(&self.layout.all(), &mut self.context()).await?;
+            snapshot.exchange = self.read_shared_state().await?;
+        }
+        Ok(snapshot)
     }
 
     /// Puts what was sent into the model and the optimiser.
@@ -150,19 +157,24 @@ impl Synchronizer {
     ) -> Result<(), Stop> {
         let Handover { snapshot, shard, file } = handover;
         self.shard = shard;
-        let Some(Snapshot { step, weights, mut optimizer }) = snapshot else { return Ok(()) };
+        let Some(Snapshot { step, weights, mut optimizer, exchange }) = snapshot else { return Ok(()) };
         if self.options.sharded {
             let (layout, pieces) = (Arc::clone(&self.layout), self.shard.pieces.clone());
             optimizer = self.group().run_on_worker(move || optimizer.join(&pieces, &layout.specs)).await?;
         }
         let mut outcome = holder.write_optimizer(optimizer, &mut self.context()).await;
         if outcome.is_ok() && !weights.is_empty() {
-            outcome = holder.write_weights(weights, &mut self.context()).await;
+            outcome = holder.write_weights(&self.layout.all(), weights, &mut self.context()).await;
         }
+        if outcome.is_ok() {
+            outcome = self.write_shared_state(&exchange).await;
+        }
+        self.steps = if outcome.is_ok() { step } else { self.steps };
         match (outcome, file) {
             (Ok(()), None) => {}
             (Ok(()), Some((path, _))) => {
                 self.agenda.saved_step = step;
+                self.resume_from_rank_file(holder).await?;
                 tracing::info!(path = %path.display(), step, "training resumes from a checkpoint");
             }
             (Err(error), None) => return Err(Stop::Alone(error)),
@@ -171,7 +183,6 @@ impl Synchronizer {
                 return Err(Stop::Together(Error::Checkpoint { rank, path, cause: error.to_string() }));
             }
         }
-        self.steps = step;
         Ok(())
     }
 }

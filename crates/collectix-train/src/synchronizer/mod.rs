@@ -7,10 +7,12 @@
 #[cfg(any(feature = "burn", feature = "candle"))]
 mod adapter;
 mod boundary;
+mod exchange_state;
 mod finish;
 mod gather;
 mod handover;
 mod meeting;
+mod outer;
 mod pass;
 mod saving;
 mod transfer;
@@ -30,6 +32,7 @@ use self::meeting::Standing;
 use self::pass::Pass;
 use crate::bucket::Bucket;
 use crate::checkpoint::Writer;
+use crate::diloco::Outer;
 use crate::elastic::{ElasticGroup, world_ranks};
 use crate::error::refuse;
 use crate::large_vec::LargeVec;
@@ -37,7 +40,7 @@ use crate::layout::ModelLayout;
 use crate::pace::{CALL_COST, Pacer};
 use crate::parameter::Spec;
 use crate::shard::Shard;
-use crate::{Options, Parameter, Piece, Result, manifest, values};
+use crate::{Options, Parameter, Piece, Result, Wire, manifest, values};
 
 /// Averages gradients over the ranks, while the rest are still being computed.
 ///
@@ -48,7 +51,8 @@ use crate::{Options, Parameter, Piece, Result, manifest, values};
 /// 3. [`finish`](Self::finish), after which [`gradients`](Self::gradients) has the average;
 /// 4. the optimiser's update, and if it is [sharded](Options::sharded), [`gather`](Self::gather).
 ///
-/// With [`elastic`](Options::elastic) or [`checkpoints`](Options::checkpoints), [`next_step`](Self::next_step) comes first.
+/// With [`elastic`](Options::elastic), [`checkpoints`](Options::checkpoints) or [`diloco`](Options::diloco),
+/// [`next_step`](Self::next_step) comes first.
 ///
 /// Each gradient that is pushed is a mean over its pass's samples, and the result is the mean over the
 /// samples of all passes on all ranks. So shares may be unequal, and a rank with none only calls `finish`.
@@ -72,6 +76,8 @@ pub struct Synchronizer {
     standing: Standing,
     agenda: Agenda,
     writer: Writer,
+    /// Present under DiLoCo.
+    outer: Option<Outer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,9 +150,15 @@ impl Synchronizer {
             true => Standing::Founder,
         };
         let elastic = ElasticGroup::new(group, &options).await?;
+        let (outer, wire, may_retry) = match options.diloco {
+            Some(settings) => {
+                (Some(Outer::new(settings, &layout, &elastic.internal, &options).await?), Wire::F32, false)
+            }
+            None => (None, options.wire, options.survive),
+        };
         let (mut pacer, mut buckets) = (Pacer::default(), Vec::new());
         for contents in &layout.buckets {
-            buckets.push(Bucket::new(LargeVec::shared(contents.len, group).await?, &options));
+            buckets.push(Bucket::new(LargeVec::shared(contents.len, group).await?, wire, may_retry));
             pacer.spend(contents.len).await;
         }
         Ok(Self {
@@ -162,6 +174,7 @@ impl Synchronizer {
             standing,
             agenda: Agenda::default(),
             writer: Writer::default(),
+            outer,
             layout,
             options,
         })
@@ -171,6 +184,11 @@ impl Synchronizer {
     /// changes when a rank is lost or joins, so ask again in each step.
     pub fn group(&self) -> &Group {
         &self.elastic.user
+    }
+
+    /// The ranks whose gradients are averaged in a step.
+    fn step_group(&self) -> &Group {
+        self.outer.as_ref().map_or(&self.elastic.internal, |outer| &outer.alone)
     }
 
     pub(crate) fn is_elastic(&self) -> bool {
@@ -211,7 +229,7 @@ impl Synchronizer {
     fn expect(&self, call: &str, phases: &[Phase]) -> Result<Phase> {
         let why = match self.phase {
             phase if phases.contains(&phase) => return Ok(phase),
-            Phase::Unstarted => "with `elastic` or `checkpoints`, training starts with `next_step`",
+            Phase::Unstarted => "with `elastic`, `checkpoints` or `diloco`, training starts with `next_step`",
             Phase::Idle => "no pass is open; call `begin` or `accumulate` first",
             Phase::Accumulating | Phase::Sending => "a step is under way; call `finish` first",
             Phase::Updating => "the weights of the last sharded step are not shared yet; call `gather` first",

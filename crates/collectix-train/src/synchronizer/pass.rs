@@ -110,6 +110,7 @@ impl Synchronizer {
 
     pub(super) fn open(&mut self, call: &str, samples: usize, phase: Phase) -> Result<()> {
         self.expect(call, &[Phase::Idle, Phase::Accumulating])?;
+        self.expect_prepared(call)?;
         self.phase = phase;
         self.is_averaged.fill(false);
         self.pass.samples = samples;
@@ -151,14 +152,14 @@ impl Synchronizer {
 
     pub(super) async fn send_next(&mut self) {
         self.adopt_lost_pieces();
-        let index = self.pass.order[self.pass.buckets_sent];
+        let (index, group) = (self.pass.order[self.pass.buckets_sent], self.step_group().clone());
         let (bucket, contents) = (&mut self.buckets[index], &self.layout.buckets[index]);
         for &unused in contents.parameters.iter().filter(|&&parameter| !self.pass.is_used[parameter]) {
             let values = &mut bucket.values[self.layout.slot(unused).range.clone()];
             self.pacer.for_slices(values.len(), |slice| values[slice].fill(0.0)).await;
         }
         let lengths = self.options.scatters().then(|| self.shard.lengths(contents.len));
-        bucket.send(&self.elastic.internal, lengths.as_deref(), &mut self.pacer).await;
+        bucket.send(&group, lengths.as_deref(), &mut self.pacer).await;
         self.pass.buckets_sent += 1;
         self.pacer.spend(CALL_COST).await;
     }

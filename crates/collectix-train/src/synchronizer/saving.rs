@@ -1,16 +1,18 @@
-//! Writing a checkpoint. The group's first rank collects the state and writes it as one file.
+//! Writing a checkpoint. The group's first rank collects the state and writes it as one file. With some options, every
+//! rank also writes a [file of its own](super::exchange_state).
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use super::Synchronizer;
 use super::boundary::Stop;
-use crate::checkpoint::FileError;
+use crate::checkpoint::{FileError, Member};
 use crate::elastic::world_ranks;
 use crate::state::format::{self, Recipe};
 use crate::state::{Holder, OptimizerState, Snapshot};
 use crate::{Result, Sampler};
 
-const WRITER: usize = 0;
+pub(super) const WRITER: usize = 0;
 
 impl Synchronizer {
     /// A checkpoint stays due until one is on disk. So it is put off while the last one is being written, and is
@@ -33,7 +35,8 @@ impl Synchronizer {
 
     /// Copies the state, and leaves the rest to the writer's worker.
     pub(super) async fn start_checkpoint(&mut self, holder: &mut impl Holder) -> Result<()> {
-        let optimizer = loop {
+        self.complete_exchange().await?;
+        let shards = loop {
             if !self.options.sharded {
                 break None;
             }
@@ -43,28 +46,38 @@ impl Synchronizer {
             }
         };
         self.agenda.is_writing = true;
-        if self.group().rank() != WRITER {
+        let (member, own) = (Member::of(self.group()), self.read_rank_state(holder).await?);
+        let whole = if member.rank == WRITER { Some(self.read_own_state(holder, true).await?) } else { None };
+        if own.is_none() && whole.is_none() {
             return Ok(());
         }
 
-        let mut state = self.read_optimizer(holder).await?;
-        let weights = holder.read_weights(&mut self.context()).await?;
         let (step, layout, recipe) = (self.steps, Arc::clone(&self.layout), self.recipe(holder));
-        let (folder, keep) = (self.folder().clone(), self.options.keep_checkpoints);
-        let path = folder.path(step);
-        let write = move || {
-            if let Some(shards) = optimizer {
-                state.merge(shards);
-                state = state.join(&layout.whole_pieces(), &layout.specs);
-            }
-            let file = format::encode_checkpoint(
-                &Snapshot { step, weights, optimizer: state },
-                &layout.specs,
-                &recipe,
-            );
-            folder.write(step, &file.map_err(|cause| FileError::new(&folder.path(step), cause))?, keep)
+        let (folder, keep, saved_step) =
+            (self.folder().clone(), self.options.keep_checkpoints, self.agenda.saved_step);
+        let target = if whole.is_some() {
+            (Some(step), folder.path(step))
+        } else {
+            (None, folder.rank_path(step, member))
         };
-        self.writer.start(&self.elastic.internal, (step, path), write).await;
+        let path = target.1.clone();
+        let write = move || {
+            let encode = |snapshot: &Snapshot| {
+                format::encode_checkpoint(snapshot, &layout.specs, &recipe)
+                    .map_err(|cause| FileError::new(&path, cause))
+            };
+            if let Some(own) = own {
+                folder.write_rank_file(step, member, &encode(&own)?)?;
+                folder.remove_old_rank_files(saved_step, keep);
+            }
+            let Some(mut whole) = whole else { return Ok(()) };
+            if let Some(shards) = shards {
+                whole.optimizer.merge(shards);
+                whole.optimizer = whole.optimizer.join(&layout.whole_pieces(), &layout.specs);
+            }
+            folder.write(step, &encode(&whole)?, keep)
+        };
+        self.writer.start(&self.elastic.internal, target, write).await;
         Ok(())
     }
 
@@ -76,25 +89,24 @@ impl Synchronizer {
         self.deliver(move |rank| if rank == WRITER { own.clone() } else { OptimizerState::default() }).await
     }
 
-    /// Waits for the writer, and gives every rank its failure, or else whether it has saved this step.
+    /// Waits for every rank's write. Gives all ranks the first failure, or else whether this step has been saved.
     pub(super) async fn await_checkpoint(&mut self) -> Result<bool, Stop> {
         self.writer.wait().await;
         let own = (self.writer.written, self.writer.failure.take());
-        let (written, failure) = loop {
-            let attempt = self.elastic.internal.patient().broadcast_value(Some(&own), WRITER).await;
-            if let Some(outcome) = self.elastic.confirm(attempt.map_err(Into::into)).await? {
-                break outcome;
+        let outcomes = loop {
+            let attempt = self.elastic.internal.patient().all_gather_value(&own).await;
+            if let Some(outcomes) = self.elastic.confirm(attempt.map_err(Into::into)).await? {
+                break outcomes;
             }
         };
+        let is_saved = outcomes[WRITER].0 == Some(self.steps);
+        let failure = zip(outcomes, world_ranks(self.group()))
+            .find_map(|((_, failure), rank)| Some(failure?.on_rank(rank)));
         (self.agenda.is_writing, self.agenda.has_write_failed) = (false, false);
-        let is_saved = written == Some(self.steps);
         if is_saved || failure.is_some() {
             self.agenda.saved_step = self.steps;
         }
-        match failure {
-            Some(failure) => Err(Stop::Together(failure.on_rank(world_ranks(self.group())[WRITER]))),
-            None => Ok(is_saved),
-        }
+        failure.map_or(Ok(is_saved), |failure| Err(Stop::Together(failure)))
     }
 
     pub(super) fn folder(&self) -> &crate::checkpoint::Folder {

@@ -85,6 +85,8 @@ fn the_futures_are_send(
     is_send(on_burn.0.broadcast(model));
     is_send(on_candle.0.next_step(optimizer));
     is_send(on_candle.0.save(optimizer));
+    is_send(on_candle.0.average_weights());
+    is_send(on_burn.0.average_weights(model));
     is_send(on_burn.0.next_step(model, &mut ::burn::optim::SgdConfig::new().init()));
     is_send(on_burn.0.save(model, &::burn::optim::SgdConfig::new().init()));
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use collectix_core::call::{Options, Origin, Vendor};
@@ -21,6 +21,16 @@ use crate::platform::environment::Environment;
 use crate::secret::Secret;
 use crate::store::Store;
 use crate::telemetry::DumpDir;
+
+/// Gives a simulated rank its group, or says why it has none. On any other thread it returns nothing.
+type Interceptor = fn() -> Option<Result<Group, &'static str>>;
+
+static INTERCEPTOR: OnceLock<Interceptor> = OnceLock::new();
+
+/// Has the simulator asked before any group is joined.
+pub fn intercept_init(interceptor: Interceptor) {
+    INTERCEPTOR.get_or_init(|| interceptor);
+}
 
 /// Forms a group. What is not set here is read from the environment.
 ///
@@ -51,6 +61,7 @@ use crate::telemetry::DumpDir;
 /// | | `COLLECTIX_CHECKSUM`, for frames sent over TCP | on between hosts |
 /// | | `COLLECTIX_QUORUM`, or who may go on after a failure | `survivors` |
 /// | [`vendor`](Self::vendor) | `COLLECTIX_VENDOR` | `auto` |
+/// | | `COLLECTIX_RECORD`, a folder in which to record the calls for `collectix sim --replay` | none |
 /// | [`dump_dir`](Self::dump_dir) | `COLLECTIX_DUMP_DIR`, or `off` | a temporary folder |
 ///
 /// ```
@@ -245,6 +256,14 @@ impl Builder {
 
     #[track_caller]
     fn spawn(self, join: fn(Self, &Environment, Origin) -> Result<Group>) -> Work<Group> {
+        if let Some(simulated) = INTERCEPTOR.get().and_then(|intercept| intercept()) {
+            let Settings { timeout, reproducible, .. } = self.settings;
+            let set = |group: Group| {
+                let timeout = timeout.unwrap_or(group.options.timeout);
+                group.with(Options { timeout, reproducible: reproducible == Some(true), ..group.options })
+            };
+            return Work::ready(simulated.map(set).map_err(|why| Error::invalid("init", why)));
+        }
         let (environment, origin, (sender, work)) =
             (Environment::capture(), Origin::caller(), Work::oneshot());
         // The worker will not do: a rank takes its network namespace and its cores from the caller's thread.

@@ -197,7 +197,15 @@ impl<'a> Descriptor<'a> {
         if self.collective.is_rooted() {
             call = call.rooted(group.check_rank(self.method, "the root", self.root)?);
         }
-        Ok(if self.collective.reduces() { call.reducing(self.op) } else { call })
+        if self.collective.reduces() {
+            call = call.reducing(self.op);
+        }
+        Ok(match (group.options.codec, self.collective) {
+            (Some(codec), AllReduce | ReduceScatter) if self.method != Method::SymmetricAllReduce => {
+                call.compressed(codec)
+            }
+            _ => call,
+        })
     }
 
     /// The length of one rank's part of `whole` elements.

@@ -9,6 +9,7 @@ mod builder;
 mod coalesced;
 mod collectives;
 mod composite;
+mod compressed;
 mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -45,7 +46,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub use self::blocking::Blocking;
-pub use self::builder::Builder;
+pub use self::builder::{Builder, intercept_init};
 pub use self::inbox::Inbox;
 pub use self::p2p::Transfer;
 pub use self::sparse::Sparse;

@@ -132,6 +132,9 @@ impl Group {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
         let requests = self.messages(&transfers)?;
+        let recorded =
+            Vec::from_iter(requests.iter().filter_map(|request| self.record(request, &submission)));
+        recorded.iter().for_each(|call| call.note_wait());
         let result = lend_all(&mut transfers.into_iter().map(BatchItem).collect::<Vec<_>>(), |borrowed| {
             let start = |(request, buffers)| {
                 rank.call(&self.member.roster, &submission, &request).start(buffers, None)
@@ -144,6 +147,7 @@ impl Group {
             let (borrowed, results): (_, Vec<_>) = tickets.into_iter().map(finish).unzip();
             (borrowed, results.into_iter().try_for_each(|result| result.map(drop)))
         });
+        recorded.iter().for_each(|call| call.note_end());
         rank.runtime().resume();
         result
     }

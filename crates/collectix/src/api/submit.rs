@@ -16,6 +16,7 @@ use crate::gpu::{DeviceCall, Extents, GroupCall};
 use crate::progress::{LONG_CALL_BYTES, OwnedBuffers, lend};
 use crate::runtime::job::Job;
 use crate::runtime::worker::dispose;
+use crate::telemetry::RecordedCall;
 use crate::{Buffer, BufferMut, Element, Work};
 
 impl Group {
@@ -40,13 +41,21 @@ impl Group {
             Err(error) => return Work::ready(conclude(memory, Err(error))),
         };
         let end = device.as_ref().map(|device| device.end());
+        let recorded = self.record(&request, &submission);
         let mut caller = rank.call(&self.member.roster, &submission, &request);
         if device.is_none() && caller.try_fast_path(&mut memory, false) {
             drop(caller);
-            return Work::ready(conclude(memory, Ok(Success::Collective)));
+            return Work::ready(conclude(memory, Ok(Success::Collective))).recorded_as(recorded);
         }
         let device = device.or_else(|| self.on_host(&request));
         Work::running(rank, end, memory, conclude, |buffers| caller.start(buffers, device))
+            .recorded_as(recorded)
+    }
+
+    /// Notes a call that is about to be made, if the job is being recorded.
+    #[inline(always)]
+    pub(super) fn record(&self, request: &Request, submission: &Submission) -> Option<Box<RecordedCall>> {
+        self.member.rank.recording()?.note_call(&self.member.roster, request, submission.origin)
     }
 
     /// The device side of a call on device buffers. A call on a stream that is capturing a graph is refused.
@@ -93,11 +102,15 @@ impl Group {
         let (rank, submission) = (&self.member.rank, self.submission());
         rank.check_process()?;
         let request = request.into();
+        let recorded = self.record(&request, &submission).inspect(|call| call.note_wait());
         let mut caller = rank.call(&self.member.roster, &submission, &request);
         if caller.try_fast_path(&mut memory, true) {
+            drop(caller);
+            recorded.iter().for_each(|call| call.note_end());
             return Ok(Success::Collective);
         }
         let result = lend(&mut memory, |buffers| caller.run(buffers, self.on_host(&request)));
+        recorded.iter().for_each(|call| call.note_end());
         rank.runtime().resume();
         result
     }

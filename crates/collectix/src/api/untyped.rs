@@ -23,6 +23,7 @@ use super::sparse::SparseFormat;
 use crate::buffer::len;
 use crate::error::{Error, Result};
 pub use crate::gpu::DeviceEnd;
+pub use crate::telemetry::RecordedCall;
 use crate::{Buffer, BufferMut, DType, ReduceOp, Sparse, Work};
 
 /// What a call yields beyond what it has written to its output.

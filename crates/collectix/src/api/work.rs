@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::DeviceEnd;
 use crate::progress::{OpBuffers, Outcome, OwnedBuffers, Polled, Rank};
 use crate::runtime::budget::{self, Coop};
+use crate::telemetry::RecordedCall;
 
 /// A call that is running. Await it under any executor, or [`wait`](Self::wait) for it with none.
 ///
@@ -52,6 +53,8 @@ pub struct Work<T> {
     coop: Coop,
     /// The user has been told that the call has ended, so a poll must not yield.
     is_known_complete: Cell<bool>,
+    /// Present if the job is being recorded.
+    recorded: Option<Box<RecordedCall>>,
 }
 
 enum State<T> {
@@ -175,6 +178,7 @@ impl<T> Work<T> {
 
     /// As [`wait_timeout`](Self::wait_timeout), and takes the time spent off `timeout`.
     pub(crate) fn wait_within(&self, timeout: &mut Duration) -> bool {
+        self.recorded.iter().for_each(|call| call.note_wait());
         self.is_known_complete.set(match &self.state {
             Some(State::Running { rank, ticket, .. }) => {
                 let has_ended = rank.check_process().is_err() || rank.wait(*ticket, timeout);
@@ -189,7 +193,24 @@ impl<T> Work<T> {
 
     #[inline]
     fn new(state: State<T>) -> Self {
-        Self { state: Some(state), coop: Coop::default(), is_known_complete: Cell::new(false) }
+        Self {
+            state: Some(state),
+            coop: Coop::default(),
+            is_known_complete: Cell::new(false),
+            recorded: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn recorded_as(mut self, recorded: Option<Box<RecordedCall>>) -> Self {
+        self.recorded = recorded;
+        self
+    }
+
+    /// Leaves it to a binding to say when its program waits, because its own threads wait too.
+    #[doc(hidden)]
+    pub fn take_recorded(&mut self) -> Option<Box<RecordedCall>> {
+        self.recorded.take()
     }
 
     #[inline]
@@ -227,6 +248,7 @@ impl<T> Future for Work<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.recorded.iter().for_each(|call| call.note_wait());
         let allowance = if self.is_known_complete.get() {
             Duration::ZERO
         } else {
@@ -258,6 +280,7 @@ impl<T> Future for Work<T> {
                 return poll;
             }
         };
+        self.recorded.iter().for_each(|call| call.note_end());
         // The state is taken first, so that the ticket is spent even if the user's code panics in the conclusion.
         Poll::Ready(match (self.state.take(), outcome) {
             (Some(State::Ready(result)), _) => result,

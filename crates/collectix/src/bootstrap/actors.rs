@@ -77,7 +77,7 @@ impl Actors {
         self,
         directory: &Directory,
         peer: &PeerConfig,
-        RankConfig { dump_dir, spins, warn_after, launch }: RankConfig,
+        RankConfig { dump_dir, record_dir, spins, warn_after, launch }: RankConfig,
         master_port: Option<u16>,
     ) -> Arc<Rank> {
         let Self { rank, transport } = self;
@@ -102,6 +102,7 @@ impl Actors {
             dump_dir: absolute(flight.dir()),
         };
         rank.configure(policy, flight);
+        record_dir.iter().for_each(|dir| rank.start_recording(dir));
         rank.with_engine(|engine| engine.warn_after(warn_after));
         // A rank that cannot be listed still works, and can still be asked at its address.
         entry.publish().into_iter().for_each(|listing| transport.do_send(TransportInput::Listed(listing)));

@@ -52,7 +52,8 @@ impl LauncherStore {
     pub(super) fn reporter(self, own: usize, secret: Secret, invitation: Option<Mac>) -> OnMembers {
         let (unwritten, writing) = (Arc::new(Mutex::new(None)), Arc::new(Mutex::new(())));
         Box::new(move |MembersReport { list, epoch, members, admitted }| {
-            let membership = Membership { own, epoch, members: members.to_vec(), admitted: admitted.to_vec() };
+            let membership =
+                Membership { own, epoch, members: members.to_vec(), admitted: admitted.to_vec() };
             let notice = Notice { list: list.clone(), invitation };
             *unwritten.lock() = Some((codec::encode(&membership), notice.seal(&secret)));
             let (unwritten, writing, delay) =

@@ -65,7 +65,7 @@ pub(crate) struct StartedRank {
 /// Starts `size` ranks in this process, each when the iterator reaches it.
 pub(crate) fn start_local_ranks(
     size: usize,
-    RankConfig { dump_dir, spins, warn_after, .. }: RankConfig,
+    RankConfig { dump_dir, record_dir, spins, warn_after, .. }: RankConfig,
 ) -> Result<impl Iterator<Item = Result<StartedRank>>> {
     let schedulers: Vec<PendingActor<Scheduler>> = (0..size).map(|_| PendingActor::new()).collect();
     let addresses = schedulers.iter().map(|scheduler| scheduler.address.downgrade().recipient()).collect();
@@ -80,6 +80,7 @@ pub(crate) fn start_local_ranks(
     let start = move |(me, scheduler)| {
         let rank = Scheduler::start(scheduler, me, address.clone().recipient())?;
         rank.configure(policy, flight.clone());
+        record_dir.iter().for_each(|dir| rank.start_recording(dir));
         rank.with_engine(|engine| engine.warn_after(warn_after));
         Ok(StartedRank { rank, topology: Arc::clone(&topology) })
     };

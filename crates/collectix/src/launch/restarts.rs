@@ -118,7 +118,8 @@ impl Restarts {
     /// Replacements that never joined are not counted, since those of a program that does not recover never do.
     pub fn next_run(&self) -> Option<usize> {
         let reports = self.reports();
-        let has_replaced = |&serial: &usize| self.processes[serial].is_replacement && reports.has_joined(serial);
+        let has_replaced =
+            |&serial: &usize| self.processes[serial].is_replacement && reports.has_joined(serial);
         let number = self.used_before + (0..self.processes.len()).filter(has_replaced).count() + 1;
         // Starting again beside members that live on would split the job in two.
         let is_gone = !self.has_success() && !reports.has_members_elsewhere();
@@ -130,7 +131,8 @@ impl Restarts {
         let reports = self.reports();
         // A process that has never joined is no loss, unless none of this launcher's has.
         let has_none_joined = self.joins_running && reports.groups().next().is_none();
-        let counts = Vec::from_iter((0..self.processes.len()).map(|it| reports.is_member(it) || has_none_joined));
+        let counts =
+            Vec::from_iter((0..self.processes.len()).map(|it| reports.is_member(it) || has_none_joined));
         let failure = |(process, counts): (Process, bool)| match process.state {
             State::Failed(cause, seen) if counts => Some((cause, seen)),
             _ => None,
@@ -178,7 +180,8 @@ impl Reports<'_> {
     fn is_member(&self, serial: usize) -> bool {
         let last = self.latest[serial].as_ref().map(|last| (last.own, last.epoch));
         let (own, epoch) = last.unwrap_or((self.restarts.processes[serial].rank, 0));
-        self.has_joined(serial) && self.groups().all(|group| group.epoch <= epoch || group.members.contains(&own))
+        self.has_joined(serial)
+            && self.groups().all(|group| group.epoch <= epoch || group.members.contains(&own))
     }
 
     /// Whether the job may have members that this launcher has not started.

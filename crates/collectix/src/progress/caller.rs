@@ -171,7 +171,8 @@ impl Rank {
             return Polled::Yield;
         }
         // Waking it would poll this future again, for ever if its executor makes a new waker for each poll.
-        let replaced = sleep_on(&mut state, ticket, waker);
+        let replaced =
+            sleep_on(&mut state, ticket, self.runtime.substitute_waker(waker).as_ref().unwrap_or(waker));
         state.deferred.extend(replaced.map(|waker| Deferred::Run(Box::new(|| drop(waker)))));
         Polled::Sleep
     }

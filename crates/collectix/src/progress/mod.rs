@@ -21,8 +21,8 @@ mod turn;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use collectix_core::dump::Dump;
 use collectix_core::frame::GroupId;
@@ -40,7 +40,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{GpuContext, GpuRuntime};
 use crate::platform::fork;
 use crate::runtime::{Runtime, worker};
-use crate::telemetry::{FlightLog, flight};
+use crate::telemetry::{FlightLog, Recording, flight};
 use crate::transport::{Link, TransportEvent};
 
 pub(crate) type Engine = collectix_core::engine::Engine<dyn Link, task::Task>;
@@ -54,6 +54,7 @@ pub(crate) struct Rank {
     gpu: GpuContext,
     /// How many processes wait at this rank to join. It is read without the lock.
     applicants: AtomicUsize,
+    recording: OnceLock<Arc<Recording>>,
     state: Mutex<State>,
 }
 
@@ -69,6 +70,7 @@ impl Rank {
             runtime,
             gpu,
             applicants: AtomicUsize::new(0),
+            recording: OnceLock::new(),
             state,
         }
     }
@@ -107,6 +109,17 @@ impl Rank {
     pub fn configure(&self, policy: WaitPolicy, flight: FlightLog) {
         let mut state = self.lock();
         (state.policy, state.flight) = (policy, flight);
+    }
+
+    /// Records the calls from now on. The rank must have been [configured](Self::configure).
+    pub fn start_recording(&self, dir: &Path) {
+        let flight = self.lock().flight.clone();
+        self.recording.get_or_init(|| Recording::start(dir, self.id, flight.job()));
+    }
+
+    #[inline]
+    pub fn recording(&self) -> Option<&Arc<Recording>> {
+        self.recording.get()
     }
 
     /// Stops counting the time spent waiting for each peer. That takes a metric for each pair of ranks.

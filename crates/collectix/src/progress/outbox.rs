@@ -15,13 +15,14 @@ const QUEUE_LIMIT: usize = 64;
 pub(super) struct Outbox(FxHashMap<usize, Route>);
 
 enum Route {
-    Opening(VecDeque<ControlMessage>),
+    #[expect(clippy::box_collection, reason = "it keeps the far more common open route small")]
+    Opening(Box<VecDeque<ControlMessage>>),
     Open(Arc<dyn ControlChannel>),
 }
 
 impl Outbox {
     pub fn send(&mut self, peer: usize, message: ControlMessage) {
-        match self.0.entry(peer).or_insert_with(|| Route::Opening(VecDeque::new())) {
+        match self.0.entry(peer).or_insert_with(|| Route::Opening(Box::default())) {
             Route::Open(channel) => channel.send(message),
             Route::Opening(queue) => {
                 if queue.len() == QUEUE_LIMIT {

@@ -84,6 +84,10 @@ impl Slots {
             (pace == Pace::Long, if pace == Pace::Short { INLINE_TIME } else { Duration::ZERO });
         self.long_calls += usize::from(is_long);
         self.are_long_calls_moving |= is_long;
+        if self.slots.capacity() == 0 {
+            // A large simulation has these for each rank.
+            self.slots.reserve_exact(1);
+        }
         self.slots.insert(Slot {
             status: Status::Pending(None),
             pace,

@@ -35,6 +35,10 @@ pub trait Runtime: Send + Sync {
         worker::spawn(job);
     }
 
+    /// The waker that a sleeping call keeps, if that is not a clone of the future's own.
+    fn substitute_waker(&self, _waker: &Waker) -> Option<Waker> {
+        None
+    }
     /// A waker that ends the caller's next [`park`](Self::park).
     fn unparker(&self) -> Waker;
     /// Blocks the caller for at most this long. It may return early for no reason.

@@ -1,7 +1,8 @@
-//! What a rank shows of itself: metrics, spans and the flight record.
+//! What a rank shows of itself: metrics, spans, the flight record, and a recording of its calls.
 
 pub(crate) mod flight;
 mod meters;
+mod recording;
 
 use std::io::Write;
 
@@ -11,6 +12,8 @@ use tracing::{Level, Span};
 
 pub(crate) use self::flight::{DumpDir, FlightLog};
 pub(crate) use self::meters::{LinkMeters, Meters};
+pub use self::recording::RecordedCall;
+pub(crate) use self::recording::Recording;
 
 /// A span from a call to its end, if anyone is listening. It is boxed to keep calls small when nobody is.
 #[inline(always)]

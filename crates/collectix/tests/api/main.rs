@@ -11,6 +11,7 @@ mod cancel_safety;
 mod cancelling;
 mod coalesced;
 mod collectives;
+mod compressed;
 mod executors;
 mod growing;
 mod huge;

@@ -2,7 +2,7 @@
 
 use collectix::ReduceOp::{Avg, Max, PreMulSum, Sum};
 use collectix::device::{Device, DeviceBuffer};
-use collectix::{Algorithm, Buffer, BufferMut, Elements, ElementsMut, ErrorKind, Group, Result, bf16};
+use collectix::{Algorithm, Buffer, BufferMut, Codec, Elements, ElementsMut, ErrorKind, Group, Result, bf16};
 
 use crate::cluster::{Link, finish};
 use crate::{device, emulator_if_any, pattern, sum_of_patterns, upload};
@@ -215,4 +215,24 @@ fn any_byte_that_a_kernel_left_reaches_the_host_as_a_valid_bool() {
     let flags = unsafe { DeviceBuffer::<bool>::from_raw(&device, bytes.as_ptr().cast(), 4, bytes) };
     let gathered = Link::Local.groups(1)[0].all_gather(flags).wait().unwrap();
     assert_eq!(bytemuck::cast_slice::<bool, u8>(&gathered), [0, 1, 1, 1]);
+}
+
+#[test]
+fn compressed_calls_get_the_bits_that_host_buffers_get() {
+    const LEN: usize = 3 * 100_003;
+    let (groups, devices) = (Link::Local.groups(3), [(); 3].map(|()| device()));
+    let term = |rank: usize| Vec::from_iter(pattern(rank, LEN).into_iter().map(|value| (value as f32).sin()));
+    let on_device = |group: &Group| upload(&devices[group.rank()], &term(group.rank()));
+    for &codec in Codec::ALL {
+        let groups = Vec::from_iter(groups.iter().map(|group| group.compressed(codec)));
+        let expected = finish(groups.iter().map(|group| group.all_reduce(term(group.rank()), Avg)));
+        let sums = finish(groups.iter().map(|group| group.all_reduce(on_device(group), Avg)));
+        assert!(sums.iter().map(|sum| sum.to_vec().unwrap()).eq(expected));
+
+        let expected = finish(groups.iter().map(|group| group.reduce_scatter(term(group.rank()), Sum)));
+        let part = |group: &Group| upload(&devices[group.rank()], &vec![0_f32; LEN / 3]);
+        let parts =
+            finish(groups.iter().map(|group| group.reduce_scatter_into(on_device(group), part(group), Sum)));
+        assert!(parts.iter().map(|(_, part)| part.to_vec().unwrap()).eq(expected));
+    }
 }

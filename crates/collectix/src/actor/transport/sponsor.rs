@@ -142,7 +142,8 @@ impl Sponsor {
     fn report(&mut self) {
         let Self { list, epoch, members, admitted, .. } = &*self;
         if let Some(on_members) = self.on_members.as_ref().filter(|_| !members.is_empty()) {
-            self.last_report = Some(on_members(MembersReport { list, epoch: *epoch, members, admitted }).shared());
+            self.last_report =
+                Some(on_members(MembersReport { list, epoch: *epoch, members, admitted }).shared());
         }
     }
 

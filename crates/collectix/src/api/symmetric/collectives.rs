@@ -56,7 +56,7 @@ impl<T: Element + Pod> Symmetric<T> {
     pub fn all_reduce(&self, op: ReduceOp) -> Work<()> {
         let (group, method) = (self.group(), Method::SymmetricAllReduce);
         let reducer = Reducer::new(T::DTYPE, op, group.size()).map_err(|why| Error::invalid(method, why));
-        let descriptor = Descriptor::of(AllReduce).op(op);
+        let descriptor = Descriptor::of(AllReduce).named(method).op(op);
         let usual = reducer.and_then(|_| descriptor.call(group, T::DTYPE, Layout::Flat(self.len())));
         self.start_collective(method, Some(op), usual)
     }

@@ -68,6 +68,7 @@ pub(crate) struct Settings {
 #[derive(Clone)]
 pub(crate) struct RankConfig {
     pub dump_dir: DumpDir,
+    pub record_dir: Option<PathBuf>,
     pub spins: bool,
     pub warn_after: Option<Duration>,
     pub launch: Option<String>,
@@ -80,6 +81,12 @@ impl Settings {
             Some(if switch(text) == Some(false) { DumpDir::Nowhere } else { DumpDir::At(text.into()) })
         };
         let dump_dir = environment.or(self.dump_dir.clone(), "COLLECTIX_DUMP_DIR", "a folder", read)?;
+        // A program may change its working directory before the first line is written.
+        let read_folder = |text: &str| match switch(text) {
+            Some(false) => Some(None),
+            Some(true) => None,
+            None => std::path::absolute(text).ok().map(Some),
+        };
         let spin = environment.or(self.spin, "COLLECTIX_SPIN", "0 or 1", switch)?;
         let seconds_or_off =
             |text: &str| seconds(text).map(Some).or((switch(text) == Some(false)).then_some(None));
@@ -95,6 +102,7 @@ impl Settings {
             if has_peers { DumpDir::Temporary { launch: launch.clone() } } else { DumpDir::Nowhere };
         Ok(RankConfig {
             dump_dir: dump_dir.unwrap_or(usual_dir),
+            record_dir: environment.or(None, "COLLECTIX_RECORD", "a folder", read_folder)?.flatten(),
             spins: spin != Some(false),
             warn_after: warn_after.unwrap_or(Some(DEFAULT_WARN_AFTER)),
             launch,

@@ -73,7 +73,8 @@ impl CclCollective {
     ) -> Option<Box<Self>> {
         let is_required = options.vendor == Vendor::Required;
         let is_wanted = is_required || options.vendor == Vendor::Auto && roster.size() > 1;
-        if !is_wanted || options.algorithm.is_some() || options.reproducible && plain.op.is_some() {
+        let needs_our_arithmetic = plain.is_compressed || options.reproducible && plain.op.is_some();
+        if !is_wanted || options.algorithm.is_some() || needs_our_arithmetic {
             return None;
         }
         let (operation, footprint) = (CclOperation::new(plain)?, plain.footprint());
