@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train the candle transformer on four simulated ranks with each way of saving traffic, and compare the held-out losses.
+"""Compare the candle transformer's held-out loss, on four simulated ranks, under each way of saving traffic.
 
 It fails if int8 ends more than 1% above the uncompressed loss.
 """
@@ -26,7 +26,9 @@ def main() -> int:
     def held_out_loss(way: str, seed: int) -> float:
         options = f"--simulate 4 --held-out 10 --write 0 --steps {args.steps} --seed {seed} {way}"
         environment = {**os.environ, "RAYON_NUM_THREADS": "1"}
-        output = subprocess.check_output([args.example, args.text, *options.split()], env=environment, text=True)
+        output = subprocess.check_output(
+            [args.example, args.text, *options.split()], env=environment, text=True
+        )
         return float(re.findall(r"held-out loss (\S+)", output)[0])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

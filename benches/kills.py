@@ -11,7 +11,6 @@ the job stands still. It needs Linux and root.
 import argparse
 import contextlib
 import itertools
-import math
 import os
 import random
 import select
@@ -24,6 +23,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from stalls import gaps, stalls
 
 # The namespace of each process. The first two share memory.
 HOSTS = [0, 0, 1, 2]
@@ -143,10 +144,6 @@ class Job:
                 self.step = max(self.step, int(words[1]))
 
 
-def gaps(times: list[float]) -> list[float]:
-    return [later - earlier for earlier, later in itertools.pairwise(times)]
-
-
 def usual_step(job: Job) -> float:
     """The median time of a step with all processes present and no kills."""
     job.advance(CALM_STEPS, len(HOSTS))
@@ -172,21 +169,6 @@ def check_weights(commits: dict[int, list[Commit]]) -> None:
             sys.exit(f"the processes have different weights after step {commit.step}")
 
 
-def stalls(kills: list[Kill], commits: dict[int, list[Commit]]) -> tuple[list[float], list[float]]:
-    """For each kill and survivor: the time to its next commit, and its longest step until the next kill.
-
-    Only the second list shows a kill that delays a later step, or the admission of the replacement.
-    """
-    to_next, longest = [], []
-    for kill, end in zip(kills, [*(kill.time for kill in kills[1:]), math.inf], strict=True):
-        for times in ([commit.time for commit in commits[serial]] for serial in kill.survivors):
-            before, after = [it for it in times if it <= kill.time], [it for it in times if it > kill.time]
-            if before and after:
-                to_next.append(after[0] - kill.time)
-                longest.append(max(gaps([before[-1], after[0], *(it for it in after[1:] if it <= end)])))
-    return to_next, longest
-
-
 def report(commits: dict[int, list[Commit]], kills: list[Kill], usual: float) -> None:
     # Each line follows one pass over a batch. A step that was discarded would not advance the number.
     tried = [
@@ -195,7 +177,7 @@ def report(commits: dict[int, list[Commit]], kills: list[Kill], usual: float) ->
         for earlier, later in itertools.pairwise(own)
         if later.time > kills[0].time
     ]
-    to_next, longest = stalls(kills, commits)
+    to_next, longest = stalls(kills, {serial: [it.time for it in own] for serial, own in commits.items()})
     steps = [later.step - earlier.step for earlier, later in itertools.pairwise(kills)]
 
     def less_a_step(times: list[float]) -> str:

@@ -17,12 +17,16 @@ MEGABITS = 500
 # Of a 1514-byte Ethernet frame, TCP with timestamps leaves this much for data.
 PAYLOAD_SHARE = 1448 / 1514
 TOLERANCE = 0.1
-ALGORITHMS = "ring direct bruck binomial_tree halving_doubling recursive_doubling bcube double_binary_tree two_level"
+ALGORITHMS = (
+    "ring direct bruck binomial_tree halving_doubling recursive_doubling bcube double_binary_tree two_level"
+)
 
 
 def topology(megabits: int) -> str:
     """Describes the links of `over-slow-link`. Nothing here is fitted to the results."""
-    return f'preset = "gigabit"\n[network]\nbandwidth = "{megabits * PAYLOAD_SHARE} Mbit/s"\nburst = "128 KiB"\n'
+    return (
+        f'preset = "gigabit"\n[network]\nbandwidth = "{megabits * PAYLOAD_SHARE} Mbit/s"\nburst = "128 KiB"\n'
+    )
 
 
 def over_slow_link(command: list[str], hosts: int, megabits: int, **variables: str) -> str:

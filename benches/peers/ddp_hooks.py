@@ -1,4 +1,4 @@
-"""Times a DDP step with 64 MiB of gradients: on Gloo with and without PyTorch's fp16 hook, and on collectix with its hooks.
+"""Times a DDP step with 64 MiB of gradients, under PyTorch's fp16 hook on Gloo and under our hooks.
 
 usage: HOSTS=4 LINK_RATE=500mbit CONGESTION=reno scripts/over-slow-link PYTHON benches/peers/ddp_hooks.py
 PYTHON must have PyTorch and the backend.
@@ -42,7 +42,10 @@ def main() -> None:
             model(batch).sum().backward()
             model.zero_grad(set_to_none=False)
             times.append(time.perf_counter() - began)
-        print(f"{backend:<10} {hook.__name__:<20} {statistics.median(times[WARM_UP_STEPS:]) * 1e3:7.0f} ms", flush=True)
+        print(
+            f"{backend:<10} {hook.__name__:<20} {statistics.median(times[WARM_UP_STEPS:]) * 1e3:7.0f} ms",
+            flush=True,
+        )
     dist.destroy_process_group()
 
 

@@ -45,11 +45,22 @@ def compare(collectix: str, folder: Path) -> int:
     print(f"recorded at {RECORDED_MEGABITS} Mbit/s: {recorded:.1f} ms a step")
     for megabits in OTHER_MEGABITS:
         (folder / "network.toml").write_text(topology(megabits))
-        replay = [collectix, "sim", "--replay", str(folder), "--network", str(folder / "network.toml"), "--json"]
+        replay = [
+            collectix,
+            "sim",
+            "--replay",
+            str(folder),
+            "--network",
+            str(folder / "network.toml"),
+            "--json",
+        ]
         predicted = json.loads(subprocess.check_output(replay))["predicted_ms"]
         real = float(over_slow_link(job, RANKS, megabits))
         errors.append(predicted / real - 1)
-        print(f"{megabits} Mbit/s: real {real:.1f} ms, predicted {predicted:.1f} ms, {errors[-1]:+.1%}", flush=True)
+        print(
+            f"{megabits} Mbit/s: real {real:.1f} ms, predicted {predicted:.1f} ms, {errors[-1]:+.1%}",
+            flush=True,
+        )
     return int(max(map(abs, errors)) > TOLERANCE)
 
 

@@ -34,6 +34,9 @@ os.environ.update(OMP_NUM_THREADS="1", COLLECTIX_DUMP_DIR="off")
 import torchft_loopback as loopback
 from torchft_replica import REPORT, Attempt, Settings, preload, train
 
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from stalls import gaps, stalls
+
 REPLICAS = 4
 STEPS_BETWEEN_KILLS = 2
 CALM_STEPS = 40
@@ -154,10 +157,6 @@ def commit_times(attempts: list[Attempt]) -> dict[int, list[float]]:
     return times
 
 
-def gaps(times: list[float]) -> list[float]:
-    return [later - earlier for earlier, later in itertools.pairwise(times)]
-
-
 def usual_step(job: Job) -> float:
     """The median time of a step with all replicas present and no kills."""
     job.advance(1, REPLICAS)
@@ -190,24 +189,6 @@ def end_alike(job: Job) -> bool:
 
     job.follow(lambda: bool(weights_of_all()))
     return len(set(weights_of_all())) == 1
-
-
-def stalls(kills: list[Kill], commits: dict[int, list[float]]) -> tuple[list[float], list[float]]:
-    """For each kill and survivor: the time to its next commit, and its longest step until the next kill.
-
-    A kill that comes after a step's all-reduce delays the step after it, which only the second list shows.
-    """
-    to_next, longest = [], []
-    for kill, end in zip(kills, [*(kill.time for kill in kills[1:]), math.inf], strict=True):
-        for pid in kill.survivors:
-            before = [time for time in commits[pid] if time <= kill.time]
-            after = [time for time in commits[pid] if time > kill.time]
-            if after:
-                to_next.append(after[0] - kill.time)
-                longest.append(
-                    max(gaps([before[-1], after[0], *(time for time in after[1:] if time <= end)]))
-                )
-    return to_next, longest
 
 
 def report(attempts: list[Attempt], kills: list[Kill], usual: float) -> None:

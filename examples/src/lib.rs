@@ -12,16 +12,22 @@ pub mod trainer;
 #[cfg(any(feature = "burn", feature = "candle"))]
 pub mod transformer;
 
-/// Has the tests compile the guide's program.
-#[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../../docs/elastic.md")]
-struct ElasticGuide;
-
-/// Has the tests compile and run the programs of these pages.
+/// Has the tests compile the manual's programs, and run those that need no other rank.
 #[cfg(doctest)]
-mod pages {
+mod manual {
+    #[doc = include_str!("../../docs/guides/first-job.md")]
+    struct FirstJob;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../../docs/guides/training.md")]
+    struct Training;
+    #[doc = include_str!("../../docs/guides/service.md")]
+    struct Service;
+    #[doc = include_str!("../../docs/guides/gpus.md")]
+    struct Gpus;
+    #[doc = include_str!("../../docs/guides/stuck-job.md")]
+    struct StuckJob;
+    #[doc = include_str!("../../docs/guides/simulator.md")]
+    struct Simulator;
     #[doc = include_str!("../../docs/compression.md")]
     struct Compression;
-    #[doc = include_str!("../../docs/simulator.md")]
-    struct Simulator;
 }

@@ -20,7 +20,8 @@ fn every_collective_and_algorithm_is_proved_and_counted() {
 
     let column = |index: usize| rows.iter().map(|row| row[index].to_owned()).collect::<BTreeSet<_>>();
     assert_eq!(column(0), Collective::ALL.iter().map(ToString::to_string).collect());
-    assert_eq!(column(1), Algorithm::ALL.iter().map(ToString::to_string).collect());
+    let compressed = ["direct+codec", "two_level+codec"].map(String::from);
+    assert_eq!(column(1), Algorithm::ALL.iter().map(ToString::to_string).chain(compressed).collect());
     let cases: Vec<u64> = rows.iter().map(|row| row[2].parse().unwrap()).collect();
     assert!(cases.iter().all(|&cases| cases >= 4), "{text}");
     assert_eq!(summary[..3], ["proved", &cases.iter().sum::<u64>().to_string(), "cases"]);

@@ -38,3 +38,8 @@ def test_a_framework_reaches_gloo_s_loss(example, package):
     print(*lines, sep="\n")
     assert len(lines) == 3 and all("on 2 ranks" in line for line in lines)
     assert ours == pytest.approx(gloo_s, rel=1e-5) and ours[-1] < ours[0]
+
+
+def test_the_guide_shows_the_ddp_example():
+    program = (EXAMPLES / "torch_ddp.py").read_text().rpartition('"""')[2].lstrip()
+    assert f"```python\n{program}```" in (EXAMPLES.parent / "docs/guides/from-gloo.md").read_text()

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 const COLLECTIX: &str = "fuzz launch status driver api bootstrap actor progress gpu transport store telemetry net runtime device buffer platform error secret codec deadline";
 const CORE: &str =
-    "fuzz engine membership detector group collective dispatch p2p rma transfer mux connection";
+    "fuzz recording engine membership detector group collective dispatch p2p rma transfer mux connection";
 
 /// What `lib.rs` re-exports from each module of `collectix`, beyond types that come from other crates.
 const REEXPORTS: [(&str, &str); 3] = [

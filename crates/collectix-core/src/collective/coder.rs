@@ -79,6 +79,9 @@ impl Coder {
     ) -> Option<usize> {
         let codec = span.codec();
         if self.unsent == 0 {
+            // An empty batch leaves nothing to remember. If it were encoded while it cannot leave, every pass would
+            // count as progress, and the call would never time out.
+            channel.room(0)?;
             self.outgoing_len = span.batch()?;
             self.unsent = codec.encoded_bytes(self.outgoing_len);
             if let Some(memory) = &mut memory {

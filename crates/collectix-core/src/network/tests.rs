@@ -101,6 +101,7 @@ fn a_file_of_version_1_keeps_its_meaning() {
         overhead,
         connect,
         buffer,
+        burst: 0,
         longest_frame,
     };
     let expected = Network {

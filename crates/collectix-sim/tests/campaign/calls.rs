@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use collectix::ReduceOp::Sum;
-use collectix::{Group, Result, Work};
+use collectix::{Codec, Group, Result, Work};
 use collectix_core::algorithm::Collective::*;
 use futures::future::{join, try_join_all};
 
@@ -11,6 +11,11 @@ use crate::scenario::{Pattern, Step};
 
 /// `salt` differs from one attempt to the next, so that stale data cannot pass for new.
 pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
+    if let Some(codec) = step.codec() {
+        return try_join_all([0, 1].map(|turn| compressed(group, step, codec, salt * 4 + turn)))
+            .await
+            .map(drop);
+    }
     let (rank, size, call) =
         (group.rank(), group.size(), |group, turn| Call::start(group, step, salt * 4 + turn));
     match step.pattern {
@@ -43,6 +48,26 @@ pub async fn run(group: &Group, step: &Step, salt: u64) -> Result<()> {
             sent.await.map(drop)
         }
     }
+}
+
+async fn compressed(group: &Group, step: &Step, codec: Codec, salt: u64) -> Result<()> {
+    let (me, size, len) = (group.rank(), group.size(), step.len);
+    let terms = |rank, range| values(group, salt, rank, range).into_iter().map(|value| (value >> 52) as f32);
+    let (work, at) = match step.collective {
+        AllReduce => (group.compressed(codec).all_reduce(terms(me, 0..len).collect::<Vec<_>>(), Sum), 0),
+        _ => (
+            group.compressed(codec).reduce_scatter(terms(me, 0..size * len).collect::<Vec<_>>(), Sum),
+            me * len,
+        ),
+    };
+    let mut errors = work.await?;
+    for rank in 0..size {
+        errors.iter_mut().zip(terms(rank, at..at + len)).for_each(|(error, term)| *error -= term);
+    }
+    // No term is above 15.
+    let bound = 15.0 * size as f32 * if codec == Codec::Int4 { 0.16 } else { 0.0081 };
+    assert!(errors.len() == len && errors.iter().all(|error| error.abs() <= bound), "a wrong result");
+    Ok(())
 }
 
 struct Call {

@@ -31,6 +31,8 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_seed_hangs_computes_wrongly_or_splits_the_group() {
+    // Without a subscriber, every receive that a failed step drops would print a warning.
+    let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let (mut shrunk, mut excluding, mut joined, mut messages) = (0, 0, 0, 0);
     let mut connections =
         ["refused", "crossed", "reset while opening", "unrouted", "reset", "silent", "damaged", "resumed"]

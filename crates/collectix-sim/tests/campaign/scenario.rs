@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use collectix::Algorithm;
+use collectix::{Algorithm, Codec};
 use collectix_core::algorithm::{Collective, Problem};
 use collectix_core::topology::Topology;
 use collectix_sim::{Fault, Simulation};
@@ -37,7 +37,7 @@ pub struct Step {
     pub collective: Collective,
     pub algorithm: Option<Algorithm>,
     pub len: usize,
-    /// Picks roots and colours, modulo the group's size.
+    /// Picks the codec, and modulo the group's size the roots and colours.
     pub choice: usize,
     /// How long the slowest rank computes first.
     pub skew: Duration,
@@ -158,6 +158,12 @@ impl Scenario {
 }
 
 impl Step {
+    /// A step with a codec makes two calls side by side, whatever its pattern and algorithm.
+    pub fn codec(&self) -> Option<Codec> {
+        let is_sum = matches!(self.collective, Collective::AllReduce | Collective::ReduceScatter);
+        Codec::ALL.get(self.choice % 11).copied().filter(|_| is_sum)
+    }
+
     fn draw(rng: &mut Rng) -> Self {
         use Pattern::*;
         let (collective, topology) = (pick(rng, Collective::ALL), Topology::one_host(2));

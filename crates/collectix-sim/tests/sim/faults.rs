@@ -37,6 +37,19 @@ fn a_paused_rank_is_named_as_silent_after_a_deadline_of_half_an_hour() {
     assert_eq!(report.elapsed().as_secs(), 1800);
 }
 
+/// The parts of most ranks are empty, and the links to the silent rank never open.
+#[test]
+fn a_short_compressed_call_times_out_on_a_paused_rank() {
+    let simulation = Simulation::new(4).timeout(5 * SECOND).fault(Fault::pause(2));
+    let report = simulation.run(async |group| {
+        blame(group.compressed(collectix::Codec::Int8).all_reduce([1.0_f32], Sum).await.unwrap_err())
+    });
+    assert_eq!(
+        report.unwrap().survivors().filter(|(_, blame)| **blame == (ErrorKind::Timeout, vec![2])).count(),
+        3
+    );
+}
+
 #[test]
 fn a_mismatch_waits_for_the_other_source_line_only_while_it_may_come() {
     let paused = || Fault::pause(1).at(50 * MILLISECOND);

@@ -53,6 +53,25 @@ fn transfers_share_a_nic_in_each_direction() {
 }
 
 #[test]
+fn transfers_to_one_host_share_it_evenly_and_leave_their_senders_the_rest() {
+    let time = |pairs| transfer(Simulation::new(6).network(plain_network(1, "buffer = '512 KiB'")), pairs);
+    assert_near(time(&[(0, 3), (1, 3), (2, 3)]), 30 * MILLISECOND);
+    assert_near(time(&[(0, 3), (1, 3), (2, 3), (0, 4), (0, 5)]), 30 * MILLISECOND);
+}
+
+#[test]
+fn a_burst_passes_at_once_only_after_a_pause() {
+    let network = plain_network(1, "burst = 2000000");
+    let report = Simulation::new(2).network(network).timing_only().run(async |group| {
+        collectix_sim::compute(SECOND).await;
+        for _ in 0..2 {
+            group.broadcast(Blank::<u8>::new(10 * MEGABYTE), 0).await.unwrap();
+        }
+    });
+    assert_near(report.unwrap().elapsed() - SECOND - 100 * MICROSECOND, 18 * MILLISECOND);
+}
+
+#[test]
 fn only_traffic_between_racks_feels_their_oversubscription() {
     let network = plain_network(1, "[rack]\nhosts = 4\noversubscription = 4\nlatency = 0");
     let time = |pairs| transfer(Simulation::new(8).network(network.clone()), pairs);

@@ -1,6 +1,6 @@
 //! The adapter for [burn](https://docs.rs/burn).
 //!
-//! ```
+//! ```no_run
 //! use burn::nn::LinearConfig;
 //! use burn::optim::{GradientsParams, SgdConfig};
 //! use burn::tensor::{Device, Distribution, Tensor};

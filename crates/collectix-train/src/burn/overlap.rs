@@ -100,7 +100,7 @@ impl Replica {
     /// gradients are on their way. Give that store and the same `samples` to [`average`](Self::average) or
     /// [`step_sharded`](Self::step_sharded).
     ///
-    /// ```
+    /// ```no_run
     /// # use burn::nn::LinearConfig;
     /// # use burn::tensor::{Device, Tensor};
     /// # use collectix_train::{Options, burn::Replica};

@@ -165,7 +165,7 @@ fn a_checkpoint_loads_at_another_size_and_with_or_without_diloco() {
 
 #[test]
 fn after_crashes_at_any_moment_the_survivors_end_with_the_same_weights() {
-    for seed in 0..24 {
+    for seed in 0..150 {
         let (wire, victim) = ([Wire::F32, Wire::Int8, Wire::Bf16][seed % 3], seed % 4);
         let options = Options::new().diloco(settings().delay(seed % 4)).wire(wire).elastic(..);
         let network = "ranks_per_host = 1\nnetwork.connect = 0".parse().unwrap();
