@@ -68,10 +68,37 @@ fn a_file_that_was_saved_again_or_cut_short_is_replayed() {
     let whole = summary(VERSION_1, "--network gigabit");
     let saved = changed(|text| format!("\u{feff}{}\r\n", text.replace('\n', "\r\n")));
     assert_eq!(summary(&saved, "--network gigabit"), whole);
+    std::fs::write(saved.path().join("metrics.jsonl"), "{}").unwrap();
+    assert_eq!(summary(&saved, "--network gigabit"), whole);
     let cut =
         summary(changed(|text| text[..text.rfind("\"action\"").unwrap()].to_owned()), "--network gigabit");
     let ratio = cut["predicted_ms"].as_f64().unwrap() / whole["predicted_ms"].as_f64().unwrap();
     assert!((ratio - 1.0).abs() < 0.01, "{cut}");
+}
+
+/// Every call is a sum of this many bytes, made at one source line and waited for at once.
+fn steps_among(lengths: impl Iterator<Item = usize>) -> u64 {
+    let golden = std::fs::read_to_string(format!("{VERSION_1}/golden-rank-0.jsonl")).unwrap();
+    let lines = Vec::from_iter(golden.lines());
+    let mut text = format!("{}\n{}\n", lines[0].replace("\"world_size\":2", "\"world_size\":1"), lines[1]);
+    for (number, bytes) in lengths.enumerate() {
+        text += &lines[2].replace("4000000", &bytes.to_string()).replace("1000000", &(bytes / 4).to_string());
+        for event in ["wait", "end"] {
+            text += &format!("\n{{\"event\":\"{event}\",\"at_ns\":0,\"number\":{number}}}\n");
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("golden-rank-0.jsonl"), text).unwrap();
+    summary(&folder, "--network gigabit")["steps"].as_u64().unwrap()
+}
+
+/// The first step is left out, as a warm-up.
+#[test]
+fn steps_are_found_among_rare_calls_calls_of_one_line_and_lengths_that_vary() {
+    let logging = (1..=35).flat_map(|step| [Some(4000), (step % 10 == 0).then_some(4)]).flatten();
+    assert_eq!(steps_among(logging), 34);
+    assert_eq!(steps_among([4000, 4].repeat(12).into_iter()), 11);
+    assert_eq!(steps_among((1..=20).map(|step| 4 * step)), 19);
 }
 
 #[test]

@@ -231,7 +231,7 @@ impl Signature {
     /// The codec of a compressed call.
     #[inline]
     pub fn codec(&self) -> Option<Codec> {
-        Codec::from_repr(self.op >> 4)
+        Codec::ALL.get(usize::from(self.op >> 4).checked_sub(1)?).copied()
     }
 
     pub(crate) fn with_codec(self, codec: Codec) -> Self {

@@ -247,8 +247,9 @@ impl<'a, 's, T: 'a> Driver<'a, 's, T> {
         let (now, rank) = (self.world(|world| world.now()), self.rank(node).clone());
         if let Some(tasks) = self.tasks.get_mut(&node) {
             self.run.with(|world| world.begin_tasks(node, rank));
-            tasks.tick(now, &mut self.relay);
+            let ticked = tasks.tick(now, &mut self.relay);
             self.world(World::end_tasks);
+            ticked.map_err(|panic| self.explain_panic(node, &panic))?;
         }
         self.check_control(node)?;
         self.schedule_tick(node);

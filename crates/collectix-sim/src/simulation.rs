@@ -103,7 +103,8 @@ impl Simulation {
     }
 
     /// Runs the program twice, and fails with [`Uncontrolled`](crate::ErrorKind::Uncontrolled) unless both runs make the
-    /// same calls and send the same messages at the same times. The error shows where they first differ.
+    /// same calls and send messages of the same lengths at the same times. The error shows where they first differ. The
+    /// data is not compared.
     pub fn check_replay(self) -> Self {
         Self { checks_replay: true, ..self }
     }

@@ -53,7 +53,7 @@ pub struct Args {
     /// Move no data, and so check none
     #[arg(long)]
     timing_only: bool,
-    /// Fail if a call takes longer than this many microseconds of virtual time
+    /// Fail if a run takes longer than this many microseconds of virtual time
     #[arg(long, value_name = "US")]
     time_limit: Option<u64>,
     /// Print one JSON object for each run

@@ -31,7 +31,7 @@ type Values = [f32; BLOCK];
 /// | `Bf16` | 128 | 1/256 of the value's own magnitude |
 /// | `Int8` | 66 | 1/250 of the block's greatest finite magnitude |
 /// | `Int4` | 34 | 1/13 of the same, or 1/11 if the block has a NaN or an infinity |
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 #[repr(u8)]

@@ -7,6 +7,7 @@
 //! while it has tasks, or something other than a call or a computation holds its program's waker. After a second in which
 //! nothing has run, the ticks thin out to three significant digits of the idle time. A round delay still ends within a millisecond.
 
+mod panics;
 mod relay;
 mod scheduler;
 
@@ -154,14 +155,16 @@ impl Tasks {
         self.wakers_held() > 0 || self.has_tasks()
     }
 
-    /// Fires the timers that are due, and runs the tasks until they rest or have had their share.
-    pub fn tick(&mut self, now: Time, relay: &mut Relay) {
+    /// Fires the timers that are due, and runs the tasks until they rest or have had their share. Fails with the text
+    /// of a task's panic.
+    pub fn tick(&mut self, now: Time, relay: &mut Relay) -> Result<(), String> {
         self.catch_up(now);
-        let turn = relay.run(self.runtime());
+        let turn = relay.run(self.runtime())?;
         if turn != Turn::Idle {
             self.active_at = now;
         }
         self.busy_since = (turn == Turn::Busy).then(|| self.busy_since.unwrap_or(now));
+        Ok(())
     }
 
     /// When the next tick is due, if one is needed.
@@ -194,7 +197,7 @@ impl Tasks {
     pub fn waits_for_no_timer(&mut self, relay: &mut Relay) -> bool {
         let held = self.wakers_held();
         self.advance(FAR_AHEAD);
-        self.is_ticking() && relay.run(self.runtime()) == Turn::Idle && self.wakers_held() == held
+        self.is_ticking() && relay.run(self.runtime()) == Ok(Turn::Idle) && self.wakers_held() == held
     }
 }
 

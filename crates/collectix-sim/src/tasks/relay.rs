@@ -8,11 +8,12 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use tokio::runtime::{Handle, Runtime};
 
+use super::panics;
 use super::scheduler::{Turn, take_turn};
 use crate::world::{self, World};
 
 type Loan = Option<Box<World>>;
-type Channels = (Sender<(Arc<Runtime>, Loan)>, Receiver<(Turn, Loan)>);
+type Channels = (Sender<(Arc<Runtime>, Loan)>, Receiver<(Result<Turn, String>, Loan)>);
 
 pub struct Relay {
     is_within_runtime: bool,
@@ -26,9 +27,10 @@ impl Relay {
         Self { is_within_runtime: Handle::try_current().is_ok(), channels: None }
     }
 
-    pub(super) fn run(&mut self, runtime: &Arc<Runtime>) -> Turn {
+    /// Fails with the text of a task's panic.
+    pub(super) fn run(&mut self, runtime: &Arc<Runtime>) -> Result<Turn, String> {
         if !self.is_within_runtime {
-            return take_turn(runtime);
+            return panics::watch(|| take_turn(runtime));
         }
         let (requests, replies) = self.channels.get_or_insert_with(start_thread);
         requests.send((Arc::clone(runtime), world::swap(None))).expect("the thread outlives its channel");
@@ -43,7 +45,7 @@ fn start_thread() -> Channels {
     std::thread::spawn(move || {
         for (runtime, world) in incoming {
             world::swap(world);
-            let turn = collectix::driver::unconstrained(|| take_turn(&runtime));
+            let turn = collectix::driver::unconstrained(|| panics::watch(|| take_turn(&runtime)));
             drop(runtime);
             _ = outgoing.send((turn, world::swap(None)));
         }

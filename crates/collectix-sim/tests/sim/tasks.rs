@@ -188,6 +188,33 @@ async fn what_the_simulator_cannot_control_is_named() {
     assert_named(large.run(async |_| tokio::spawn(async {}).await), "up to 1,024 ranks");
 }
 
+fn run_detached_tasks_that_fail() {
+    let error = Simulation::new(2).run(async |group| {
+        tokio::spawn(async move { assert!(group.rank() == 0, "a broken invariant") });
+        sleep(SECOND).await;
+    });
+    let error = error.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Panic && error.to_string().contains("rank 1 panicked: a broken"),
+        "{error}"
+    );
+    let listening = async |_| {
+        tokio::spawn(tokio::net::TcpListener::bind("127.0.0.1:0"));
+        sleep(SECOND).await;
+    };
+    assert_named(Simulation::new(1).run(listening), "sockets");
+}
+
+#[test]
+fn a_detached_task_that_fails_ends_the_run() {
+    run_detached_tasks_that_fail();
+}
+
+#[tokio::test]
+async fn it_does_so_within_an_async_test() {
+    run_detached_tasks_that_fail();
+}
+
 #[test]
 fn a_runtime_of_the_program_s_own_is_named() {
     let program = async |group: Group| {

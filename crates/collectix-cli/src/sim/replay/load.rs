@@ -16,8 +16,8 @@ pub fn newest_job(folder: &Path) -> Outcome<(Vec<Vec<Event>>, usize)> {
     for entry in fs::read_dir(folder).map_err(|error| output::named(folder, &error))? {
         let path = entry?.path();
         // macOS leaves a hidden companion beside each file that it copies.
-        let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        if path.extension().is_some_and(|extension| extension == EXTENSION) && !is_hidden {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.contains("-rank-") && name.ends_with(EXTENSION) && !name.starts_with('.') {
             let bytes = fs::read(&path).map_err(|error| output::named(&path, &error))?;
             let named = |why: String| printable(&format!("{}: {why}", path.display()));
             let (header, events) = recording::read(&bytes).map_err(named)?;

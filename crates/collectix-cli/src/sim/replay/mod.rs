@@ -52,13 +52,20 @@ pub fn main(args: &Args, folder: &Path, network: &Network) -> Outcome {
             simulation.run(|world| cast.play(world)).map_err(|error| printable(&error.to_string()))?;
         let times = report.into_results().into_iter().flatten().collect::<Outcome<Vec<_>>>();
         let times = times.map_err(|error| printable(&error.to_string()))?;
+        if scripts[0].is_cut_short {
+            writeln!(io::stderr(), "collectix: the replay ends at the job's first shrink or grow")?;
+        } else if times[0].len() <= scripts[0].instructions.len() {
+            writeln!(io::stderr(), "collectix: the replay ends early, where another rank's file does")?;
+        }
         let summary = Summary::new(&cast, &scripts[0], &times[0])
             .ok_or("the recording has no call that all ranks have made")?;
         match args.json {
             true => writeln!(io::stdout(), "{}", summary.json(size))?,
             false => {
-                let title =
-                    format!("{recorded} recorded ranks as {size} on {}, simulated", printable(&args.network));
+                let title = format!(
+                    "a recorded job of size {recorded}, simulated at size {size} on {}",
+                    printable(&args.network)
+                );
                 write!(io::stdout(), "{title}\n{}", summary.table())?;
             }
         }

@@ -12,6 +12,8 @@ const SHOWN: usize = 8;
 
 pub struct Summary {
     steps: usize,
+    /// How many calls those steps make in all.
+    calls: usize,
     /// The whole step, the computing, and then the wait for each call, longest first.
     rows: Vec<Row>,
 }
@@ -67,7 +69,8 @@ impl Summary {
                 [|row: &Row| row.recorded, |row: &Row| row.predicted].map(|of| rest.iter().map(of).sum());
             rows.push(Row { name: format!("waiting for {} other calls", rest.len()), recorded, predicted });
         }
-        Some(Self { steps, rows })
+        let calls = script.instructions[range].iter().filter(|it| it.kind == Kind::Make).count();
+        Some(Self { steps, calls, rows })
     }
 
     fn milliseconds(&self, time: Duration) -> f64 {
@@ -76,8 +79,13 @@ impl Summary {
 
     pub fn table(&self) -> String {
         let mut text = match self.steps {
-            1 => "no calls repeat, so the whole recording is one step; on rank 0, in ms:\n".to_owned(),
-            steps => format!("the mean of {steps} steps on rank 0, in ms:\n"),
+            1 => format!(
+                "too few steps repeat, so these are the totals of {} calls on rank 0, in ms:\n",
+                self.calls
+            ),
+            steps => {
+                format!("the mean of {steps} steps, with {} calls in all, on rank 0, in ms:\n", self.calls)
+            }
         };
         _ = writeln!(text, "{:>10} {:>10} {:>6}", "recorded", "predicted", "share");
         for Row { name, recorded, predicted } in &self.rows {
@@ -95,6 +103,7 @@ impl Summary {
         serde_json::json!({
             "ranks": ranks,
             "steps": self.steps,
+            "calls": self.calls,
             "recorded_ms": times(&self.rows[0]).0,
             "predicted_ms": times(&self.rows[0]).1,
             "parts": Vec::from_iter(self.rows[1..].iter().map(part)),
