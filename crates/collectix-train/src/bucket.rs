@@ -27,7 +27,7 @@ enum WireBuffer {
     Copied(Reduction<f32>),
     Rounded(Reduction<bf16>),
     /// A copy, plus the errors of the last step. The feedback makes the collective.
-    Coded(Reduction<f32>, Feedback),
+    Coded(Reduction<f32>, Box<Feedback>),
 }
 
 impl Default for WireBuffer {
@@ -40,7 +40,7 @@ impl Bucket {
     /// `may_retry` says whether `values` must outlive a failed collective.
     pub fn new(values: LargeVec<f32>, wire: Wire, may_retry: bool) -> Self {
         let wire = match (wire.codec(), wire) {
-            (Some(codec), _) => WireBuffer::Coded(Reduction::default(), Feedback::new(codec)),
+            (Some(codec), _) => WireBuffer::Coded(Reduction::default(), Box::new(Feedback::new(codec))),
             (None, Wire::Bf16) => WireBuffer::Rounded(Reduction::default()),
             (None, _) if may_retry => WireBuffer::Copied(Reduction::default()),
             (None, _) => WireBuffer::InPlace(Reduction::default()),

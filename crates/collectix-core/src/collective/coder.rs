@@ -16,7 +16,7 @@ use crate::link::{Arrival, Link, filler};
 use crate::mux::Channel;
 use crate::plan::{Region, Write};
 use crate::reduce::simd::{map, zip};
-use crate::reduce::{Form, Operand, Own, Target};
+use crate::reduce::{Form, OpKind, Operand, Own, Target};
 
 /// The values of a batch, and those of a *piece* of it, which stays in the first-level cache between two kernels.
 const BATCH: usize = 32 << 10;
@@ -30,11 +30,24 @@ pub struct Span<'a> {
     pub round: usize,
     pub offset: usize,
     pub limit: usize,
+    /// At most how many ranks' values are summed in what the step receives.
+    pub terms: usize,
 }
 
 impl Span<'_> {
     fn codec(&self) -> Codec {
         self.program.codec.expect("only a compressed call has coded steps")
+    }
+
+    /// What finite values of a narrow type can add up to. If a rounding went past that, their average would overflow.
+    fn greatest_sum(&self) -> Option<f32> {
+        let greatest = match self.program.dtype {
+            DType::F16 => half::f16::MAX.to_f32(),
+            DType::BF16 => half::bf16::MAX.to_f32(),
+            _ => return None,
+        };
+        let is_scaled = self.program.signature.op_kind() == Some(OpKind::PreMulSum);
+        (!is_scaled).then_some(greatest * (self.terms * self.program.replicas) as f32)
     }
 
     fn lacking(&self) -> usize {
@@ -206,6 +219,10 @@ impl Piece {
         let unit = program.layout.partial_size;
         self.values.resize(len.next_multiple_of(BLOCK), 0.0);
         span.codec().decode(&mut self.values, codes);
+        if let Some(greatest) = span.greatest_sum() {
+            let clamp = |value: f32| if value.is_finite() { value.clamp(-greatest, greatest) } else { value };
+            self.values.iter_mut().for_each(|value| *value = clamp(*value));
+        }
         let mut partials = cast_slice(&self.values[..len]);
         if program.dtype == DType::F64 {
             map(resized(&mut self.doubles, len * unit), partials, |value: f32| f64::from(value));

@@ -8,6 +8,7 @@ use super::pairing::Skip;
 use super::planner::Program;
 use super::segment::{DataPath, WriteStep};
 use super::workspace::elements;
+use crate::algorithm::Algorithm;
 use crate::dtype::NoMemory;
 use crate::frame::{Corrupt, Header};
 use crate::link::Link;
@@ -88,8 +89,8 @@ impl Cursor {
         self.round > 0 && program.layout.rounds.len(self.round, &region.chunks) == 0
     }
 
-    fn span<'a>(&self, program: &'a Program, region: &'a Region, limit: usize) -> Span<'a> {
-        Span { program, region, round: self.round, offset: self.offset, limit }
+    fn span<'a>(&self, program: &'a Program, region: &'a Region, limit: usize, terms: usize) -> Span<'a> {
+        Span { program, region, round: self.round, offset: self.offset, limit, terms }
     }
 
     /// Whether a step is still to be run, in this round or the next.
@@ -273,7 +274,7 @@ impl Executor {
             cx.skip.write(Header { flags: header.flags | vote, ..header })
         };
         if send.to.is_coded {
-            let span = self.sending.span(cx.program, &send.from, limit);
+            let span = self.sending.span(cx.program, &send.from, limit, 0);
             return self.coder.get_or_insert_default().send(&mut channel, data.memory(), span, header);
         }
         if cx.is_ahead {
@@ -307,7 +308,8 @@ impl Executor {
                 self.sending.round + 2 > self.writing.round || program.layout.scratch_bytes == 0;
             self.writing.allowance(dependency, &self.sending).filter(|_| is_scratch_free)
         };
-        let span = |limit| self.writing.span(program, write.target(), limit);
+        let span =
+            |limit| self.writing.span(program, write.target(), limit, coded_terms(program, cx.roster, write));
         let Some(message) = write.message() else {
             let Some(limit) = allowance() else { return Ok(None) };
             let done = match write {
@@ -352,5 +354,17 @@ impl Executor {
         let Some(limit) = allowance() else { return Ok(None) };
         self.is_vetoed |= arrival.header.flags & Header::ASSENTS == 0;
         Ok(data.receive(&mut channel, WriteStep { program, write, slices: &slices() }, incoming, limit)?)
+    }
+}
+
+/// How many ranks' values a coded write decodes the sum of. Only the terms that go to an owner are fewer than all.
+fn coded_terms(program: &Program, roster: &Roster, write: &Write) -> usize {
+    let is_two_level = program.signature.algorithm & !Signature::IN_RANK_ORDER == Algorithm::TwoLevel as u8;
+    match write {
+        Write::RecvReduce { from, .. } if is_two_level => {
+            roster.topology.hosts()[roster.topology.host_of(from.peer)].len()
+        }
+        Write::RecvReduce { .. } => 1,
+        _ => roster.size(),
     }
 }

@@ -155,3 +155,25 @@ fn misuse_is_named() {
 fn computing_outside_a_simulation_returns_at_once() {
     assert_eq!(futures::FutureExt::now_or_never(compute(Duration::MAX)), Some(()));
 }
+
+/// The hosts have one rank each, or three, three and one.
+#[test]
+fn a_compressed_average_of_the_greatest_f16_stays_finite() {
+    use collectix::{Codec, ReduceOp, f16};
+
+    for (ranks_per_host, &codec) in
+        [1, 3].into_iter().flat_map(|it| Codec::ALL.iter().map(move |codec| (it, codec)))
+    {
+        let report = Simulation::new(7).network(plain_network(ranks_per_host, "")).run(async |group| {
+            let (group, values) =
+                (group.compressed(codec), [f16::MAX, f16::MIN, f16::INFINITY, f16::ZERO].repeat(112));
+            let part = group.reduce_scatter(values.clone(), ReduceOp::Avg).await.unwrap();
+            [part, group.all_reduce(values, ReduceOp::Avg).await.unwrap()].concat()
+        });
+        for means in report.unwrap().survivors().flat_map(|(_, means)| means.chunks(4)) {
+            let is_near = |mean: f32| (55_000.0..=65_504.0).contains(&mean);
+            assert!(is_near(means[0].to_f32()) && is_near(-means[1].to_f32()), "{codec}: {means:?}");
+            assert_eq!(means[2..], [f16::INFINITY, f16::ZERO]);
+        }
+    }
+}

@@ -60,7 +60,7 @@ class Calls:
     def average_compressed(self, tensor: Tensor, codec: str) -> Work:
         """For the hooks in `collectix.ddp`. PyTorch has no such call."""
         opts = c10d.AllreduceOptions()
-        opts.reduceOp = c10d.ReduceOp.AVG  # type: ignore[assignment]
+        opts.reduceOp = c10d.ReduceOp.AVG
         return Work(self._group.collective("all_reduce", (), [tensor], opts, codec=codec), [tensor])
 
     @may_refuse

@@ -125,7 +125,7 @@ fn decode(header: &Metadata, data: Bytes, specs: &[Spec]) -> Result<Snapshot> {
         match (kind, path.rsplit_once('/'), start.parse()) {
             ("weights", _, Ok(0)) => drop(weights.insert(place_of(path)?, array)),
             ("values", _, Ok(0)) => drop(snapshot.optimizer.values.insert(path.into(), array)),
-            ("diloco" | "errors", _, Ok(0)) => drop(snapshot.exchange.insert(key.clone(), array)),
+            ("diloco" | "errors" | "run", _, Ok(0)) => drop(snapshot.exchange.insert(key.clone(), array)),
             ("scalars", Some((owner, name)), Ok(0)) => {
                 snapshot.optimizer.add_scalar(place_of(owner)?, name.into(), array);
             }

@@ -3,6 +3,8 @@
 //! All ranks must make the same calls here, so each decision depends only on what they have agreed on: the group, the
 //! step and the [`Agenda`]. When there is nothing to do, nothing is sent.
 
+use std::hash::{BuildHasher, RandomState};
+
 use serde::{Deserialize, Serialize};
 
 use super::{Phase, Synchronizer};
@@ -20,11 +22,18 @@ pub(super) struct Agenda {
     pub has_write_failed: bool,
     /// The step of the newest checkpoint, or of a later one whose failure has been reported.
     pub saved_step: u64,
+    /// Tells this run's rank files from those that another run has left in the folder.
+    pub run_id: u64,
 }
 
 impl Agenda {
     /// How many numbers a rank adds to a step's counts.
     pub const COUNTS: usize = 4;
+
+    /// A meeting gives all ranks the agenda of one. The top bit keeps the length of its encoding the same in every run.
+    pub fn new() -> Self {
+        Self { run_id: RandomState::new().hash_one(()) | 1 << 63, ..Self::default() }
+    }
 
     /// Takes the sums over the ranks of their [`agenda_counts`](Synchronizer::agenda_counts).
     pub fn update(&mut self, [waiting, writing, failed, written]: [u64; Self::COUNTS]) {

@@ -5,6 +5,7 @@
 //! none of it crosses the slow link that these options are for.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,7 +13,9 @@ use bytes::Bytes;
 use safetensors::Dtype;
 
 use super::Synchronizer;
+use super::boundary::Stop;
 use super::saving::WRITER;
+use crate::Result;
 use crate::bucket::Bucket;
 use crate::checkpoint::{FileError, Member};
 use crate::diloco::Outer;
@@ -21,11 +24,11 @@ use crate::error::refuse;
 use crate::large_vec::LargeVec;
 use crate::layout::{BucketLayout, ModelLayout};
 use crate::state::{Array, Context, Holder, Snapshot, format};
-use crate::{Error, Result};
 
 const SHARED: &str = "diloco/weights";
 const MOMENTUM: &str = "diloco/momentum";
 const PROGRESS: &str = "diloco/progress";
+const RUN: &str = "run/id";
 
 type Arrays = BTreeMap<String, Array>;
 
@@ -65,6 +68,7 @@ impl Synchronizer {
             return Ok(None);
         }
         let mut snapshot = Snapshot { step: self.steps, ..Snapshot::default() };
+        self.mark_with_run(&mut snapshot)?;
         if self.outer.is_some() && self.group().rank() != WRITER {
             snapshot.optimizer = self.read_optimizer(holder).await?;
             snapshot.weights = holder.read_weights(&self.layout.all(), &mut self.context()).await?;
@@ -80,28 +84,58 @@ impl Synchronizer {
         Ok(Some(snapshot))
     }
 
-    /// Loads this rank's file of the present step. A rank that has none goes on with the state that all have been sent.
-    pub(super) async fn resume_from_rank_file(&mut self, holder: &mut impl Holder) -> Result<()> {
+    pub(super) fn mark_with_run(&self, snapshot: &mut Snapshot) -> Result<()> {
+        snapshot.exchange.insert(RUN.into(), Array::from_value(&self.agenda.run_id)?);
+        Ok(())
+    }
+
+    /// Has each rank load its file of the present step. `shared` is from the job's checkpoint. If one rank's file is
+    /// damaged, all ranks get the error.
+    pub(super) async fn resume_from_rank_files(
+        &mut self,
+        shared: &Arrays,
+        holder: &mut impl Holder,
+    ) -> Result<(), Stop> {
         if !self.options.has_rank_state() {
             return Ok(());
         }
+        let own = self.load_rank_file(shared, holder).await?.err();
+        let mut failures = zip(self.gather_from_survivors(&own).await?, world_ranks(self.group()));
+        failures.try_for_each(|(failure, rank)| {
+            failure.map_or(Ok(()), |it| Err(Stop::Together(it.on_rank(rank))))
+        })
+    }
+
+    /// A rank that has no file from the checkpoint's run goes on with the state that all have been sent.
+    async fn load_rank_file(
+        &mut self,
+        shared: &Arrays,
+        holder: &mut impl Holder,
+    ) -> Result<Result<(), FileError>> {
         let (folder, layout, recipe) = (self.folder().clone(), Arc::clone(&self.layout), self.recipe(holder));
-        let (step, member) = (self.steps, Member::of(self.group()));
+        let (step, member, run) =
+            (self.steps, Member::of(self.group()), shared.get(RUN).map(|run| run.bytes.clone()));
         let path = folder.rank_path(step, member);
         let read = move || {
+            let failure = |cause: String| FileError::new(&folder.rank_path(step, member), cause);
             let Some(file) = folder.read_rank_file(step, member)? else { return Ok(None) };
-            let snapshot =
-                format::decode_checkpoint(&Bytes::from(LargeVec::from(file)), &layout.specs, &recipe);
-            snapshot.map(Some).map_err(|cause| FileError::new(&folder.rank_path(step, member), cause))
+            let file = Bytes::from(LargeVec::from(file));
+            let snapshot = format::decode_checkpoint(&file, &layout.specs, &recipe).map_err(failure)?;
+            if snapshot.step != step {
+                return Err(failure(format!("it holds step {}, and its name says {step}", snapshot.step)));
+            }
+            Ok(Some(snapshot).filter(|it| it.exchange.get(RUN).map(|run| &run.bytes) == run.as_ref()))
         };
-        let rank = world_ranks(self.group())[member.rank];
-        let snapshot = self.group().run_on_worker(read).await?.map_err(|error| error.on_rank(rank))?;
-        let Some(snapshot) = snapshot else {
-            tracing::info!(path = %path.display(), "this rank has no file of its own in the checkpoint");
-            return Ok(());
-        };
-        let outcome = self.write_rank_state(snapshot, holder).await;
-        outcome.map_err(|error| Error::Checkpoint { rank, path, cause: error.to_string() })
+        Ok(match self.group().run_on_worker(read).await? {
+            Ok(Some(snapshot)) => {
+                self.write_rank_state(snapshot, holder).await.map_err(|error| FileError::new(&path, error))
+            }
+            Ok(None) => {
+                tracing::warn!(path = %path.display(), "this rank has no file of its own in the checkpoint");
+                Ok(())
+            }
+            Err(failure) => Err(failure),
+        })
     }
 
     async fn write_rank_state(&mut self, snapshot: Snapshot, holder: &mut impl Holder) -> Result<()> {

@@ -174,7 +174,7 @@ impl Synchronizer {
             (Ok(()), None) => {}
             (Ok(()), Some((path, _))) => {
                 self.agenda.saved_step = step;
-                self.resume_from_rank_file(holder).await?;
+                self.resume_from_rank_files(&exchange, holder).await?;
                 tracing::info!(path = %path.display(), step, "training resumes from a checkpoint");
             }
             (Err(error), None) => return Err(Stop::Alone(error)),

@@ -172,7 +172,7 @@ impl Synchronizer {
             pacer,
             steps: 0,
             standing,
-            agenda: Agenda::default(),
+            agenda: Agenda::new(),
             writer: Writer::default(),
             outer,
             layout,

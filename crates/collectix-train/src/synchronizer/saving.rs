@@ -4,6 +4,9 @@
 use std::iter::zip;
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::Synchronizer;
 use super::boundary::Stop;
 use crate::checkpoint::{FileError, Member};
@@ -47,7 +50,11 @@ impl Synchronizer {
         };
         self.agenda.is_writing = true;
         let (member, own) = (Member::of(self.group()), self.read_rank_state(holder).await?);
-        let whole = if member.rank == WRITER { Some(self.read_own_state(holder, true).await?) } else { None };
+        let mut whole =
+            if member.rank == WRITER { Some(self.read_own_state(holder, true).await?) } else { None };
+        if let Some(whole) = whole.as_mut().filter(|_| own.is_some()) {
+            self.mark_with_run(whole)?;
+        }
         if own.is_none() && whole.is_none() {
             return Ok(());
         }
@@ -93,12 +100,7 @@ impl Synchronizer {
     pub(super) async fn await_checkpoint(&mut self) -> Result<bool, Stop> {
         self.writer.wait().await;
         let own = (self.writer.written, self.writer.failure.take());
-        let outcomes = loop {
-            let attempt = self.elastic.internal.patient().all_gather_value(&own).await;
-            if let Some(outcomes) = self.elastic.confirm(attempt.map_err(Into::into)).await? {
-                break outcomes;
-            }
-        };
+        let outcomes = self.gather_from_survivors(&own).await?;
         let is_saved = outcomes[WRITER].0 == Some(self.steps);
         let failure = zip(outcomes, world_ranks(self.group()))
             .find_map(|((_, failure), rank)| Some(failure?.on_rank(rank)));
@@ -107,6 +109,19 @@ impl Synchronizer {
             self.agenda.saved_step = self.steps;
         }
         failure.map_or(Ok(is_saved), |failure| Err(Stop::Together(failure)))
+    }
+
+    /// The values of the group's members, of which some may have been lost meanwhile. It waits for slow disks.
+    pub(super) async fn gather_from_survivors<V>(&mut self, own: &V) -> Result<Vec<V>>
+    where
+        V: Serialize + DeserializeOwned + Send + 'static,
+    {
+        loop {
+            let attempt = self.elastic.internal.patient().all_gather_value(own).await;
+            if let Some(values) = self.elastic.confirm(attempt.map_err(Into::into)).await? {
+                return Ok(values);
+            }
+        }
     }
 
     pub(super) fn folder(&self) -> &crate::checkpoint::Folder {

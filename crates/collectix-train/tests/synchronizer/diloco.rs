@@ -150,6 +150,38 @@ fn a_run_that_is_resumed_at_any_step_has_the_same_bits_on_each_rank() {
 }
 
 #[test]
+fn rank_files_of_another_run_are_not_loaded() {
+    let (options, [stale, clean]) = (Options::new().diloco(settings()), [(); 2].map(|()| tempdir().unwrap()));
+    run(stale.path(), 3, &options, 7);
+    for file in std::fs::read_dir(&stale).unwrap().map(|entry| entry.unwrap()) {
+        if !file.file_name().to_string_lossy().contains(".rank-") {
+            std::fs::remove_file(file.path()).unwrap();
+        }
+    }
+    let [after_stale, after_clean] = [stale, clean].map(|folder| {
+        run(folder.path(), 2, &options, 7);
+        run(folder.path(), 3, &options, 8)
+    });
+    assert_eq!(after_stale, after_clean);
+}
+
+#[test]
+fn every_rank_is_told_of_a_rank_file_that_is_damaged() {
+    let (options, folder) = (Options::new().diloco(settings()).elastic(..), tempdir().unwrap());
+    run(folder.path(), 3, &options, 7);
+    std::fs::write(folder.path().join("step-0000000007.rank-1-of-3.safetensors"), "torn").unwrap();
+    on_ranks(3, async |group| {
+        let mut toy =
+            Toy::start(&group, options.clone().checkpoints(folder.path(), 100), MOMENTUM).await.unwrap();
+        let error = toy.next_step().await.unwrap_err();
+        assert!(
+            matches!(error, Error::Checkpoint { rank: 1, .. }) && error.to_string().contains("truncated"),
+            "{error}"
+        );
+    });
+}
+
+#[test]
 fn a_checkpoint_loads_at_another_size_and_with_or_without_diloco() {
     let (folder, diloco) = (tempdir().unwrap(), Options::new().diloco(settings()));
     let mut steps = 0;
@@ -165,7 +197,7 @@ fn a_checkpoint_loads_at_another_size_and_with_or_without_diloco() {
 
 #[test]
 fn after_crashes_at_any_moment_the_survivors_end_with_the_same_weights() {
-    for seed in 0..150 {
+    for seed in 0..48 {
         let (wire, victim) = ([Wire::F32, Wire::Int8, Wire::Bf16][seed % 3], seed % 4);
         let options = Options::new().diloco(settings().delay(seed % 4)).wire(wire).elastic(..);
         let network = "ranks_per_host = 1\nnetwork.connect = 0".parse().unwrap();

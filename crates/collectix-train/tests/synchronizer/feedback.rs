@@ -97,8 +97,12 @@ fn old_rank_files_are_removed_and_a_damaged_one_is_named() {
             Toy::start(&group, options.clone().checkpoints(folder.path(), 9), MOMENTUM).await.unwrap();
         toy.train_to(4).await.unwrap_err()
     });
-    assert!(matches!(&errors[1], Error::Checkpoint { rank: 1, path, .. } if path.ends_with(own(3, 1))));
-    assert!(matches!(&errors[0], Error::Collective(error) if error.ranks() == [1]), "{}", errors[0]);
+    for error in errors {
+        assert!(
+            matches!(&error, Error::Checkpoint { rank: 1, path, .. } if path.ends_with(own(3, 1))),
+            "{error}"
+        );
+    }
 }
 
 #[test]
