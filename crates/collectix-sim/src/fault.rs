@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::task::Poll;
 use std::time::Duration;
 
 use collectix_core::fault::name_ranks;
 
 use crate::Error;
+use crate::tasks::yield_once;
 use crate::world;
 
 /// Something that happens to a simulated cluster: at the start and for good, unless said otherwise.
@@ -211,13 +211,5 @@ impl fmt::Display for FaultKind {
 pub async fn inject(fault: Fault) {
     let planned = world::with(|world| fault.check(world.size()).map(|()| world.plan(&fault)));
     planned.expect("a fault is injected within a simulation").unwrap_or_else(|error| panic!("{error}"));
-    let mut has_yielded = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+    yield_once().await;
 }

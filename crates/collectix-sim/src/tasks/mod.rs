@@ -20,6 +20,7 @@ use tokio::runtime::{Builder, EnterGuard, Runtime};
 
 pub use self::relay::Relay;
 use self::scheduler::Turn;
+pub use self::scheduler::yield_once;
 use crate::time::Time;
 use crate::world::RunId;
 

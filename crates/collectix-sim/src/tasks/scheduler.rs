@@ -34,7 +34,7 @@ pub fn take_turn(runtime: &Runtime) -> Turn {
             }
             let (probe, rounds_before) = (tokio::spawn(async {}), rounds);
             while !probe.is_finished() {
-                next_round().await;
+                yield_once().await;
                 rounds += 1;
             }
             probes += 1;
@@ -44,7 +44,8 @@ pub fn take_turn(runtime: &Runtime) -> Turn {
     })
 }
 
-async fn next_round() {
+/// Lets the executor run something else. Unlike tokio's `yield_now`, it wakes itself at once, on any executor.
+pub async fn yield_once() {
     let mut has_yielded = false;
     std::future::poll_fn(|context| {
         if std::mem::replace(&mut has_yielded, true) {
