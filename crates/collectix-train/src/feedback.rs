@@ -67,7 +67,8 @@ impl Feedback {
 
     /// What is owed to some elements, for a checkpoint.
     pub fn owed(&self, elements: Range<usize>) -> Option<impl Iterator<Item = f32>> {
-        Some(self.errors.get(elements)?.iter().map(|error| self.share * error))
+        let share = self.share;
+        Some(self.errors.get(elements)?.iter().map(move |error| share * error))
     }
 
     /// Takes what is owed to the whole bucket from a checkpoint.
