@@ -10,7 +10,7 @@ use std::path::Path;
 
 use collectix_sim::Network;
 
-use self::player::Cast;
+use self::player::Replay;
 use self::script::Script;
 use self::summary::Summary;
 use super::Args;
@@ -30,13 +30,13 @@ pub fn main(args: &Args, folder: &Path, network: &Network) -> Outcome {
         Script::new(events).map_err(|why| format!("the file of rank {rank} is damaged: {why}"))
     };
     let scripts = ranks.into_iter().enumerate().map(parse).collect::<Result<Vec<_>, _>>()?;
-    let (cast, recorded) = (Cast::new(&scripts), scripts.len());
+    let (replay, recorded) = (Replay::new(&scripts), scripts.len());
 
     let sizes = if args.ranks.is_empty() { &[recorded] } else { &args.ranks[..] };
     if args.trace.is_some() && sizes.len() > 1 {
         return Err("--trace shows one run, so give one rank count".into());
     }
-    if let Some(call) = cast.first_tied_to_size().filter(|_| sizes.iter().any(|&size| size != recorded)) {
+    if let Some(call) = replay.first_tied_to_size().filter(|_| sizes.iter().any(|&size| size != recorded)) {
         let why = "has a subgroup or a peer, which other rank counts do not define";
         return Err(printable(&format!(
             "this job replays only on its own {recorded} ranks: {} {why}",
@@ -49,7 +49,7 @@ pub fn main(args: &Args, folder: &Path, network: &Network) -> Outcome {
         let simulation = super::simulation(args, size, network).timing_only();
         let simulation = simulation.timeout(std::time::Duration::from_secs(24 * 60 * 60));
         let report =
-            simulation.run(|world| cast.play(world)).map_err(|error| printable(&error.to_string()))?;
+            simulation.run(|world| replay.play(world)).map_err(|error| printable(&error.to_string()))?;
         let times = report.into_results().into_iter().flatten().collect::<Outcome<Vec<_>>>();
         let times = times.map_err(|error| printable(&error.to_string()))?;
         if scripts[0].is_cut_short {
@@ -57,7 +57,7 @@ pub fn main(args: &Args, folder: &Path, network: &Network) -> Outcome {
         } else if times[0].len() <= scripts[0].instructions.len() {
             writeln!(io::stderr(), "collectix: the replay ends early, where another rank's file does")?;
         }
-        let summary = Summary::new(&cast, &scripts[0], &times[0])
+        let summary = Summary::new(&replay, &scripts[0], &times[0])
             .ok_or("the recording has no call that all ranks have made")?;
         match args.json {
             true => writeln!(io::stdout(), "{}", summary.json(size))?,

@@ -15,7 +15,7 @@ use crate::Outcome;
 static ORIGIN: LazyLock<SourceLine> = LazyLock::new(|| SourceLine("the recording".into(), 0));
 
 /// What all ranks of a replay share.
-pub struct Cast<'a> {
+pub struct Replay<'a> {
     /// One for each recorded rank.
     pub scripts: &'a [Script],
     /// The members of every group that any of them uses, in an order that all follow.
@@ -24,7 +24,7 @@ pub struct Cast<'a> {
     pub replays_messages: bool,
 }
 
-impl<'a> Cast<'a> {
+impl<'a> Replay<'a> {
     pub fn new(scripts: &'a [Script]) -> Self {
         let groups =
             scripts.iter().flat_map(|script| &script.groups).map(|(id, members)| (&**id, members.as_deref()));

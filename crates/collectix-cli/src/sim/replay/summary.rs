@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use super::player::Cast;
+use super::player::Replay;
 use super::script::{Kind, Script};
 use crate::text::printable;
 
@@ -25,8 +25,8 @@ struct Row {
 }
 
 impl Summary {
-    /// `times` are those of [`Cast::play`]. Returns nothing if the replay has ended before its first call.
-    pub fn new(cast: &Cast, script: &Script, times: &[Duration]) -> Option<Self> {
+    /// `times` are those of [`Replay::play`]. Returns nothing if the replay has ended before its first call.
+    pub fn new(replay: &Replay, script: &Script, times: &[Duration]) -> Option<Self> {
         let mut bounds = script.steps();
         bounds.retain(|&bound| bound < times.len());
         if bounds.len() < 2 {
@@ -49,7 +49,7 @@ impl Summary {
             add(1, [instruction.computing; 2], &mut rows);
             if let Kind::Wait(recorded) = instruction.kind {
                 let call = &script.calls[instruction.call];
-                let note = if cast.is_replayed(call) { "" } else { ", as recorded" };
+                let note = if replay.is_replayed(call) { "" } else { ", as recorded" };
                 let name = printable(&format!("waiting for {}{note}", call.name));
                 let index = rows.iter().position(|row| row.name == name).unwrap_or_else(|| {
                     rows.push(row(&name));
