@@ -2,11 +2,12 @@
 //!
 //! The arithmetic is IEEE 754's basic operations in a fixed order, which give the same bits on every processor.
 
-use super::fabric::{FRAME_BYTES, Load, MEMORY_FRAME_BYTES};
+use super::fabric::{Load, PACKET_BYTES};
 use super::profile::{Pattern, Profile, Sequence};
 use crate::algorithm::Algorithm::{self, *};
 use crate::algorithm::Collective::{self, *};
 use crate::algorithm::{Problem, SLICES};
+use crate::network::LONGEST_FRAME;
 
 /// An algorithm must beat those that its problem lists before it by this factor. Those have fewer peers, which counts
 /// for more on a real network than in the model.
@@ -139,10 +140,16 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// How much slower many rounds are than the first. Ranks that change partners fall out of step if some are quicker, and
-    /// then an early message takes bandwidth from one that is awaited. The factors are fitted to the simulator.
+    /// How much slower the rounds are than their steps in lock-step. Ranks that change partners fall out of step if some
+    /// are quicker, and then an early message takes bandwidth from one that is awaited. That grows with the rounds, and
+    /// begins in the first round if there are many steps and a message has several frames.
+    /// The factors are fitted to the simulator.
     fn drift(self, collective: Collective) -> f64 {
         let shares_hosts = self.problem.topology.largest_host() > 1;
+        let has_many_steps = collective == AllReduce
+            && matches!(self.algorithm, HalvingDoubling | TwoLevel)
+            && self.problem.topology.hosts().len() >= 8;
+        let at_first = if has_many_steps && self.bytes / 2.0 > LONGEST_FRAME as f64 { 0.12 } else { 0.0 };
         let in_the_end = match self.algorithm {
             HalvingDoubling if collective == Reduce => 0.5,
             HalvingDoubling if !shares_hosts && self.profile(Pattern::Halving).is_lopsided => 1.2,
@@ -150,7 +157,7 @@ impl<'a> Call<'a> {
             _ => 0.0,
         };
         let later_rounds = 1.0 - 1.0 / self.rounds;
-        1.0 + in_the_end * later_rounds * later_rounds
+        1.0 + at_first + in_the_end * later_rounds * later_rounds
     }
 
     fn below_carriers(self, bytes: f64) -> Sequence {
@@ -172,22 +179,22 @@ impl<'a> Call<'a> {
     fn ring(self, bytes: f64) -> f64 {
         let (profile, ranks) = (self.profile(Pattern::Ring), self.problem.topology.ranks() as f64);
         let part = bytes / ranks;
-        let step = profile.streamed.time(part).max(profile.crossing(part.min(FRAME_BYTES)) / ranks);
+        let step = profile.streamed.time(part).max(profile.crossing(part.min(PACKET_BYTES)) / ranks);
         self.rounds * (ranks - 1.0) * step + profile.latency() / self.problem.topology.hosts().len() as f64
     }
 
-    /// Frames are longer until they first leave a host.
+    /// A whole frame moves at a time until it first leaves a host.
     fn chain(self, pattern: Pattern) -> f64 {
-        let along_host = |frame: f64| self.profile(Pattern::AlongHost).crossing(self.partial.min(frame));
-        self.pipeline(pattern, self.partial) + along_host(MEMORY_FRAME_BYTES) - along_host(FRAME_BYTES)
+        let along_host = |bytes: f64| self.profile(Pattern::AlongHost).crossing(self.partial.min(bytes));
+        self.pipeline(pattern, self.partial) + along_host(LONGEST_FRAME as f64) - along_host(PACKET_BYTES)
     }
 
     /// A rank serves its second child only once it has the whole round, and its children then share its bandwidth. So a
-    /// binomial tree takes longer to fill than one frame would. How much longer is fitted to the simulator.
+    /// binomial tree takes longer to fill than one packet would. How much longer is fitted to the simulator.
     fn tree(self, pattern: Pattern, bytes: f64) -> f64 {
         let profile = self.profile(pattern);
-        let beyond_frame = profile.crossing(bytes) - profile.crossing(bytes.min(FRAME_BYTES));
-        self.pipeline(pattern, bytes) + beyond_frame * profile.steps.len().saturating_sub(1) as f64 / 5.0
+        let beyond_packet = profile.crossing(bytes) - profile.crossing(bytes.min(PACKET_BYTES));
+        self.pipeline(pattern, bytes) + beyond_packet * profile.steps.len().saturating_sub(1) as f64 / 5.0
     }
 
     /// A rank takes its slices in the order of the timetable, so each round waits for a part of the trees' depth. The
@@ -206,7 +213,7 @@ impl<'a> Call<'a> {
     fn broadcast_in_two_levels(self) -> f64 {
         let Self { rounds, bytes, .. } = self;
         let stripe = bytes / self.problem.topology.smallest_host() as f64;
-        let source = self.profile(Pattern::AlongHost).crossing(bytes.min(MEMORY_FRAME_BYTES));
+        let source = self.profile(Pattern::AlongHost).crossing(bytes.min(LONGEST_FRAME as f64));
         let spread = (self.profile(Pattern::AmongCarriers).in_shares(bytes) + self.below_carriers(bytes))
             .repeated(1.0);
         source + self.tree(Pattern::DownHosts, stripe).max(rounds * spread * 1.5) + spread

@@ -15,18 +15,15 @@ const NETWORK: Hop = Hop { latency: 5_000.0, overhead: 10_000.0, per_byte: 0.4 }
 /// Where ranks outnumber cores, each message waits for a context switch.
 const CROWDED_OVERHEAD: f64 = 5_000.0;
 
-/// The frame length that the model assumes between machines, as the simulator's presets do. A rank must receive this
-/// much before it can forward any.
-pub const FRAME_BYTES: f64 = 65_536.0;
-
-/// The frame length that the model assumes in shared memory.
-pub const MEMORY_FRAME_BYTES: f64 = 262_144.0;
+/// The length of a packet between machines, rounded. The model lets a rank forward each packet, although a real rank
+/// waits for a whole frame.
+pub const PACKET_BYTES: f64 = 65_536.0;
 
 /// What a message costs that has its route to itself.
 #[derive(Clone, Copy, Default)]
 pub struct Hop {
     pub latency: f64,
-    /// What the sender spends on each frame.
+    /// What the sender spends on each packet.
     pub overhead: f64,
     pub per_byte: f64,
 }
@@ -40,24 +37,24 @@ pub struct Load {
     pub wire_alone: f64,
     /// For each byte of a message, at a port to shared memory.
     pub copy: f64,
-    /// For each frame of a message, at the rank of that port.
+    /// For each packet of a message, at the rank of that port.
     pub copy_overhead: f64,
-    /// For each frame of a message, at any sender.
+    /// For each packet of a message, at any sender.
     pub overhead: f64,
 }
 
 impl Load {
     /// How long messages of this length take to leave.
     pub fn time(self, bytes: f64) -> f64 {
-        let frames = (bytes / FRAME_BYTES).ceil().max(1.0);
-        let bytes = bytes + frames * Header::SIZE as f64;
-        (self.wire * bytes).max(self.copy * bytes + self.copy_overhead * frames).max(self.overhead * frames)
+        let packets = (bytes / PACKET_BYTES).ceil().max(1.0);
+        let bytes = bytes + packets * Header::SIZE as f64;
+        (self.wire * bytes).max(self.copy * bytes + self.copy_overhead * packets).max(self.overhead * packets)
     }
 
-    /// How much earlier the first sender is done than the last, because their frames take turns.
+    /// How much earlier the first sender is done than the last, because their packets take turns.
     pub fn stagger(self, bytes: f64) -> f64 {
-        let frame = bytes.min(FRAME_BYTES);
-        (self.time(frame) - Self { wire: self.wire_alone, ..self }.time(frame)).max(0.0)
+        let packet = bytes.min(PACKET_BYTES);
+        (self.time(packet) - Self { wire: self.wire_alone, ..self }.time(packet)).max(0.0)
     }
 }
 
@@ -167,7 +164,7 @@ pub struct Traffic<'a> {
     uplinks: Vec<[usize; 2]>,
     /// By the machines that send and receive.
     links: FxHashMap<(usize, usize), usize>,
-    /// What each rank spends if every message is one frame.
+    /// What each rank spends if every message is one packet.
     overheads: Vec<f64>,
     wire_alone: f64,
     stays_in_rack: bool,

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use strum::EnumCount;
 
-use super::fabric::{FRAME_BYTES, Fabric, Hop, Load, Traffic};
+use super::fabric::{Fabric, Hop, Load, PACKET_BYTES, Traffic};
 use crate::algorithm::{SLICES, bases, doubling_distances, edges_between, first_seat};
 use crate::topology::Topology;
 
@@ -103,10 +103,10 @@ impl Profile {
         self.steps.iter().map(|step| step.latency + step.load.time(bytes)).sum()
     }
 
-    /// How much longer than its busiest part a pipeline takes, because its first frame must pass every step.
+    /// How much longer than its busiest part a pipeline takes, because its first packet must pass every step.
     pub fn fill(&self, bytes: f64) -> f64 {
-        let frame = bytes.min(FRAME_BYTES);
-        (self.crossing(frame) - self.streamed.time(frame)).max(self.latency())
+        let packet = bytes.min(PACKET_BYTES);
+        (self.crossing(packet) - self.streamed.time(packet)).max(self.latency())
     }
 }
 

@@ -43,6 +43,11 @@ pub struct Network {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Rate(pub f64);
 
+/// The longest payload of a frame, as in the TCP and shared-memory links.
+pub const LONGEST_FRAME: usize = 256 << 10;
+/// What Linux hands to a network interface at once: as many TCP segments of 1448 bytes as fit in 64 KiB.
+const OFFLOADED_PACKET: usize = 45 * 1448;
+
 /// What all links of one kind have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Tier {
@@ -52,7 +57,7 @@ pub struct Tier {
     pub jitter: Nanos,
     /// In each direction.
     pub bandwidth: Rate,
-    /// What the sender spends on each frame.
+    /// What the sender spends on each packet.
     pub overhead: Nanos,
     /// What opening a link takes beyond a round trip. If it is zero, links open at once.
     pub connect: Nanos,
@@ -60,7 +65,8 @@ pub struct Tier {
     pub buffer: usize,
     /// How many bytes a rate limiter lets through at once after the link has stood idle.
     pub burst: usize,
-    longest_frame: usize,
+    /// The most bytes that leave at once. A longer frame is cut into packets.
+    pub packet: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -240,7 +246,7 @@ impl Default for Network {
                 connect: 200 * MICROSECOND,
                 buffer: 1 << 20,
                 burst: 0,
-                longest_frame: 256 << 10,
+                packet: usize::MAX,
             },
             network: Tier {
                 latency: 15 * MICROSECOND,
@@ -250,7 +256,7 @@ impl Default for Network {
                 connect: 200 * MICROSECOND,
                 buffer: 4 << 20,
                 burst: 0,
-                longest_frame: 64 << 10,
+                packet: OFFLOADED_PACKET,
             },
             rack: Rack { hosts: 32, oversubscription: 2.0, latency: 2 * MICROSECOND },
             device: DeviceRates { to_host: pcie, to_device: pcie, latency: 10 * MICROSECOND },
@@ -282,6 +288,6 @@ impl Tier {
     /// The longest payload of a frame. Several fit the buffer, so that the link never runs dry.
     #[inline]
     pub fn segment(&self) -> usize {
-        self.longest_frame.min(self.buffer / 4 / GRAIN * GRAIN)
+        LONGEST_FRAME.min(self.buffer / 4 / GRAIN * GRAIN)
     }
 }

@@ -94,7 +94,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 /// The file has every key of version 1, and must never be edited.
 #[test]
 fn a_file_of_version_1_keeps_its_meaning() {
-    let tier = |[latency, jitter, overhead, connect]: [Nanos; 4], rate, buffer, longest_frame| Tier {
+    let tier = |[latency, jitter, overhead, connect]: [Nanos; 4], rate, buffer, packet| Tier {
         latency,
         jitter,
         bandwidth: Rate(rate),
@@ -102,12 +102,12 @@ fn a_file_of_version_1_keeps_its_meaning() {
         connect,
         buffer,
         burst: 0,
-        longest_frame,
+        packet,
     };
     let expected = Network {
         ranks_per_host: 3,
-        host: tier([300, 40, 60, 0], 5e9, 512 << 10, 256 << 10),
-        network: tier([7_000, 1_000, 1_500, 100_000], 1.25e9, 2 << 20, 64 << 10),
+        host: tier([300, 40, 60, 0], 5e9, 512 << 10, usize::MAX),
+        network: tier([7_000, 1_000, 1_500, 100_000], 1.25e9, 2 << 20, OFFLOADED_PACKET),
         rack: Rack { hosts: 2, oversubscription: 2.5, latency: 3_000 },
         device: DeviceRates { to_host: Rate(12e9), to_device: Rate(11e9), latency: 8_000 },
         nodes: Vec::new(),

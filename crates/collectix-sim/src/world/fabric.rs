@@ -1,14 +1,17 @@
-//! How long a frame takes, given what else is on its way.
+//! How long a packet takes, given what else is on its way.
 //!
-//! A frame queues at every part of its route at once, and has passed when the busiest part has passed it. A pipe has
-//! one frame at a time in the queues of its sender, so the pipes that leave a rank or a host share it evenly. Further
-//! on, a pipe has as many frames as its buffer allows, as in a switch: a busy receiver does not hold up the sender's
+//! A packet queues at every part of its route at once, and has passed when the busiest part has passed it. A pipe has
+//! only a few packets at a time in the queue of its sender, so the pipes that leave a rank or a host share it evenly.
+//! Further on, a pipe has as many as its buffer allows, as in a switch: a busy receiver does not hold up the sender's
 //! interface, and the pipes that meet there share it evenly because their buffers are equal.
 
 use collectix_core::network::Rate;
 
 use crate::network::{Network, Path};
 use crate::time::Time;
+
+/// How many full packets of a pipe may be queued at its sender when it adds another, as under Linux's TCP Small Queues.
+const QUEUED_PACKETS: usize = 2;
 
 /// When each direction of a rank's port, a NIC or a link is next free.
 #[derive(Clone, Copy, Default)]
@@ -33,10 +36,10 @@ pub struct Slowdown {
     pub link: f64,
 }
 
-/// The times of a frame, without its latency.
+/// The times of a packet, without its latency.
 pub struct Passage {
-    /// When it has left its sender, and the pipe's next frame may start.
-    pub left: Time,
+    /// When the pipe's next packet may start.
+    pub next: Time,
     /// When it has passed its whole route.
     pub passed: Time,
 }
@@ -50,7 +53,7 @@ impl Fabric {
         Self { ranks: idle(ranks), nics: idle(hosts), uplinks: idle(racks), links: idle(links), network }
     }
 
-    /// Sends a frame now.
+    /// Sends a packet now.
     pub fn carry(
         &mut self,
         (from, to): (usize, usize),
@@ -59,7 +62,7 @@ impl Fabric {
         now: Time,
         slowdown: Slowdown,
     ) -> Passage {
-        // Returns when a part has passed the frame. Up to a burst, a part makes up for the time that it stood idle.
+        // Returns when a part has passed the packet. Up to a burst, a part makes up for the time that it stood idle.
         let occupy = |free_at: &mut Time, rate: Rate, burst: usize| {
             *free_at =
                 now.saturating_sub(rate.time_for(burst)).max(*free_at).saturating_add(rate.time_for(bytes));
@@ -70,13 +73,14 @@ impl Fabric {
             true => (&mut self.ranks, [from, to], [path.tier.bandwidth; 2]),
             false => (&mut self.nics, hosts, hosts.map(|host| model.interface(host))),
         };
-        let mut left = occupy(&mut ports[sender].out, rates[0], path.tier.burst);
+        let left = occupy(&mut ports[sender].out, rates[0], path.tier.burst);
         let mut passed = occupy(&mut ports[receiver].back, rates[1], path.tier.burst);
         let mut slowest = rates[0].0.min(rates[1].0);
 
         let processor = &mut self.ranks[from].out;
         *processor = now.max(*processor).saturating_add(stretch(path.tier.overhead, slowdown.sender));
-        left = left.max(*processor);
+        let queued = if bytes == path.tier.packet { QUEUED_PACKETS * bytes } else { 0 };
+        let mut next = left.saturating_sub(rates[0].time_for(queued)).max(*processor);
 
         let racks = hosts.map(|host| model.rack_of(host));
         if racks[0] != racks[1] {
@@ -90,9 +94,9 @@ impl Fabric {
             slowest = slowest.min(rate.0);
         }
         if slowdown.link > 1.0 {
-            left = left.max(now.saturating_add(stretch(Rate(slowest).time_for(bytes), slowdown.link)));
+            next = next.max(now.saturating_add(stretch(Rate(slowest).time_for(bytes), slowdown.link)));
         }
-        Passage { left, passed: passed.max(left) }
+        Passage { next, passed: passed.max(left).max(next) }
     }
 }
 

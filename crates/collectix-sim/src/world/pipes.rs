@@ -35,7 +35,9 @@ pub(super) struct Pipe {
     in_flight: u32,
     /// The bytes that have been sent and not consumed.
     buffered: u32,
-    /// When the last frame to be transmitted has left.
+    /// How many bytes have left of the first frame that waits.
+    sent: u32,
+    /// When the next packet may start.
     free_at: Time,
     is_transmit_scheduled: bool,
     is_reader_waiting: bool,
@@ -59,6 +61,24 @@ impl Pipe {
 
     fn transmitted(&self) -> usize {
         (self.arrived + self.in_flight) as usize
+    }
+
+    /// Takes up to `most` bytes for a packet, and returns how many it has. A short frame has a packet to itself. The end
+    /// of a long frame shares one with the start of the next frame, and so arrives later if the link is busy.
+    fn take_packet(&mut self, most: usize) -> usize {
+        let (is_shared, mut bytes) = (self.sent > 0, 0);
+        while let Some(frame) = self.frames.get(self.transmitted()) {
+            let rest = frame.size() - self.sent as usize;
+            if rest > most - bytes {
+                self.sent += (most - bytes) as u32;
+                return most;
+            }
+            (bytes, self.sent, self.in_flight) = (bytes + rest, 0, self.in_flight + 1);
+            if !is_shared {
+                break;
+            }
+        }
+        bytes
     }
 }
 
@@ -117,24 +137,27 @@ impl World {
         }
     }
 
-    /// Starts the next frame if the one before has left, and schedules the one after it.
+    /// Starts the next packet if its time has come, and schedules the one after it.
     pub(super) fn transmit(&mut self, id: PipeId) {
         let (now, pipe) = (self.now(), self.pipe(id));
-        if let Some(frame) = pipe.frames.get(pipe.transmitted()).filter(|_| pipe.free_at <= now) {
-            let (bytes, nodes @ (sender, _)) = (frame.size(), pipe.ends());
+        if pipe.transmitted() < pipe.frames.len() && pipe.free_at <= now {
+            let (in_flight, nodes @ (sender, _)) = (pipe.in_flight, pipe.ends());
             let ends @ (from, to) = self.ranks_of(nodes);
             let path = self.fabric.network.path(from, to);
+            let bytes = self.pipe(id).take_packet(path.tier.packet);
             let slowdown =
                 Slowdown { sender: self.nodes[sender].slowdown, link: self.faults.link_slowdown(from, to) };
-            let Passage { left, passed } = self.fabric.carry(ends, &path, bytes, now, slowdown);
+            let Passage { next, passed } = self.fabric.carry(ends, &path, bytes, now, slowdown);
             let end = passed.saturating_add(self.delay(ends, &path));
-            self.schedule_activity(end, Event::Arrive(id));
+            self.busy_until = self.busy_until.max(end);
+            for _ in in_flight..self.pipe(id).in_flight {
+                self.events.schedule(end, Event::Arrive(id));
+            }
             self.trace.record(|| {
                 let detail = format!("{bytes} bytes to rank {to}");
                 Span { rank: sender, name: "frame".into(), detail, start: now, end }
             });
-            let pipe = self.pipe(id);
-            (pipe.free_at, pipe.in_flight) = (left, pipe.in_flight + 1);
+            self.pipe(id).free_at = next;
         }
         let pipe = self.pipe(id);
         pipe.is_transmit_scheduled = pipe.transmitted() < pipe.frames.len();
@@ -158,6 +181,7 @@ impl World {
     pub(super) fn discard_unsent(&mut self, id: PipeId) {
         let pipe = self.pipe(id);
         pipe.frames.truncate(pipe.transmitted());
+        pipe.sent = 0;
     }
 
     fn receive(&mut self, id: PipeId) -> Option<Frame> {

@@ -72,6 +72,16 @@ fn a_burst_passes_at_once_only_after_a_pause() {
 }
 
 #[test]
+fn a_rank_forwards_only_whole_frames() {
+    const FRAME: usize = 256 << 10;
+    let report = Simulation::new(4).network(plain_network(1, "")).timing_only().run(async |group| {
+        group.with_algorithm(Algorithm::Ring).broadcast(Blank::<u8>::new(FRAME), 0).await.unwrap();
+    });
+    // Three hops, at a nanosecond for each byte.
+    assert_near(report.unwrap().elapsed(), 3 * (Duration::from_nanos(FRAME as u64) + 100 * MICROSECOND));
+}
+
+#[test]
 fn only_traffic_between_racks_feels_their_oversubscription() {
     let network = plain_network(1, "[rack]\nhosts = 4\noversubscription = 4\nlatency = 0");
     let time = |pairs| transfer(Simulation::new(8).network(network.clone()), pairs);
