@@ -21,7 +21,7 @@ pub(super) struct Agenda {
     pub is_writing: bool,
     pub has_write_failed: bool,
     /// The step of the newest checkpoint, or of a later one whose failure has been reported.
-    pub saved_step: u64,
+    pub attempted_step: u64,
     /// The step of the newest checkpoint that is known to be on disk.
     pub written_step: u64,
     /// Tells this run's rank files from those that another run has left in the folder.
@@ -45,7 +45,8 @@ impl Agenda {
 
     /// Notes that the checkpoint of this step is on disk.
     pub fn note_written(&mut self, step: u64) {
-        (self.saved_step, self.written_step) = (self.saved_step.max(step), self.written_step.max(step));
+        (self.attempted_step, self.written_step) =
+            (self.attempted_step.max(step), self.written_step.max(step));
     }
 }
 
@@ -129,8 +130,9 @@ impl Synchronizer {
             if self.agenda.has_write_failed {
                 self.await_checkpoint().await?;
             }
-            let has_unsaved_steps = self.options.checkpoints.is_some() && self.agenda.saved_step < self.steps;
-            if self.is_too_small() && has_unsaved_steps {
+            let has_unattempted_steps =
+                self.options.checkpoints.is_some() && self.agenda.attempted_step < self.steps;
+            if self.is_too_small() && has_unattempted_steps {
                 // The job ends here if nobody comes.
                 self.write_checkpoint(holder).await?;
             } else if self.is_checkpoint_due() {

@@ -171,7 +171,7 @@ impl Synchronizer {
         match (outcome, file) {
             (Ok(()), None) => {}
             (Ok(()), Some((path, _))) => {
-                (self.agenda.saved_step, self.agenda.written_step) = (step, step);
+                (self.agenda.attempted_step, self.agenda.written_step) = (step, step);
                 self.resume_from_rank_files(&exchange, holder).await?;
                 tracing::info!(path = %path.display(), step, "training resumes from a checkpoint");
             }

@@ -21,7 +21,7 @@ impl Synchronizer {
     /// A checkpoint stays due until one is on disk. So it is put off while the last one is being written, and is
     /// written again if its writer dies.
     pub(super) fn is_checkpoint_due(&self) -> bool {
-        let is_due = |every: u64| self.steps / every > self.agenda.saved_step / every;
+        let is_due = |every: u64| self.steps / every > self.agenda.attempted_step / every;
         !self.agenda.is_writing
             && self.options.checkpoints.as_ref().is_some_and(|&(_, every)| is_due(every as u64))
     }
@@ -108,7 +108,7 @@ impl Synchronizer {
         if is_saved {
             self.agenda.note_written(self.steps);
         } else if failure.is_some() {
-            self.agenda.saved_step = self.steps;
+            self.agenda.attempted_step = self.steps;
         }
         failure.map_or(Ok(is_saved), |failure| Err(Stop::Together(failure)))
     }
