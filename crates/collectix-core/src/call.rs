@@ -129,12 +129,7 @@ impl Call {
     /// The size of the whole buffer in a group of so many ranks. For a call of several stages, that is the size that
     /// its signature describes.
     pub fn bytes(&self, ranks: usize) -> usize {
-        let elements = match &self.layout {
-            Layout::Flat(count) => *count,
-            Layout::Even(part) => part.saturating_mul(ranks),
-            Layout::Uneven(parts) => parts.total(),
-        };
-        elements.saturating_mul(self.dtype.size()).max(self.signature.bytes())
+        self.layout.elements(ranks).saturating_mul(self.dtype.size()).max(self.signature.bytes())
     }
 
     /// Whether this is the first collective of a call with several stages.

@@ -18,6 +18,18 @@ pub enum Layout {
     Uneven(Parts),
 }
 
+impl Layout {
+    /// How many elements the whole buffer has in a group of so many ranks.
+    #[inline]
+    pub(crate) fn elements(&self, ranks: usize) -> usize {
+        match self {
+            Self::Flat(count) => *count,
+            Self::Even(part) => part.saturating_mul(ranks),
+            Self::Uneven(parts) => parts.total(),
+        }
+    }
+}
+
 /// Consecutive parts of differing lengths.
 #[derive(Clone, Debug)]
 pub struct Parts {

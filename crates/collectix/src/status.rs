@@ -56,7 +56,7 @@ impl Job {
             let observer =
                 Observer::of(&entries[0]).map_err(|why| invalid(format!("job {id} uses TLS: {why}")))?;
             let asked = entries.iter().take(RANKS_ASKED_FIRST);
-            let addresses = asked.flat_map(|entry| Observer::addresses(&entry.endpoint)).collect();
+            let addresses = asked.flat_map(|entry| entry.endpoint.routes_from_outside()).collect();
             Ok(Self { id: Some(id), observer, addresses })
         };
         entries.chunk_by(|a, b| a.job == b.job).map(job).collect()

@@ -38,7 +38,7 @@ impl<'a> Cube<'a> {
     }
 
     pub fn corner_of(self, seat: usize) -> usize {
-        seat - self.pairs().min(seat.div_ceil(2))
+        seat - pairs(self.team.len).min(seat.div_ceil(2))
     }
 
     /// The seats of consecutive corners.
@@ -75,7 +75,7 @@ impl<'a> Cube<'a> {
 
     /// The other seat of my corner, if it has two.
     pub fn twin(self) -> Option<usize> {
-        (self.corner < self.pairs()).then_some(self.team.me ^ 1)
+        (self.corner < pairs(self.team.len)).then_some(self.team.me ^ 1)
     }
 
     /// Reduces the chunks within each corner, at its leader.
@@ -95,13 +95,14 @@ impl<'a> Cube<'a> {
             None => {}
         }
     }
+}
 
-    fn pairs(self) -> usize {
-        self.team.len - self.corners()
-    }
+/// How many corners have two seats, in a team with so many seats.
+fn pairs(seats: usize) -> usize {
+    seats - (1 << seats.ilog2())
 }
 
 /// The first seat of a corner, in a team with so many seats.
 pub fn first_seat(seats: usize, corner: usize) -> usize {
-    corner + corner.min(seats - (1 << seats.ilog2()))
+    corner + corner.min(pairs(seats))
 }

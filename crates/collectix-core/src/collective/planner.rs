@@ -271,12 +271,7 @@ fn inline_steps(program: &Program, roster: &Roster) -> Option<Box<[InlineStep]>>
 
 /// The length of the vector, so far as all ranks know it.
 fn shared_length(call: &Call, ranks: usize) -> usize {
-    match &call.layout {
-        _ if call.has_private_lengths() => 0,
-        Layout::Flat(count) => *count,
-        Layout::Even(part) => part.saturating_mul(ranks),
-        Layout::Uneven(parts) => parts.total(),
-    }
+    if call.has_private_lengths() { 0 } else { call.layout.elements(ranks) }
 }
 
 fn make_room<K, V>(cache: &mut FxHashMap<K, V>) -> &mut FxHashMap<K, V> {

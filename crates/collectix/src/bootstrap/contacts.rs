@@ -10,7 +10,7 @@ use super::launcher_store::LauncherStore;
 use super::master::Master;
 use super::notice::Notice;
 use super::store_source::StoreSource;
-use crate::net::{Endpoint, interfaces};
+use crate::net::Endpoint;
 use crate::secret::{Mac, Secret};
 use crate::transport::observation::Entry;
 
@@ -51,16 +51,11 @@ impl ContactSource {
             Self::Store(source) => Notice::read(&*source.open_once(STORE_TIMEOUT)?, secret)?,
         };
         Ok(notice.map(|Notice { list, invitation }| Contacts {
-            addresses: list.endpoints.iter().flat_map(routes).collect(),
+            addresses: list.endpoints.iter().flat_map(Endpoint::routes_from_outside).collect(),
             job: Some(list.job),
             invitation,
         }))
     }
-}
-
-/// The addresses at which this host may reach a member.
-pub(super) fn routes(endpoint: &Endpoint) -> Vec<SocketAddr> {
-    endpoint.routes(interfaces::machine(), &[])
 }
 
 fn resolve(hosts: &[HostPorts]) -> io::Result<Vec<SocketAddr>> {
@@ -85,7 +80,7 @@ fn near_master(master: &Master, ports: Option<&RangeInclusive<u16>>) -> io::Resu
             "several jobs on this host have met there: set COLLECTIX_MEMBERS to an address that `collectix status` shows",
         )),
         (Some((first, _)), _) => Ok(Contacts {
-            addresses: entries.iter().flat_map(|entry| routes(&entry.endpoint)).collect(),
+            addresses: entries.iter().flat_map(|entry| entry.endpoint.routes_from_outside()).collect(),
             job: Some(first.job),
             invitation: first.invitation,
         }),

@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{sleep, timeout, timeout_at};
 
 use super::actors::{Actors, Identity};
-use super::contacts::{Contacts, routes};
+use super::contacts::Contacts;
 use super::long_join::LongJoin;
 use super::new_key;
 use super::notice::Notice;
@@ -159,7 +159,9 @@ impl Newcomer {
             let first = first_sponsor % members.len().max(1) as u64;
             members.rotate_left(first as usize);
             first_sponsor = first_sponsor.wrapping_add(SPONSORS as u64);
-            let apply = |member| first_answer(&found.asker, routes(member), &question, LEASE + PATIENCE);
+            let apply = |member: &Endpoint| {
+                first_answer(&found.asker, member.routes_from_outside(), &question, LEASE + PATIENCE)
+            };
             let answers = stream::iter(&members).map(apply).buffer_unordered(SPONSORS);
             let answer = answers.filter_map(|answer| std::future::ready(answer.ok())).next().await;
             match answer.map(|(answer, _)| answer) {
@@ -237,7 +239,9 @@ impl Newcomer {
                 return Err(if is_lasting { Miss::Lasting(why) } else { Miss::Passing(why) });
             }
         };
-        addresses.extend(self.list.iter().flat_map(|list| &list.endpoints).flat_map(routes));
+        addresses.extend(
+            self.list.iter().flat_map(|list| &list.endpoints).flat_map(Endpoint::routes_from_outside),
+        );
         let secret = match (invitation, &self.config.peer.token) {
             (_, Some(_)) => self.config.peer.credentials.secret.clone(),
             (Some(invitation), None) => Secret::default().derive(&invitation),

@@ -65,6 +65,11 @@ impl Endpoint {
     /// With more addresses for each rank, the directory of the largest job would not fit in a control message.
     pub const MAX_ADDRESSES: usize = 4;
 
+    /// The addresses at which a process on this machine that is not in the job may reach the rank.
+    pub fn routes_from_outside(&self) -> Vec<SocketAddr> {
+        self.routes(interfaces::machine(), &[])
+    }
+
     /// The addresses to try, in order, for a dialler on `machine` that has the addresses `own`.
     pub fn routes(&self, machine: u64, own: &[IpAddr]) -> Vec<SocketAddr> {
         let is_near = self.is_on_loopback && machine == self.machine;

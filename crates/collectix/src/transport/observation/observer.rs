@@ -9,8 +9,8 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 
 use super::{Answer, Entry, PREAMBLE, Question, secret_of_key};
+use crate::net::Endpoint;
 use crate::net::tls::TlsConfig;
-use crate::net::{Endpoint, interfaces};
 use crate::secret::Secret;
 use crate::transport::auth::is_hangup;
 use crate::transport::inquiry::Asker;
@@ -54,11 +54,6 @@ impl Observer {
         Ok(Self::with_token(secret_of_key(&entry.observer_key), tls))
     }
 
-    /// The addresses at which this host may reach a rank.
-    pub fn addresses(endpoint: &Endpoint) -> Vec<SocketAddr> {
-        endpoint.routes(interfaces::machine(), &[])
-    }
-
     /// Asks at all the addresses, and takes the first answer.
     pub async fn members(&self, addresses: &[SocketAddr]) -> Result<Members, Unanswered> {
         let members = |answer| match answer {
@@ -81,7 +76,7 @@ impl Observer {
             let is_awaited = |dump: &Dump| dump.rank == rank && dump.job == format!("{job:016x}");
             Dump::from_json(json.as_bytes()).ok().filter(is_awaited)
         };
-        self.ask(&Self::addresses(endpoint), &Question::Record { recent }, record).await
+        self.ask(&endpoint.routes_from_outside(), &Question::Record { recent }, record).await
     }
 
     async fn ask<T>(
