@@ -36,8 +36,9 @@ def address(host: int) -> str:
 
 
 def limit(namespace: str, device: str, megabits: int) -> None:
-    # A small bucket, so that a link that has stood idle cannot make the time up.
-    run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {megabits}mbit burst 16kb limit 4mb")
+    # A small bucket, so that a link that has stood idle cannot make the time up. It must hold a 64 KiB
+    # packet, or else the kernel splits every packet, and the processor becomes the limit.
+    run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {megabits}mbit burst 128kb limit 4mb")
     run(f"ip -n {namespace} link set {device} up")
 
 
