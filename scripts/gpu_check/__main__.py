@@ -1,6 +1,7 @@
 """Checks collectix on this machine's GPUs, and prints what passed, failed and was skipped."""
 
 import argparse
+import gzip
 import os
 import re
 import signal
@@ -10,6 +11,15 @@ from pathlib import Path
 from . import PACK, machine, pytorch, rust_tests, timing
 from .report import Report
 from .steps import Steps
+
+
+def unpack_programs() -> None:
+    """The programs travel compressed, to keep the folder small."""
+    for packed in PACK.glob("bin/*.gz"):
+        program = packed.with_suffix("")
+        program.write_bytes(gzip.decompress(packed.read_bytes()))
+        program.chmod(0o755)
+        packed.unlink()
 
 
 def check(steps: Steps, most_bytes: int) -> None:
@@ -57,6 +67,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     print("collectix", (PACK / "BUILD").read_text().strip())
+    unpack_programs()
     report = Report()
     with Path(options.log).open("w") as log:
         check(Steps(report, log, options.only, options.patience), options.most_bytes)

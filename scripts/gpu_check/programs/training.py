@@ -1,23 +1,23 @@
 """Trains in parallel with the backend "collectix", and compares the weights with those of one process.
 
-usage: training.py cpu|cuda CASE...   (as each of two ranks)
+usage: python -m gpu_check.programs.training cpu|cuda CASE...   (as each of two ranks)
 
 The reference uses the whole batch, on the CPU, in double precision and with no communication.
 """
 
-import os
-import sys
 from collections.abc import Callable
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from collectix.ddp import int8_compress_hook
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+
+from . import cases
 
 STEPS, BATCH, INPUTS, HIDDEN, OUTPUTS = 8, 16, 33, 256, 5
 
@@ -42,9 +42,9 @@ def train(wrap: Wrap, share: slice, device: str, dtype: torch.dtype) -> list[Ten
     return [weight.detach().to("cpu", torch.float64) for weight in weights]
 
 
-def compare(wrap: Wrap, share: slice, device: str) -> None:
+def compare(wrap: Wrap, share: slice, device: str, tolerance: float = 1e-5) -> None:
     expected = train(lambda model: model, slice(None), "cpu", torch.float64)
-    torch.testing.assert_close(train(wrap, share, device, torch.float32), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(train(wrap, share, device, torch.float32), expected, rtol=0, atol=tolerance)
 
 
 def own_share() -> slice:
@@ -54,6 +54,15 @@ def own_share() -> slice:
 def ddp(device: str) -> None:
     # Small buckets, so that some are reduced while the backward pass goes on.
     compare(lambda model: DistributedDataParallel(model, bucket_cap_mb=0.01), own_share(), device)
+
+
+def compressed(device: str) -> None:
+    def hooked(model: nn.Sequential) -> nn.Module:
+        wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01)
+        wrapped.register_comm_hook(None, int8_compress_hook)
+        return wrapped
+
+    compare(hooked, own_share(), device, tolerance=5e-3)
 
 
 def fsdp2(device: str) -> None:
@@ -92,19 +101,5 @@ def wait(device: str) -> None:
     assert not has_blocked, "wait() held the host until the kernel had ended"
 
 
-def main() -> None:
-    device, *names = sys.argv[1:]
-    cases = {case.__name__: case for case in (ddp, fsdp2, tensor_parallel, wait)}
-    torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.init()
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("collectix", timeout=timedelta(seconds=20))
-    for name in names:
-        cases[name](device)
-        print(f"{name} is right on rank {dist.get_rank()}", flush=True)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    cases.run(ddp, compressed, fsdp2, tensor_parallel, wait)
