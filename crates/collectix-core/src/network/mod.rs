@@ -43,7 +43,8 @@ pub struct Network {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Rate(pub f64);
 
-/// The longest payload of a frame, as in the TCP and shared-memory links.
+/// The longest payload of a frame, over TCP and in the simulator. It is long enough to make a system call cheap, and short
+/// enough to be reduced from the cache.
 pub const LONGEST_FRAME: usize = 256 << 10;
 /// What Linux hands to a network interface at once: as many TCP segments of 1448 bytes as fit in 64 KiB.
 const OFFLOADED_PACKET: usize = 45 * 1448;

@@ -79,8 +79,8 @@ impl Fabric {
 
         let processor = &mut self.ranks[from].out;
         *processor = now.max(*processor).saturating_add(stretch(path.tier.overhead, slowdown.sender));
-        let queued = if bytes == path.tier.packet { QUEUED_PACKETS * bytes } else { 0 };
-        let mut next = left.saturating_sub(rates[0].time_for(queued)).max(*processor);
+        let queued = if bytes == path.tier.packet { rates[0].time_for(QUEUED_PACKETS * bytes) } else { 0 };
+        let mut next = left.saturating_sub(queued).max(*processor);
 
         let racks = hosts.map(|host| model.rack_of(host));
         if racks[0] != racks[1] {

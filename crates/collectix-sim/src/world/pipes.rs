@@ -35,7 +35,7 @@ pub(super) struct Pipe {
     in_flight: u32,
     /// The bytes that have been sent and not consumed.
     buffered: u32,
-    /// How many bytes have left of the first frame that waits.
+    /// How many bytes of the first waiting frame have been sent.
     sent: u32,
     /// When the next packet may start.
     free_at: Time,

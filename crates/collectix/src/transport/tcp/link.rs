@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 use collectix_core::dtype::GRAIN;
 use collectix_core::frame::{Corrupt, Header};
 use collectix_core::link::{Arrival, copy_units};
+use collectix_core::network::LONGEST_FRAME;
 
 use crate::telemetry::LinkMeters;
 use crate::transport::resumable::{MAX_RECORD, ResumableStream, WINDOW};
 use crate::transport::{Link, Wake};
 
-/// Long enough to make a system call cheap, and short enough to be reduced from the cache.
-const SEGMENT: usize = 256 << 10;
 /// A shorter payload waits for the next flush, and headers are read this far ahead.
 const SMALL: usize = 16 << 10;
 /// Short frames are gathered into one write up to this size.
@@ -20,7 +19,7 @@ const GATHERED: usize = 62 << 10;
 /// A peer that has gone may leave its socket open. After so long with nothing from it, no more is expected.
 const LINGER: Duration = Duration::from_secs(5);
 
-const _: () = assert!(Header::SIZE + SEGMENT <= MAX_RECORD);
+const _: () = assert!(Header::SIZE + LONGEST_FRAME <= MAX_RECORD);
 
 pub(crate) struct TcpLink {
     stream: Arc<ResumableStream>,
@@ -71,7 +70,7 @@ impl collectix_core::link::Link for TcpLink {
     fn room(&mut self, wanted: usize) -> Option<usize> {
         let mut stream = self.stream.lock();
         let is_full = stream.held().max(stream.untransmitted()) >= GATHERED && !stream.flush();
-        (!is_full && stream.unacknowledged() < WINDOW).then_some(wanted.min(SEGMENT))
+        (!is_full && stream.unacknowledged() < WINDOW).then_some(wanted.min(LONGEST_FRAME))
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
@@ -195,11 +194,11 @@ mod tests {
         attach_pair(&streams);
         let [mut sender, mut receiver] =
             streams.clone().map(|stream| TcpLink::new(stream, LinkMeters::open("tcp", 0, 1)));
-        let (payload, mut sent) = (vec![0; SEGMENT], 0);
-        while sender.room(SEGMENT).is_some() || sender.flush() > 0 {
-            if sender.room(SEGMENT).is_some() {
-                sender.send(&header(SEGMENT), &payload);
-                sent += SEGMENT;
+        let (payload, mut sent) = (vec![0; LONGEST_FRAME], 0);
+        while sender.room(LONGEST_FRAME).is_some() || sender.flush() > 0 {
+            if sender.room(LONGEST_FRAME).is_some() {
+                sender.send(&header(LONGEST_FRAME), &payload);
+                sent += LONGEST_FRAME;
             }
             if receiver.peek().unwrap().is_some() {
                 let len = receiver.payload().len();
