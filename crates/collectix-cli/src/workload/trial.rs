@@ -91,10 +91,18 @@ impl<T: Number> Trial<T> {
                 let (input, output) = (&self.input[..], &mut self.output[..]);
                 (0..calls).try_for_each(|_| self.op.call_blocking(&self.group, input, output))?
             }
-            (None, Api::Async) => {
-                let buffers = (take(&mut self.input), take(&mut self.output));
-                (self.input, self.output) = self.repeat_owned::<_, false>(buffers, calls)?;
-            }
+            (None, Api::Async) => match (&mut self.input, &mut self.output) {
+                // A program passes the `Vec` itself. Moving the larger enum in and out of each call would be timed too.
+                (HostBuffer::Heap(input), HostBuffer::Heap(output)) => {
+                    let buffers = (take(input), take(output));
+                    let (input, output) = self.repeat_owned::<_, false>(buffers, calls)?;
+                    (self.input, self.output) = (HostBuffer::Heap(input), HostBuffer::Heap(output));
+                }
+                (input, output) => {
+                    let buffers = (take(input), take(output));
+                    (self.input, self.output) = self.repeat_owned::<_, false>(buffers, calls)?;
+                }
+            },
             (Some(buffers), Api::Blocking) => {
                 self.on_device = Some(self.repeat_owned::<_, true>(buffers, calls)?)
             }

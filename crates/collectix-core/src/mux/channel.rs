@@ -100,13 +100,14 @@ impl<L: Link + ?Sized> Channel<'_, L> {
             }
             return Some(arrival);
         }
-        match self.state.link.as_mut().map(|link| link.peek()) {
-            Some(Ok(Some(arrival)))
+        let Some(link) = &mut self.state.link else { return self.read_link(true) };
+        match &link.peek() {
+            Ok(Some(arrival))
                 if arrival.header.kind == Kind::Data as u8 && arrival.header.group == self.id =>
             {
-                Some(arrival)
+                Some(*arrival)
             }
-            Some(Ok(None)) => {
+            Ok(None) => {
                 self.wait(false);
                 None
             }
@@ -391,7 +392,7 @@ impl<L: Link + ?Sized> Channel<'_, L> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn unexpected(&mut self) -> Option<&mut Unexpected> {
         if self.state.unexpected_bytes == 0 {
             return None;

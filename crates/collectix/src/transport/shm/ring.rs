@@ -196,7 +196,7 @@ impl<M: RingMemory> Ring<M> {
         self.memory.prefetch_for_write(self.slot_ahead(self.outgoing, self.written));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Arrival>, Corrupt> {
         if let Some(head) = &self.head {
             return Ok(Some(Arrival { header: head.header, remaining: head.payload.len() }));
