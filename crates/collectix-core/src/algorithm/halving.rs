@@ -16,7 +16,7 @@ pub fn all_reduce(plan: &mut Plan, cube: Cube) {
         halve(plan, cube, |chunks| chunks);
         for dimension in cube.dimensions().rev() {
             let other = cube.across(dimension);
-            plan.send(cube.leader(other), share(cube, cube.corner, dimension + 1));
+            plan.send_in_exchange(cube.leader(other), share(cube, cube.corner, dimension + 1));
             plan.recv(cube.leader(other), share(cube, other, dimension + 1));
         }
     }
@@ -60,7 +60,7 @@ pub fn reduce_scatter(plan: &mut Plan, cube: Cube, parts: Shares) {
 fn halve(plan: &mut Plan, cube: Cube, chunks: impl Fn(Range<usize>) -> Chunks) {
     for dimension in cube.dimensions() {
         let other = cube.across(dimension);
-        plan.send(cube.leader(other), chunks(share(cube, other, dimension + 1)));
+        plan.send_in_exchange(cube.leader(other), chunks(share(cube, other, dimension + 1)));
         plan.recv_reduce(cube.leader(other), chunks(share(cube, cube.corner, dimension + 1)));
     }
     plan.finish(chunks(share(cube, cube.corner, cube.dimensions().end)), cube.team.len);

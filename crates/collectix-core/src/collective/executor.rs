@@ -13,6 +13,7 @@ use crate::dtype::NoMemory;
 use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::mux::{Mux, STEP_COST};
+use crate::network::LONGEST_FRAME;
 use crate::plan::{Dependency, LaneStep, Region, Send, Write};
 use crate::reduce::OperatorPanic;
 use crate::roster::Roster;
@@ -20,6 +21,10 @@ use crate::signature::Signature;
 
 /// A lane yields after moving this much, to the other lane and to other groups.
 const BURST_BYTES: usize = 16 << 10;
+
+/// How much of an exchange is sent without waiting for the partner. The second frame keeps the link busy while the
+/// partner's first is on its way.
+const EXCHANGE_LEAD_BYTES: usize = 2 * LONGEST_FRAME;
 
 const MISPLACED: Corrupt = Corrupt("a frame that the plan has no place for");
 
@@ -217,6 +222,7 @@ impl Executor {
             };
             let done = match self.sending.skips(&send.from, program) {
                 true => Some(0),
+                false if self.awaits_partner(cx.roster, program, send) => None,
                 false => self
                     .sending
                     .allowance(*dependency, &self.writing)
@@ -239,6 +245,20 @@ impl Executor {
             written += self.writing.advance(done, write.target(), writes.len(), program);
         }
         Ok(sent + written > 0)
+    }
+
+    /// Whether the rest of a long send must wait until the partner in an exchange has begun its own.
+    ///
+    /// A partner that has not is still receiving from another rank, and this message would take bandwidth from that one.
+    /// The late ranks would become later still, and a switch would queue their acknowledgements behind the surplus.
+    #[inline]
+    fn awaits_partner(&self, roster: &Roster, program: &Program, send: &Send) -> bool {
+        let (sending, writing, schedule) = (self.sending, self.writing, &program.schedule);
+        let is_not_begun = |write| (writing.round, writing.step, writing.offset) <= (sending.round, write, 0);
+        sending.offset * program.layout.element_size >= EXCHANGE_LEAD_BYTES
+            && schedule.peers.len() > 1
+            && roster.topology.host_of(send.to.peer) != roster.topology.host_of(roster.rank)
+            && schedule.counterpart(send).is_some_and(is_not_begun)
     }
 
     /// Whether anything is left to send to a rank.

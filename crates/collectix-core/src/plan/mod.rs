@@ -76,6 +76,12 @@ impl Plan {
         self.send_as(Message::with(peer), chunks);
     }
 
+    /// As [`send`](Self::send), in a step in which the peer also sends to this rank, and neither message depends on the
+    /// other. The engine may hold most of this message back until the peer's has begun to arrive.
+    pub fn send_in_exchange(&mut self, peer: usize, chunks: Chunks) {
+        self.send_as(Message { is_exchanged: true, ..Message::with(peer) }, chunks);
+    }
+
     /// Sends a contribution or a partial result, rounded by the codec. This rank's own copy is not rounded.
     pub fn send_coded(&mut self, peer: usize, chunks: Chunks) {
         self.send_as(Message::coded(peer), chunks);

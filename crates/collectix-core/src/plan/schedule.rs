@@ -64,6 +64,13 @@ impl Schedule {
         sent.chain(operands).any(|region| region.place == Place::Output)
     }
 
+    /// If a send is half of an exchange, the index of the write that receives the other half.
+    pub fn counterpart(&self, Send { to, .. }: &Send) -> Option<usize> {
+        let is_other_half = |from: Message| (from.peer, from.step) == (to.peer, to.step);
+        let find = || self.writes.iter().position(|(write, _)| write.message().is_some_and(is_other_half));
+        to.is_exchanged.then(find)?
+    }
+
     /// Both lanes as one sequence that satisfies every dependency. Each send comes as early as it may.
     pub fn in_sequence(&self) -> impl Iterator<Item = LaneStep> {
         let (mut sent, mut written) = (0, 0);

@@ -51,12 +51,14 @@ pub struct Message {
     pub step: u16,
     /// It holds a contribution or a partial result that the call's codec has rounded.
     pub is_coded: bool,
+    /// It is sent in an [exchange](super::Plan::send_in_exchange). The receiver's plan does not say so.
+    pub is_exchanged: bool,
 }
 
 impl Message {
     /// The `step` is filled in when the schedule is made.
     pub(super) fn with(peer: usize) -> Self {
-        Self { peer, step: 0, is_coded: false }
+        Self { peer, step: 0, is_coded: false, is_exchanged: false }
     }
 
     pub(super) fn coded(peer: usize) -> Self {

@@ -3,7 +3,7 @@
 //! Simulating a fixed number of segments would prove too little, since every link along a chain of
 //! trailing steps adds a segment of slack. So messages are taken to be endless. A step can then end
 //! only by streaming together with the other end of its message and with any step that it trails.
-//! Shorter messages only wait less.
+//! A send in an exchange also streams together with the write of the other half. Shorter messages only wait less.
 //!
 //! Steps that stream in a cycle do make progress, provided that the cycle passes through a link's
 //! free segment. A cycle in which data waits for itself never gets here, because it stops the `machine`.
@@ -21,6 +21,8 @@ struct Needs {
     dependency: Dependency,
     /// The other end of its message.
     partner: Option<(LaneId, usize)>,
+    /// For a send in an exchange, the rank's write that receives the other half.
+    counterpart: Option<usize>,
 }
 
 pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
@@ -42,13 +44,14 @@ pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
             let keeps_up = |(other, step): (LaneId, usize)| {
                 done[other] > step || done[other] == step && streaming[other]
             };
-            let Needs { dependency, partner } = lanes[lane][done[lane]];
+            let Needs { dependency, partner, counterpart } = lanes[lane][done[lane]];
             let free = match dependency {
                 Dependency::None => true,
                 Dependency::After(step) => done[lane ^ 1] > step,
                 Dependency::Trailing(step) => keeps_up((lane ^ 1, step)),
             };
-            if !(free && partner.is_none_or(keeps_up)) {
+            let is_answered = counterpart.is_none_or(|step| keeps_up((lane ^ 1, step)));
+            if !(free && is_answered && partner.is_none_or(keeps_up)) {
                 streaming[lane] = false;
                 doubtful.push(lane ^ 1);
                 doubtful.extend(partner.map(|(other, _)| other));
@@ -65,14 +68,16 @@ pub fn check(schedules: &[Schedule], pairing: &Pairing) -> Result<(), Flaw> {
 
 fn lanes(schedules: &[Schedule], pairing: &Pairing) -> Vec<Vec<Needs>> {
     let mut lanes = Vec::new();
-    for (rank, Schedule { sends, writes, .. }) in schedules.iter().enumerate() {
+    for (rank, schedule @ Schedule { sends, writes, .. }) in schedules.iter().enumerate() {
         let sends = sends.iter().zip(&pairing.receiver[rank]).map(|((send, dependency), &step)| Needs {
             dependency: *dependency,
             partner: Some((2 * send.to.peer + 1, step)),
+            counterpart: schedule.counterpart(send),
         });
         let writes = writes.iter().zip(&pairing.sender[rank]).map(|((write, dependency), &step)| Needs {
             dependency: *dependency,
             partner: write.message().map(|message| (2 * message.peer, step)),
+            counterpart: None,
         });
         lanes.extend([sends.collect(), writes.collect()]);
     }

@@ -189,6 +189,15 @@ fn an_exchange_that_needs_whole_messages_buffered_deadlocks() {
     assert_eq!(violation, Violation::Deadlock);
 }
 
+/// The rank that is folded into its twin gets the result only after the twin has exchanged its sum with the third.
+#[test]
+fn a_send_whose_answer_depends_on_it_cannot_be_an_exchange() {
+    let violation = planted((AllReduce, HalvingDoubling, 3, PLAIN), |ranks| {
+        ranks[1].sends[0].0.to.is_exchanged = true;
+    });
+    assert_eq!(violation, Violation::Deadlock);
+}
+
 #[test]
 fn an_order_that_needs_whole_messages_buffered_deadlocks() {
     // Rank 2 takes chunk 1 first, which rank 0 gives to rank 1 only after giving rank 2 chunk 0.

@@ -4,6 +4,7 @@ mod choices;
 mod connections;
 mod deadlocks;
 mod devices;
+mod exchanges;
 mod faults;
 mod programs;
 mod queues;
