@@ -43,6 +43,12 @@ pub(crate) fn set_low_water(socket: &TcpStream, bytes: u32) {
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
 }
 
+/// Sends the short packet that ends a long write. Linux's autocorking would hold it, in the hope of more to fill it, until
+/// the earlier packets have left. Setting `TCP_NODELAY` again flushes it, as tcp(7) says.
+pub(crate) fn push_last_packet(socket: &TcpStream) {
+    _ = socket.set_nodelay(true);
+}
+
 /// Needs Linux 4.10.
 #[allow(unsafe_code)]
 pub(crate) fn send_progress(socket: &TcpStream) -> Option<SendProgress> {

@@ -13,6 +13,8 @@ pub(crate) fn skip_pacing(_socket: &tokio::net::TcpStream) {}
 
 pub(crate) fn set_low_water(_socket: &std::net::TcpStream, _bytes: u32) {}
 
+pub(crate) fn push_last_packet(_socket: &std::net::TcpStream) {}
+
 pub(crate) fn send_progress(_socket: &std::net::TcpStream) -> Option<super::SendProgress> {
     None
 }

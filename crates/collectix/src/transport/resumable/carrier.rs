@@ -9,6 +9,9 @@ use super::sender::Sender;
 use super::socket::{Reader, Socket};
 use super::striping::Striped;
 
+/// Linux hands a write of up to this many bytes to the network interface as one packet.
+const ONE_PACKET_BYTES: usize = 63 << 10;
+
 pub(super) struct Carrier {
     sockets: Sockets,
     /// Each direction stops at its first error.
@@ -41,9 +44,14 @@ impl Carrier {
             Sockets::Striped(striped) => return striped.transmit(sender),
         };
         socket.flush()?;
+        let is_long = sender.untransmitted() > ONE_PACKET_BYTES;
         while sender.untransmitted() > 0 {
             sender.advance(socket.write(sender.pending())?);
             socket.flush()?;
+        }
+        // The receiver can use a record only once all of it has arrived.
+        if is_long {
+            socket.push();
         }
         Ok(())
     }

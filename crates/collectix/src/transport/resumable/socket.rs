@@ -10,7 +10,7 @@ use tokio::io::Interest;
 use super::readiness::OnDemandSocket;
 use crate::net::tls::TlsSession;
 use crate::platform::SendProgress;
-use crate::platform::host::{SEND_FLAGS, send_progress, set_low_water};
+use crate::platform::host::{SEND_FLAGS, push_last_packet, send_progress, set_low_water};
 use crate::transport::stream::{MaybeTlsStream, append_encrypted};
 
 /// Who reads a stream, which decides how its sockets are watched.
@@ -61,6 +61,13 @@ impl Socket {
         self.backlog.clear();
         self.backlog_sent = 0;
         Ok(())
+    }
+
+    /// Has the kernel send the end of what has been written, without waiting for more.
+    pub fn push(&self) {
+        if let Tcp::OnDemand(socket) = &self.tcp {
+            push_last_packet(&socket.stream);
+        }
     }
 
     /// Takes bytes that go out with the next flush.
