@@ -249,8 +249,8 @@ impl Executor {
 
     /// Whether the rest of a long send must wait until the partner in an exchange has begun its own.
     ///
-    /// A partner that has not is still receiving from another rank, and this message would take bandwidth from that one.
-    /// The late ranks would become later still, and a switch would queue their acknowledgements behind the surplus.
+    /// Until then the partner may still be receiving from another rank. This message would share the partner's link with
+    /// that one and delay it, and TCP's acknowledgements would queue behind both in the switch.
     #[inline]
     fn awaits_partner(&self, roster: &Roster, program: &Program, send: &Send) -> bool {
         let (sending, writing, schedule) = (self.sending, self.writing, &program.schedule);

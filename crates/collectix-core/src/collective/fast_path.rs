@@ -6,6 +6,7 @@
 //! where the fast path stopped.
 
 use super::executor::Executor;
+use super::pairing::Skip;
 use super::planner::{InlineStep, Program};
 use super::queue::Queue;
 use super::segment::{DataPath, WriteStep};
@@ -86,7 +87,7 @@ impl<L: Link + ?Sized> InlineRun<'_, L> {
                     let header = &arrival.header;
                     if header.seq != seq
                         || header.signature != program.signature
-                        || header.flags & (Header::SKIPS | Header::MAY_SKIP) != 0
+                        || header.flags & Skip::FLAGS != 0
                     {
                         return None;
                     }

@@ -36,11 +36,14 @@ pub enum Skip {
 }
 
 impl Skip {
+    /// The flags of a frame's header that carry its skip.
+    pub const FLAGS: u8 = Header::SKIPS | Header::MAY_SKIP;
+
     /// A frame's skip, and its header with the signature as it was before [`Self::write`].
     #[inline]
     pub fn read(mut header: Header) -> (Self, Header) {
         let steps = (header.signature.count >> STEPS_SHIFT) as u16;
-        let skip = match header.flags & (Header::SKIPS | Header::MAY_SKIP) {
+        let skip = match header.flags & Self::FLAGS {
             0 => return (Self::No, header),
             Header::MAY_SKIP => Self::Maybe(steps),
             _ => Self::Sure(steps),
