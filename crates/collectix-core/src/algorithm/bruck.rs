@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::team::{Shares, Team};
+use crate::plan::ExchangeKind::Shift;
 use crate::plan::{Chunks, Plan};
 
 /// Each rank holds the parts from its own onwards, and doubles their number at each step.
@@ -13,7 +14,7 @@ pub fn all_gather(plan: &mut Plan, ring: Team, parts: Shares) {
     for distance in ring.doubling_distances() {
         let (behind, ahead) = (ring.behind(distance), ring.ahead(distance));
         for seats in window(ring, ring.me, distance) {
-            plan.send(ring.rank(behind), parts.span(seats));
+            plan.send_in_exchange(Shift, ring.rank(behind), parts.span(seats));
         }
         for seats in window(ring, ahead, distance) {
             plan.recv(ring.rank(ahead), parts.span(seats));
@@ -26,7 +27,7 @@ pub fn reduce_scatter(plan: &mut Plan, ring: Team, parts: Shares) {
     for distance in ring.doubling_distances().rev() {
         let (behind, ahead) = (ring.behind(distance), ring.ahead(distance));
         for seats in window(ring, ahead, distance) {
-            plan.send(ring.rank(ahead), parts.span(seats));
+            plan.send_in_exchange(Shift, ring.rank(ahead), parts.span(seats));
         }
         for seats in window(ring, ring.me, distance) {
             plan.recv_reduce(ring.rank(behind), parts.span(seats));

@@ -5,6 +5,7 @@
 
 use super::cube::Cube;
 use super::team::{Shares, Team};
+use crate::plan::ExchangeKind::Swap;
 use crate::plan::{Chunks, Plan};
 
 /// Exchanges the whole vector along each dimension. Latency-optimal, at the price of sending and
@@ -14,7 +15,7 @@ pub fn all_reduce(plan: &mut Plan, cube: Cube, chunks: Chunks) {
     if cube.leads() {
         for dimension in cube.dimensions() {
             let other = cube.across(dimension);
-            plan.send_in_exchange(cube.leader(other), chunks.clone());
+            plan.send_in_exchange(Swap, cube.leader(other), chunks.clone());
             // Many pairs make this same reduction. Only their corners, and not their ranks, are all in one order.
             plan.recv_reduce_ordered(cube.leader(other), chunks.clone(), other < cube.corner);
         }
@@ -31,7 +32,7 @@ pub fn all_gather(plan: &mut Plan, cube: Cube, parts: Shares) {
         }
         for dimension in cube.dimensions() {
             let other = cube.across(dimension);
-            plan.send_in_exchange(cube.leader(other), parts.span(cube.subcube(cube.corner, dimension)));
+            plan.send_in_exchange(Swap, cube.leader(other), parts.span(cube.subcube(cube.corner, dimension)));
             plan.keep(parts.at(cube.team.me));
             plan.recv(cube.leader(other), parts.span(cube.subcube(other, dimension)));
         }

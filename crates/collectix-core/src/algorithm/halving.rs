@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::cube::Cube;
 use super::team::Shares;
+use crate::plan::ExchangeKind::Swap;
 use crate::plan::{Chunks, Plan};
 
 /// Reduces a vector of one chunk for each corner, and leaves it with every rank.
@@ -16,7 +17,7 @@ pub fn all_reduce(plan: &mut Plan, cube: Cube) {
         halve(plan, cube, |chunks| chunks);
         for dimension in cube.dimensions().rev() {
             let other = cube.across(dimension);
-            plan.send_in_exchange(cube.leader(other), share(cube, cube.corner, dimension + 1));
+            plan.send_in_exchange(Swap, cube.leader(other), share(cube, cube.corner, dimension + 1));
             plan.recv(cube.leader(other), share(cube, other, dimension + 1));
         }
     }
@@ -60,7 +61,7 @@ pub fn reduce_scatter(plan: &mut Plan, cube: Cube, parts: Shares) {
 fn halve(plan: &mut Plan, cube: Cube, chunks: impl Fn(Range<usize>) -> Chunks) {
     for dimension in cube.dimensions() {
         let other = cube.across(dimension);
-        plan.send_in_exchange(cube.leader(other), chunks(share(cube, other, dimension + 1)));
+        plan.send_in_exchange(Swap, cube.leader(other), chunks(share(cube, other, dimension + 1)));
         plan.recv_reduce(cube.leader(other), chunks(share(cube, cube.corner, dimension + 1)));
     }
     plan.finish(chunks(share(cube, cube.corner, cube.dimensions().end)), cube.team.len);

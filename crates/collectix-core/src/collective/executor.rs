@@ -14,7 +14,7 @@ use crate::frame::{Corrupt, Header};
 use crate::link::Link;
 use crate::mux::{Mux, STEP_COST};
 use crate::network::LONGEST_FRAME;
-use crate::plan::{Dependency, LaneStep, Region, Send, Write};
+use crate::plan::{Dependency, ExchangeKind, LaneStep, Region, Send, Write};
 use crate::reduce::OperatorPanic;
 use crate::roster::Roster;
 use crate::signature::Signature;
@@ -22,11 +22,17 @@ use crate::signature::Signature;
 /// A lane yields after moving this much, to the other lane and to other groups.
 const BURST_BYTES: usize = 16 << 10;
 
-/// How much of an exchange is sent without waiting for the partner. The second frame keeps the link busy while the
-/// partner's first is on its way.
-const EXCHANGE_LEAD_BYTES: usize = 2 * LONGEST_FRAME;
-
 const MISPLACED: Corrupt = Corrupt("a frame that the plan has no place for");
+
+/// How much of its message a rank sends in an exchange before anything has arrived for it.
+fn lead_bytes(kind: ExchangeKind) -> usize {
+    match kind {
+        // The second frame keeps the link busy while the partner's first is on its way.
+        ExchangeKind::Swap => 2 * LONGEST_FRAME,
+        // What arrives says less about whether the receiver is ready. With two frames, ranks still fall out of step.
+        ExchangeKind::Shift => LONGEST_FRAME,
+    }
+}
 
 /// Why a call cannot go on.
 pub enum ExecError {
@@ -247,15 +253,16 @@ impl Executor {
         Ok(sent + written > 0)
     }
 
-    /// Whether the rest of a long send must wait until the partner in an exchange has begun its own.
+    /// Whether the rest of a long send must wait until the message that this rank receives in an exchange has begun.
     ///
-    /// Until then the partner may still be receiving from another rank. This message would share the partner's link with
-    /// that one and delay it, and TCP's acknowledgements would queue behind both in the switch.
+    /// Until then the receiver may still be busy with an earlier step. This message would share the receiver's link with
+    /// that step's and delay it, and TCP's acknowledgements would queue behind both in the switch.
     #[inline]
     fn awaits_partner(&self, roster: &Roster, program: &Program, send: &Send) -> bool {
         let (sending, writing, schedule) = (self.sending, self.writing, &program.schedule);
         let is_not_begun = |write| (writing.round, writing.step, writing.offset) <= (sending.round, write, 0);
-        sending.offset * program.layout.element_size >= EXCHANGE_LEAD_BYTES
+        let sent = sending.offset * program.layout.element_size;
+        send.to.exchange.is_some_and(|exchange| sent >= lead_bytes(exchange.kind))
             && schedule.peers.len() > 1
             && roster.topology.host_of(send.to.peer) != roster.topology.host_of(roster.rank)
             && schedule.counterpart(send).is_some_and(is_not_begun)

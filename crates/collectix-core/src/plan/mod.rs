@@ -14,7 +14,7 @@ use std::ops::Range;
 use rangemap::RangeMap;
 
 pub use self::schedule::{Dependency, LaneStep, Schedule};
-pub use self::step::{Message, Place, PlanStep, Region, Send, Write};
+pub use self::step::{Exchange, ExchangeKind, Message, Place, PlanStep, Region, Send, Write};
 
 /// Consecutive chunks of the vector.
 pub type Chunks = Range<usize>;
@@ -53,6 +53,8 @@ pub struct Plan {
     arithmetic: Arithmetic,
     held: RangeMap<usize, Place>,
     steps: Vec<PlanStep>,
+    /// How many of the steps receive a message.
+    receives: usize,
 }
 
 impl Plan {
@@ -60,7 +62,8 @@ impl Plan {
     pub fn new(rank: usize, buffers: BufferMap, arithmetic: Arithmetic) -> Self {
         let input = buffers.input.clone();
         let start = if buffers.in_place { Place::Output } else { Place::Input };
-        let mut plan = Self { rank, buffers, arithmetic, held: RangeMap::new(), steps: Vec::new() };
+        let mut plan =
+            Self { rank, buffers, arithmetic, held: RangeMap::new(), steps: Vec::new(), receives: 0 };
         if !input.is_empty() {
             plan.held.insert(input.clone(), start);
             if arithmetic.premultiplied {
@@ -76,10 +79,11 @@ impl Plan {
         self.send_as(Message::with(peer), chunks);
     }
 
-    /// As [`send`](Self::send), in a step in which the peer also sends to this rank, and neither message depends on the
-    /// other. The engine may hold most of this message back until the peer's has begun to arrive.
-    pub fn send_in_exchange(&mut self, peer: usize, chunks: Chunks) {
-        self.send_as(Message { is_exchanged: true, ..Message::with(peer) }, chunks);
+    /// As [`send`](Self::send), in a step in which every rank both sends and receives. The next message that this rank
+    /// receives must not depend on this one, because the engine may hold most of this one back until that begins to arrive.
+    pub fn send_in_exchange(&mut self, kind: ExchangeKind, peer: usize, chunks: Chunks) {
+        let exchange = u16::try_from(self.receives).ok().map(|counterpart| Exchange { kind, counterpart });
+        self.send_as(Message { exchange, ..Message::with(peer) }, chunks);
     }
 
     /// Sends a contribution or a partial result, rounded by the codec. This rank's own copy is not rounded.
@@ -176,6 +180,7 @@ impl Plan {
     fn write(&mut self, write: Write) {
         let into = write.target();
         self.held.insert(into.chunks.clone(), into.place);
+        self.receives += usize::from(write.message().is_some());
         self.steps.push(PlanStep::Write(write));
     }
 

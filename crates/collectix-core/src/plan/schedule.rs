@@ -66,9 +66,8 @@ impl Schedule {
 
     /// If a send is half of an exchange, the index of the write that receives the other half.
     pub fn counterpart(&self, Send { to, .. }: &Send) -> Option<usize> {
-        let is_other_half = |from: Message| (from.peer, from.step) == (to.peer, to.step);
-        let find = || self.writes.iter().position(|(write, _)| write.message().is_some_and(is_other_half));
-        to.is_exchanged.then(find)?
+        let mut receives = (0..self.writes.len()).filter(|&step| self.writes[step].0.message().is_some());
+        receives.nth(to.exchange?.counterpart.into())
     }
 
     /// Both lanes as one sequence that satisfies every dependency. Each send comes as early as it may.

@@ -51,14 +51,33 @@ pub struct Message {
     pub step: u16,
     /// It holds a contribution or a partial result that the call's codec has rounded.
     pub is_coded: bool,
-    /// It is sent in an [exchange](super::Plan::send_in_exchange). The receiver's plan does not say so.
-    pub is_exchanged: bool,
+    /// Set if the sender may hold it back until a message for the sender has begun to arrive. The receiver's plan
+    /// leaves this out.
+    pub exchange: Option<Exchange>,
+}
+
+/// A step of an algorithm in which every rank both sends and receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exchange {
+    /// Whom the rank receives from.
+    pub kind: ExchangeKind,
+    /// The message that it receives, as an index among all the messages that its plan receives.
+    pub counterpart: u16,
+}
+
+/// Whom a rank receives from in an [`Exchange`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExchangeKind {
+    /// The rank that it sends to.
+    Swap,
+    /// A third rank, as far behind it on a ring as its receiver is ahead.
+    Shift,
 }
 
 impl Message {
     /// The `step` is filled in when the schedule is made.
     pub(super) fn with(peer: usize) -> Self {
-        Self { peer, step: 0, is_coded: false, is_exchanged: false }
+        Self { peer, step: 0, is_coded: false, exchange: None }
     }
 
     pub(super) fn coded(peer: usize) -> Self {

@@ -3,7 +3,7 @@
 use super::*;
 use crate::algorithm::Algorithm::*;
 use crate::algorithm::Collective::{self, *};
-use crate::plan::{Arithmetic, Dependency, Place, Plan, Write};
+use crate::plan::{Arithmetic, Dependency, Exchange, ExchangeKind, Place, Plan, Write};
 use crate::topology::Topology;
 
 const PLAIN: Arithmetic = Arithmetic { widened: false, premultiplied: false, compressed: false };
@@ -193,7 +193,7 @@ fn an_exchange_that_needs_whole_messages_buffered_deadlocks() {
 #[test]
 fn a_send_whose_answer_depends_on_it_cannot_be_an_exchange() {
     let violation = planted((AllReduce, HalvingDoubling, 3, PLAIN), |ranks| {
-        ranks[1].sends[0].0.to.is_exchanged = true;
+        ranks[1].sends[0].0.to.exchange = Some(Exchange { kind: ExchangeKind::Swap, counterpart: 0 });
     });
     assert_eq!(violation, Violation::Deadlock);
 }
