@@ -19,6 +19,8 @@ const MAX_APPLICATIONS: usize = 128;
 
 /// Who is in the job, in world ranks, as one member knows it.
 pub(crate) struct MembersReport<'a> {
+    /// Where the members and the admitted newcomers listen. If this rank dies before its next report, a replacement may
+    /// have only those newcomers to apply to.
     pub list: &'a MemberList,
     /// The epoch of this rank's latest group that is not transitional, and that group's members.
     pub epoch: u32,
@@ -140,8 +142,11 @@ impl Sponsor {
     }
 
     fn report(&mut self) {
-        let Self { list, epoch, members, admitted, .. } = &*self;
+        let Self { list, epoch, members, admitted, admission, .. } = &*self;
         if let Some(on_members) = self.on_members.as_ref().filter(|_| !members.is_empty()) {
+            let grown =
+                admission.as_ref().map(|it| MemberList::new(list.version.clone(), *epoch, &it.directory));
+            let list = grown.as_ref().unwrap_or(list);
             self.last_report =
                 Some(on_members(MembersReport { list, epoch: *epoch, members, admitted }).shared());
         }
@@ -174,5 +179,45 @@ async fn attend(mut inquiry: Inquiry, answer: oneshot::Receiver<Verdict>, list: 
             _ = report.await;
         }
         _ = tokio::time::timeout(LEASE, inquiry.answer(&answer)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use collectix_core::roster::Transition;
+    use collectix_core::topology::Topology;
+
+    use super::*;
+    use crate::net::{Endpoint, LOOPBACK};
+    use crate::transport::directory::PeerInfo;
+
+    fn directory(ports: &[u16]) -> Arc<Directory> {
+        let peer = |&port: &u16| PeerInfo {
+            endpoint: Endpoint { machine: 0, addresses: vec![LOOPBACK], port, is_on_loopback: true },
+            rails: Default::default(),
+            key: port.into(),
+            memory_domain: None,
+            core_domain: None,
+            cores: 1,
+            node: None,
+        };
+        Arc::new(Directory::new(ports.iter().map(peer).collect()))
+    }
+
+    #[test]
+    fn the_report_of_an_admission_says_where_the_newcomer_listens() {
+        let mut sponsor = Sponsor::new(String::new(), &directory(&[100]));
+        sponsor.note_members(0, &directory(&[100]));
+        let (sender, reports) = flume::unbounded();
+        sponsor.subscribe(Box::new(move |report| {
+            let ports = Vec::from_iter(report.list.endpoints.iter().map(|endpoint| endpoint.port));
+            sender.send((report.admitted.to_vec(), ports)).unwrap();
+            oneshot::channel().1
+        }));
+
+        let mut roster = Roster::world(0, Arc::new(Topology::one_host(2)));
+        roster.transition = Some(Transition { voters: 1, outcome: roster.id });
+        sponsor.regroup(&roster, &directory(&[100, 101]));
+        assert_eq!(Vec::from_iter(reports.try_iter()), [(vec![], vec![100]), (vec![1], vec![100, 101])]);
     }
 }
