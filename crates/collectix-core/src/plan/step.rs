@@ -70,7 +70,7 @@ pub struct Exchange {
 pub enum ExchangeKind {
     /// The rank that it sends to.
     Swap,
-    /// A third rank, as far behind it on a ring as its receiver is ahead.
+    /// The rank at the same distance around a ring as its receiver, in the other direction, as in a circular shift.
     Shift,
 }
 
