@@ -152,7 +152,9 @@ impl<'a> Call<'a> {
         let at_first = if has_many_steps && self.bytes / 2.0 > LONGEST_FRAME as f64 { 0.12 } else { 0.0 };
         let in_the_end = match self.algorithm {
             HalvingDoubling if collective == Reduce => 0.5,
-            HalvingDoubling if !shares_hosts && self.profile(Pattern::Halving).is_lopsided => 1.2,
+            HalvingDoubling if !shares_hosts && self.profile(Pattern::Halving).is_lopsided => {
+                if collective == AllReduce { 0.25 } else { 0.55 }
+            }
             Direct | Pairwise | Bcube if shares_hosts => 0.2,
             _ => 0.0,
         };

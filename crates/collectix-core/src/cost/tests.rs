@@ -4,6 +4,7 @@ use super::fabric::{Fabric, Traffic};
 use super::*;
 use crate::algorithm::Algorithm::*;
 use crate::algorithm::Collective::{self, *};
+use crate::network::Network;
 use crate::plan::Arithmetic;
 use crate::topology::{Location, Topology};
 
@@ -94,6 +95,17 @@ fn a_file_changes_the_choice_between_machines_and_within_one() {
     let slow_uplinks = Some("rack = { hosts = 4, oversubscription = 16 }\nhost.latency = '1 s'");
     assert_eq!([None, slow_uplinks].map(|file| choice(1, file)), [Ring, HalvingDoubling]);
     assert_eq!([None, slow_uplinks].map(|file| choice(8, file)), [Ring, Direct]);
+}
+
+/// In the simulator, the other algorithm takes 1.20 times as long on 128 hosts, and 1.25 times on 512.
+#[test]
+fn a_ring_across_racks_gives_way_to_halving_once_its_latency_outweighs_the_drift() {
+    let network = Arc::new(Network::preset("gigabit").unwrap());
+    let choice = |hosts| {
+        let topology = Topology::located((0..hosts).map(Location::on), Some(network.clone()));
+        choose(&Problem::new(AllReduce, &topology), 16 * MIB)
+    };
+    assert_eq!([128, 512].map(choice), [Ring, HalvingDoubling]);
 }
 
 #[test]
